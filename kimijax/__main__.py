@@ -1,0 +1,3 @@
+from kimijax.cli import main
+
+main()

@@ -1,0 +1,34 @@
+"""The command line. Each verb imports its work when called, so that `--help` is instant."""
+
+import logging
+import sys
+
+import typer
+
+from kimijax.cli import fit, ladder, prepare
+from kimijax.errors import UserError
+
+app = typer.Typer(
+    help="Scaling ladders for the Kimi stack, in JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(ladder.ladder)
+app.command()(prepare.prepare)
+app.command()(fit.fit)
+
+
+def main() -> None:
+    """Run a verb. A mistake in the input ends in one message and no traceback."""
+    logger = logging.getLogger("kimijax")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        app()
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error}. Check the path, its permissions and the free disk space.")
