@@ -1,0 +1,36 @@
+"""Windows of a token stream as the arrays that a model trains on."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+
+class Batch(NamedTuple):
+    """Packed documents. Each starts with eos, and its last token has the next eos as its target."""
+
+    tokens: Int[np.ndarray, "batch time"]
+    targets: Int[np.ndarray, "batch time"]
+    segment_ids: Int[np.ndarray, "batch time"]
+    """Counts a row's documents from 1."""
+    positions: Int[np.ndarray, "batch time"]
+    """Restarts from 0 with each segment."""
+    weights: Float[np.ndarray, "batch time"]
+    """1 where the target is scored, and 0 on padding."""
+
+
+def pack(
+    windows: Int[np.ndarray, "batch time+1"],
+    eos_id: int,
+    lengths: Int[np.ndarray, " batch"] | None = None,
+) -> Batch:
+    """Find the documents in windows. A row's targets past its length are padding."""
+    tokens, targets = windows[:, :-1].copy(), windows[:, 1:].copy()
+    time = np.arange(tokens.shape[1], dtype=np.int32)
+    starts = (tokens == eos_id) | (time == 0)
+    segment_ids = np.cumsum(starts, axis=1, dtype=np.int32)
+    positions = time - np.maximum.accumulate(starts * time, axis=1)
+    weights = np.ones(tokens.shape, np.float32)
+    if lengths is not None:
+        weights *= time < lengths[:, None]
+    return Batch(tokens, targets, segment_ids, positions, weights)

@@ -1,0 +1,51 @@
+"""Training a byte-level BPE on a sample of the training split."""
+
+import heapq
+import logging
+from collections.abc import Iterable, Mapping
+
+from tokenizers import models, trainers
+
+from kimijax.data.documents import SplitText, lottery
+from kimijax.data.formats import cut
+from kimijax.data.kimi_tokenizer import SPLIT_PATTERN
+from kimijax.data.tokenizer import BYTE_ALPHABET, Tokenizer, byte_level
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_PER_TOKEN = 1000
+_SMALLEST_SAMPLE = 2**22
+_PASSAGE = 2**12
+
+
+def train_bpe(texts: Mapping[SplitText, float], vocab_size: int) -> Tokenizer:
+    """Learn from each text in proportion to its weight. The last id is eos."""
+    budget = max(_SAMPLE_PER_TOKEN * vocab_size, _SMALLEST_SAMPLE)
+    passages = []
+    for text, weight in texts.items():
+        training = (document for document, is_held_out in text if not is_held_out)
+        passages += sample_passages(training, int(budget * weight / sum(texts.values())))
+
+    pipeline = byte_level(models.BPE(), SPLIT_PATTERN)
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size - 1, initial_alphabet=list(BYTE_ALPHABET), show_progress=False
+    )
+    pipeline.train_from_iterator(passages, trainer)
+    tokenizer = Tokenizer(pipeline)
+    if tokenizer.vocab_size < vocab_size:
+        logger.warning("The text gives only %d of %d tokens.", tokenizer.vocab_size, vocab_size)
+    return tokenizer
+
+
+def sample_passages(documents: Iterable[str], characters: int) -> list[str]:
+    """Passages from all over a stream, in bounded memory and the same every time."""
+    kept: list[tuple[float, str]] = []
+    seen = size = 0
+    for document in documents:
+        for passage in cut([document], _PASSAGE):
+            heapq.heappush(kept, (lottery(str(seen)), passage))
+            seen += 1
+            size += len(passage)
+            while size > characters and len(kept) > 1:
+                size -= len(heapq.heappop(kept)[1])
+    return [passage for _, passage in sorted(kept)]

@@ -1,0 +1,129 @@
+"""A tokenized mixture of sources, and the order in which a run sees it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from kimijax.config import digest
+from kimijax.data.batches import Batch, pack
+from kimijax.data.shards import TokenStream
+from kimijax.data.tokenizer import Tokenizer
+from kimijax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One ingredient of a mixture."""
+
+    train: TokenStream
+    held_out: TokenStream
+    weight: float
+
+
+def reweighted(parts: Sequence[Part], total: float) -> list[Part]:
+    """The same proportions, with weights that add up to `total`."""
+    present = sum(part.weight for part in parts)
+    # Rounding keeps a mixture the same after it is stored and scaled again.
+    weights = [float(f"{total * part.weight / present:.9g}") for part in parts]
+    return [dataclasses.replace(p, weight=w) for p, w in zip(parts, weights, strict=True)]
+
+
+class Corpus:
+    """Each stream is cut into consecutive windows of `seq_len` targets, which are a batch's rows."""
+
+    def __init__(self, tokenizer: Tokenizer, parts: Sequence[Part]) -> None:
+        self.tokenizer = tokenizer
+        self._parts = reweighted(parts, 1.0)
+        self.train_tokens = sum(len(part.train) for part in parts)
+        self.held_out_tokens = sum(len(part.held_out) for part in parts)
+        contents = [
+            (part.train.record.sha256, part.held_out.record.sha256, part.weight)
+            for part in self._parts
+        ]
+        self.fingerprint = digest([tokenizer.fingerprint, contents])
+
+    def epochs(self, tokens: int) -> float:
+        """The passes over the most repeated source that so many training tokens make."""
+        return max(tokens * part.weight / len(part.train) for part in self._parts)
+
+    def train_batches(
+        self,
+        *,
+        seed: int,
+        batch_size: int,
+        seq_len: int,
+        start_step: int = 0,
+        shard: tuple[int, int] = (0, 1),
+    ) -> Iterator[Batch]:
+        """Endless batches, or with `shard=(index, count)` one process's rows of each.
+
+        The seed fixes one sequence of rows, and step s takes the s-th `batch_size` of them. So the
+        step is all the state there is. Rows are read on demand, with no threads or workers.
+        """
+        index, count = shard
+        if batch_size % count:
+            raise UserError(
+                f"train.batch_size: {batch_size} rows do not divide among {count} processes. "
+                f"Choose a multiple of {count}."
+            )
+        rows = self._rows(seed, seq_len)
+        size = batch_size // count
+
+        def batch_at(step: int) -> Batch:
+            first = step * batch_size + index * size
+            windows = np.stack([rows[row] for row in range(first, first + size)])
+            return pack(windows, self.tokenizer.eos_id)
+
+        return map(batch_at, itertools.count(start_step))
+
+    def _rows(self, seed: int, seq_len: int) -> Any:
+        """A Grain data set with random access to every row that a run will ever see."""
+        import grain
+
+        streams = []
+        for index, part in enumerate(self._parts):
+            # Grain shuffles epoch e with seed + e, so consecutive seeds would share their epochs.
+            shuffle_seed = int(digest([seed, index]), 16) % 2**32
+            windows = grain.MapDataset.source(_Windows(part.train, seq_len))
+            streams.append(windows.shuffle(seed=shuffle_seed).repeat())
+        if len(streams) == 1:
+            return streams[0]
+        return grain.MapDataset.mix(streams, [part.weight for part in self._parts])
+
+    def eval_batches(self, *, batch_size: int, seq_len: int, max_tokens: int) -> Iterator[Batch]:
+        """Held-out windows, evenly spaced over each source and shared out by the weights.
+
+        No token is scored twice, and every source gives at least one window.
+        """
+        chosen = []
+        for part in self._parts:
+            available = len(_Windows(part.held_out, seq_len))
+            wanted = min(max(int(part.weight * max_tokens / seq_len), 1), available)
+            middles = ((2 * index + 1) * available // (2 * wanted) for index in range(wanted))
+            chosen += [(part.held_out, window * seq_len) for window in middles]
+
+        for first in range(0, len(chosen), batch_size):
+            windows = np.full((batch_size, seq_len + 1), self.tokenizer.eos_id, np.int32)
+            lengths = np.zeros(batch_size, np.int32)
+            for row, (stream, start) in enumerate(chosen[first : first + batch_size]):
+                lengths[row] = length = min(seq_len, len(stream) - start)
+                windows[row, : length + 1] = stream.read(start, length + 1)
+            yield pack(windows, self.tokenizer.eos_id, lengths)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Windows:
+    """A stream as a Grain source. The last window runs on into the stream's start."""
+
+    stream: TokenStream
+    seq_len: int
+
+    def __len__(self) -> int:
+        return -(-len(self.stream) // self.seq_len)
+
+    def __getitem__(self, index: Any) -> Int[np.ndarray, " time+1"]:
+        return self.stream.read(index * self.seq_len, self.seq_len + 1)

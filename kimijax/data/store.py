@@ -1,0 +1,167 @@
+"""From a config to a corpus: through the cache, or through a folder that `prepare` wrote."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import filelock
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from kimijax.config import digest
+from kimijax.data.bpe import train_bpe
+from kimijax.data.config import BYTES, PYTHON, DataConfig, Source, bpe_size
+from kimijax.data.corpus import Corpus, Part, reweighted
+from kimijax.data.documents import SplitText
+from kimijax.data.formats import CORPUS_RECORD, is_prepared
+from kimijax.data.listing import stamp
+from kimijax.data.shards import FORMAT_VERSION, open_shards, write_shards
+from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.tokenizer_files import load_tokenizer
+from kimijax.errors import UserError
+from kimijax.files import atomic_folder, cache_dir, read_record, write_record
+
+logger = logging.getLogger(__name__)
+
+# Raise this with any change to what text is read, how it is split or how a BPE is trained.
+_CACHE_VERSION = 1
+
+
+def open_corpus(config: DataConfig) -> Corpus:
+    """The corpus of a config. Raw text is tokenized into the cache, unless it is there already."""
+    prepared = [source for source in config.sources if _is_prepared(source)]
+    texts = _raw_texts(config)
+    keys = {text: [stamp(text.sources), text.held_out] for text in texts}
+
+    if prepared:
+        tokenizer = _prepared_tokenizer(config.tokenizer, [_folder(source) for source in prepared])
+    elif size := bpe_size(config.tokenizer):
+        key = [size, list(keys.values()), list(texts.values())]
+        folder = _cached("tokenizers", key, lambda out: _train(texts, size).save(out))
+        tokenizer = load_tokenizer(folder)
+    else:
+        tokenizer = load_tokenizer(config.tokenizer)
+
+    groups = [(_prepared_parts(_folder(source)), source.weight or 1.0) for source in prepared]
+    for text, weight in texts.items():
+        groups.append(([_cached_part(text, keys[text], tokenizer)], weight))
+    parts = []
+    for group, weight in groups:
+        size = sum(len(part.train) for part in group)
+        parts += reweighted(group, weight if _is_weighted(config) else size)
+    return Corpus(tokenizer, parts)
+
+
+def prepare_corpus(config: DataConfig, out: Path) -> Corpus:
+    """Tokenize into a folder that stands alone. It appears only once it is complete."""
+    for source in filter(_is_prepared, config.sources):
+        raise UserError(f"{source.path} is already prepared. Pass it to --data as it is.")
+    texts = _raw_texts(config)
+    for text in texts:
+        stamp(text.sources)  # A wrong path should not wait for the sources before it.
+    with atomic_folder(out) as folder:
+        size = bpe_size(config.tokenizer)
+        tokenizer = _train(texts, size) if size else load_tokenizer(config.tokenizer)
+        tokenizer.save(folder)
+        for index, text in enumerate(texts):
+            _tokenize(folder / f"part-{index}", text, tokenizer)
+        record = {"config": config.to_raw(), "weights": list(texts.values())}
+        write_record(folder / CORPUS_RECORD, record, version=FORMAT_VERSION)
+    return Corpus(tokenizer, _prepared_parts(out))
+
+
+def _folder(source: Source) -> Path:
+    return Path(source.path).expanduser()
+
+
+def _is_prepared(source: Source) -> bool:
+    return source.path != PYTHON and is_prepared(_folder(source))
+
+
+def _is_weighted(config: DataConfig) -> bool:
+    return any(source.weight for source in config.sources)
+
+
+def _raw_texts(config: DataConfig) -> dict[SplitText, float]:
+    """The text to tokenize, with weights. Without any, the sources are pooled into one."""
+    raw = [source for source in config.sources if not _is_prepared(source)]
+    if raw and not _is_weighted(config):
+        return {SplitText(tuple(dict.fromkeys(raw)), config.held_out): 1.0}
+    texts: dict[SplitText, float] = {}
+    for source in raw:
+        text = SplitText((source,), config.held_out)
+        texts[text] = texts.get(text, 0.0) + (source.weight or 1.0)
+    return texts
+
+
+def _prepared_parts(folder: Path) -> list[Part]:
+    weights = read_record(folder / CORPUS_RECORD, version=FORMAT_VERSION)["weights"]
+    return [Part(*open_shards(folder / f"part-{i}"), weight) for i, weight in enumerate(weights)]
+
+
+def _prepared_tokenizer(spec: str, folders: Sequence[Path]) -> Tokenizer:
+    """The tokenizer that the folders share. A config that names one must name that one."""
+    record = read_record(folders[0] / CORPUS_RECORD, version=FORMAT_VERSION)
+    tokenizer = load_tokenizer(folders[0])
+    made_with = record["config"]["tokenizer"]
+    if bpe_size(spec):
+        agrees = spec == made_with
+    else:
+        agrees = spec == BYTES or load_tokenizer(spec).fingerprint == tokenizer.fingerprint
+    if not agrees:
+        raise UserError(
+            f"data.tokenizer is {spec}, but {folders[0]} was prepared with another ({made_with}). "
+            f"Set data.tokenizer={folders[0]}, or prepare the text again."
+        )
+    for folder in folders[1:]:
+        if load_tokenizer(folder).fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"{folder} and {folders[0]} have different tokenizers. "
+                f"Prepare the first again with --tokenizer {folders[0]}"
+            )
+    return tokenizer
+
+
+def _cached_part(text: SplitText, key: object, tokenizer: Tokenizer) -> Part:
+    key = [key, tokenizer.fingerprint]
+    folder = _cached("shards", key, lambda out: _tokenize(out, text, tokenizer))
+    return Part(*open_shards(folder), weight=1.0)
+
+
+def _cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
+    """A folder of the cache. One process builds it while the others wait."""
+    folder = cache_dir() / kind / digest([_CACHE_VERSION, FORMAT_VERSION, key])
+    if folder.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            for abandoned in folder.parent.glob(f".{folder.name}.*.partial"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            with atomic_folder(folder) as scratch:
+                build(scratch)
+    return folder
+
+
+def _train(texts: Mapping[SplitText, float], vocab_size: int) -> Tokenizer:
+    logger.info("Training a BPE of %d tokens", vocab_size)
+    return train_bpe(texts, vocab_size)
+
+
+def _tokenize(folder: Path, text: SplitText, tokenizer: Tokenizer) -> None:
+    logger.info("Tokenizing %s", text.name)
+    console = Console(stderr=True)
+    read = TextColumn("{task.completed:,.0f} characters")
+    columns = (SpinnerColumn(), read, TimeElapsedColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def counted() -> Iterator[tuple[str, bool]]:
+            for document, is_held_out in text:
+                bar.advance(task, len(document))
+                yield document, is_held_out
+
+        write_shards(folder, counted(), tokenizer)
