@@ -1,0 +1,94 @@
+"""Reasons to doubt a verdict that show in the table of results alone."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import special
+
+from kimijax.fit.layout import Row, grouped, levels
+from kimijax.fit.results import Result
+from kimijax.fit.shared import SharedFit
+
+_UNMATCHED_FLOPS = 1.05
+_FEW_RUNGS = 5
+_NARROW_RANGE = 100
+
+
+def describe(result: Result) -> str:
+    rung = "" if result.rung is None else f", rung {result.rung}"
+    return f"{result.arm} (seed {result.seed}{rung}, {result.flops:.3g} FLOPs)"
+
+
+def warnings(fit: SharedFit, baseline: str) -> Iterator[str]:
+    by_arm = grouped(fit.rows, lambda row: row.result.arm)
+    for arm in fit.model.variants:
+        yield from _fairness(arm, by_arm[arm], by_arm[baseline])
+    yield from _short_ladder(fit.rows)
+    yield from _rising(fit.rows)
+    yield from _outliers(fit)
+
+
+def _fairness(arm: str, rows: list[Row], baseline: list[Row]) -> Iterator[str]:
+    flops = {(row.size, row.branch): row.result.flops for row in baseline}
+    own = {(row.size, row.branch): row.result.flops for row in rows}
+    ratios = [own[point] / flops[point] for point in own.keys() & flops.keys()]
+    worst = max((max(ratio, 1 / ratio) for ratio in ratios), default=1.0)
+    if worst > _UNMATCHED_FLOPS:
+        yield (
+            f"{arm} is not matched to the baseline in FLOPs: a rung differs by {worst - 1:.0%}. "
+            "The fit allows for that, but leans harder on the curve's shape."
+        )
+    if lone := own.keys() ^ flops.keys():
+        yield f"Only one of {arm} and the baseline has a result at {len(lone)} of their points."
+    seeds, baseline_seeds = ({row.result.seed for row in each} for each in (rows, baseline))
+    if not seeds & baseline_seeds and len(seeds) == len(baseline_seeds) == 1:
+        yield (
+            f"{arm} and the baseline have one seed each, and not the same one. If a seed is "
+            "lucky on every rung at once, that cannot be told from a gain."
+        )
+    losses, reached = ([row.result.loss for row in each] for each in (rows, baseline))
+    outside = sum(not min(reached) <= loss <= max(reached) for loss in losses)
+    if outside > len(losses) / 2:
+        yield (
+            f"Most of {arm}'s losses lie outside the baseline's range, so its multiplier "
+            "extrapolates the baseline's curve. Add a rung to the worse arm."
+        )
+
+
+def _short_ladder(rows: list[Row]) -> Iterator[str]:
+    sizes = grouped(rows, lambda row: row.size)
+    logs = levels(row.result.flops for row in rows)
+    span = np.exp(logs[-1] - logs[0])
+    if len(sizes) < _FEW_RUNGS or span < 0.9 * _NARROW_RANGE:
+        yield (
+            f"The ladder has {len(sizes)} rungs over {span:.3g}x in compute. A claim about larger "
+            f"models wants at least {_FEW_RUNGS} over {_NARROW_RANGE}x."
+        )
+
+
+def _rising(rows: list[Row]) -> Iterator[str]:
+    series = grouped(rows, lambda row: (row.result.arm, row.result.seed, row.branch))
+    rising = [
+        describe(larger.result)
+        for each in series.values()
+        for smaller, larger in itertools.pairwise(each)
+        if larger.result.flops > 1.5 * smaller.result.flops
+        and larger.result.loss > smaller.result.loss
+    ]
+    if rising:
+        yield f"Loss is higher than on the rung below for {', '.join(rising)}. Check the tuning."
+
+
+def _outliers(fit: SharedFit) -> Iterator[str]:
+    """Rows that the others predict badly, at a false-alarm rate of about 1% per table."""
+    regression = fit.regression
+    misses = regression.projector @ regression.targets
+    squares = misses**2 / np.maximum(regression.projector.diagonal(), 1e-12)
+    freedom = len(fit.rows) - fit.model.size - 1
+    if freedom < 2:
+        return
+    rest = np.maximum(regression.targets @ misses - squares, 0.01) / freedom
+    limit = special.stdtrit(freedom, 1 - 0.005 / len(fit.rows))
+    if odd := [describe(fit.rows[i].result) for i in np.flatnonzero(squares / rest > limit**2)]:
+        yield f"Far from the fitted curve, but kept in the fit: {', '.join(odd)}."

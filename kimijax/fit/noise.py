@@ -1,0 +1,166 @@
+"""Least squares with shared noise: a linear mixed model, fitted by restricted likelihood.
+
+Noise is a sum of sources, each drawing one offset per group of rows. Their variances come from
+the residuals, and Satterthwaite's degrees of freedom carry the doubt about them into intervals.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import linalg, sparse
+
+from kimijax.fit.results import Estimate
+
+# A short ladder says little about how large each shared source is beside a row's own noise, so
+# the log of that ratio has a wide normal prior.
+_RATIO_SPREAD = 4.0
+_LARGEST_LOG_RATIO = 20.0
+_SMALLEST_LOG_VARIANCE = 2 * np.log(1e-7)
+_SPARSE_ABOVE_ROWS = 150
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Which offsets reach which rows. The first source is each row's own noise."""
+
+    names: list[str]
+    loadings: Any  # [rows, offsets], dense or sparse
+    counts: Int[np.ndarray, " sources"]
+
+    @classmethod
+    def of(
+        cls, groups: Mapping[str, Sequence[Hashable]], scale: Float[np.ndarray, " rows"]
+    ) -> Self:
+        """From each row's group under each source, and the relative size of each row's noise."""
+        numbers = np.array([number_groups(labels) for labels in groups.values()])
+        counts = numbers.max(axis=1) + 1
+        columns = (numbers + (counts.cumsum() - counts)[:, None]).ravel()
+        rows = np.tile(np.arange(len(scale)), len(groups))
+        loadings = np.zeros((len(scale), counts.sum()))
+        loadings[rows, columns] = scale[rows]
+        large = len(scale) > _SPARSE_ABOVE_ROWS
+        return cls(list(groups), sparse.csr_array(loadings) if large else loadings, counts)
+
+    def totals(self, values: Float[np.ndarray, "offsets ..."]) -> Float[np.ndarray, "sources ..."]:
+        """Sums over each source's offsets."""
+        return np.add.reduceat(values, self.counts.cumsum() - self.counts, axis=0)
+
+    def covariance(
+        self, variances: Float[np.ndarray, " sources"]
+    ) -> Float[np.ndarray, "rows rows"]:
+        product = (self.loadings * np.repeat(variances, self.counts)) @ self.loadings.T
+        return product.toarray() if sparse.issparse(product) else product
+
+
+def number_groups(labels: Sequence[Hashable]) -> tuple[int, ...]:
+    """Labels as numbers in order of appearance, so that equal groupings compare equal."""
+    seen: dict[Hashable, int] = {}
+    return tuple(seen.setdefault(label, len(seen)) for label in labels)
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The variance of each source, and the covariance of the estimates of their logs."""
+
+    sources: Sources
+    variances: Float[np.ndarray, " sources"]
+    doubt: Float[np.ndarray, "sources sources"]
+
+    @classmethod
+    def guess(cls, sources: Sources, deviation: float) -> Self:
+        count = len(sources.names)
+        return cls(sources, np.full(count, deviation**2), np.eye(count))
+
+    @cached_property
+    def whitener(self) -> Float[np.ndarray, "rows rows"]:
+        """The matrix that turns residuals into independent ones of variance 1."""
+        root = np.linalg.cholesky(self.sources.covariance(self.variances))
+        return linalg.lapack.dtrtri(root, lower=True)[0]
+
+    @cached_property
+    def precision(self) -> Float[np.ndarray, "rows rows"]:
+        return self.whitener.T @ self.whitener
+
+    def estimate(
+        self, value: float, variance: float, parts: Float[np.ndarray, " sources"]
+    ) -> Estimate:
+        """An estimate whose `variance` owes `parts` to the sources."""
+        freedom = 2 * variance**2 / max(parts @ self.doubt @ parts, 1e-300)
+        return Estimate(float(value), float(np.sqrt(variance)), float(np.clip(freedom, 1, 1e6)))
+
+
+@dataclass(frozen=True)
+class Regression:
+    """`targets = design @ coefficients + noise`; `ridge` is the precision of a prior at zero."""
+
+    design: Float[np.ndarray, "rows coefficients"]
+    targets: Float[np.ndarray, " rows"]
+    ridge: Float[np.ndarray, " coefficients"]
+    noise: Noise
+
+    @cached_property
+    def _weighted(self) -> Float[np.ndarray, "rows coefficients"]:
+        return self.noise.precision @ self.design
+
+    @cached_property
+    def covariance(self) -> Float[np.ndarray, "coefficients coefficients"]:
+        return np.linalg.inv(self.design.T @ self._weighted + np.diag(self.ridge))
+
+    @cached_property
+    def influence(self) -> Float[np.ndarray, "rows coefficients"]:
+        """How much each target moves each coefficient."""
+        return self._weighted @ self.covariance
+
+    @cached_property
+    def projector(self) -> Float[np.ndarray, "rows rows"]:
+        """The precision of whatever the coefficients cannot explain."""
+        return self.noise.precision - self.influence @ self._weighted.T
+
+    def parts(self, weights: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " sources"]:
+        """Each source's part in the variance of `weights @ targets`."""
+        sources = self.noise.sources
+        return self.noise.variances * sources.totals((sources.loadings.T @ weights) ** 2)
+
+    def estimate(self, value: float, gradient: Float[np.ndarray, " coefficients"]) -> Estimate:
+        """The error of a value that depends on the coefficients with this gradient."""
+        variance = max(float(gradient @ self.covariance @ gradient), 0.0)
+        return self.noise.estimate(value, variance, self.parts(self.influence @ gradient))
+
+    def with_fitted_noise(self, tolerance: float = 0.02) -> "Regression":
+        """Maximise the restricted likelihood, times the prior, by Fisher scoring."""
+        current = self
+        for iteration in range(40):
+            logs = np.log(current.noise.variances)
+            score, information = current.score()
+            doubt = np.linalg.inv(information)
+            step = doubt @ score
+            # Full steps can cycle when the data are few, so the longest step allowed shrinks.
+            step /= max(1.0, np.abs(step).max() / (3.0 * 0.85**iteration))
+            own = max(logs[0] + step[0], _SMALLEST_LOG_VARIANCE)
+            moved = np.clip(logs + step, own - _LARGEST_LOG_RATIO, own + _LARGEST_LOG_RATIO)
+            moved[0] = own
+            if np.abs(moved - logs).max() < tolerance:
+                break
+            noise = Noise(self.noise.sources, np.exp(moved), doubt)
+            current = Regression(self.design, self.targets, self.ridge, noise)
+        noise = Noise(self.noise.sources, current.noise.variances, doubt)
+        return Regression(self.design, self.targets, self.ridge, noise)
+
+    def score(self) -> tuple[Float[np.ndarray, " sources"], Float[np.ndarray, "sources sources"]]:
+        """The log posterior's gradient in the log variances, and its expected curvature."""
+        sources, variances = self.noise.sources, self.noise.variances
+        projected = sources.loadings.T @ self.projector
+        overlap = sources.loadings.T @ projected.T
+        excess = (projected @ self.targets) ** 2 - overlap.diagonal()
+        score = variances * sources.totals(excess) / 2
+        squares = sources.totals(sources.totals(overlap**2).T)
+        information = np.outer(variances, variances) * squares / 2
+
+        ratios = np.eye(len(variances))[1:] - np.eye(len(variances))[0]
+        prior = ratios.T @ ratios / _RATIO_SPREAD**2
+        tiny = 1e-9 * np.eye(len(variances))
+        return score - prior @ np.log(variances), information + prior + tiny
