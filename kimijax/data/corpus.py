@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxtyping import Int
 from kimijax.config import digest
 from kimijax.data.batches import Batch, pack
 from kimijax.data.shards import TokenStream
+from kimijax.data.shuffle import permuted
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.errors import UserError
 
@@ -27,17 +29,19 @@ class Part:
 def reweighted(parts: Sequence[Part], total: float) -> list[Part]:
     """The same proportions, with weights that add up to `total`."""
     present = sum(part.weight for part in parts)
-    # Rounding keeps a mixture the same after it is stored and scaled again.
-    weights = [float(f"{total * part.weight / present:.9g}") for part in parts]
-    return [dataclasses.replace(p, weight=w) for p, w in zip(parts, weights, strict=True)]
+    return [dataclasses.replace(part, weight=total * part.weight / present) for part in parts]
 
 
 class Corpus:
-    """Each stream is cut into consecutive windows of `seq_len` targets, which are a batch's rows."""
+    """A batch's rows are windows of `seq_len` targets, cut end to end from each stream."""
 
     def __init__(self, tokenizer: Tokenizer, parts: Sequence[Part]) -> None:
         self.tokenizer = tokenizer
-        self._parts = reweighted(parts, 1.0)
+        # Rounding makes weights of 2:1 and of 0.6:0.3 the very same mixture.
+        self._parts = [
+            dataclasses.replace(part, weight=float(f"{part.weight:.9g}"))
+            for part in reweighted(parts, 1.0)
+        ]
         self.train_tokens = sum(len(part.train) for part in parts)
         self.held_out_tokens = sum(len(part.held_out) for part in parts)
         contents = [
@@ -84,12 +88,10 @@ class Corpus:
         """A Grain data set with random access to every row that a run will ever see."""
         import grain
 
-        streams = []
-        for index, part in enumerate(self._parts):
-            # Grain shuffles epoch e with seed + e, so consecutive seeds would share their epochs.
-            shuffle_seed = int(digest([seed, index]), 16) % 2**32
-            windows = grain.MapDataset.source(_Windows(part.train, seq_len))
-            streams.append(windows.shuffle(seed=shuffle_seed).repeat())
+        streams = [
+            grain.MapDataset.source(_ShuffledWindows(part.train, seq_len, key=f"{seed} {index}"))
+            for index, part in enumerate(self._parts)
+        ]
         if len(streams) == 1:
             return streams[0]
         return grain.MapDataset.mix(streams, [part.weight for part in self._parts])
@@ -101,7 +103,7 @@ class Corpus:
         """
         chosen = []
         for part in self._parts:
-            available = len(_Windows(part.held_out, seq_len))
+            available = _window_count(part.held_out, seq_len)
             wanted = min(max(int(part.weight * max_tokens / seq_len), 1), available)
             middles = ((2 * index + 1) * available // (2 * wanted) for index in range(wanted))
             chosen += [(part.held_out, window * seq_len) for window in middles]
@@ -115,15 +117,26 @@ class Corpus:
             yield pack(windows, self.tokenizer.eos_id, lengths)
 
 
+def _window_count(stream: TokenStream, seq_len: int) -> int:
+    return -(-len(stream) // seq_len)
+
+
 @dataclasses.dataclass(frozen=True)
-class _Windows:
-    """A stream as a Grain source. The last window runs on into the stream's start."""
+class _ShuffledWindows:
+    """An endless Grain source: a stream's windows, in a fresh order each epoch.
+
+    The last window runs on into the stream's start, so training rows need no padding.
+    """
 
     stream: TokenStream
     seq_len: int
+    key: str
 
     def __len__(self) -> int:
-        return -(-len(self.stream) // self.seq_len)
+        return sys.maxsize  # What Grain takes to mean endless.
 
-    def __getitem__(self, index: Any) -> Int[np.ndarray, " time+1"]:
-        return self.stream.read(index * self.seq_len, self.seq_len + 1)
+    def __getitem__(self, row: Any) -> Int[np.ndarray, " time+1"]:
+        count = _window_count(self.stream, self.seq_len)
+        epoch, index = divmod(int(row), count)
+        window = permuted(index, count, key=f"{self.key} {epoch}")
+        return self.stream.read(window * self.seq_len, self.seq_len + 1)

@@ -1,10 +1,10 @@
 """A source as a stream of documents, and its division into training and held-out text."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 
 from kimijax.data.config import PYTHON, Source
 from kimijax.data.formats import NotTextError, read_file
@@ -16,30 +16,55 @@ logger = logging.getLogger(__name__)
 
 # With fewer held-out documents than this, the held-out set would depend too much on luck.
 _ENOUGH_DOCUMENTS = 8
+_SHORTEST_STRETCH = 2000
+_MOST_STRETCHES = 16
 
 
 def read_documents(source: Source) -> Iterator[str]:
     """Stream a source's documents. Blank ones, and files that are not text, are left out."""
-    if source.path == PYTHON:
-        yield from python_documents()
-        return
-    first_skipped = None
-    skipped = documents = 0
+    return _read_sources([source])
+
+
+def _read_sources(sources: Sequence[Source]) -> Iterator[str]:
+    skipped = _Skipped()
+    is_empty = True
+    for source in sources:
+        documents = python_documents() if source.path == PYTHON else _read_files(source, skipped)
+        for text in documents:
+            if not text.isspace():
+                is_empty = False
+                yield text
+    if is_empty:
+        raise skipped.first or UserError(
+            f"{_name(sources)} holds no text. Give text, JSON Lines or Parquet files."
+        )
+    if skipped.count:
+        _warn_once(f"Skipped {skipped.count} file(s). The first was {skipped.first}")
+
+
+@dataclasses.dataclass
+class _Skipped:
+    count: int = 0
+    first: NotTextError | None = None
+
+
+def _read_files(source: Source, skipped: _Skipped) -> Iterator[str]:
     for path in list_files(source):
         try:
-            for text in read_file(path, source.text_field):
-                if not text.isspace():
-                    documents += 1
-                    yield text
+            yield from read_file(path, source.text_field)
         except NotTextError as error:
-            first_skipped = first_skipped or error
-            skipped += 1
-    if not documents:
-        raise first_skipped or UserError(
-            f"{source.path} holds no text. Give text, JSON Lines or Parquet files."
-        )
-    if skipped:
-        logger.warning("Skipped %d file(s) of %s. First: %s", skipped, source.path, first_skipped)
+            skipped.count += 1
+            skipped.first = skipped.first or error
+
+
+def _name(sources: Sequence[Source]) -> str:
+    return sources[0].path + (f" (with {len(sources) - 1} more)" if len(sources) > 1 else "")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """The same text is read several times: to survey it, to train a BPE and to tokenize it."""
+    logger.warning(message)
 
 
 def lottery(text: str) -> float:
@@ -61,22 +86,17 @@ class SplitText:
 
     @property
     def name(self) -> str:
-        more = len(self.sources) - 1
-        return self.sources[0].path + (f" and {more} more" if more else "")
+        return _name(self.sources)
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
         if (length := self._length_if_few) is not None:
             return self._by_stretch(length)
         return self._by_document()
 
-    def _documents(self) -> Iterator[str]:
-        for source in self.sources:
-            yield from read_documents(source)
-
     def _by_document(self) -> Iterator[tuple[str, bool]]:
-        return ((text, lottery(text) < self.held_out) for text in self._documents())
+        return ((text, lottery(text) < self.held_out) for text in _read_sources(self.sources))
 
-    @cached_property
+    @functools.cached_property
     def _length_if_few(self) -> int | None:
         """The number of characters, or None as soon as both sides have enough documents."""
         length = 0
@@ -89,15 +109,20 @@ class SplitText:
                 return None
         if length < 2:
             raise UserError(f"{self.name} is too short to hold any of it out. Give more text.")
+        if length * self.held_out < _SHORTEST_STRETCH:
+            _warn_once(
+                f"{self.name} has only {length:,} characters, so its held-out loss will be noisy. "
+                "Give more text, or raise data.held_out."
+            )
         return length
 
     def _by_stretch(self, length: int) -> Iterator[tuple[str, bool]]:
-        """Hold out the end of each of up to 16 equal periods, with at least 2,000 characters."""
-        periods = min(max(int(length * self.held_out) // 2000, 1), 16)
+        """Divide the text into equal periods and hold out the end of each."""
+        periods = min(max(int(length * self.held_out) // _SHORTEST_STRETCH, 1), _MOST_STRETCHES)
         period = -(-length // periods)
         training = period - max(int(period * self.held_out), 1)
         offset = 0
-        for text in self._documents():
+        for text in _read_sources(self.sources):
             while text:
                 is_held_out = offset >= training
                 piece = text[: (period if is_held_out else training) - offset]

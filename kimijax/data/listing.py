@@ -4,6 +4,7 @@ import glob
 import hashlib
 import os
 import re
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from kimijax.errors import UserError
 _HUB_PATH = re.compile(
     r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<inside>.*))?"
 )
-_CARD = re.compile(r"readme|licen[cs]e|citation", re.IGNORECASE)
+_CARDS = {"readme", "license", "licence", "citation"}
 _EVALUATION_SPLITS = {"test", "validation", "valid", "val", "dev"}
 
 
@@ -36,7 +37,7 @@ def stamp(sources: Sequence[Source]) -> str:
         for path in list_files(source):
             status = path.stat()
             times = (status.st_mtime_ns, status.st_ctime_ns)
-            state.update(repr((path.name, status.st_ino, status.st_size, times)).encode())
+            state.update(repr((str(path.absolute()), status.st_size, times)).encode())
     return state.hexdigest()
 
 
@@ -79,7 +80,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _folder_files(folder: Path) -> Iterator[Path]:
-    """All files, except that a data set with a train split leaves out its card and other splits."""
+    """All files, except a data set's card and, if it has a train split, its evaluation splits."""
 
     def words(path: Path) -> set[str]:
         return set(re.findall("[a-z]+", str(path.relative_to(folder)).lower()))
@@ -89,12 +90,13 @@ def _folder_files(folder: Path) -> Iterator[Path]:
         has_records = True
         has_train_split = has_train_split or "train" in words(path)
     for path in _walk(folder):
-        if has_records and not formats.holds_records(path):
-            if _CARD.match(path.name) or path.suffix == ".py":
-                continue
-        elif has_train_split and words(path) & _EVALUATION_SPLITS and "train" not in words(path):
-            continue
-        yield path
+        if formats.holds_records(path):
+            splits = words(path) & {"train", *_EVALUATION_SPLITS}
+            is_wanted = not has_train_split or not splits or "train" in splits
+        else:
+            is_wanted = not (has_records and path.stem.lower() in _CARDS)
+        if is_wanted:
+            yield path
 
 
 def _download(address: str) -> tuple[Path, str]:
@@ -110,7 +112,7 @@ def _download(address: str) -> tuple[Path, str]:
         snapshot = huggingface_hub.snapshot_download(
             parts["repo"],
             repo_type="dataset",
-            revision=parts["revision"],
+            revision=parts["revision"] and urllib.parse.unquote(parts["revision"]),
             allow_patterns=[wanted, f"{wanted}/*"] if inside else None,
         )
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.

@@ -19,7 +19,7 @@ SHARD_TOKENS = 2**30
 
 _RECORD = "shards.json"
 _SPLITS = ("train", "held-out")
-_BATCH_CHARACTERS = 2**19
+_BATCH_CHARACTERS = 2**20
 _BATCH_DOCUMENTS = 2**10
 
 
@@ -120,9 +120,9 @@ def write_shards(folder: Path, text: Iterable[tuple[str, bool]], tokenizer: Toke
 def _in_batches(text: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
     batch, size = [], 0
     for document, is_held_out in text:
-        batch.append((document, is_held_out))
-        size += len(document)
-        if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_DOCUMENTS:
+        if size + len(document) > _BATCH_CHARACTERS or len(batch) == _BATCH_DOCUMENTS:
             yield batch
             batch, size = [], 0
+        batch.append((document, is_held_out))
+        size += len(document)
     yield batch

@@ -22,7 +22,7 @@ _FALLBACK_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 def _byte_alphabet() -> str:
-    """Byte-level vocabularies spell byte b as character b, or as a stand-in if that is unprintable."""
+    """Byte-level vocabularies spell byte b as character b, or a stand-in if that is invisible."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     stand_ins = iter(range(0x100, 0x200))
     return "".join(chr(byte if byte in printable else next(stand_ins)) for byte in range(256))

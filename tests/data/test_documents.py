@@ -1,0 +1,184 @@
+"""Reading sources, and dividing them into training and held-out text."""
+
+import bz2
+import gzip
+import json
+import lzma
+import shutil
+
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kimijax.data import Source, formats, read_documents
+from kimijax.data.documents import SplitText
+from kimijax.errors import UserError
+
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".zst": zstandard.compress,
+    ".xz": lzma.compress,
+    ".bz2": bz2.compress,
+}
+
+
+def read(path, **settings):
+    return list(read_documents(Source(path=str(path), **settings)))
+
+
+def split(*paths, share=0.02):
+    return list(SplitText(tuple(Source(path=str(path)) for path in paths), share))
+
+
+def write_parquet(path, **columns):
+    arrow = pytest.importorskip("pyarrow")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pytest.importorskip("pyarrow.parquet").write_table(arrow.table(columns), path, 300)
+    return path
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compressed_files_are_read_to_their_last_frame(tmp_path, jsonl, documents, suffix):
+    path = tmp_path / f"a.jsonl{suffix}"
+    path.write_bytes(COMPRESSORS[suffix](jsonl.read_bytes()) * 2)
+    assert read(path) == documents * 2
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_download_that_was_cut_short_is_refused(tmp_path, jsonl, suffix):
+    path = tmp_path / f"a.jsonl{suffix}"
+    path.write_bytes(COMPRESSORS[suffix](jsonl.read_bytes())[:-20])
+    with pytest.raises(UserError, match=r"a\.jsonl.*complete"):
+        read(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
+    text = "Café “au lait”\n\ncosts 3 €\n"
+    (tmp_path / "a.txt").write_text(text, encoding, newline=newline)
+    line = json.dumps({"text": text}, ensure_ascii=False)
+    (tmp_path / "b.jsonl").write_text(f"\n{line}\n  \n{line}", encoding, newline=newline)
+    assert read(tmp_path) == [text] * 3
+
+
+def test_blank_documents_are_dropped_and_half_characters_replaced(tmp_path, write_jsonl):
+    path = write_jsonl(tmp_path / "a.jsonl", ["", None, " \n", "a\ud83d", "b\u2028c"], "body")
+    assert read(path, text_field="body") == ["a\ufffd", "b\u2028c"]
+
+
+def test_parquet(tmp_path, documents):
+    path = write_parquet(tmp_path / "a.parquet", text=[*documents, None], n=range(1001))
+    assert read(path) == documents
+    with pytest.raises(UserError, match="'n' holds int"):
+        read(path, text_field="n")
+    with pytest.raises(UserError, match="Did you mean 'text'"):
+        read(path, text_field="txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not JSON"),
+        ("a.jsonl", b'{"content": "a"}', "line 1: no field 'text'.*text_field.*content"),
+        ("a.jsonl", b'{"text": ["a"]}', "holds list"),
+        ("a.json", b'[{"text": "a"}]', "one per line"),
+        ("a.parquet", b"PAR1", "Parquet|pyarrow"),
+        ("a.csv", b"text\na", "Convert"),
+        ("a.png", b"\x89PNG\0\0", "not text"),
+        ("a.txt", b" \n", "holds no text"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"{name}.*({message})"):
+        read(tmp_path / name)
+
+
+def test_folders_and_globs(tmp_path, caplog):
+    files = {"b.txt": "b", "a/z[1].py": "z", "a/y.txt": "y", ".git/x": "x", "c.bin": "\0"}
+    for name, text in {**files, "package.json": '{\n"name": 1}'}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    assert read(tmp_path) == ["y", "z", "b"]
+    assert "Skipped 2 file(s)" in caplog.text
+    (tmp_path / "a/loop").unlink()
+    assert read(tmp_path / "**") == ["y", "z", "b"]
+    assert read(tmp_path / "**/*.txt") == ["y", "b"]
+    assert read(tmp_path / "a/z[1].py") == ["z"]
+    with pytest.raises(UserError, match="no such file"):
+        read(tmp_path / "*.md")
+
+
+def test_a_hub_data_set_gives_its_train_split(tmp_path, monkeypatch, write_jsonl):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "datasets--owner--name", "0" * 40
+    snapshot = repository / "snapshots" / commit
+    write_parquet(snapshot / "en/train-00000-of-00002.parquet", text=["one"])
+    write_parquet(snapshot / "en/train-00001-of-00002.parquet", text=["two"])
+    write_parquet(snapshot / "en/test-00000-of-00001.parquet", text=["exam"])
+    write_jsonl(snapshot / "fr/train.json", ["un"])
+    (snapshot / "README.md").write_text("The card")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+
+    assert read("hf://datasets/owner/name") == ["one", "two", "un"]
+    assert read("hf://datasets/owner/name@main/en") == ["one", "two"]
+    assert read("hf://datasets/owner/name/**/test-*") == ["exam"]
+    with pytest.raises(UserError, match="cannot be downloaded"):
+        read("hf://datasets/owner/other")
+    with pytest.raises(UserError, match="OWNER/NAME"):
+        read("hf://name")
+
+
+@given(st.lists(st.text("ab \n", max_size=30)), st.integers(1, 20))
+def test_cutting_loses_nothing_and_ignores_how_the_text_arrives(chunks, limit):
+    pieces = list(formats.cut(chunks, limit))
+    assert "".join(pieces) == "".join(chunks)
+    assert all(0 < len(piece) <= limit for piece in pieces)
+    assert pieces == list(formats.cut(["".join(chunks)], limit))
+
+
+def test_a_long_file_is_cut_at_paragraphs(tmp_path):
+    text = "A line.\nAnother line.\n\n" * 100_000
+    (tmp_path / "a.txt").write_text(text)
+    pieces = read(tmp_path / "a.txt")
+    assert "".join(pieces) == text
+    assert [piece[-2:] for piece in pieces] == ["\n\n"] * 3
+
+
+def test_a_documents_side_depends_on_its_text_alone(tmp_path, jsonl, documents, write_jsonl):
+    sides = dict(split(jsonl, share=0.1))
+    assert list(sides) == documents
+    assert 70 < sum(sides.values()) < 130  # Three standard deviations.
+    moved = shutil.copy(jsonl, tmp_path / "moved.jsonl")
+    more = write_jsonl(tmp_path / "more.jsonl", ["new", *reversed(documents)])
+    assert all(sides.get(text, side) == side for text, side in split(more, moved, share=0.1))
+
+
+@pytest.mark.parametrize(("length", "stretches"), [(2, 1), (30, 1), (500_000, 5), (3_000_000, 16)])
+def test_a_single_file_has_stretches_held_out(tmp_path, length, stretches):
+    text = ("0123456789" * length)[:length]
+    (tmp_path / "a.txt").write_text(text)
+    pieces = split(tmp_path / "a.txt")
+    assert "".join(piece for piece, _ in pieces) == text
+    held_out = [piece for piece, is_held_out in pieces if is_held_out]
+    assert len(held_out) == stretches
+    assert sum(map(len, held_out)) == pytest.approx(0.02 * length, abs=1)
+    assert not pieces[0][1]
+
+
+def test_one_character_cannot_be_split(tmp_path):
+    (tmp_path / "a.txt").write_text("a")
+    with pytest.raises(UserError, match="too short"):
+        split(tmp_path / "a.txt")
+
+
+def test_an_empty_file_among_others_is_harmless(tmp_path, jsonl):
+    (tmp_path / "empty.txt").touch()
+    assert split(tmp_path / "empty.txt", jsonl) == split(jsonl)
