@@ -1,13 +1,14 @@
-"""Reasons to doubt a verdict that show in the table of results alone."""
+"""What a table of results shows by itself: rows that cannot be fitted, and reasons for doubt."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from scipy import special
 
+from kimijax.errors import UserError
 from kimijax.fit.layout import Row, grouped, levels
-from kimijax.fit.results import Result
+from kimijax.fit.results import Result, is_positive
 from kimijax.fit.shared import SharedFit
 
 _UNMATCHED_FLOPS = 1.05
@@ -18,6 +19,32 @@ _NARROW_RANGE = 100
 def describe(result: Result) -> str:
     rung = "" if result.rung is None else f", rung {result.rung}"
     return f"{result.arm} (seed {result.seed}{rung}, {result.flops:.3g} FLOPs)"
+
+
+def usable_results(results: Iterable[Result]) -> tuple[list[Result], list[str]]:
+    """The results that can be fitted, and a warning for each of the others."""
+    usable: dict[Result, None] = {}
+    notes = []
+    for result in results:
+        if not (is_positive(result.loss) and is_positive(result.flops)):
+            notes.append(
+                f"Left out {describe(result)}, whose loss is {result.loss}. "
+                "Leaving out a diverged run flatters its arm."
+            )
+        elif result in usable:
+            notes.append(f"Left out an exact repeat of {describe(result)}.")
+        else:
+            usable[result] = None
+    if not usable:
+        raise UserError("No run has finished with a loss, so there is nothing to fit. Run some.")
+    return list(usable), notes
+
+
+def check_floor(floor: float | None, lowest: float) -> None:
+    if floor is not None and not 0 <= floor < lowest:
+        raise UserError(
+            f"--floor is {floor}. Choose from 0 to below the lowest loss, {lowest:.5g}."
+        )
 
 
 def warnings(fit: SharedFit, baseline: str) -> Iterator[str]:

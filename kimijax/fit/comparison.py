@@ -13,7 +13,7 @@ from kimijax.fit import checks
 from kimijax.fit.curves import Curve, FreeFloor, PinnedFloor
 from kimijax.fit.layout import Row, grouped, levels, place
 from kimijax.fit.results import Result, is_positive
-from kimijax.fit.settle import extra_runs
+from kimijax.fit.settle import extra_runs, larger_rung
 from kimijax.fit.shared import SharedFit, fit_shared
 from kimijax.fit.shares import Share, shares
 from kimijax.fit.verdict import Gain, RungGain, Trend, Verdict, sentence
@@ -67,7 +67,6 @@ class Comparison:
         """Plain JSON values, with enough to draw each arm's law without fitting again."""
         fit = self._constant
         curve = fit.parameters[: fit.model.own]
-        noise = fit.regression.noise
         return {
             "baseline": self.baseline,
             "verdicts": {arm: asdict(verdict) for arm, verdict in self.verdicts.items()},
@@ -76,7 +75,7 @@ class Comparison:
                 "floor": fit.model.curve.floor(curve),
             },
             "bands": {arm: self._band(arm) for arm in self._arms()},
-            "noise": dict(zip(noise.sources.names, np.sqrt(noise.variances).tolist(), strict=True)),
+            "noise": self._drifting.regression.noise.deviations(),
             "warnings": list(self.warnings),
         }
 
@@ -122,26 +121,12 @@ def compare(results: Iterable[Result], baseline: str, *, floor: float | None = N
 
 
 def _usable(results: list[Result], baseline: str) -> tuple[list[Result], list[str]]:
-    """The results that can be fitted, and a warning for each of the others."""
-    if not results:
-        raise UserError("There are no finished runs to compare. Run the study first.")
+    usable, warnings = checks.usable_results(results)
     if baseline not in (arms := {result.arm for result in results}):
-        raise UserError(f"The baseline {baseline!r} is not an arm. {suggest(baseline, arms)}")
-    usable: dict[Result, None] = {}
-    warnings = []
-    for result in results:
-        if not (is_positive(result.loss) and is_positive(result.flops)):
-            warnings.append(
-                f"Left out {checks.describe(result)}, whose loss is {result.loss}. "
-                "Leaving out a diverged run flatters its arm."
-            )
-        elif result in usable:
-            warnings.append(f"Left out an exact repeat of {checks.describe(result)}.")
-        else:
-            usable[result] = None
+        raise UserError(f"The baseline {baseline!r} has no finished run. {suggest(baseline, arms)}")
     if not {result.arm for result in usable} - {baseline}:
         raise UserError(f"No arm but the baseline {baseline!r} has a finished run. Add one.")
-    return list(usable), warnings
+    return usable, warnings
 
 
 def _choose_curve(rows: list[Row], baseline: str, floor: float | None) -> Curve:
@@ -153,11 +138,7 @@ def _choose_curve(rows: list[Row], baseline: str, floor: float | None) -> Curve:
         )
     if floor is None:
         return FreeFloor() if count > 2 else PinnedFloor(0.0)
-    lowest = min(row.result.loss for row in rows)
-    if not 0 <= floor < lowest:
-        raise UserError(
-            f"The floor is {floor}. Choose one from 0 to below the lowest loss, {lowest}."
-        )
+    checks.check_floor(floor, min(row.result.loss for row in rows))
     return PinnedFloor(floor)
 
 
@@ -197,7 +178,13 @@ def _verdict(
         factor = estimate.factor()
         flops = math.exp(np.log([row.result.flops for row in own[size]]).mean())
         rungs.append(RungGain(factor.value, factor.low, factor.high, names[size], flops))
-    undecided = gain.judged() == "cannot tell"
+    trend = Trend.of(drifting.drift(arm).factor()) if arm in drifting.model.drifting else None
+    if gain.judged() != "cannot tell":
+        advice = None
+    elif trend and trend.direction != "cannot tell":
+        advice = larger_rung(trend)
+    else:
+        advice = extra_runs(constant, arm, baseline, names)
     return Verdict(
         gain.multiplier,
         gain.low,
@@ -206,6 +193,6 @@ def _verdict(
         sentence=sentence(arm, baseline, gain),
         wall_time=Gain.of(timed.gain(arm).factor()) if timed else None,
         rungs=rungs,
-        trend=Trend.of(drifting.drift(arm).factor()) if arm in drifting.model.drifting else None,
-        extra_runs=extra_runs(constant, arm, baseline, names) if undecided else None,
+        trend=trend,
+        extra_runs=advice,
     )

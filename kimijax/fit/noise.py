@@ -4,7 +4,8 @@ Noise is a sum of sources, each drawing one offset per group of rows. Their vari
 the residuals, and Satterthwaite's degrees of freedom carry the doubt about them into intervals.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -17,23 +18,32 @@ from kimijax.fit.results import Estimate
 
 # A short ladder says little about how large each shared source is beside a row's own noise, so
 # the log of that ratio has a wide normal prior.
-_RATIO_SPREAD = 4.0
+_RATIO_CENTRE, _RATIO_SPREAD = -2.0, 4.0
+_TILT = 0.0
 _LARGEST_LOG_RATIO = 20.0
 _SMALLEST_LOG_VARIANCE = 2 * np.log(1e-7)
 _SPARSE_ABOVE_ROWS = 150
 
 
 @dataclass(frozen=True)
+class Source:
+    """A kind of noise. Rows with the same `group` share one draw of it."""
+
+    name: str
+    group: Callable[[Any], Hashable]
+
+
+@dataclass(frozen=True)
 class Sources:
     """Which offsets reach which rows. The first source is each row's own noise."""
 
-    names: list[str]
+    kinds: list[Source]
     loadings: Any  # [rows, offsets], dense or sparse
     counts: Int[np.ndarray, " sources"]
 
     @classmethod
     def of(
-        cls, groups: Mapping[str, Sequence[Hashable]], scale: Float[np.ndarray, " rows"]
+        cls, groups: Mapping[Source, Sequence[Hashable]], scale: Float[np.ndarray, " rows"]
     ) -> Self:
         """From each row's group under each source, and the relative size of each row's noise."""
         numbers = np.array([number_groups(labels) for labels in groups.values()])
@@ -45,9 +55,14 @@ class Sources:
         large = len(scale) > _SPARSE_ABOVE_ROWS
         return cls(list(groups), sparse.csr_array(loadings) if large else loadings, counts)
 
-    def totals(self, values: Float[np.ndarray, "offsets ..."]) -> Float[np.ndarray, "sources ..."]:
+    @cached_property
+    def blocks(self) -> list[slice]:
+        """Each source's columns of the loadings."""
+        return [slice(*ends) for ends in itertools.pairwise([0, *self.counts.cumsum()])]
+
+    def totals(self, values: Float[np.ndarray, " offsets"]) -> Float[np.ndarray, " sources"]:
         """Sums over each source's offsets."""
-        return np.add.reduceat(values, self.counts.cumsum() - self.counts, axis=0)
+        return np.add.reduceat(values, [block.start for block in self.blocks])
 
     def covariance(
         self, variances: Float[np.ndarray, " sources"]
@@ -72,8 +87,13 @@ class Noise:
 
     @classmethod
     def guess(cls, sources: Sources, deviation: float) -> Self:
-        count = len(sources.names)
+        count = len(sources.kinds)
         return cls(sources, np.full(count, deviation**2), np.eye(count))
+
+    def deviations(self) -> dict[str, float]:
+        """Each source's standard deviation, where the rows' scale is 1."""
+        names = [kind.name for kind in self.sources.kinds]
+        return dict(zip(names, np.sqrt(self.variances).tolist(), strict=True))
 
     @cached_property
     def whitener(self) -> Float[np.ndarray, "rows rows"]:
@@ -154,13 +174,17 @@ class Regression:
         """The log posterior's gradient in the log variances, and its expected curvature."""
         sources, variances = self.noise.sources, self.noise.variances
         projected = sources.loadings.T @ self.projector
-        overlap = sources.loadings.T @ projected.T
-        excess = (projected @ self.targets) ** 2 - overlap.diagonal()
-        score = variances * sources.totals(excess) / 2
-        squares = sources.totals(sources.totals(overlap**2).T)
+        score = variances * sources.totals((projected @ self.targets) ** 2) / 2
+        squares = np.empty((len(variances), len(variances)))
+        for index, block in enumerate(sources.blocks):
+            overlap = projected[block] @ sources.loadings
+            score[index] -= variances[index] * np.trace(overlap[:, block]) / 2
+            squares[index] = sources.totals(np.einsum("ij,ij->j", overlap, overlap))
         information = np.outer(variances, variances) * squares / 2
 
         ratios = np.eye(len(variances))[1:] - np.eye(len(variances))[0]
         prior = ratios.T @ ratios / _RATIO_SPREAD**2
         tiny = 1e-9 * np.eye(len(variances))
-        return score - prior @ np.log(variances), information + prior + tiny
+        score -= ratios.T @ (ratios @ np.log(variances) - _RATIO_CENTRE) / _RATIO_SPREAD**2
+        score[0] += _TILT
+        return score, information + prior + tiny

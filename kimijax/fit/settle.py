@@ -10,11 +10,20 @@ from scipy import special
 from kimijax.fit.layout import Row, grouped
 from kimijax.fit.noise import Sources
 from kimijax.fit.results import CONFIDENCE, Estimate
-from kimijax.fit.shared import SOURCES, SharedFit
-from kimijax.fit.verdict import ExtraRuns
+from kimijax.fit.shared import SharedFit
+from kimijax.fit.verdict import ExtraRuns, Trend
 
 _POWER = 0.8
 _MOST_SEEDS = 10
+
+
+def larger_rung(trend: Trend) -> ExtraRuns:
+    """The advice when the doubt comes from a trend, which no number of seeds removes."""
+    advice = (
+        f"More seeds would not settle it, since the multiplier {trend.direction} with scale. "
+        "Go by the rung nearest to the size you care about, or add a larger one."
+    )
+    return ExtraRuns(0, [], 0.0, advice)
 
 
 def extra_runs(
@@ -60,7 +69,7 @@ def _information(fit: SharedFit, arm: str, rows: Sequence[Row]) -> float:
     position = {id(row): index for index, row in enumerate(fit.rows)}
     indices = [position[id(row)] for row in rows]
     fresh = [Row(replace(row.result, seed=0, trunk=None), row.size, row.branch) for row in rows]
-    groups = {name: [SOURCES[name](row) for row in fresh] for name in noise.sources.names}
+    groups = {kind: [kind.group(row) for row in fresh] for kind in noise.sources.kinds}
     scale = fit.model.scale(fit.parameters, fit.compute[indices])
     covariance = Sources.of(groups, scale).covariance(noise.variances)
     effect = fit.regression.design[indices] @ fit.shift_weights(arm)

@@ -4,7 +4,7 @@ An arm's shift is the log of its compute multiplier. With a drift, the shift is 
 compute, which gives the multiplier's trend with scale.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,23 +15,17 @@ from scipy import optimize
 from kimijax.errors import UserError
 from kimijax.fit.curves import Curve, Values, Vector
 from kimijax.fit.layout import Row, levels
-from kimijax.fit.noise import Noise, Regression, Sources, number_groups
+from kimijax.fit.noise import Noise, Regression, Sources
 from kimijax.fit.results import Estimate
-
-SOURCES: dict[str, Callable[[Row], Hashable]] = {
-    "run": lambda row: id(row),
-    "point": lambda row: (row.size, row.branch),
-    "budget": lambda row: row.branch,
-    "seed": lambda row: row.result.seed,
-    "seed at a size": lambda row: (row.result.seed, row.size),
-    "seed at a point": lambda row: (row.result.seed, row.size, row.branch),
-    "seed in an arm": lambda row: (row.result.seed, row.result.arm),
-    "trunk": lambda row: row.trunk,
-}
-"""Each source of noise, and the rows that get one draw of it. The two that no seed changes, point
-and budget, are the curve's misfit: common to the arms, they cancel from a difference."""
-
-_MISFIT = ("point", "budget")
+from kimijax.fit.sources import (
+    ARM_LUCK,
+    ARM_LUCK_EVIDENCE,
+    BUDGET,
+    POINT,
+    SOURCES,
+    Groups,
+    distinct_groups,
+)
 
 
 @dataclass(frozen=True)
@@ -127,12 +121,12 @@ class SharedFit:
         regression, noise = self.regression, self.regression.noise
         values = self._at(arm, np.array([cost]))
         scale = self.model.scale(self.parameters, np.log([cost]) - self.model.centre)[0]
-        draws = [1 if name in _MISFIT else seeds for name in noise.sources.names]
+        draws = [1 if kind in (POINT, BUDGET) else seeds for kind in noise.sources.kinds]
         fresh = noise.variances * scale**2 / draws
 
         # A token budget that the smaller sizes have too is expected to repeat their misfit.
         shared = np.zeros(len(self.rows))
-        is_budget = np.array(noise.sources.names) == "budget"
+        is_budget = np.array([kind is BUDGET for kind in noise.sources.kinds])
         if is_budget.any():
             same = np.array([row.branch == branch for row in self.rows])
             scales = self.model.scale(self.parameters, self.compute)
@@ -171,7 +165,11 @@ def fit_shared(
             f"{points} distinct points cannot support a fit of {model.size} parameters. Add a rung."
         )
     try:
-        fit = _alternate(model, rows, np.log(costs) - model.centre)
+        compute = np.log(costs) - model.centre
+        fit = _alternate(model, rows, compute, distinct_groups(rows, SOURCES))
+        groups = distinct_groups(rows, [*SOURCES, ARM_LUCK])
+        if ARM_LUCK in groups and _excess(fit, groups[ARM_LUCK]) > ARM_LUCK_EVIDENCE:
+            fit = _alternate(model, rows, compute, groups)
         slope = fit.combination(np.eye(model.size)[1])
     except np.linalg.LinAlgError:
         slope = None
@@ -183,12 +181,18 @@ def fit_shared(
     return fit
 
 
-def _alternate(model: Model, rows: list[Row], compute: Vector) -> SharedFit:
+def _excess(fit: SharedFit, group: Sequence[int]) -> float:
+    """How much these groups' residuals vary, over what the fitted noise would give."""
+    members = np.equal.outer(np.unique(group), group) * fit.model.scale(fit.parameters, fit.compute)
+    projected = members @ fit.regression.projector
+    return float(np.sum((projected @ fit.regression.targets) ** 2) / np.sum(projected * members))
+
+
+def _alternate(model: Model, rows: list[Row], compute: Vector, groups: Groups) -> SharedFit:
     """Fit the curve given the noise, and the noise given the curve, in turn."""
     losses = np.array([row.result.loss for row in rows])
     shifts = model.shifts([row.result.arm for row in rows], compute)
     prior_mean, ridge = (np.pad(part, (0, model.size - model.own)) for part in model.curve.prior())
-    groups = _distinct_groups(rows)
 
     def fit_curve(start: Vector, noise: Noise) -> Vector:
         def residuals(parameters: Vector) -> Vector:
@@ -227,15 +231,3 @@ def _straight_start(
     gains = np.clip(np.divide(drops, max(slope, 1e-9)), -3, 3)
     own = model.curve.start(max(height, losses.min()), slope)
     return np.concatenate([own, gains, np.zeros(len(model.drifting))])
-
-
-def _distinct_groups(rows: Sequence[Row]) -> dict[str, tuple[int, ...]]:
-    """The sources that these rows can tell apart, from each other and from the arms."""
-    arms = [row.result.arm for row in rows]
-    groups: dict[str, tuple[int, ...]] = {}
-    for name, key in SOURCES.items():
-        numbers = number_groups([key(row) for row in rows])
-        varies_in_an_arm = len(set(zip(arms, numbers, strict=True))) > len(set(arms))
-        if varies_in_an_arm and numbers not in groups.values():
-            groups[name] = numbers
-    return groups

@@ -1,0 +1,108 @@
+"""CSV, TSV and JSON Lines, as people save them, into a header and rows of text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kimijax.errors import UserError
+from kimijax.files import read_text
+
+_SEPARATORS = ",\t;|"
+_HEADER_WITHIN = 50
+
+Line = tuple[int, list[str]]
+"""A line's number in the file, and its cells."""
+
+
+@dataclass(frozen=True)
+class Cells:
+    header: list[str]
+    rows: list[Line]
+    separator: str | None = None
+
+
+def read_cells(path: Path, recognised: Callable[[Sequence[str]], int]) -> Cells:
+    """The header is the early row with the most `recognised` names, so titles are passed over."""
+    text = read_text(path)
+    if text.startswith(("PK\x03\x04", "PAR1")) or "\0" in text:
+        raise UserError(f"{path} is not text. Save the table as CSV, TSV or JSON Lines.")
+    if not text.strip():
+        raise UserError(f"{path} is empty. It needs a header row and a row for each run.")
+    if re.match(r"\s*(\{|\[\s*[{\]])", text):
+        return _json_cells(path, text)
+    return _delimited_cells(path, text, recognised)
+
+
+def _delimited_cells(path: Path, text: str, recognised: Callable[[Sequence[str]], int]) -> Cells:
+    head = "\n".join(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN])
+    candidates = [
+        ((recognised(cells), sum(map(bool, cells)), -number), separator, number, cells)
+        for separator in _SEPARATORS
+        for number, cells in _split(path, head, separator)
+    ]
+    if not candidates:
+        raise UserError(f"{path} has no header in its first {_HEADER_WITHIN} lines. Add one.")
+    _, separator, start, header = max(candidates)
+    rows = []
+    for number, cells in _split(path, text, separator):
+        is_comment = cells[0].startswith("#") and len(cells) != len(header)
+        is_rule = all(re.fullmatch(r"(:?-{3,}:?)?", cell) for cell in cells)
+        if number <= start or cells == header or is_comment or is_rule:
+            continue
+        if any(cells[len(header) :]):
+            raise UserError(
+                f"{path}, line {number}: {len(cells)} cells under a header of {len(header)}. "
+                f"Put quotes around any value that holds {separator!r}."
+            )
+        rows.append((number, cells + [""] * (len(header) - len(cells))))
+    return Cells(header, rows, separator)
+
+
+def _split(path: Path, text: str, separator: str) -> list[Line]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        lines = [(reader.line_num, [_clean(cell) for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}. Close every quote.") from None
+    return [(number, cells) for number, cells in lines if any(cells)]
+
+
+def _clean(cell: str) -> str:
+    """Undo what spreadsheets add, and the apostrophe that keeps text from being a formula."""
+    cell = re.sub("[\ufeff\u200b\x1a]", "", cell).strip()
+    return re.sub(r"^'(?=[-+=@])", "", re.sub(r'^="(.*)"$', r"\1", cell))
+
+
+def _json_cells(path: Path, text: str) -> Cells:
+    records: list[tuple[int, dict[str, str]]] = []
+    text = text.replace("\ufeff", "")
+    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
+    end, number, counted = 0, 1, 0
+    while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        number, counted = number + text.count("\n", counted, start), start
+        try:
+            record, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend or remove it."
+            ) from None
+        if not isinstance(record, dict):
+            raise UserError(f'{path}, line {number}: write each run as {{"loss": 2.5, ...}}.')
+        records.append((number, _flatten(record)))
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    return Cells(header, [(n, [record.get(key, "") for key in header]) for n, record in records])
+
+
+def _flatten(record: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    flat = {}
+    for key, value in record.items():
+        if isinstance(value, dict):
+            flat.update(_flatten(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = "" if value is None else str(value).strip()
+    return flat

@@ -1,0 +1,128 @@
+"""IsoFLOP analysis: the best model size at each budget, and how it grows with compute."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from kimijax.errors import UserError
+from kimijax.fit.checks import usable_results
+from kimijax.fit.layout import levels
+from kimijax.fit.results import Estimate, Result, is_positive
+
+_SAME_BUDGET = 1.2
+
+
+@dataclass(frozen=True)
+class Optimum:
+    """The bottom of one budget's parabola of loss against log parameters."""
+
+    flops: float
+    params: float
+    tokens: float
+    loss: float
+
+
+@dataclass(frozen=True)
+class Growth:
+    """coefficient x flops^exponent, with the exponent's 95% interval."""
+
+    coefficient: float
+    exponent: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.coefficient:.4g} x flops^{self.exponent:.3f} "
+            f"(95%: {self.low:.3f} to {self.high:.3f})"
+        )
+
+
+@dataclass(frozen=True)
+class IsoFlop:
+    optima: list[Optimum]
+    params: Growth
+    tokens: Growth
+    warnings: list[str]
+
+    def to_raw(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def summary(self) -> str:
+        lines = [f"best params = {self.params}", f"best tokens = {self.tokens}"]
+        lines += [
+            f"  {best.flops:.3g} FLOPs: {best.params:.3g} params, {best.tokens:.3g} tokens, "
+            f"loss {best.loss:.4f}"
+            for best in self.optima
+        ]
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+
+
+def fit_isoflop(results: Iterable[Result]) -> IsoFlop:
+    """Runs within 20% in FLOPs form a budget. It counts if its minimum lies among its sizes."""
+    usable, warnings = usable_results(results)
+    if not all(is_positive(result.params) for result in usable):
+        raise UserError("An IsoFLOP fit needs every run's params. Fill them in.")
+    optima = []
+    refused: dict[str, list[str]] = {}
+    for runs in _budgets(usable):
+        try:
+            optima.append(_optimum(runs))
+        except UserError as reason:
+            refused.setdefault(str(reason), []).append(f"{runs[0].flops:.3g}")
+    warnings += [f"Left out {', '.join(each)} FLOPs, where {why}" for why, each in refused.items()]
+    if len(optima) < 3:
+        raise UserError(
+            f"An IsoFLOP fit needs 3 budgets that each bracket their best size, and has "
+            f"{len(optima)}. {' '.join(warnings[:3]) or 'Add a budget.'}"
+        )
+    flops = [best.flops for best in optima]
+    params = _growth(flops, [best.params for best in optima])
+    tokens = _growth(flops, [best.tokens for best in optima])
+    if params.high - params.low > 0.3:
+        warnings.append("The exponents are unstable. Add budgets, or sizes near each minimum.")
+    return IsoFlop(optima, params, tokens, warnings)
+
+
+def _budgets(results: list[Result]) -> list[list[Result]]:
+    """Take the most crowded window of compute first, so that stray runs split no budget."""
+    left = sorted(results, key=lambda result: result.flops)
+    budgets = []
+    while left:
+        flops = np.array([result.flops for result in left], dtype=float)
+        ends = np.searchsorted(flops, _SAME_BUDGET * flops, side="right")
+        start = int(np.argmax(ends - np.arange(len(left))))
+        budgets.append(left[start : ends[start]])
+        del left[start : ends[start]]
+    return sorted(budgets, key=lambda runs: runs[0].flops)
+
+
+def _optimum(runs: list[Result]) -> Optimum:
+    params = np.array([run.params for run in runs], dtype=float)
+    if len(levels(params)) < 3:
+        raise UserError("there are fewer than 3 sizes. Add some.")
+    sizes = np.log(params)
+    parabola = np.polynomial.Polynomial.fit(sizes, [run.loss for run in runs], 2)
+    if parabola.coef[2] <= 0:
+        raise UserError("the parabola opens downward. Spread the sizes wider.")
+    best = float(parabola.deriv().roots()[0])
+    if not sizes.min() <= best <= sizes.max():
+        side = "smaller" if best < sizes.min() else "larger"
+        raise UserError(f"the minimum lies outside the sizes. Add a {side} model.")
+    flops = math.exp(np.log([run.flops for run in runs]).mean())
+    tokens = [run.tokens or run.flops / (6 * size) for run, size in zip(runs, params, strict=True)]
+    log_tokens = np.polynomial.Polynomial.fit(sizes, np.log(tokens), 2)(best)
+    return Optimum(flops, math.exp(best), math.exp(log_tokens), float(parabola(best)))
+
+
+def _growth(flops: list[float], values: list[float]) -> Growth:
+    centre = np.log(flops).mean()
+    compute, logs = np.log(flops) - centre, np.log(values)
+    exponent, height = np.polyfit(compute, logs, 1)
+    freedom = len(flops) - 2
+    variance = np.sum((logs - height - exponent * compute) ** 2) / freedom
+    ends = Estimate(float(exponent), math.sqrt(variance / (compute @ compute)), freedom).interval()
+    return Growth(math.exp(height - exponent * centre), ends.value, ends.low, ends.high)

@@ -1,0 +1,118 @@
+"""Fits a sum of power laws from many starts, or to many resamples, in one batch.
+
+A summed Huber loss with a small delta is nearly an L1 loss, on which quasi-Newton methods need
+hundreds of steps. Damped Newton steps on a whole batch make a bootstrap take about a second.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float
+
+Parameters = Float[np.ndarray, "batch parameters"]
+Rows = Float[np.ndarray, "batch rows"]
+
+_MOST_STEPS = 500
+
+
+@dataclass(frozen=True)
+class Terms:
+    """loss = pinned + the sum over terms of exp(design @ parameters)."""
+
+    design: Float[np.ndarray, "terms rows parameters"]
+    pinned: float
+
+    def _each(self, parameters: Parameters) -> Float[np.ndarray, "terms batch rows"]:
+        return np.exp(np.clip(parameters @ self.design.transpose(0, 2, 1), -100, 100))
+
+    def loss(self, parameters: Parameters) -> Rows:
+        return self.pinned + self._each(parameters).sum(axis=0)
+
+    def jacobian(self, parameters: Parameters) -> Float[np.ndarray, "batch rows parameters"]:
+        by_row = self._each(parameters).transpose(2, 1, 0) @ self.design.transpose(1, 0, 2)
+        return by_row.transpose(1, 0, 2)
+
+
+class Objective(Protocol):
+    def cost(self, predicted: Rows, observed: Rows) -> Rows: ...
+
+    def derivatives(self, predicted: Rows, observed: Rows) -> tuple[Rows, Rows, Rows]:
+        """By the prediction: the slope, the curvature, and a curvature that is safe to step by."""
+
+
+@dataclass(frozen=True)
+class HuberOnLogs:
+    """The objective of Hoffmann et al. (2022), which a few bad runs barely move."""
+
+    delta: float = 1e-3
+
+    def cost(self, predicted: Rows, observed: Rows) -> Rows:
+        miss = np.abs(np.log(predicted / observed))
+        capped = np.minimum(miss, self.delta)
+        return capped * (miss - capped / 2)
+
+    def derivatives(self, predicted: Rows, observed: Rows) -> tuple[Rows, Rows, Rows]:
+        miss = np.log(predicted / observed)
+        slope = np.clip(miss, -self.delta, self.delta) / predicted
+        safe = self.delta / np.maximum(np.abs(miss), self.delta) / predicted**2
+        return slope, safe * (np.abs(miss) <= self.delta), safe
+
+
+class Squares:
+    """Plain least squares on the loss."""
+
+    def cost(self, predicted: Rows, observed: Rows) -> Rows:
+        return (predicted - observed) ** 2
+
+    def derivatives(self, predicted: Rows, observed: Rows) -> tuple[Rows, Rows, Rows]:
+        curvature = np.full_like(predicted, 2.0)
+        return 2 * (predicted - observed), curvature, curvature
+
+
+def minimise(
+    terms: Terms, objective: Objective, starts: Parameters, observed: Rows, weights: Rows
+) -> tuple[Parameters, Float[np.ndarray, " batch"]]:
+    """Each problem's optimum and its cost. Any of the three arrays may have a batch of one."""
+    batch = max(len(starts), len(observed), len(weights))
+    parameters, observed, weights = (
+        np.broadcast_to(array, (batch, array.shape[1])).copy()
+        for array in (starts, observed, weights)
+    )
+    costs = (weights * objective.cost(terms.loss(parameters), observed)).sum(axis=1)
+    damping = np.ones(batch)
+    active = np.arange(batch)
+    for _ in range(_MOST_STEPS):
+        now, seen, counted = parameters[active], observed[active], weights[active]
+        step, promised = _newton_step(terms, objective, now, seen, counted, damping[active])
+        tried = (counted * objective.cost(terms.loss(now + step), seen)).sum(axis=1)
+        improved = tried < costs[active]
+        parameters[active[improved]] += step[improved]
+        costs[active[improved]] = tried[improved]
+        damping[active] = np.maximum(damping[active] * np.where(improved, 0.3, 5.0), 1e-9)
+        active = active[promised > 1e-12 * costs[active] + 1e-30]
+        if not len(active):
+            break
+    return parameters, costs
+
+
+def _newton_step(
+    terms: Terms,
+    objective: Objective,
+    parameters: Parameters,
+    observed: Rows,
+    weights: Rows,
+    damping: Float[np.ndarray, " batch"],
+) -> tuple[Parameters, Float[np.ndarray, " batch"]]:
+    """A Gauss-Newton step, and the fall in cost that it promises."""
+    slope, curvature, safe = objective.derivatives(terms.loss(parameters), observed)
+    jacobian = terms.jacobian(parameters)
+    transposed = jacobian.transpose(0, 2, 1)
+    gradient = transposed @ (weights * slope)[..., None]
+    hessian = (transposed * (weights * (curvature + damping[:, None] * safe))[:, None]) @ jacobian
+    # A term that fades to nothing leaves its parameters free; this keeps their steps finite.
+    ridge = (1e-14 + 1e-8 * damping) * np.trace(hessian, axis1=1, axis2=2) + 1e-200
+    hessian += ridge[:, None, None] * np.eye(parameters.shape[1])
+    step = -np.linalg.solve(hessian, gradient)[..., 0]
+    promised = -(step * gradient[..., 0]).sum(axis=1)
+    return step / np.maximum(1, np.abs(step).max(axis=1, keepdims=True)), promised
