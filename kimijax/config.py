@@ -41,6 +41,9 @@ class Config(pydantic.BaseModel):
             raise _UnknownKeyError(str(key), suggest(str(key), known))
         return {key: value for key, value in raw.items() if key in known}
 
+    def __hash__(self) -> int:
+        return hash(digest(self.to_raw()))
+
     def to_raw(self) -> Raw:
         """Every setting, defaults included, as plain JSON values."""
         return self.model_dump(mode="json")

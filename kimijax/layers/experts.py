@@ -1,0 +1,82 @@
+"""Routed experts: sort tokens by expert, multiply group by group, and sort back. None is dropped."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from kimijax import sharding
+from kimijax.layers.base import Activations
+from kimijax.params import Init
+from pallas_kernels import grouped_matmul
+
+
+class Experts(nnx.Module):
+    """SwiGLU experts. They are stored across the mesh, and gathered to the tokens for use."""
+
+    def __init__(self, count: int, width: int, hidden: int, init: Init) -> None:
+        self.gate = init.matrix((count, width, hidden), "experts embed hidden")
+        self.up = init.matrix((count, width, hidden), "experts embed hidden")
+        self.down = init.matrix((count, hidden, width), "experts hidden embed")
+
+    def __call__(
+        self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]
+    ) -> Activations:
+        partial_sums = sharding.on_shards(
+            _mixture,
+            *((z, "batch time _") for z in (x, choices, weights.astype(x.dtype))),
+            (self.gate[...].astype(x.dtype), "_ _ hidden"),
+            (self.up[...].astype(x.dtype), "_ _ hidden"),
+            (self.down[...].astype(x.dtype), "_ hidden _"),
+            out="hidden batch time _",
+        )
+        return partial_sums.sum(0)
+
+
+def _mixture(
+    x: Activations,
+    choices: Int[Array, "B T k"],
+    weights: Float[Array, "B T k"],
+    gate: Float[Array, "E width hidden"],
+    up: Float[Array, "E width hidden"],
+    down: Float[Array, "E hidden width"],
+) -> Float[Array, "1 B T width"]:
+    order = jnp.argsort(choices.ravel())
+    slots = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+    sizes = jnp.bincount(choices.ravel(), length=len(gate))
+    top_k = choices.shape[-1]
+    route = order // top_k, slots.reshape(-1, top_k)
+    rows = _spread(x.reshape(-1, x.shape[-1]), *route)
+    hidden = jax.nn.silu(grouped_matmul(rows, gate, sizes)) * grouped_matmul(rows, up, sizes)
+    rows = grouped_matmul(weights.ravel()[order, None] * hidden, down, sizes)
+    return _collect(rows, *route).reshape(1, *x.shape)
+
+
+# Spreading and collecting are each other's transposes. Saying so keeps both passes to gathers,
+# where automatic differentiation would scatter.
+
+
+@jax.custom_vjp
+def _spread(
+    x: Float[Array, "N width"], owners: Int[Array, " N*k"], slots: Int[Array, "N k"]
+) -> Float[Array, "N*k width"]:
+    """Copy each token to its slots."""
+    return x[owners]
+
+
+@jax.custom_vjp
+def _collect(
+    rows: Float[Array, "N*k width"], owners: Int[Array, " N*k"], slots: Int[Array, "N k"]
+) -> Float[Array, "N width"]:
+    """Sum each token's slots."""
+    return sum(rows[column] for column in jnp.unstack(slots, axis=1))
+
+
+_spread.defvjp(
+    lambda x, *route: (_spread(x, *route), route),
+    lambda route, d_rows: (_collect(d_rows, *route), None, None),
+)
+_collect.defvjp(
+    lambda rows, *route: (_collect(rows, *route), route),
+    lambda route, d_x: (_spread(d_x, *route), None, None),
+)

@@ -1,0 +1,65 @@
+"""Grouped-query attention (arXiv 2305.13245), as in Llama: the ordinary baseline."""
+
+from typing import Self
+
+from pydantic import PositiveInt, SerializeAsAny, model_validator
+
+from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
+from kimijax.layers.heads import attend, attention_flops, split_heads
+from kimijax.layers.rope import RoPEConfig, RotaryConfig
+from kimijax.params import Clip, Init, linear
+from kimijax.stats import Stats
+
+
+class GQAConfig(MixerConfig):
+    """Each key and value head serves `group_size` query heads; 1 is multi-head attention."""
+
+    kind: str = "gqa"
+    heads: PositiveInt = 16
+    group_size: PositiveInt = 1
+    head_dim: PositiveInt = 128
+    rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
+
+    grows_with_width = ("heads",)
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.heads % self.group_size:
+            raise ValueError(f"make heads ({self.heads}) a multiple of group_size.")
+        if self.rope and self.head_dim % 2:
+            raise ValueError("RoPE rotates pairs of channels. Make head_dim even.")
+        return self
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads // self.group_size
+
+    def build(self, width: int, norm_eps: float, init: Init) -> "GQA":
+        return GQA(self, width, init)
+
+    def flops_per_token(self, width: int, seq_len: int) -> float:
+        weights = 2 * width * (self.heads + self.kv_heads) * self.head_dim
+        return 2 * weights + attention_flops(self.heads, self.head_dim, self.head_dim, seq_len)
+
+
+class GQA(Mixer):
+    def __init__(self, config: GQAConfig, width: int, init: Init) -> None:
+        self.config = c = config
+        # Shrinking a shared key would disturb its other heads, so the query takes the whole clip.
+        halved, whole = Clip(((c.head_dim, 0.5),)), Clip(((c.head_dim, 1.0),))
+        q_clip, k_clip = (halved, halved) if c.group_size == 1 else (whole, None)
+        self.q = init.matrix((width, c.heads * c.head_dim), "embed heads", q_clip)
+        self.k = init.matrix((width, c.kv_heads * c.head_dim), "embed heads", k_clip)
+        self.v = init.matrix((width, c.kv_heads * c.head_dim), "embed heads")
+        self.out = init.matrix((c.heads * c.head_dim, width), "heads embed")
+
+    def __call__(
+        self, x: Activations, context: Context, cache: Cache = None
+    ) -> tuple[Activations, Cache, Stats]:
+        c = self.config
+        q = split_heads(linear(x, self.q), c.heads)
+        k, v = (split_heads(linear(x, weight), c.kv_heads) for weight in (self.k, self.v))
+        if c.rope:
+            q, k = (c.rope.rotate(z, context.positions, interleaved=False) for z in (q, k))
+        y, stats = attend(q, k, v, context, c.head_dim**-0.5)
+        return linear(y, self.out), cache, stats

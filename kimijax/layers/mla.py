@@ -1,0 +1,100 @@
+"""Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434), as Kimi's models use it."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from pydantic import PositiveInt, SerializeAsAny, model_validator
+
+from kimijax import sharding
+from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
+from kimijax.layers.heads import attend, attention_flops, split_heads
+from kimijax.layers.norm import rms_norm
+from kimijax.layers.rope import RoPEConfig, RotaryConfig
+from kimijax.params import Clip, Init, gain, linear
+from kimijax.stats import Stats
+
+LATENT_EPS = 1e-6  # the released models use this whatever their other norms use
+
+
+class MLAConfig(MixerConfig):
+    """A head's key is `content_dim` channels of its own, then `shared_dim` common to all heads.
+
+    Only the shared channels rotate. With `rope: null` (NoPE) they remain, unrotated.
+    """
+
+    kind: str = "mla"
+    heads: PositiveInt = 16
+    q_rank: PositiveInt | None = None
+    kv_rank: PositiveInt = 512
+    content_dim: PositiveInt = 128
+    shared_dim: PositiveInt = 64
+    value_dim: PositiveInt = 128
+    rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
+
+    grows_with_width = ("heads", "q_rank", "kv_rank")
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.rope and self.shared_dim % 2:
+            raise ValueError("RoPE rotates pairs of channels. Make shared_dim even.")
+        return self
+
+    @property
+    def key_dim(self) -> int:
+        return self.content_dim + self.shared_dim
+
+    @property
+    def logit_scale(self) -> float:
+        return self.key_dim**-0.5 * (self.rope.logit_gain() if self.rope else 1)
+
+    def build(self, width: int, norm_eps: float, init: Init) -> "MLA":
+        return MLA(self, width, init)
+
+    def flops_per_token(self, width: int, seq_len: int) -> float:
+        weights = (
+            width * (self.q_rank or 0)
+            + (self.q_rank or width) * self.heads * self.key_dim
+            + width * (self.kv_rank + self.shared_dim)
+            + self.kv_rank * self.heads * (self.content_dim + self.value_dim)
+            + self.heads * self.value_dim * width
+        )
+        return 2 * weights + attention_flops(self.heads, self.key_dim, self.value_dim, seq_len)
+
+
+class MLA(Mixer):
+    def __init__(self, config: MLAConfig, width: int, init: Init) -> None:
+        self.config = c = config
+        # Kimi K2, section 2.1: the shared key serves every head, so its query takes the whole clip.
+        q_clip = Clip(((c.content_dim, 0.5), (c.shared_dim, 1.0)))
+        kv_clip = Clip(((c.content_dim, 0.5), (c.value_dim, 0.0)))
+        if c.q_rank:
+            self.q_down = init.matrix((width, c.q_rank), "embed _")
+            self.q_norm = gain(c.q_rank)
+        self.q = init.matrix((c.q_rank or width, c.heads * c.key_dim), "embed heads", q_clip)
+        self.kv_down = init.matrix((width, c.kv_rank + c.shared_dim), "embed _")
+        self.kv_norm = gain(c.kv_rank)
+        self.kv_up = init.matrix(
+            (c.kv_rank, c.heads * (c.content_dim + c.value_dim)), "embed heads", kv_clip
+        )
+        self.out = init.matrix((c.heads * c.value_dim, width), "heads embed")
+
+    def __call__(
+        self, x: Activations, context: Context, cache: Cache = None
+    ) -> tuple[Activations, Cache, Stats]:
+        c = self.config
+        q = rms_norm(linear(x, self.q_down), self.q_norm, LATENT_EPS) if c.q_rank else x
+        q = split_heads(linear(q, self.q), c.heads)
+        latent, k_shared = jnp.split(linear(x, self.kv_down), [c.kv_rank], axis=-1)
+        kv = split_heads(linear(rms_norm(latent, self.kv_norm, LATENT_EPS), self.kv_up), c.heads)
+        k_content, v = jnp.split(kv, [c.content_dim], axis=-1)
+        k_shared = k_shared[:, :, None]
+        if c.rope:
+            q_content, q_shared = jnp.split(q, [c.content_dim], axis=-1)
+            q_shared = c.rope.rotate(q_shared, context.positions, interleaved=True)
+            k_shared = c.rope.rotate(k_shared, context.positions, interleaved=True)
+            q = jnp.concatenate([q_content, q_shared], axis=-1)
+        k_shared = jnp.broadcast_to(k_shared, (*q.shape[:3], c.shared_dim))
+        k_shared = sharding.place(k_shared, "batch time heads _")
+        k = jnp.concatenate([k_content, k_shared], axis=-1)
+        y, stats = attend(q, k, v, context, c.logit_scale)
+        return linear(y, self.out), cache, stats

@@ -1,0 +1,31 @@
+"""The dense feed-forward: SwiGLU (arXiv 2002.05202)."""
+
+import jax
+from pydantic import PositiveInt
+
+from kimijax.layers.base import Activations, Context, FeedForward, FeedForwardConfig
+from kimijax.params import Init, linear
+from kimijax.stats import Stats
+
+
+class MLPConfig(FeedForwardConfig):
+    kind: str = "mlp"
+    hidden: PositiveInt
+
+    grows_with_width = ("hidden",)
+
+    def build(self, width: int, norm_eps: float, init: Init) -> "MLP":
+        return MLP(width, self.hidden, init)
+
+    def flops_per_token(self, width: int, seq_len: int) -> float:
+        return 2 * 3 * width * self.hidden
+
+
+class MLP(FeedForward):
+    def __init__(self, width: int, hidden: int, init: Init) -> None:
+        self.gate = init.matrix((width, hidden), "embed hidden")
+        self.up = init.matrix((width, hidden), "embed hidden")
+        self.down = init.matrix((hidden, width), "hidden embed")
+
+    def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]:
+        return linear(jax.nn.silu(linear(x, self.gate)) * linear(x, self.up), self.down), {}

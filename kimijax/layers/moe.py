@@ -1,0 +1,125 @@
+"""Kimi's mixture of experts: DeepSeek-V3's (arXiv 2412.19437), with Moonlight's bias update."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from kimijax import sharding
+from kimijax.layers.base import Activations, Context, FeedForward, FeedForwardConfig
+from kimijax.layers.experts import Experts
+from kimijax.layers.mlp import MLP
+from kimijax.params import Buffer, Init
+from kimijax.stats import Stat, Stats
+
+
+class MoEConfig(FeedForwardConfig):
+    """Each token takes `top_k` of the `experts` and all `shared` ones, each `hidden` wide.
+
+    Attributes:
+        groups, top_groups: experts form equal groups, and a token chooses within its best few.
+        scale: multiplies the routed experts' weights, which otherwise sum to 1.
+        bias_rate: how far each step moves the selection bias towards even loads.
+        balance_loss: the weight of the sequence-wise balance loss.
+    """
+
+    kind: str = "moe"
+    experts: PositiveInt
+    top_k: PositiveInt
+    hidden: PositiveInt
+    shared: NonNegativeInt = 1
+    groups: PositiveInt = 1
+    top_groups: PositiveInt = 1
+    scale: PositiveFloat = 1.0
+    bias_rate: NonNegativeFloat = 1e-3
+    balance_loss: NonNegativeFloat = 0.0
+
+    grows_with_width = ("hidden",)
+
+    @model_validator(mode="after")
+    def _check_choice(self) -> Self:
+        per_group, rest = divmod(self.experts, self.groups)
+        if rest or (self.groups > 1 and per_group < 2):
+            raise ValueError(f"groups must split {self.experts} experts evenly, 2 or more in each.")
+        if self.top_groups > self.groups:
+            raise ValueError(f"lower top_groups to at most groups ({self.groups}).")
+        if self.top_k > (offered := per_group * self.top_groups):
+            raise ValueError(f"lower top_k to at most {offered}, the experts a token can choose.")
+        return self
+
+    def build(self, width: int, norm_eps: float, init: Init) -> "MoE":
+        return MoE(self, width, init)
+
+    def flops_per_token(self, width: int, seq_len: int) -> float:
+        return 2 * width * (self.experts + 3 * self.hidden * (self.top_k + self.shared))
+
+
+class MoE(FeedForward):
+    def __init__(self, config: MoEConfig, width: int, init: Init) -> None:
+        self.config, self.width = config, width
+        self.router = init.matrix((width, config.experts), "embed _")
+        self.bias = Buffer(sharding.place(jnp.zeros(config.experts, jnp.float32), "_"))
+        self.experts = Experts(config.experts, width, config.hidden, init)
+        if config.shared:
+            self.shared = MLP(width, config.shared * config.hidden, init)
+
+    def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]:
+        c = self.config
+        logits = jnp.matmul(
+            x.astype(jnp.float32),
+            self.router[...],
+            precision=jax.lax.Precision.HIGHEST,
+            out_sharding=sharding.spec("batch time _"),
+        )
+        scores = jax.nn.sigmoid(logits)
+        # The bias steers the choice only: the weights come from the unbiased scores.
+        biased = jax.lax.stop_gradient(scores + self.bias[...])
+        choices = self._choose(biased)
+        chosen = choices[..., None] == jnp.arange(c.experts)
+        weights = jnp.sum(jnp.where(chosen, scores[:, :, None], 0), axis=-1)
+        weights = c.scale * weights / (weights.sum(-1, keepdims=True) + 1e-20)
+        y = self.experts(x, choices, weights)
+        if c.shared:
+            y += self.shared(x, context)[0]
+        stats = {
+            "expert_load": Stat(chosen.sum((0, 1, 2), dtype=jnp.int32), "sum"),
+            "expert_choices": Stat(choices, "none"),
+            "expert_scores": Stat(biased, "none"),
+        }
+        if c.balance_loss:
+            stats["aux_loss"] = Stat(c.balance_loss * _imbalance(scores, c.top_k), "mean")
+        return y, stats
+
+    def _choose(self, scores: Float[Array, "B T E"]) -> Int[Array, "B T top_k"]:
+        c = self.config
+        if c.groups > 1:
+            grouped = scores.reshape(*scores.shape[:2], c.groups, -1)
+            kept = _among_top(jax.lax.top_k(grouped, 2)[0].sum(-1), c.top_groups)
+            scores = jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
+        return jax.lax.top_k(scores, c.top_k)[1]
+
+    def updated_buffers(self, stats: Stats) -> dict[str, Array]:
+        """Moonlight (arXiv 2502.16982), appendix C: a sign update, centred so it cannot drift."""
+        load = stats["expert_load"].value
+        mean, rest = jnp.divmod(load.sum(-1, keepdims=True), self.config.experts)
+        # In integers, since a rounded count can flip the sign.
+        sign = jnp.where(load == mean, jnp.sign(rest), jnp.sign(mean - load)).astype(jnp.float32)
+        step = self.config.bias_rate * (sign - sign.mean(-1, keepdims=True))
+        return {"bias": self.bias[...] + step}
+
+    def idle_parameters(self) -> int:
+        return (self.config.experts - self.config.top_k) * 3 * self.width * self.config.hidden
+
+
+def _among_top(scores: Float[Array, "... N"], count: int) -> Bool[Array, "... N"]:
+    best = jax.lax.top_k(jax.lax.stop_gradient(scores), count)[1]
+    return jnp.any(best[..., None] == jnp.arange(scores.shape[-1]), axis=-2)
+
+
+def _imbalance(scores: Float[Array, "B T E"], top_k: int) -> Float[Array, ""]:
+    """DeepSeek-V3, equations 17 to 20, averaged over rows. Even routing gives 1."""
+    share_of_choices = _among_top(scores, top_k).mean(1) * scores.shape[-1] / top_k
+    share_of_scores = (scores / (scores.sum(-1, keepdims=True) + 1e-20)).mean(1)
+    return jnp.sum(share_of_choices * share_of_scores, -1).mean()

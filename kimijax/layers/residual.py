@@ -1,0 +1,104 @@
+"""Plain residuals, and Attention Residuals (arXiv 2603.15031)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+from pydantic import PositiveInt
+
+from kimijax.layers.base import Activations, Residual, ResidualConfig
+from kimijax.params import Role, gain, parameter
+from kimijax.stats import Stat, Stats
+
+Index = int | Int[Array, ""]
+Bank = Float[Array, "sources B T width"]
+
+
+class PlainResidualConfig(ResidualConfig):
+    kind: str = "plain"
+
+    def build(self, width: int, norm_eps: float, sublayers: int) -> "PlainResidual":
+        return PlainResidual()
+
+    def flops_per_token(self, width: int, sublayers: int) -> float:
+        return 0
+
+
+class PlainResidual(Residual):
+    """Each sublayer reads the sum of everything before it."""
+
+    def start(self, x: Activations) -> Activations:
+        return x
+
+    def read(self, carry: Activations, index: Index) -> tuple[Activations, Stats]:
+        return carry, {"stream_size": _size(carry)}
+
+    def write(self, carry: Activations, y: Activations, index: Index) -> Activations:
+        return carry + y
+
+
+class BlockAttnResConfig(ResidualConfig):
+    """`block_size` counts sublayers, so a decoder layer is 2. About 8 blocks is recommended."""
+
+    kind: str = "block_attnres"
+    block_size: PositiveInt = 2
+
+    def build(self, width: int, norm_eps: float, sublayers: int) -> "AttnRes":
+        return AttnRes(width, norm_eps, sublayers, self.block_size)
+
+    def flops_per_token(self, width: int, sublayers: int) -> float:
+        sources = sum(1 + math.ceil(index / self.block_size) for index in range(sublayers + 1))
+        return 2 * 2 * width * sources
+
+
+class FullAttnResConfig(ResidualConfig):
+    """Every sublayer's output is a source of its own."""
+
+    kind: str = "full_attnres"
+
+    def build(self, width: int, norm_eps: float, sublayers: int) -> "AttnRes":
+        return BlockAttnResConfig(block_size=1).build(width, norm_eps, sublayers)
+
+    def flops_per_token(self, width: int, sublayers: int) -> float:
+        return BlockAttnResConfig(block_size=1).flops_per_token(width, sublayers)
+
+
+class AttnRes(Residual):
+    """Each sublayer reads a softmax mix of the embedding and the blocks so far (equations 2-4).
+
+    Source 0 of the bank is the embedding, and source n sums the outputs of block n. The block in
+    progress is a source as soon as it holds one output. Queries start at zero: an even mix.
+    """
+
+    def __init__(self, width: int, norm_eps: float, sublayers: int, block_size: int) -> None:
+        self.norm_eps, self.block_size = norm_eps, block_size
+        self.blocks = math.ceil(sublayers / block_size)
+        self.query = parameter(jnp.zeros((sublayers + 1, width)), Role("gain"))
+        self.key_norm = gain(sublayers + 1, width)
+
+    def start(self, x: Activations) -> Bank:
+        return jnp.pad(x[None], ((0, self.blocks), (0, 0), (0, 0), (0, 0)))
+
+    def read(self, carry: Bank, index: Index) -> tuple[Activations, Stats]:
+        newest = (index + self.block_size - 1) // self.block_size
+        sources = carry.astype(jnp.float32)
+        query = self.query[...][index] * self.key_norm[...][index]
+        inverse_rms = jax.lax.rsqrt(jnp.mean(sources**2, -1) + self.norm_eps)
+        logits = jnp.sum(sources * query, -1) * inverse_rms
+        filled = jnp.arange(len(carry))[:, None, None] <= newest
+        weights = jax.nn.softmax(jnp.where(filled, logits, -jnp.inf), axis=0)
+        mix = jnp.sum(weights[..., None] * sources, axis=0).astype(carry.dtype)
+        return mix, {
+            "stream_size": _size(carry[newest]),
+            "source_weights": Stat(weights.mean((1, 2)), "mean", probe=True),
+        }
+
+    def write(self, carry: Bank, y: Activations, index: Index) -> Bank:
+        block = 1 + index // self.block_size
+        return jax.lax.dynamic_update_index_in_dim(carry, carry[block] + y, block, 0)
+
+
+def _size(x: Activations) -> Stat:
+    """The RMS of the sum being built: it grows with depth, unless blocks restart it."""
+    return Stat(jnp.sqrt(jnp.mean(x.astype(jnp.float32) ** 2)), "mean", probe=True)

@@ -1,0 +1,131 @@
+"""The language model: embedding, layers, output head."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from kimijax import sharding, stats
+from kimijax.layers.base import Activations, Context, Module
+from kimijax.layers.norm import rms_norm
+from kimijax.models.config import ModelConfig
+from kimijax.models.stack import StackedSpan, fold
+from kimijax.params import Init, Role, gain
+from kimijax.stats import Stats
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """Logits are formed only on request, so that a loss can work through them in pieces."""
+
+    hidden: Activations
+    head: Float[Array, "width vocab"]
+    stats: Stats
+
+    @property
+    def logits(self) -> Float[Array, "B T vocab"]:
+        return jnp.matmul(self.hidden, self.head, preferred_element_type=jnp.float32)
+
+
+class LanguageModel(nnx.Module):
+    def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
+        """Needs a current mesh; `create` and `outline` supply one."""
+        self.config = config
+        ends_key, layers_key = jax.random.split(key)
+        init, width, vocabulary = Init(ends_key, config.init_std), config.width, config.vocabulary
+        self.embedding = init.normal((vocabulary, width), Role("embedding", "_ embed"))
+        self.residual = config.residual.build(width, config.norm_eps, 2 * config.layers)
+        self.spans = nnx.List(
+            [StackedSpan(config, span, layers_key) for span in fold(config.layer_specs())]
+        )
+        self.final_norm = gain(width)
+        if not config.tie_embeddings:
+            self.head = init.normal((width, vocabulary), Role("head", "embed _"))
+
+    @classmethod
+    def create(
+        cls, config: ModelConfig, seed: int = 0, mesh: Mesh | None = None
+    ) -> "LanguageModel":
+        """A freshly initialised model. No device ever holds more than its share."""
+        with jax.set_mesh(mesh or sharding.single_device()):
+            return jax.jit(functools.partial(cls, config))(jax.random.key(seed))
+
+    @classmethod
+    def outline(cls, config: ModelConfig, mesh: Mesh | None = None) -> "LanguageModel":
+        """A model of shapes, roles and shardings alone. Nothing is allocated."""
+        mesh = mesh or sharding.single_device()
+        return sharding.outline(lambda: cls(config, jax.random.key(0)), mesh)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        return jnp.dtype(automatic if self.config.dtype == "auto" else self.config.dtype)
+
+    def __call__(
+        self,
+        tokens: Int[ArrayLike, "B T"] | None = None,
+        segment_ids: Int[ArrayLike, "B T"] | None = None,
+        *,
+        embeddings: Activations | None = None,
+    ) -> Output:
+        """Run on token ids, or on embeddings. A change of segment id begins a new document."""
+        if (tokens is None) == (embeddings is None):
+            raise ValueError("Pass either tokens or embeddings.")
+        inputs = embeddings if tokens is None else self._checked(tokens)
+        if segment_ids is not None:
+            segment_ids = jnp.asarray(segment_ids)
+        with jax.sharding.use_abstract_mesh(jax.typeof(self.final_norm.get_value()).sharding.mesh):
+            return self._forward(inputs, segment_ids)
+
+    def _checked(self, tokens: Int[ArrayLike, "B T"]) -> Int[ArrayLike, "B T"]:
+        if isinstance(tokens, jax.core.Tracer):
+            return tokens
+        ids = np.asarray(tokens)
+        if ids.ndim != 2 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
+            raise ValueError(f"tokens must be integers [batch, time], not {ids.dtype}{ids.shape}.")
+        if ids.min() < 0 or ids.max() >= self.config.vocabulary:
+            raise ValueError(
+                f"Token ids must be in 0..{self.config.vocabulary - 1}, but span "
+                f"{ids.min()}..{ids.max()}. Use this model's own tokenizer."
+            )
+        return ids
+
+    @jax.jit
+    def _forward(self, x: Array, segment_ids: Int[Array, "B T"] | None) -> Output:
+        layout = sharding.spec("batch time _")
+        if x.ndim == 2:
+            x = self.embedding[...].at[sharding.place(x, "batch time")].get(out_sharding=layout)
+        if segment_ids is None:
+            segment_ids = jnp.zeros(x.shape[:2], jnp.int32)
+        context = Context.of(segment_ids)
+        carry = self.residual.start(sharding.place(x.astype(self.dtype), "batch time _"))
+        reported: Stats = {}
+        for number, span in enumerate(self.spans):
+            carry, span_stats = span(self.residual, carry, context)
+            reported |= stats.under(f"spans.{number}", span_stats)
+        x, output_stats = self.residual.read(carry, 2 * self.config.layers)
+        head = self.embedding[...].T if self.config.tie_embeddings else self.head[...]
+        return Output(
+            hidden=rms_norm(x, self.final_norm, self.config.norm_eps),
+            head=sharding.place(head.astype(self.dtype), "_ _"),
+            stats=reported | stats.under("residual", output_stats),
+        )
+
+    def parts(self) -> dict[str, Module]:
+        """The mixers, feed-forwards and residual stream, by dotted path."""
+        nodes = nnx.iter_graph(self)
+        return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, Module)}
+
+    def updated_buffers(self, reported: Stats) -> dict[str, Array]:
+        """Every buffer that changes after a training step with these stats."""
+        return {
+            f"{path}.{name}": value
+            for path, part in self.parts().items()
+            for name, value in part.updated_buffers(stats.of(reported, path)).items()
+        }

@@ -1,0 +1,135 @@
+"""The layers of a decoder, folded so that a repeating period is traced only once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from kimijax import stats
+from kimijax.layers.base import Context, Residual
+from kimijax.layers.norm import rms_norm
+from kimijax.models.config import LayerSpec, ModelConfig
+from kimijax.params import Init, gain
+from kimijax.stats import Stats
+
+Index = int | Int[Array, ""]
+
+
+class Span(NamedTuple):
+    """`repeats` copies of `period` layers, starting at layer `first`."""
+
+    first: int
+    period: int
+    repeats: int
+
+
+def fold(layers: Sequence[Any]) -> list[Span]:
+    """Split layers into a head, a repeated period and a tail, tracing as few as possible.
+
+    Checkpoints store weights span by span, so this choice is part of their format.
+    """
+    count = len(layers)
+    kinds = [layers.index(layer) for layer in layers]
+    best, saved = Span(0, count, 1), 0
+    for period in range(1, count // 2 + 1):
+        for first in range(count - 2 * period + 1):
+            end = first + period
+            while end < count and kinds[end] == kinds[end - period]:
+                end += 1
+            repeats = (end - first) // period
+            if (repeats - 1) * period > saved:
+                best, saved = Span(first, period, repeats), (repeats - 1) * period
+    end = best.first + best.period * best.repeats
+    return [
+        span for span in (Span(0, best.first, 1), best, Span(end, count - end, 1)) if span.period
+    ]
+
+
+class Place(NamedTuple):
+    """Where one layer's weights and stats are: under `path`, at `repeat` on the leading axis."""
+
+    path: str
+    repeat: int
+
+
+def places(config: ModelConfig) -> list[Place]:
+    """The place of each layer, in order."""
+    return [
+        Place(f"spans.{number}.layers.{offset}", repeat)
+        for number, span in enumerate(fold(config.layer_specs()))
+        for repeat in range(span.repeats)
+        for offset in range(span.period)
+    ]
+
+
+class Layer(nnx.Module):
+    """A token mixer, then a feed-forward, each behind a norm."""
+
+    def __init__(self, config: ModelConfig, spec: LayerSpec, key: PRNGKeyArray) -> None:
+        mixer_init, ffn_init = (Init(part, config.init_std) for part in jax.random.split(key))
+        self.norm_eps = config.norm_eps
+        self.mixer_norm = gain(config.width)
+        self.mixer = spec.mixer.build(config.width, config.norm_eps, mixer_init)
+        self.ffn_norm = gain(config.width)
+        self.ffn = spec.ffn.build(config.width, config.norm_eps, ffn_init)
+
+    def __call__(
+        self, residual: Residual, carry: Any, context: Context, index: Index
+    ) -> tuple[Any, Stats]:
+        x, mixer_input = residual.read(carry, 2 * index)
+        y, _, mixer = self.mixer(rms_norm(x, self.mixer_norm, self.norm_eps), context, None)
+        carry = residual.write(carry, y, 2 * index)
+        x, ffn_input = residual.read(carry, 2 * index + 1)
+        y, ffn = self.ffn(rms_norm(x, self.ffn_norm, self.norm_eps), context)
+        carry = residual.write(carry, y, 2 * index + 1)
+        return carry, stats.under("mixer", mixer_input | mixer) | stats.under(
+            "ffn", ffn_input | ffn
+        )
+
+
+class StackedSpan(nnx.Module):
+    """One period of layers, whose weights and stats have a leading axis of repeats."""
+
+    def __init__(self, config: ModelConfig, span: Span, key: PRNGKeyArray) -> None:
+        self.span, self.remat, self.scan = span, config.remat, config.scan
+        specs = config.layer_specs()
+
+        def stacked(first: int) -> Layer:
+            indices = first + span.period * jnp.arange(span.repeats)
+            return jax.vmap(lambda i: Layer(config, specs[first], jax.random.fold_in(key, i)))(
+                indices
+            )
+
+        self.layers = nnx.List([stacked(span.first + offset) for offset in range(span.period)])
+
+    def __call__(self, residual: Residual, carry: Any, context: Context) -> tuple[Any, Stats]:
+        def period(carry: Any, repeat: tuple[Sequence[Layer], Index]) -> tuple[Any, Stats]:
+            layers, number = repeat
+            reported: Stats = {}
+            for offset, layer in enumerate(layers):
+                index = self.span.first + number * self.span.period + offset
+                run = functools.partial(layer, residual, context=context, index=index)
+                carry, layer_stats = (run if self.remat == "none" else jax.checkpoint(run))(carry)
+                reported |= stats.under(f"layers.{offset}", layer_stats)
+            return carry, reported
+
+        if self.span.repeats == 1 or not self.scan:
+            return _unrolled(period, carry, list(self.layers))
+        body = jax.checkpoint(period, prevent_cse=False) if self.remat == "period" else period
+        return jax.lax.scan(body, carry, (list(self.layers), jnp.arange(self.span.repeats)))
+
+
+def _unrolled(
+    period: Callable[..., tuple[Any, Stats]], carry: Any, layers: list[Layer]
+) -> tuple[Any, Stats]:
+    """What the scan computes, as a plain loop."""
+    leaves, structure = jax.tree.flatten(layers)
+    reported = []
+    for number, slices in enumerate(zip(*map(jnp.unstack, leaves), strict=True)):
+        carry, period_stats = period(carry, (structure.unflatten(slices), number))
+        reported.append(period_stats)
+    return carry, jax.tree.map(lambda *values: jnp.stack(values), *reported)

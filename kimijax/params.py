@@ -1,0 +1,109 @@
+"""Parameters that know their role: it decides their sharding, their optimizer and their decay."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from kimijax import sharding
+
+Tree = TypeVar("Tree")
+
+
+@dataclasses.dataclass(frozen=True)
+class Clip:
+    """How QK-Clip rescales a projection whose last axis lists heads one after another.
+
+    Attributes:
+        slices: `(channels, exponent)` for each part of one head. A head whose logits must shrink
+            by a factor f has each part multiplied by `f ** exponent`.
+        source: this projection's key in `max_logits`. By default, the dotted path of its parent.
+    """
+
+    slices: tuple[tuple[int, float], ...]
+    source: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """What a parameter is for.
+
+    Attributes:
+        kind: Muon takes each "matrix", over its last two axes; AdamW takes the rest. Weight decay
+            spares only "other".
+        layout: logical axes, as in `kimijax.sharding`. Further leading axes are stacks of layers.
+        clip: set on query and key projections.
+    """
+
+    kind: Literal["matrix", "embedding", "head", "gain", "filter", "other"]
+    layout: str = ""
+    clip: Clip | None = None
+
+
+class Buffer(nnx.Variable):
+    """Saved with the weights but out of the optimizer's reach, such as a router's bias."""
+
+
+def parameter(value: Array, role: Role) -> nnx.Param:
+    """A float32 parameter, placed on the current mesh as its role says."""
+    role = dataclasses.replace(role, layout=role.layout or " ".join("_" * value.ndim))
+    sharding.check_divisible(f"an axis of a {value.shape} weight", value.shape, role.layout)
+    return nnx.Param(sharding.place(value.astype(jnp.float32), role.layout), role=role)
+
+
+class Init:
+    """Draws one module's parameters, each from a key of its own."""
+
+    def __init__(self, key: PRNGKeyArray, std: float) -> None:
+        self._key, self._std, self._drawn = key, std, 0
+
+    def key(self) -> PRNGKeyArray:
+        self._drawn += 1
+        return jax.random.fold_in(self._key, self._drawn)
+
+    def normal(self, shape: tuple[int, ...], role: Role) -> nnx.Param:
+        return parameter(self._std * jax.random.normal(self.key(), shape, jnp.float32), role)
+
+    def matrix(self, shape: tuple[int, ...], layout: str, clip: Clip | None = None) -> nnx.Param:
+        """An [in, out] matrix, or a stack of them."""
+        return self.normal(shape, Role("matrix", layout, clip))
+
+
+def gain(*shape: int) -> nnx.Param:
+    return parameter(jnp.ones(shape), Role("gain"))
+
+
+def linear(x: Float[Array, "B T in"], weight: nnx.Param) -> Float[Array, "B T out"]:
+    """`x @ weight`, computed in `x`'s dtype."""
+    out_axis = weight.role.layout.split()[-1].replace("embed", "_")
+    matrix = weight[...].astype(x.dtype)
+    return jnp.matmul(x, matrix, out_sharding=sharding.spec(f"batch time {out_axis}"))
+
+
+def dotted(path: tuple[Any, ...]) -> str:
+    """A pytree path as "a.0.b"."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def variables(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
+    """A module's variables by dotted path."""
+    leaves = jax.tree.leaves_with_path(module, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return {dotted(path): leaf for path, leaf in leaves if isinstance(leaf, kind)}
+
+
+def arrays(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Array]:
+    """A module's arrays by dotted path: the form that optimizers and checkpoints see."""
+    return {name: variable.get_value() for name, variable in variables(module, kind).items()}
+
+
+def roles(module: nnx.Module) -> dict[str, Role]:
+    return {name: variable.role for name, variable in variables(module, nnx.Param).items()}
+
+
+def with_arrays(module: Tree, values: Mapping[str, Array]) -> Tree:
+    """A copy of a module that holds these arrays in place of its own."""
+    return jax.tree.map_with_path(lambda path, old: values.get(dotted(path[:-1]), old), module)

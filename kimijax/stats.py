@@ -1,0 +1,59 @@
+"""What layers report beside their outputs, and how reports from several batches combine."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stat:
+    """One reported array.
+
+    Attributes:
+        reduction: how batches combine. "none" marks per-token detail, which is never combined.
+        probe: computed on held-out text only, so that training steps do not pay for it.
+    """
+
+    value: jax.Array
+    reduction: Literal["max", "sum", "mean", "none"] = dataclasses.field(metadata={"static": True})
+    probe: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+Stats = dict[str, Stat]
+"""Keyed by name inside a module, and by "module.path.name" outside it.
+
+Two names have effects: `max_logit` [heads] feeds QK-Clip, and `aux_loss` joins the loss.
+"""
+
+_REDUCTIONS = {"max": jnp.max, "sum": jnp.sum, "mean": jnp.mean}
+
+
+def under(path: str, stats: Stats) -> Stats:
+    return {f"{path}.{name}": stat for name, stat in stats.items()}
+
+
+def of(stats: Stats, path: str) -> Stats:
+    """Undo `under`: what one module reported."""
+    prefix = f"{path}."
+    return {key.removeprefix(prefix): s for key, s in stats.items() if key.startswith(prefix)}
+
+
+def named(stats: Stats, name: str) -> dict[str, jax.Array]:
+    """Every value reported under one name, by the path of the module that reported it."""
+    suffix = f".{name}"
+    return {key.removesuffix(suffix): s.value for key, s in stats.items() if key.endswith(suffix)}
+
+
+def combinable(stats: Stats, *, probes: bool) -> Stats:
+    return {k: s for k, s in stats.items() if s.reduction != "none" and (probes or not s.probe)}
+
+
+def combine(stats: Stats) -> Stats:
+    """Reduce over a leading axis of equally large batches."""
+    return {
+        key: dataclasses.replace(stat, value=_REDUCTIONS[stat.reduction](stat.value, axis=0))
+        for key, stat in stats.items()
+    }

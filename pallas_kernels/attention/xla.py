@@ -1,0 +1,108 @@
+"""Blockwise attention with an online softmax (FlashAttention, arXiv 2205.14135).
+
+One block of logits exists at a time, and the backward pass recomputes it, so memory is linear
+in length. Blocks above a causal diagonal are skipped. Arrays here are laid out
+[block, batch, head, token, channel].
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import blocks
+
+_Triple = tuple[Array, Array, Array]
+
+
+def attention(
+    q: Float[Array, "B T H D"],
+    k: Float[Array, "B T H D"],
+    v: Float[Array, "B T H V"],
+    segment_ids: Int[Array, "B T"],
+    scale: float,
+    causal: bool,
+) -> tuple[Float[Array, "B T H V"], Float[Array, " H"]]:
+    length = q.shape[1]
+    size = min(length, 128 if jax.default_backend() == "cpu" else 512)
+    # Padding forms a segment of its own, so each row of logits has a visible entry.
+    ids = blocks.split(segment_ids.astype(jnp.int32)[..., None], size, jnp.iinfo(jnp.int32).min)
+    q, k, v = (blocks.split(x, size) for x in (q, k, v))
+    out, row_max = _attend(q, k, v, ids, scale, causal)
+    return blocks.join(out, length), blocks.join(row_max, length).max(axis=(0, 1))
+
+
+def _logits(
+    q: Array, k: Array, ids: Array, row: Array, column: Array, scale: float, causal: bool
+) -> Float[Array, "B H size size"]:
+    """One block of scaled logits, with hidden pairs far below any real logit."""
+    logits = scale * blocks.matmul(q, k.mT)
+    visible = ids[row][..., :, None] == ids[column][..., None, :]
+    if causal:
+        visible &= (column < row) | jnp.tri(q.shape[-2], dtype=bool)
+    return jnp.where(visible, logits, jnp.finfo(logits.dtype).min / 2)
+
+
+def _forward(
+    q: Array, k: Array, v: Array, ids: Array, scale: float, causal: bool
+) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    exact = jnp.promote_types(q.dtype, jnp.float32)
+
+    def attend(row: Array) -> _Triple:
+        def absorb(column: Array, running: _Triple) -> _Triple:
+            out, total, peak = running
+            logits = _logits(q[row], k[column], ids, row, column, scale, causal)
+            new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
+            weights, fade = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
+            out = fade * out + blocks.matmul(weights.astype(v.dtype), v[column])
+            return out, fade * total + weights.sum(-1, keepdims=True), new_peak
+
+        out = jnp.zeros_like(v[0], exact)
+        start = out, out[..., :1], out[..., :1] - jnp.inf
+        out, total, peak = jax.lax.fori_loop(0, row + 1 if causal else len(k), absorb, start)
+        return (out / total).astype(v.dtype), total, peak
+
+    out, total, peak = jax.lax.map(attend, jnp.arange(len(q)))
+    return (out, peak[..., 0]), (q, k, v, ids, out, total, peak)
+
+
+def _backward(
+    scale: float, causal: bool, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
+) -> tuple[Array, Array, Array, None]:
+    q, k, v, ids, out, total, peak = saved
+    exact = total.dtype
+    # Dividing here, once, spares normalising each block of weights.
+    d_out = (cotangents[0] / total).astype(v.dtype)
+    d_mean = jnp.sum(d_out.astype(exact) * out, -1, keepdims=True)
+
+    def visit_column(d_q: Array, column: Array) -> tuple[Array, tuple[Array, Array]]:
+        def visit_row(row: Array, grads: _Triple) -> _Triple:
+            d_q, d_k, d_v = grads
+            logits = _logits(q[row], k[column], ids, row, column, scale, causal)
+            weights = jnp.exp(logits - peak[row])
+            d_weights = blocks.matmul(d_out[row], v[column].mT)
+            d_logits = (scale * weights * (d_weights - d_mean[row])).astype(q.dtype)
+            d_row = d_q[row] + blocks.matmul(d_logits, k[column])
+            return (
+                jax.lax.dynamic_update_index_in_dim(d_q, d_row, row, 0),
+                d_k + blocks.matmul(d_logits.mT, q[row]),
+                d_v + blocks.matmul(weights.astype(v.dtype).mT, d_out[row]),
+            )
+
+        start = d_q, jnp.zeros_like(k[0], exact), jnp.zeros_like(v[0], exact)
+        d_q, d_k, d_v = jax.lax.fori_loop(column if causal else 0, len(q), visit_row, start)
+        return d_q, (d_k.astype(k.dtype), d_v.astype(v.dtype))
+
+    d_q, (d_k, d_v) = jax.lax.scan(visit_column, jnp.zeros_like(q, exact), jnp.arange(len(k)))
+    return d_q.astype(q.dtype), d_k, d_v, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _attend(
+    q: Array, k: Array, v: Array, ids: Array, scale: float, causal: bool
+) -> tuple[Array, Array]:
+    return _forward(q, k, v, ids, scale, causal)[0]
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,26 @@
+"""Cutting sequences into blocks of tokens, and multiplying those blocks."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Shaped
+
+
+def split(
+    x: Shaped[Array, "B T H *channels"], size: int, fill: float = 0
+) -> Shaped[Array, "blocks B H size *channels"]:
+    """Blocks of `size` tokens, the last one padded with `fill`."""
+    padding = [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2)
+    x = jnp.pad(x, padding, constant_values=fill)
+    return jnp.moveaxis(x.reshape(len(x), -1, size, *x.shape[2:]), (1, 2), (0, 3))
+
+
+def join(
+    x: Shaped[Array, "blocks B H size *channels"], length: int
+) -> Shaped[Array, "B T H *channels"]:
+    """Undo `split`."""
+    x = jnp.moveaxis(x, (0, 3), (1, 2))
+    return x.reshape(len(x), -1, *x.shape[3:])[:, :length]
+
+
+def matmul(a: Float[Array, "... M K"], b: Float[Array, "... K N"]) -> Float[Array, "... M N"]:
+    """A product that accumulates, and is returned, in at least float32."""
+    return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))

@@ -1,0 +1,115 @@
+"""KDA a chunk at a time (Kimi Linear, arXiv 2510.26692, equations 6 to 9).
+
+Inside a chunk, with D_ij the decay from token j to token i and S the state at its start:
+
+    Aqk_ij = q_i . (D_ij k_j) for j <= i        Akk_ij = k_i . (D_ij k_j) for j < i
+    (I + beta Akk) N = beta (V - K_decayed S)   N holds the values that are really written
+    O = Q_decayed S + Aqk N                     S' = D_chunk S + K_remaining^T N
+
+The paper splits D_ij as exp(G_i) exp(-G_j), which overflows. Here the chunk is halved again and
+again instead. Each pair j < i is parted by exactly one halving, and D_ij is split at that cut into
+two factors of at most 1. Their exponents are plain sums of g, never differences, so any decay is
+both finite and accurate. The same halvings invert I + beta Akk by block substitution, which stays
+stable for repeated keys.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Bool, Float
+
+from pallas_kernels import blocks
+from pallas_kernels.blocks import matmul
+
+_FORGET = -1e4  # exp gives exactly 0 here, and unlike minus infinity it survives a product with 0
+
+
+def kda(
+    q: Float[Array, "B T H K"],
+    k: Float[Array, "B T H K"],
+    v: Float[Array, "B T H V"],
+    g: Float[Array, "B T H K"],
+    beta: Float[Array, "B T H"],
+    state: Float[Array, "B H K V"],
+    chunk: int | None = None,
+) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
+    """`chunk` is a power of two. The defaults for a CPU are the fastest measured."""
+    if chunk is None:
+        chunk = 64 if jax.default_backend() != "cpu" else 16 if k.shape[-1] > 32 else 8
+    g = jnp.maximum(g, _FORGET)
+    # Padding neither decays nor writes, so it leaves the state as it is.
+    chunks = [blocks.split(x, chunk) for x in (q, k, v, g, beta[..., None])]
+    policy = jax.checkpoint_policies.save_only_these_names("kda_pairs")
+    step = jax.checkpoint(_step, policy=policy, prevent_cse=False)
+    state, out = jax.lax.scan(step, state, chunks)
+    return blocks.join(out, q.shape[1]), state
+
+
+def _step(
+    state: Float[Array, "B H K V"], chunk: list[Float[Array, "B H n _"]]
+) -> tuple[Float[Array, "B H K V"], Float[Array, "B H n V"]]:
+    q, k, v, g, beta = (x.astype(state.dtype) for x in chunk)
+    size = q.shape[-2]
+    upto = np.tri(size, dtype=bool)
+    from_start, to_end, to_cut = (_decay(spans, g) for spans in (upto, ~upto, _to_cut(size)))
+
+    def pairs(rows: Float[Array, "B H n K"]) -> Float[Array, "B H n n"]:
+        products = matmul(rows[:, :, None] * to_cut, (k[:, :, None] * to_cut).mT)
+        by_halving = jnp.unstack(jnp.where(_parted(size), products, 0), axis=2)
+        return checkpoint_name(sum(by_halving), "kda_pairs")
+
+    a_qk = pairs(q) + jnp.eye(size) * jnp.sum(q * k, -1, keepdims=True)
+    written = _solve(beta * pairs(k), beta * (v - matmul(k * from_start, state)))
+    out = matmul(q * from_start, state) + matmul(a_qk, written)
+    return from_start[:, :, -1, :, None] * state + matmul((k * to_end).mT, written), out
+
+
+def _parts(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each halving, finest first, the number of the part that holds token i and token j."""
+    part = np.arange(size) >> np.arange(size.bit_length() - 1)[:, None]
+    return part[:, :, None], part[:, None, :]
+
+
+def _parted(size: int) -> Bool[np.ndarray, "halvings n n"]:
+    """The pairs j < i that each halving parts."""
+    of_i, of_j = _parts(size)
+    return (of_i % 2 == 1) & (of_j == of_i - 1)
+
+
+def _to_cut(size: int) -> Bool[np.ndarray, "halvings n n"]:
+    """The tokens j whose decay acts between token i and the cut beside its part."""
+    of_i, of_j = _parts(size)
+    upto = np.tri(size, dtype=bool)
+    return (of_j == of_i) & np.where(of_i % 2 == 1, upto, ~upto)
+
+
+def _decay(
+    spans: Bool[np.ndarray, "*rows n"], g: Float[Array, "B H n K"]
+) -> Float[Array, "B H *rows K"]:
+    """The decay over each span of tokens."""
+    rows = spans.reshape(-1, spans.shape[-1]).astype(g.dtype)
+    sums = _precise(jnp.broadcast_to(rows, (*g.shape[:2], *rows.shape)), g)
+    return jnp.exp(sums).reshape(*g.shape[:2], *spans.shape[:-1], -1)
+
+
+def _precise(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def _solve(lower: Float[Array, "B H n n"], rhs: Float[Array, "B H n V"]) -> Float[Array, "B H n V"]:
+    """(I + lower)^-1 rhs for a strictly lower triangle, doubling the solved diagonal blocks."""
+    size = lower.shape[-1]
+    finest, *coarser = (
+        jnp.where(pairs, jax.lax.stop_gradient(lower), 0) for pairs in _parted(size)
+    )
+    inverse = jnp.eye(size) - finest
+    for block in coarser:
+        inverse -= _precise(inverse, _precise(block, inverse))
+    inverse = checkpoint_name(inverse, "kda_pairs")
+    return jax.lax.custom_linear_solve(
+        lambda x: x + matmul(lower, x),
+        rhs,
+        solve=lambda _, y: matmul(inverse, y),
+        transpose_solve=lambda _, y: matmul(inverse.mT, y),
+    )
