@@ -122,7 +122,7 @@ def _read_parquet(path: Path, field: str) -> Iterator[str]:
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             if field not in file.schema_arrow.names:
                 raise UserError(f"{path}: {_no_field(field, file.schema_arrow.names)}")
-            for rows in file.iter_batches(batch_size=256, columns=[field], use_threads=False):
+            for rows in file.iter_batches(batch_size=32, columns=[field], use_threads=False):
                 for text in rows.column(0).to_pylist():
                     if isinstance(text, bytes):
                         text = text.decode(errors=_WINDOWS_FALLBACK)

@@ -118,7 +118,8 @@ def write_shards(folder: Path, text: Iterable[tuple[str, bool]], tokenizer: Toke
 
 
 def _in_batches(text: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
-    batch, size = [], 0
+    batch: list[tuple[str, bool]] = []
+    size = 0
     for document, is_held_out in text:
         if size + len(document) > _BATCH_CHARACTERS or len(batch) == _BATCH_DOCUMENTS:
             yield batch

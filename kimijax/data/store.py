@@ -36,9 +36,10 @@ def open_corpus(config: DataConfig) -> Corpus:
     texts = _raw_texts(config)
     keys = {text: [stamp(text.sources), text.held_out] for text in texts}
 
+    size = bpe_size(config.tokenizer)
     if prepared:
         tokenizer = _prepared_tokenizer(config.tokenizer, [_folder(source) for source in prepared])
-    elif size := bpe_size(config.tokenizer):
+    elif size:
         key = [size, list(keys.values()), list(texts.values())]
         folder = _cached("tokenizers", key, lambda out: _train(texts, size).save(out))
         tokenizer = load_tokenizer(folder)
@@ -50,8 +51,8 @@ def open_corpus(config: DataConfig) -> Corpus:
         groups.append(([_cached_part(text, keys[text], tokenizer)], weight))
     parts = []
     for group, weight in groups:
-        size = sum(len(part.train) for part in group)
-        parts += reweighted(group, weight if _is_weighted(config) else size)
+        tokens = sum(len(part.train) for part in group)
+        parts += reweighted(group, weight if _is_weighted(config) else tokens)
     return Corpus(tokenizer, parts)
 
 

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, SupportsInt
+from typing import Any, SupportsInt, cast
 
 import numpy as np
 import tokenizers
@@ -19,6 +19,9 @@ EOS = "<|endoftext|>"
 """The spelling of the eos token in the tokenizers that kimijax makes."""
 
 _FALLBACK_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_WORD_END = re.compile(r"[^\W\d_](?=[ \n])")
+_PIECE = 2**14
+_TRIAL = 2**6
 
 
 def _byte_alphabet() -> str:
@@ -66,7 +69,7 @@ class Tokenizer:
         self._pipeline = pipeline
         self._settings = {"split_special_tokens": True} if settings is None else dict(settings)
         self._files = dict(files or {})
-        self.eos_id: int = pipeline.token_to_id(eos)
+        self.eos_id = cast(int, pipeline.token_to_id(eos))
         self.vocab_size: int = max(pipeline.get_vocab().values()) + 1
 
     def encode(self, text: str) -> list[int]:
@@ -74,8 +77,9 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[Int[np.ndarray, " tokens"]]:
         """Encode many texts, on all cores."""
-        encodings = self._pipeline.encode_batch_fast(list(texts), add_special_tokens=False)
-        rows = [np.array(encoding.ids, np.int32) for encoding in encodings]
+        pieces = [list(self._pieces(text)) for text in texts]
+        encoded = iter(self._encode_whole([piece for group in pieces for piece in group]))
+        rows = [np.concatenate([next(encoded) for _ in group]) for group in pieces]
         return [self._spell_out(row) if self._is_control[row].any() else row for row in rows]
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
@@ -126,6 +130,25 @@ class Tokenizer:
             lengths[token["id"]] = 0 if token["special"] else len(text.encode())
         return lengths
 
+    def _encode_whole(self, texts: list[str]) -> list[Int[np.ndarray, " tokens"]]:
+        encodings = self._pipeline.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        """Cut a long text at ends of words, where a trial shows that the cut changes no id.
+
+        The library takes hundreds of bytes of memory per character of a text, and one core.
+        """
+        start = searched = 0
+        while word_end := _WORD_END.search(text, searched + _PIECE):
+            searched = cut = word_end.end()
+            before, after = text[max(cut - _TRIAL, 0) : cut], text[cut : cut + _TRIAL]
+            left, right, both = self._encode_whole([before, after, before + after])
+            if [*left, *right] == [*both]:
+                yield text[start:cut]
+                start = cut
+        yield text[start:]
+
     @cached_property
     def _is_control(self) -> np.ndarray:
         """Marks the special tokens that text must never become: all but the unknown token."""
@@ -146,7 +169,7 @@ class Tokenizer:
             if not self._is_control[index]:
                 ids.append(index)
                 continue
-            for character in self._pipeline.id_to_token(index):
+            for character in self._pipeline.id_to_token(index) or "":
                 pieces = self._pipeline.model.tokenize(character)
                 ids.extend(piece.id for piece in pieces if not self._is_control[piece.id])
         return np.array(ids, np.int32)

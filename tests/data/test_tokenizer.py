@@ -2,6 +2,7 @@
 
 import base64
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -95,6 +96,22 @@ def test_any_text_survives_and_its_bytes_add_up(ours, text):
 def test_the_quick_byte_path_agrees_with_its_pipeline(ours, text):
     (slow,) = Tokenizer.encode_batch(ours[0], [text])
     assert ours[0].encode(text) == slow.tolist() == list(text.encode())
+
+
+@pytest.fixture(scope="module")
+def prefixing():
+    """Puts a space before every text, so that no cut is harmless."""
+    pipeline = sentencepiece_style()
+    pipeline.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), pipeline.normalizer])
+    return Tokenizer(pipeline, eos="</s>")
+
+
+@given(st.lists(texts, max_size=3))
+def test_encoding_in_pieces_changes_no_id(bpe, kimi, prefixing, batch):
+    for tokenizer in (bpe, kimi, prefixing):
+        whole = [tokenizer.encode(text) for text in batch]
+        with mock.patch("kimijax.data.tokenizer._PIECE", 2):
+            assert [ids.tolist() for ids in tokenizer.encode_batch(batch)] == whole
 
 
 def test_part_of_a_character_counts_as_one_byte(ours):
