@@ -104,5 +104,5 @@ def _flatten(record: dict[str, Any], prefix: str = "") -> dict[str, str]:
         if isinstance(value, dict):
             flat.update(_flatten(value, f"{prefix}{key}."))
         else:
-            flat[prefix + key] = "" if value is None else str(value).strip()
+            flat[(prefix + key).lower()] = "" if value is None else str(value).strip()
     return flat

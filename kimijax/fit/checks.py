@@ -12,6 +12,7 @@ from kimijax.fit.results import Result, is_positive
 from kimijax.fit.shared import SharedFit
 
 _UNMATCHED_FLOPS = 1.05
+_DIVERGED = 1.5
 _FEW_RUNGS = 5
 _NARROW_RANGE = 100
 
@@ -38,6 +39,23 @@ def usable_results(results: Iterable[Result]) -> tuple[list[Result], list[str]]:
     if not usable:
         raise UserError("No run has finished with a loss, so there is nothing to fit. Run some.")
     return list(usable), notes
+
+
+def without_diverged(results: list[Result]) -> tuple[list[Result], list[str]]:
+    """Set aside runs that end far above their own arm's runs of no more compute."""
+    diverged = []
+    for runs in grouped(results, lambda result: result.arm).values():
+        flops, losses = np.array([(run.flops, run.loss) for run in runs]).T
+        for index in np.flatnonzero(losses > _DIVERGED * losses.min()):
+            peers = np.delete(losses, index)[np.delete(flops, index) <= 1.05 * flops[index]]
+            if len(peers) and losses[index] > _DIVERGED * np.median(peers):
+                diverged.append(runs[index])
+    notes = [
+        f"Left out {describe(run)} as diverged: its loss, {run.loss:.4g}, is over {_DIVERGED} "
+        "times that of its arm's runs of no more compute. Leaving it out flatters its arm."
+        for run in diverged
+    ]
+    return [result for result in results if result not in diverged], notes
 
 
 def check_floor(floor: float | None, lowest: float) -> None:

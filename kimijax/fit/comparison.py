@@ -121,12 +121,13 @@ def compare(results: Iterable[Result], baseline: str, *, floor: float | None = N
 
 
 def _usable(results: list[Result], baseline: str) -> tuple[list[Result], list[str]]:
-    usable, warnings = checks.usable_results(results)
+    finite, warnings = checks.usable_results(results)
+    usable, diverged = checks.without_diverged(finite)
     if baseline not in (arms := {result.arm for result in results}):
         raise UserError(f"The baseline {baseline!r} has no finished run. {suggest(baseline, arms)}")
     if not {result.arm for result in usable} - {baseline}:
         raise UserError(f"No arm but the baseline {baseline!r} has a finished run. Add one.")
-    return usable, warnings
+    return usable, warnings + diverged
 
 
 def _choose_curve(rows: list[Row], baseline: str, floor: float | None) -> Curve:

@@ -6,20 +6,22 @@ the residuals, and Satterthwaite's degrees of freedom carry the doubt about them
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy import linalg, sparse
+from scipy import sparse
 
 from kimijax.fit.results import Estimate
 
 # A short ladder says little about how large each shared source is beside a row's own noise, so
 # the log of that ratio has a wide normal prior.
 _RATIO_CENTRE, _RATIO_SPREAD = -2.0, 4.0
-_TILT = 0.0
+# Shared sources that are really absent still claim a little variance, at the expense of the rows'
+# own. This slope of the prior on its log gives that back.
+_OWN_NOISE_TILT = 0.25
 _LARGEST_LOG_RATIO = 20.0
 _SMALLEST_LOG_VARIANCE = 2 * np.log(1e-7)
 _SPARSE_ABOVE_ROWS = 150
@@ -40,6 +42,7 @@ class Sources:
     kinds: list[Source]
     loadings: Any  # [rows, offsets], dense or sparse
     counts: Int[np.ndarray, " sources"]
+    scale: Float[np.ndarray, " rows"]
 
     @classmethod
     def of(
@@ -53,7 +56,7 @@ class Sources:
         loadings = np.zeros((len(scale), counts.sum()))
         loadings[rows, columns] = scale[rows]
         large = len(scale) > _SPARSE_ABOVE_ROWS
-        return cls(list(groups), sparse.csr_array(loadings) if large else loadings, counts)
+        return cls(list(groups), sparse.csr_array(loadings) if large else loadings, counts, scale)
 
     @cached_property
     def blocks(self) -> list[slice]:
@@ -62,7 +65,7 @@ class Sources:
 
     def totals(self, values: Float[np.ndarray, " offsets"]) -> Float[np.ndarray, " sources"]:
         """Sums over each source's offsets."""
-        return np.add.reduceat(values, [block.start for block in self.blocks])
+        return np.add.reduceat(values, self.counts.cumsum() - self.counts)
 
     def covariance(
         self, variances: Float[np.ndarray, " sources"]
@@ -99,7 +102,7 @@ class Noise:
     def whitener(self) -> Float[np.ndarray, "rows rows"]:
         """The matrix that turns residuals into independent ones of variance 1."""
         root = np.linalg.cholesky(self.sources.covariance(self.variances))
-        return linalg.lapack.dtrtri(root, lower=True)[0]
+        return np.linalg.inv(root)
 
     @cached_property
     def precision(self) -> Float[np.ndarray, "rows rows"]:
@@ -109,8 +112,10 @@ class Noise:
         self, value: float, variance: float, parts: Float[np.ndarray, " sources"]
     ) -> Estimate:
         """An estimate whose `variance` owes `parts` to the sources."""
-        freedom = 2 * variance**2 / max(parts @ self.doubt @ parts, 1e-300)
-        return Estimate(float(value), float(np.sqrt(variance)), float(np.clip(freedom, 1, 1e6)))
+        freedom = 2 * variance**2 / max(parts @ self.doubt @ parts, 1e-100)
+        return Estimate(
+            float(value), float(np.sqrt(max(variance, 0))), float(np.clip(freedom, 1, 1e6))
+        )
 
 
 @dataclass(frozen=True)
@@ -147,44 +152,42 @@ class Regression:
 
     def estimate(self, value: float, gradient: Float[np.ndarray, " coefficients"]) -> Estimate:
         """The error of a value that depends on the coefficients with this gradient."""
-        variance = max(float(gradient @ self.covariance @ gradient), 0.0)
+        variance = float(gradient @ self.covariance @ gradient)
         return self.noise.estimate(value, variance, self.parts(self.influence @ gradient))
 
-    def with_fitted_noise(self, tolerance: float = 0.02) -> "Regression":
+    def with_fitted_noise(self, tolerance: float = 1e-4) -> "Regression":
         """Maximise the restricted likelihood, times the prior, by Fisher scoring."""
+        sources = self.noise.sources
+        count = len(sources.kinds)
+        ratios = np.eye(count)[1:] - np.eye(count)[0]
+        prior = ratios.T @ ratios / _RATIO_SPREAD**2 + 1e-9 * np.eye(count)
         current = self
         for iteration in range(40):
             logs = np.log(current.noise.variances)
             score, information = current.score()
-            doubt = np.linalg.inv(information)
-            step = doubt @ score
+            # A variance that is heading for zero has this extra curvature in its log.
+            curvature = information + prior + np.diag(np.maximum(-score, 0))
+            score -= ratios.T @ (ratios @ logs - _RATIO_CENTRE) / _RATIO_SPREAD**2
+            score[0] += _OWN_NOISE_TILT
+            step = np.linalg.solve(curvature, score)
             # Full steps can cycle when the data are few, so the longest step allowed shrinks.
-            step /= max(1.0, np.abs(step).max() / (3.0 * 0.85**iteration))
+            step /= max(1.0, np.abs(step).max() / (4.0 * 0.9**iteration))
             own = max(logs[0] + step[0], _SMALLEST_LOG_VARIANCE)
-            moved = np.clip(logs + step, own - _LARGEST_LOG_RATIO, own + _LARGEST_LOG_RATIO)
-            moved[0] = own
-            if np.abs(moved - logs).max() < tolerance:
+            moved = own + np.clip(ratios @ (logs + step), -_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
+            moved = np.append(own, moved)
+            if abs(score @ (moved - logs)) < tolerance:
                 break
-            noise = Noise(self.noise.sources, np.exp(moved), doubt)
-            current = Regression(self.design, self.targets, self.ridge, noise)
-        noise = Noise(self.noise.sources, current.noise.variances, doubt)
-        return Regression(self.design, self.targets, self.ridge, noise)
+            current = replace(self, noise=replace(self.noise, variances=np.exp(moved)))
+        return replace(self, noise=replace(current.noise, doubt=np.linalg.inv(information + prior)))
 
     def score(self) -> tuple[Float[np.ndarray, " sources"], Float[np.ndarray, "sources sources"]]:
-        """The log posterior's gradient in the log variances, and its expected curvature."""
+        """The restricted likelihood's gradient in the log variances, and its information."""
         sources, variances = self.noise.sources, self.noise.variances
         projected = sources.loadings.T @ self.projector
-        score = variances * sources.totals((projected @ self.targets) ** 2) / 2
+        excess = sources.totals((projected @ self.targets) ** 2)
         squares = np.empty((len(variances), len(variances)))
         for index, block in enumerate(sources.blocks):
             overlap = projected[block] @ sources.loadings
-            score[index] -= variances[index] * np.trace(overlap[:, block]) / 2
+            excess[index] -= np.trace(overlap[:, block])
             squares[index] = sources.totals(np.einsum("ij,ij->j", overlap, overlap))
-        information = np.outer(variances, variances) * squares / 2
-
-        ratios = np.eye(len(variances))[1:] - np.eye(len(variances))[0]
-        prior = ratios.T @ ratios / _RATIO_SPREAD**2
-        tiny = 1e-9 * np.eye(len(variances))
-        score -= ratios.T @ (ratios @ np.log(variances) - _RATIO_CENTRE) / _RATIO_SPREAD**2
-        score[0] += _TILT
-        return score, information + prior + tiny
+        return variances * excess / 2, np.outer(variances, variances) * squares / 2

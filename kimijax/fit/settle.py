@@ -70,8 +70,7 @@ def _information(fit: SharedFit, arm: str, rows: Sequence[Row]) -> float:
     indices = [position[id(row)] for row in rows]
     fresh = [Row(replace(row.result, seed=0, trunk=None), row.size, row.branch) for row in rows]
     groups = {kind: [kind.group(row) for row in fresh] for kind in noise.sources.kinds}
-    scale = fit.model.scale(fit.parameters, fit.compute[indices])
-    covariance = Sources.of(groups, scale).covariance(noise.variances)
+    covariance = Sources.of(groups, noise.sources.scale[indices]).covariance(noise.variances)
     effect = fit.regression.design[indices] @ fit.shift_weights(arm)
     return float(effect @ np.linalg.solve(covariance, effect))
 

@@ -129,8 +129,7 @@ class SharedFit:
         is_budget = np.array([kind is BUDGET for kind in noise.sources.kinds])
         if is_budget.any():
             same = np.array([row.branch == branch for row in self.rows])
-            scales = self.model.scale(self.parameters, self.compute)
-            shared = noise.variances[is_budget] * scale * scales * same
+            shared = noise.variances[is_budget] * scale * noise.sources.scale * same
         borrowed = regression.projector @ shared
         weights = regression.influence @ values.by_parameter[0] + borrowed
         parts = regression.parts(weights) + fresh - is_budget * 2 * (weights @ shared)
@@ -183,7 +182,7 @@ def fit_shared(
 
 def _excess(fit: SharedFit, group: Sequence[int]) -> float:
     """How much these groups' residuals vary, over what the fitted noise would give."""
-    members = np.equal.outer(np.unique(group), group) * fit.model.scale(fit.parameters, fit.compute)
+    members = np.equal.outer(np.unique(group), group) * fit.regression.noise.sources.scale
     projected = members @ fit.regression.projector
     return float(np.sum((projected @ fit.regression.targets) ** 2) / np.sum(projected * members))
 
@@ -212,8 +211,8 @@ def _alternate(model: Model, rows: list[Row], compute: Vector, groups: Groups) -
         return Regression(values.by_parameter, targets, ridge, noise)
 
     parameters = _straight_start(model, shifts, compute, losses)
-    noise = Noise.guess(Sources.of(groups, model.scale(parameters, compute)), 1e-3 * losses.mean())
-    for tolerance in (0.3, 0.03):
+    noise = Noise.guess(Sources.of(groups, model.scale(parameters, compute)), 2e-3 * losses.mean())
+    for tolerance in (0.1, 0.002):
         parameters = fit_curve(parameters, noise)
         noise = replace(noise, sources=Sources.of(groups, model.scale(parameters, compute)))
         noise = linearise(parameters, noise).with_fitted_noise(tolerance).noise

@@ -98,7 +98,7 @@ def read_table(
             for name, texts in labels.items():
                 texts.append(re.sub(r"^(\d+)[.,]0+$", r"\1", text[name]))
     if unselected:
-        left_out.append(f"{unselected} rows that --where does not select")
+        left_out.append(f"{unselected} row{'s' * (unselected > 1)} that --where does not select")
     if not numbers["loss"]:
         reasons = f" Left out {'; '.join(left_out[-3:])}." if left_out else ""
         raise UserError(f"{path} has no usable rows.{reasons} Give it a row for each finished run.")
