@@ -6,7 +6,7 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -128,6 +128,15 @@ def _describe(problem: Mapping[str, Any]) -> str:
     return f"{'.'.join(path)}: {message}" if path else message
 
 
+def leaves(raw: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting with its dotted path."""
+    for key, value in raw.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
 def digest(raw: Any) -> str:
     """A short name for a JSON value that ignores the order of keys."""
     return hashlib.sha256(json.dumps(raw, sort_keys=True).encode()).hexdigest()[:12]
@@ -229,7 +238,10 @@ def locate(name: str | Path, near: Path = Path()) -> Path:
 
 
 def read_config(name: str | Path, near: Path = Path(), _children: tuple[Path, ...] = ()) -> Raw:
-    """Read a preset or a YAML file over whatever it `extends`. Plugin paths become absolute."""
+    """Read a preset or a YAML file over whatever it `extends`.
+
+    `extends`, `plugins` and `init` are relative to the file that names them.
+    """
     path = locate(name, near)
     if path.resolve() in _children:
         raise UserError(f"{path} extends itself. Remove the loop from `extends`.")
@@ -239,15 +251,26 @@ def read_config(name: str | Path, near: Path = Path(), _children: tuple[Path, ..
     if plugins := raw.get("plugins"):
         names = plugins if isinstance(plugins, list) else [plugins]
         raw["plugins"] = [str((path.parent / str(name)).resolve()) for name in names]
+    if isinstance(raw.get("init"), str):
+        raw["init"] = str((path.parent / Path(raw["init"]).expanduser()).resolve())
     parent = raw.pop("extends", None)
     base = read_config(str(parent), path.parent, (*_children, path.resolve())) if parent else {}
     return merge(base, raw)
 
 
+def _plugin_module(path: str | Path) -> str:
+    return f"kimijax_plugin_{digest(read_text(Path(path)))}"
+
+
+def plugin_is_loaded(path: str | Path) -> bool:
+    """Whether this process has already run a file with the same content."""
+    return _plugin_module(path) in sys.modules
+
+
 def load_plugins(paths: Iterable[str | Path]) -> None:
     """Run the Python files that define a user's own kinds, each at most once."""
     for path in map(Path, paths):
-        name = f"kimijax_plugin_{digest(read_text(path))}"
+        name = _plugin_module(path)
         if name in sys.modules:
             continue
         spec = importlib.util.spec_from_file_location(name, path)

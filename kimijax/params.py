@@ -1,13 +1,14 @@
 """Parameters that know their role: it decides their sharding, their optimizer and their decay."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from kimijax import sharding
 
@@ -48,33 +49,55 @@ class Buffer(nnx.Variable):
     """Saved with the weights but out of the optimizer's reach, such as a router's bias."""
 
 
-def parameter(value: Array, role: Role) -> nnx.Param:
-    """A float32 parameter, placed on the current mesh as its role says."""
-    role = dataclasses.replace(role, layout=role.layout or " ".join("_" * value.ndim))
-    sharding.check_divisible(f"an axis of a {value.shape} weight", value.shape, role.layout)
-    return nnx.Param(sharding.place(value.astype(jnp.float32), role.layout), role=role)
+Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+"""Gives initial values of a shape. A stack of matrices is drawn one matrix at a time."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Blank:
+    """What a variable holds until `kimijax.materialize` fills it, so modules cost nothing to build.
+
+    Attributes:
+        stack: for a variable with a leading axis of layers, the name that seeds each layer.
+    """
+
+    shape: tuple[int, ...]
+    layout: str
+    draw: Draw
+    stack: tuple[str, ...] = ()
+
+
+def zeros(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return np.zeros(shape)
+
+
+def parameter(shape: tuple[int, ...], role: Role, draw: Draw) -> nnx.Param:
+    """Declare a float32 parameter."""
+    role = dataclasses.replace(role, layout=role.layout or " ".join("_" * len(shape)))
+    return nnx.Param(Blank(shape, role.layout, draw), role=role)
+
+
+def gain(*shape: int) -> nnx.Param:
+    return parameter(shape, Role("gain"), lambda rng, shape: np.ones(shape))
+
+
+def buffer(*shape: int) -> Buffer:
+    """Declare a float32 buffer that starts at zero."""
+    return Buffer(Blank(shape, " ".join("_" * len(shape)), zeros))
+
+
+@dataclasses.dataclass(frozen=True)
 class Init:
-    """Draws one module's parameters, each from a key of its own."""
+    """Declares parameters that start from the model's normal distribution."""
 
-    def __init__(self, key: PRNGKeyArray, std: float) -> None:
-        self._key, self._std, self._drawn = key, std, 0
-
-    def key(self) -> PRNGKeyArray:
-        self._drawn += 1
-        return jax.random.fold_in(self._key, self._drawn)
+    std: float
 
     def normal(self, shape: tuple[int, ...], role: Role) -> nnx.Param:
-        return parameter(self._std * jax.random.normal(self.key(), shape, jnp.float32), role)
+        return parameter(shape, role, lambda rng, s: self.std * rng.standard_normal(s, np.float32))
 
     def matrix(self, shape: tuple[int, ...], layout: str, clip: Clip | None = None) -> nnx.Param:
         """An [in, out] matrix, or a stack of them."""
         return self.normal(shape, Role("matrix", layout, clip))
-
-
-def gain(*shape: int) -> nnx.Param:
-    return parameter(jnp.ones(shape), Role("gain"))
 
 
 def linear(x: Float[Array, "B T in"], weight: nnx.Param) -> Float[Array, "B T out"]:

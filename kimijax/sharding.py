@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, PartitionSpec
 from pydantic import PositiveInt
 
 from kimijax.config import Config
@@ -99,15 +99,3 @@ def on_shards(
         check_vma=False,
     )
     return sharded(*(place(x, layout) for x, layout in inputs))
-
-
-def outline(function: Callable[[], Any], mesh: Mesh) -> Any:
-    """The shapes and shardings of a function's result on a mesh, without running it."""
-    with jax.set_mesh(mesh):
-        shapes = jax.eval_shape(function)
-
-    def on_devices(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        placement = NamedSharding(mesh, x.sharding.spec if x.sharding else PartitionSpec())
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement)
-
-    return jax.tree.map(on_devices, shapes)

@@ -1,10 +1,11 @@
 """What layers report beside their outputs, and how reports from several batches combine."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 @jax.tree_util.register_dataclass
@@ -57,3 +58,16 @@ def combine(stats: Stats) -> Stats:
         key: dataclasses.replace(stat, value=_REDUCTIONS[stat.reduction](stat.value, axis=0))
         for key, stat in stats.items()
     }
+
+
+def absorb(so_far: Stats, latest: Stats, count: int) -> Stats:
+    """`combine` for a stream of NumPy stats: add one batch to the `count` before it."""
+
+    def merged(old: Any, new: Stat) -> Any:
+        if new.reduction == "mean":
+            return (count * old + new.value) / (count + 1)
+        return np.maximum(old, new.value) if new.reduction == "max" else old + new.value
+
+    if not count:
+        return latest
+    return {k: dataclasses.replace(s, value=merged(so_far[k].value, s)) for k, s in latest.items()}

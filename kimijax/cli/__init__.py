@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from kimijax.cli import fit, ladder, prepare
+from kimijax.cli import fit, ladder, plan, prepare, train
 from kimijax.errors import UserError
 
 app = typer.Typer(
@@ -16,6 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(ladder.ladder)
+app.command()(train.train)
+app.command()(plan.plan)
 app.command()(prepare.prepare)
 app.command()(fit.fit)
 

@@ -28,6 +28,17 @@ OutOption = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Wh
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object; the rest goes to standard error.")
 ]
+TrustOption = Annotated[
+    bool, typer.Option("--trust-plugins", help="Run the Python plugins that a run folder holds.")
+]
+
+
+def overrides_from(settings: list[str] | None, data: list[str] | None) -> dict[str, Any]:
+    """The changes to a config that `--data` and `--set` ask for."""
+    from kimijax.config import parse_overrides
+
+    sources = {"data.sources": [{"path": path} for path in data]} if data else {}
+    return sources | parse_overrides(settings or [])
 
 
 def emit(result: Mapping[str, Any], summary: str, as_json: bool) -> None:

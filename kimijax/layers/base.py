@@ -47,10 +47,6 @@ class Module(nnx.Module):
         """
         return {}
 
-    def idle_parameters(self) -> int:
-        """How many of one layer's parameters a single token does not use."""
-        return 0
-
 
 class Mixer(Module):
     """Moves information between tokens. The pre-norm and the skip are not its business."""
@@ -66,6 +62,10 @@ class FeedForward(Module):
 
     @abc.abstractmethod
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]: ...
+
+    def idle_parameters(self) -> int:
+        """How many of one layer's parameters a single token does not use."""
+        return 0
 
 
 class Residual(Module):

@@ -1,9 +1,8 @@
 """The Kimi Delta Attention layer (Kimi Linear, arXiv 2510.26692, section 4)."""
 
-import math
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveInt
@@ -50,6 +49,15 @@ def short_conv(
     return y
 
 
+def _draw_a_log(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return np.log(rng.uniform(1, 16, shape))
+
+
+def _draw_dt_bias(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Its softplus is log-uniform between 0.001 and 0.1."""
+    return np.log(np.expm1(10 ** rng.uniform(-3, -1, shape)))
+
+
 class KDA(Mixer):
     def __init__(self, config: KDAConfig, width: int, norm_eps: float, init: Init) -> None:
         self.config, self.norm_eps = config, norm_eps
@@ -60,10 +68,8 @@ class KDA(Mixer):
         )
         self.decay_down = init.matrix((width, rank), "embed _")
         self.decay_up = init.matrix((rank, inner), "_ heads")
-        rate = jax.random.uniform(init.key(), (heads,), minval=1, maxval=16)
-        step = jax.random.uniform(init.key(), (inner,), minval=math.log(1e-3), maxval=math.log(0.1))
-        self.a_log = parameter(jnp.log(rate), Role("other", "heads"))
-        self.dt_bias = parameter(jnp.log(jnp.expm1(jnp.exp(step))), Role("other", "heads"))
+        self.a_log = parameter((heads,), Role("other", "heads"), _draw_a_log)
+        self.dt_bias = parameter((inner,), Role("other", "heads"), _draw_dt_bias)
         self.beta = init.matrix((width, heads), "embed heads")
         self.gate_down = init.matrix((width, rank), "embed _")
         self.gate_up = init.matrix((rank, inner), "_ heads")

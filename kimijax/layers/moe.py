@@ -11,7 +11,7 @@ from kimijax import sharding
 from kimijax.layers.base import Activations, Context, FeedForward, FeedForwardConfig
 from kimijax.layers.experts import Experts
 from kimijax.layers.mlp import MLP
-from kimijax.params import Buffer, Init
+from kimijax.params import Init, buffer
 from kimijax.stats import Stat, Stats
 
 
@@ -60,7 +60,7 @@ class MoE(FeedForward):
     def __init__(self, config: MoEConfig, width: int, init: Init) -> None:
         self.config, self.width = config, width
         self.router = init.matrix((width, config.experts), "embed _")
-        self.bias = Buffer(sharding.place(jnp.zeros(config.experts, jnp.float32), "_"))
+        self.bias = buffer(config.experts)
         self.experts = Experts(config.experts, width, config.hidden, init)
         if config.shared:
             self.shared = MLP(width, config.shared * config.hidden, init)

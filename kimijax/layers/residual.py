@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from pydantic import PositiveInt
 
 from kimijax.layers.base import Activations, Residual, ResidualConfig
-from kimijax.params import Role, gain, parameter
+from kimijax.params import Role, gain, parameter, zeros
 from kimijax.stats import Stat, Stats
 
 Index = int | Int[Array, ""]
@@ -74,7 +74,7 @@ class AttnRes(Residual):
     def __init__(self, width: int, norm_eps: float, sublayers: int, block_size: int) -> None:
         self.norm_eps, self.block_size = norm_eps, block_size
         self.blocks = math.ceil(sublayers / block_size)
-        self.query = parameter(jnp.zeros((sublayers + 1, width)), Role("gain"))
+        self.query = parameter((sublayers + 1, width), Role("gain"), zeros)
         self.key_norm = gain(sublayers + 1, width)
 
     def start(self, x: Activations) -> Bank:

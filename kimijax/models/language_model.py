@@ -1,16 +1,17 @@
 """The language model: embedding, layers, output head."""
 
 import dataclasses
-import functools
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from kimijax import sharding, stats
+from kimijax import materialize, sharding, stats
 from kimijax.layers.base import Activations, Context, Module
 from kimijax.layers.norm import rms_norm
 from kimijax.models.config import ModelConfig
@@ -34,33 +35,26 @@ class Output:
 
 
 class LanguageModel(nnx.Module):
-    def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
-        """Needs a current mesh; `create` and `outline` supply one."""
+    def __init__(self, config: ModelConfig) -> None:
+        """Declares the weights. `create` and `outline` give models that hold something."""
         self.config = config
-        ends_key, layers_key = jax.random.split(key)
-        init, width, vocabulary = Init(ends_key, config.init_std), config.width, config.vocabulary
+        init, width, vocabulary = Init(config.init_std), config.width, config.vocabulary
         self.embedding = init.normal((vocabulary, width), Role("embedding", "_ embed"))
         self.residual = config.residual.build(width, config.norm_eps, 2 * config.layers)
-        self.spans = nnx.List(
-            [StackedSpan(config, span, layers_key) for span in fold(config.layer_specs())]
-        )
+        self.spans = nnx.List([StackedSpan(config, span) for span in fold(config.layer_specs())])
         self.final_norm = gain(width)
         if not config.tie_embeddings:
             self.head = init.normal((width, vocabulary), Role("head", "embed _"))
 
     @classmethod
-    def create(
-        cls, config: ModelConfig, seed: int = 0, mesh: Mesh | None = None
-    ) -> "LanguageModel":
-        """A freshly initialised model. No device ever holds more than its share."""
-        with jax.set_mesh(mesh or sharding.single_device()):
-            return jax.jit(functools.partial(cls, config))(jax.random.key(seed))
+    def create(cls, config: ModelConfig, seed: int = 0, mesh: Mesh | None = None) -> Self:
+        """A freshly initialised model, on one device unless a mesh is given."""
+        return materialize.initialise(cls(config), seed, mesh or sharding.single_device())
 
     @classmethod
-    def outline(cls, config: ModelConfig, mesh: Mesh | None = None) -> "LanguageModel":
+    def outline(cls, config: ModelConfig, mesh: Mesh | None = None) -> Self:
         """A model of shapes, roles and shardings alone. Nothing is allocated."""
-        mesh = mesh or sharding.single_device()
-        return sharding.outline(lambda: cls(config, jax.random.key(0)), mesh)
+        return materialize.outline(cls(config), mesh or sharding.single_device())
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -80,8 +74,12 @@ class LanguageModel(nnx.Module):
         inputs = embeddings if tokens is None else self._checked(tokens)
         if segment_ids is not None:
             segment_ids = jnp.asarray(segment_ids)
-        with jax.sharding.use_abstract_mesh(jax.typeof(self.final_norm.get_value()).sharding.mesh):
+        with self.mesh_context():
             return self._forward(inputs, segment_ids)
+
+    def mesh_context(self) -> AbstractContextManager[Any]:
+        """Makes the mesh that the weights live on the current one, while tracing."""
+        return jax.sharding.use_abstract_mesh(jax.typeof(self.final_norm.get_value()).sharding.mesh)
 
     def _checked(self, tokens: Int[ArrayLike, "B T"]) -> Int[ArrayLike, "B T"]:
         if isinstance(tokens, jax.core.Tracer):

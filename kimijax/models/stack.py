@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Int
 
-from kimijax import stats
+from kimijax import materialize, stats
 from kimijax.layers.base import Context, Residual
 from kimijax.layers.norm import rms_norm
 from kimijax.models.config import LayerSpec, ModelConfig
@@ -69,13 +69,13 @@ def places(config: ModelConfig) -> list[Place]:
 class Layer(nnx.Module):
     """A token mixer, then a feed-forward, each behind a norm."""
 
-    def __init__(self, config: ModelConfig, spec: LayerSpec, key: PRNGKeyArray) -> None:
-        mixer_init, ffn_init = (Init(part, config.init_std) for part in jax.random.split(key))
+    def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
+        init = Init(config.init_std)
         self.norm_eps = config.norm_eps
         self.mixer_norm = gain(config.width)
-        self.mixer = spec.mixer.build(config.width, config.norm_eps, mixer_init)
+        self.mixer = spec.mixer.build(config.width, config.norm_eps, init)
         self.ffn_norm = gain(config.width)
-        self.ffn = spec.ffn.build(config.width, config.norm_eps, ffn_init)
+        self.ffn = spec.ffn.build(config.width, config.norm_eps, init)
 
     def __call__(
         self, residual: Residual, carry: Any, context: Context, index: Index
@@ -94,15 +94,13 @@ class Layer(nnx.Module):
 class StackedSpan(nnx.Module):
     """One period of layers, whose weights and stats have a leading axis of repeats."""
 
-    def __init__(self, config: ModelConfig, span: Span, key: PRNGKeyArray) -> None:
+    def __init__(self, config: ModelConfig, span: Span) -> None:
         self.span, self.remat, self.scan = span, config.remat, config.scan
         specs = config.layer_specs()
 
         def stacked(first: int) -> Layer:
-            indices = first + span.period * jnp.arange(span.repeats)
-            return jax.vmap(lambda i: Layer(config, specs[first], jax.random.fold_in(key, i)))(
-                indices
-            )
+            indices = [first + repeat * span.period for repeat in range(span.repeats)]
+            return materialize.stack(Layer(config, specs[first]), indices)
 
         self.layers = nnx.List([stacked(span.first + offset) for offset in range(span.period)])
 

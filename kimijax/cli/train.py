@@ -1,0 +1,35 @@
+"""`kimijax train`: run or resume one run."""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+from kimijax.cli import common
+from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, OutOption, SetOption
+
+
+def train(
+    config: ConfigArgument,
+    settings: SetOption = None,
+    data: DataOption = None,
+    out: OutOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run or resume one run. It goes into runs/NAME unless --out says otherwise."""
+    from kimijax import train as training
+
+    run = training.load_run_config(config, common.overrides_from(settings, data))
+    out = out or Path("runs") / Path(config).stem
+    try:
+        record = training.train(run, out)
+    except KeyboardInterrupt:
+        print("Stopped. The same command carries on from here.", file=sys.stderr)
+        sys.exit(130)
+    if record.status == "finished":
+        outcome = f"held-out loss {record.loss:.4f}, {record.bits_per_byte:.3f} bits per byte"
+    else:
+        outcome = f"{record.reason}. Lower optimizer.lr or warm up for longer, in a new --out"
+    summary = f"{out}: {record.status} at step {record.step}: {outcome}"
+    common.emit({"out": out, **dataclasses.asdict(record)}, summary, as_json)
+    if record.status != "finished":
+        sys.exit(1)

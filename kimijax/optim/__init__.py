@@ -1,0 +1,19 @@
+"""Muon and QK-Clip as optax transformations, for any parameter tree."""
+
+from kimijax.optim.config import OptimizerConfig
+from kimijax.optim.newton_schulz import scale_by_muon
+from kimijax.optim.qk_clip import qk_clip
+from kimijax.optim.recipes import muon, muon_clip
+from kimijax.optim.schedules import ScheduleConfig
+from kimijax.params import Clip, Role
+
+__all__ = [
+    "Clip",
+    "OptimizerConfig",
+    "Role",
+    "ScheduleConfig",
+    "muon",
+    "muon_clip",
+    "qk_clip",
+    "scale_by_muon",
+]

@@ -1,0 +1,69 @@
+"""Whole optimizers, assembled from small transformations."""
+
+import functools
+from typing import Any
+
+import optax
+from jax.typing import DTypeLike
+
+from kimijax.optim.newton_schulz import scale_by_muon
+from kimijax.optim.qk_clip import qk_clip
+from kimijax.optim.roles import Roles, map_roles
+
+
+def descend(
+    direction: optax.GradientTransformation,
+    learning_rate: optax.ScalarOrSchedule,
+    roles: Roles,
+    weight_decay: float,
+) -> optax.GradientTransformationExtraArgs:
+    """Step along a direction, with decoupled weight decay. Norm gains decay too, as in Moonlight."""
+    decays = functools.partial(map_roles, lambda role: role.kind != "other", roles)
+    return optax.chain(
+        direction,
+        optax.add_decayed_weights(weight_decay, decays),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+
+def muon(
+    learning_rate: optax.ScalarOrSchedule,
+    roles: Roles = None,
+    *,
+    weight_decay: float = 0.1,
+    momentum: float = 0.95,
+    b1: float = 0.9,
+    b2: float = 0.95,
+    eps: float = 1e-8,
+    dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Muon for each "matrix" and AdamW (`b1`, `b2`, `eps`) for the rest, at one rate and decay."""
+    labels = functools.partial(map_roles, lambda r: "muon" if r.kind == "matrix" else "adam", roles)
+    directions = {
+        "muon": scale_by_muon(momentum, dtype=dtype),
+        "adam": optax.scale_by_adam(b1, b2, eps),
+    }
+    return descend(optax.partition(directions, labels), learning_rate, roles, weight_decay)
+
+
+def muon_clip(
+    learning_rate: optax.ScalarOrSchedule,
+    roles: Roles = None,
+    *,
+    threshold: float = 100.0,
+    **muon_options: Any,
+) -> optax.GradientTransformationExtraArgs:
+    """Kimi K2's optimizer: `muon`, then `qk_clip` on the weights whose role has a `Clip`.
+
+    >>> import jax.numpy as jnp
+    >>> from kimijax.optim import Clip, Role
+    >>> params = {"embed": jnp.ones((50, 8)), "q": jnp.ones((8, 8)), "k": jnp.ones((8, 8))}
+    >>> two_heads_of_4 = Role("matrix", clip=Clip(((4, 0.5),), source="attention"))
+    >>> roles = {"embed": Role("embedding"), "q": two_heads_of_4, "k": two_heads_of_4}
+    >>> optimizer = muon_clip(0.0, roles)
+    >>> grads, max_logits = params, {"attention": jnp.array([400.0, 50.0])}
+    >>> updates, _ = optimizer.update(grads, optimizer.init(params), params, max_logits=max_logits)
+    >>> optax.apply_updates(params, updates)["q"][0].tolist()
+    [0.5, 0.5, 0.5, 0.5, 1.0, 1.0, 1.0, 1.0]
+    """
+    return optax.chain(muon(learning_rate, roles, **muon_options), qk_clip(roles, threshold))

@@ -1,0 +1,35 @@
+"""Finding each parameter's role in someone's tree."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from kimijax.errors import suggest
+from kimijax.params import Role, dotted
+
+Roles = Any
+"""`Role`s in a tree shaped like the parameters, or in a dict by dotted path. It may be partial:
+an array that is left out is a "matrix" if it has two axes or more, and a "gain" if not."""
+
+
+def by_path(roles: Roles) -> dict[str, Role]:
+    found = {dotted(path): role for path, role in jax.tree.leaves_with_path(roles)}
+    for name, role in found.items():
+        if not isinstance(role, Role):
+            raise TypeError(f'roles: {name} is {role!r}. Give a Role, such as Role("embedding").')
+    return found
+
+
+def map_roles(function: Callable[[Role], Any], roles: Roles, params: optax.Params) -> Any:
+    """A tree shaped like `params` that holds `function(role)`."""
+    given = by_path(roles)
+    names = [dotted(path) for path, _ in jax.tree.leaves_with_path(params)]
+    for name in given.keys() - set(names):
+        raise ValueError(f"roles: there is no parameter {name!r}. {suggest(name, names)}")
+
+    def visit(path: tuple[Any, ...], array: jax.Array) -> Any:
+        return function(given.get(dotted(path), Role("matrix" if array.ndim >= 2 else "gain")))
+
+    return jax.tree.map_with_path(visit, params)

@@ -1,0 +1,8 @@
+"""One trainer for every run: its config, its folder, its cost and its loop."""
+
+from kimijax.train.config import RunConfig, load_run_config
+from kimijax.train.folder import RunFolder, RunRecord
+from kimijax.train.loop import train
+from kimijax.train.planning import Plan, plan
+
+__all__ = ["Plan", "RunConfig", "RunFolder", "RunRecord", "load_run_config", "plan", "train"]

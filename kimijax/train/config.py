@@ -1,0 +1,115 @@
+"""Everything that defines a run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
+
+from kimijax.config import Config, Raw, digest, load_plugins, merge, read_config, validate
+from kimijax.data import DataConfig, Tokenizer
+from kimijax.errors import UserError
+from kimijax.files import read_text
+from kimijax.models import ModelConfig
+from kimijax.optim.config import MuonClipConfig, OptimizerConfig
+from kimijax.sharding import MeshConfig
+
+
+class Fork(Config):
+    run: str
+    step: PositiveInt
+
+
+class TrainConfig(Config):
+    """
+    Attributes:
+        batch_size: rows per step, over all devices and microbatches.
+        microbatches: how many pieces a step's gradient is accumulated from.
+        grad_clip: the largest global gradient norm, or null.
+        max_loss: a loss above this is a divergence. By default, three times a uniform guess's.
+        keep_steps: checkpoints to write and never remove.
+        fork: skip ahead by starting from a checkpoint of a run that is this one up to that step.
+    """
+
+    steps: PositiveInt = 1000
+    batch_size: PositiveInt = 8
+    seq_len: PositiveInt = 512
+    microbatches: PositiveInt = 1
+    grad_clip: PositiveFloat | None = 1.0
+    max_loss: PositiveFloat | None = None
+    eval_tokens: PositiveInt = 65_536
+    log_every: PositiveInt = 10
+    eval_every: PositiveInt = 500
+    checkpoint_every: PositiveInt = 500
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    keep_steps: tuple[PositiveInt, ...] = ()
+    fork: Fork | None = None
+
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        if self.batch_size % self.microbatches:
+            raise ValueError(f"make batch_size ({self.batch_size}) a multiple of microbatches.")
+        return self
+
+
+# How a run is carried out, as opposed to what it computes. These may change when it resumes.
+_EXECUTION: dict[str, Any] = {
+    "mesh": True,
+    "model": {"remat", "scan"},
+    "train": {
+        "microbatches",
+        "log_every",
+        "eval_every",
+        "checkpoint_every",
+        "trackers",
+        "keep_steps",
+        "fork",
+    },
+}
+
+
+class RunConfig(Config):
+    """`init` names a run folder, or an imported model, whose weights this run starts from."""
+
+    seed: NonNegativeInt = 0
+    plugins: tuple[str, ...] = ()
+    init: str | None = None
+    model: ModelConfig
+    optimizer: SerializeAsAny[OptimizerConfig] = MuonClipConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    mesh: MeshConfig = MeshConfig()
+
+    def identity(self) -> Raw:
+        """The settings that decide the result. Plugins count by their content."""
+        settings = self.model_dump(mode="json", exclude=_EXECUTION)
+        return settings | {"plugins": [digest(read_text(Path(file))) for file in self.plugins]}
+
+    def data_for_init(self) -> DataConfig:
+        """`data`, with the tokenizer of the starting weights in place of the default one."""
+        inherited = Path(self.init or "") / "tokenizer"
+        if self.init and inherited.is_dir() and self.data.tokenizer == DataConfig().tokenizer:
+            return self.data.override({"tokenizer": str(inherited)})
+        return self.data
+
+    def fitted_to(self, tokenizer: Tokenizer) -> Self:
+        """With the vocabulary filled in, or checked."""
+        size = self.model.vocab_size or tokenizer.vocab_size
+        if size < tokenizer.vocab_size:
+            raise UserError(
+                f"model.vocab_size is {size}, but the tokenizer has {tokenizer.vocab_size} tokens. "
+                "Raise it, or set it to null."
+            )
+        return self.override({"model.vocab_size": size})
+
+
+def load_run_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:
+    """Read a preset or a YAML file, run the plugins that it lists, and validate it."""
+    raw = merge(read_config(name), overrides or {})
+    if "rungs" in raw:
+        raise UserError(f"{name} describes a study, not one run. Use: kimijax ladder {name}")
+    if isinstance(raw.get("plugins"), str):
+        raw["plugins"] = [raw["plugins"]]
+    if isinstance(raw.get("plugins"), list):
+        load_plugins(map(str, raw["plugins"]))
+    return validate(RunConfig, raw, name)

@@ -1,0 +1,58 @@
+"""From what the layers report, stacked by span, to plain numbers by depth."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kimijax import stats
+from kimijax.models import ModelConfig
+from kimijax.models.stack import places
+from kimijax.stats import Stats
+from kimijax.train.config import RunConfig
+from kimijax.train.step import Report
+
+
+def grad_norm(report: Report) -> float:
+    return math.sqrt(sum(float(squares.sum()) for squares in report.grad_squares.values()))
+
+
+def summarise(report: Report, config: RunConfig) -> dict[str, Any]:
+    """The health of one step, for its row in metrics.jsonl.
+
+    `expert_load` is the busiest expert's share of its layer's tokens over an even share.
+    `max_logit` is None in a model without softmax attention.
+    """
+    logits = [x for value in stats.named(report.stats, "max_logit").values() for x in value.flat]
+    loads = [x for value in stats.named(report.stats, "expert_load").values() for x in value]
+    row = {"loss": float(report.loss), "grad_norm": grad_norm(report)}
+    row["max_logit"] = float(max(logits)) if logits else None
+    if threshold := getattr(config.optimizer, "threshold", None):
+        row["clipped_heads"] = int(sum(logit > threshold for logit in logits))
+    if loads:
+        row["expert_load"] = float(max(load.max() / load.mean() for load in loads))
+        row["idle_experts"] = int(sum(np.sum(load == 0) for load in loads))
+    if auxiliary := stats.named(report.stats, "aux_loss"):
+        row["aux_loss"] = float(sum(value.sum() for value in auxiliary.values()))
+    row["layer_grad_norms"] = _layer_grad_norms(report, config.model)
+    return row
+
+
+def _layer_grad_norms(report: Report, config: ModelConfig) -> list[float]:
+    def norm(path: str, repeat: int) -> float:
+        own = (x for name, x in report.grad_squares.items() if name.startswith(f"{path}."))
+        return float(f"{math.sqrt(sum(squares[repeat] for squares in own)):.4g}")
+
+    return [norm(*place) for place in places(config)]
+
+
+def by_depth(reported: Stats, config: ModelConfig) -> dict[str, Any]:
+    """Each sublayer's stats in order, and those of the final read of the residual stream."""
+    sublayers = []
+    for layer, (place, spec) in enumerate(zip(places(config), config.layer_specs(), strict=True)):
+        for part, part_config in spec._asdict().items():
+            own = stats.of(reported, f"{place.path}.{part}")
+            values = {name: stat.value[place.repeat] for name, stat in own.items()}
+            sublayers.append({"layer": layer, "part": part, "kind": part_config.kind, **values})
+    output = {name: stat.value for name, stat in stats.of(reported, "residual").items()}
+    return {"sublayers": sublayers, "output": output}

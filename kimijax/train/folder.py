@@ -1,0 +1,135 @@
+"""A run folder: what it holds, and how it is read."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from jax.sharding import Mesh
+
+from kimijax import checkpoint, params
+from kimijax.config import Raw, load_plugins, plugin_is_loaded, read_config, to_yaml, validate
+from kimijax.data import Tokenizer, load_tokenizer
+from kimijax.errors import UserError
+from kimijax.files import atomic_folder, read_record, read_text, write_atomic, write_record
+from kimijax.models import LanguageModel
+from kimijax.train.config import RunConfig
+
+FORMAT_VERSION = 1
+"""Of the whole folder, checkpoints included."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """The content of run.json.
+
+    Attributes:
+        tokens, flops, epochs: of the whole run, as planned.
+        loss, bits_per_byte: on held-out text, once the run has finished.
+        seconds: spent on training steps, without compiling, evaluating or saving.
+        reason: why the run diverged.
+    """
+
+    status: Literal["running", "finished", "diverged", "imported"]
+    params: int
+    params_active: int
+    flops_per_token: float
+    step: int = 0
+    steps: int = 0
+    tokens: int = 0
+    flops: float = 0.0
+    epochs: float = 0.0
+    loss: float | None = None
+    bits_per_byte: float | None = None
+    seconds: float = 0.0
+    data_fingerprint: str | None = None
+    device: str | None = None
+    reason: str | None = None
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics_file = self.path / "metrics.jsonl"
+
+    def record(self) -> RunRecord | None:
+        """None if no run has started here."""
+        if not (self.path / "run.json").exists():
+            return None
+        return RunRecord(**read_record(self.path / "run.json", version=FORMAT_VERSION))
+
+    def raw_config(self) -> Raw:
+        """The stored settings, read without running any plugin."""
+        if self.record() is None:
+            raise UserError(
+                f"{self.path} is not a run folder: it has no run.json. "
+                "Give the folder that `kimijax train` wrote."
+            )
+        return read_config(self.path / "config.yaml")
+
+    def config(self, *, trust_plugins: bool = False) -> RunConfig:
+        raw = self.raw_config()
+        if trust_plugins:
+            load_plugins(raw["plugins"])
+        for plugin in raw["plugins"]:
+            if not plugin_is_loaded(plugin):
+                raise UserError(
+                    f"{self.path} needs the Python code in {plugin}. If you trust that code, pass "
+                    "--trust-plugins (in Python, trust_plugins=True)."
+                )
+        return validate(RunConfig, raw, self.path / "config.yaml")
+
+    def tokenizer(self) -> Tokenizer | None:
+        folder = self.path / "tokenizer"
+        return load_tokenizer(folder) if folder.is_dir() else None
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl, without one that is still being written."""
+        if not self.metrics_file.exists():
+            return []
+        complete, _, _ = read_text(self.metrics_file).rpartition("\n")
+        rows = []
+        for number, line in enumerate(complete.splitlines(), 1):
+            try:
+                rows += [json.loads(line)] if line.strip() else []
+            except ValueError:
+                raise UserError(
+                    f"{self.metrics_file}, line {number}: not JSON. Remove that line."
+                ) from None
+        return rows
+
+    def diagnostics(self) -> dict[str, Any]:
+        """Held-out statistics by depth at the last evaluation; empty before the first."""
+        path = self.path / "diagnostics.json"
+        return read_record(path, version=FORMAT_VERSION) if path.exists() else {}
+
+    def checkpoint_steps(self) -> list[int]:
+        return checkpoint.steps_in(self.checkpoints)
+
+    def latest_checkpoint(self) -> Path:
+        if not (steps := self.checkpoint_steps()):
+            raise UserError(f"{self.path} has no checkpoint. Train it first, or check the path.")
+        return self.checkpoints / str(steps[-1])
+
+    def model(self, mesh: Mesh | None = None, *, trust_plugins: bool = False) -> LanguageModel:
+        """The model at the latest checkpoint."""
+        model = LanguageModel.outline(self.config(trust_plugins=trust_plugins).model, mesh)
+        weights = checkpoint.restore(self.latest_checkpoint(), "weights", params.arrays(model))
+        return params.with_arrays(model, weights)
+
+    def write_record(self, record: RunRecord) -> None:
+        write_record(self.path / "run.json", dataclasses.asdict(record), version=FORMAT_VERSION)
+
+    def write_diagnostics(self, diagnostics: dict[str, Any]) -> None:
+        write_record(self.path / "diagnostics.json", diagnostics, version=FORMAT_VERSION)
+
+    def write_setup(self, config: RunConfig, tokenizer: Tokenizer | None) -> None:
+        """Store the config with copies of its plugins and tokenizer. Repeating this is safe."""
+        copies = [f"plugins/{number}.py" for number in range(len(config.plugins))]
+        for file, copy in zip(config.plugins, copies, strict=True):
+            write_atomic(self.path / copy, Path(file).read_bytes())
+        if tokenizer and not (self.path / "tokenizer").exists():
+            with atomic_folder(self.path / "tokenizer") as scratch:
+                tokenizer.save(scratch)
+        write_atomic(self.path / "config.yaml", to_yaml(config.to_raw() | {"plugins": copies}))

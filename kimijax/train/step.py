@@ -1,0 +1,122 @@
+"""One training step: accumulate gradients, clip them, update weights and buffers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Float
+
+from kimijax import params, sharding, stats
+from kimijax.data import Batch
+from kimijax.models import LanguageModel
+from kimijax.models.loss import summed_loss
+from kimijax.stats import Stats
+from kimijax.train.config import RunConfig
+
+Weights = dict[str, Array]
+Loss = Callable[[LanguageModel, Batch], tuple[Float[Array, ""], Stats]]
+"""A loss summed over a microbatch. The step divides it by the whole batch's `weights`."""
+
+
+class State(NamedTuple):
+    weights: Weights
+    optimizer: optax.OptState
+
+
+class Report(NamedTuple):
+    """`loss` leaves out auxiliary losses. Both it and the gradients are from before the update."""
+
+    loss: Float[Array, ""]
+    grad_squares: dict[str, Float[Array, " leading"]]
+    stats: Stats
+
+
+def next_token_loss(model: LanguageModel, batch: Batch) -> tuple[Float[Array, ""], Stats]:
+    output = model(batch.tokens, batch.segment_ids)
+    return summed_loss(output, batch.targets, batch.weights), output.stats
+
+
+def to_devices(batch: Batch, microbatches: int = 1) -> Batch:
+    """Place a batch on the current mesh, as [microbatch, row, time]."""
+    batch = Batch(*(x.reshape(microbatches, -1, x.shape[-1]) for x in batch))
+    return jax.device_put(batch, sharding.spec("_ batch time"))
+
+
+class Stepper:
+    """Compiles the step of one run. Use it with the mesh of `model` current."""
+
+    def __init__(
+        self, config: RunConfig, model: LanguageModel, loss: Loss = next_token_loss
+    ) -> None:
+        """`model` gives the structure, and may be an outline."""
+        self._config, self._model, self._loss = config, model, loss
+        self._roles = params.roles(model)
+        self.step = jax.jit(self._step, donate_argnums=0)
+
+    def outline(self) -> State:
+        """The shapes and shardings of the state."""
+        weights = params.arrays(self._model)
+        optimizer = jax.eval_shape(self._optimizer(0.0).init, self._trainable(weights))
+        mesh = jax.sharding.get_mesh()
+
+        def on_devices(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            placement = NamedSharding(mesh, x.sharding.spec if x.sharding else jax.P())
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement)
+
+        return State(weights, jax.tree.map(on_devices, optimizer))
+
+    def start(self, weights: Weights) -> State:
+        placements = jax.tree.map(lambda x: x.sharding, self.outline().optimizer)
+        init = jax.jit(self._optimizer(0.0).init, out_shardings=placements)
+        return State(weights, init(self._trainable(weights)))
+
+    def _optimizer(self, lr: Any) -> optax.GradientTransformationExtraArgs:
+        optimizer = self._config.optimizer.build(lr, self._roles, self._model.dtype)
+        limit = self._config.train.grad_clip
+        return optax.chain(
+            optax.clip_by_global_norm(limit) if limit else optax.identity(), optimizer
+        )
+
+    def _trainable(self, weights: Weights) -> Weights:
+        return {name: weights[name] for name in self._roles}
+
+    def _step(self, state: State, batch: Batch, lr: Float[Array, ""]) -> tuple[State, Report]:
+        model = params.with_arrays(self._model, state.weights)
+        trainable = self._trainable(state.weights)
+        loss, grads, reported = self._accumulate(model, batch)
+        updates, optimizer = self._optimizer(lr).update(
+            grads, state.optimizer, trainable, max_logits=stats.named(reported, "max_logit")
+        )
+        weights = state.weights | optax.apply_updates(trainable, updates)
+        squares = {name: jnp.sum(g**2, range(1, g.ndim)) for name, g in grads.items()}
+        return State(weights | model.updated_buffers(reported), optimizer), Report(
+            loss, squares, reported
+        )
+
+    def _accumulate(self, model: LanguageModel, batch: Batch) -> tuple[Array, Weights, Stats]:
+        """The loss and gradient of the whole batch, however it is split."""
+        count = len(batch.tokens)
+        total_weight = jnp.maximum(batch.weights.sum(), 1e-9)
+        trainable = params.arrays(model, nnx.Param)
+
+        def objective(trainable: Weights, microbatch: Batch) -> tuple[Array, tuple[Array, Stats]]:
+            summed, reported = self._loss(params.with_arrays(model, trainable), microbatch)
+            loss = summed / total_weight
+            auxiliary = sum(value.sum() for value in stats.named(reported, "aux_loss").values())
+            return loss + auxiliary / count, (loss, stats.combinable(reported, probes=False))
+
+        gradient = jax.grad(objective, has_aux=True)
+        if count == 1:
+            grads, (loss, reported) = gradient(trainable, Batch(*(x[0] for x in batch)))
+            return loss, grads, reported
+
+        def add(grads: Weights, microbatch: Batch) -> tuple[Weights, tuple[Array, Stats]]:
+            more, outcome = gradient(trainable, microbatch)
+            return optax.tree.add(grads, more), outcome
+
+        grads, (losses, reported) = jax.lax.scan(add, optax.tree.zeros_like(trainable), batch)
+        return losses.sum(), grads, stats.combine(reported)
