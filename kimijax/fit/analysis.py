@@ -72,6 +72,7 @@ def analyse(
         if baseline is not None:
             if "arm" not in table.labels:
                 raise UserError("--baseline needs an arm column. Name it with --column arm=NAME.")
+            baseline = {arm.casefold(): arm for arm in arms}.get(baseline.casefold(), baseline)
             analysis.comparison = compare(results, baseline, floor=floor)
         if baseline is None or law:
             _add_laws(analysis, arms, law, floor, least_squares)

@@ -33,8 +33,10 @@ def read_cells(path: Path, recognised: Callable[[Sequence[str]], int]) -> Cells:
         raise UserError(f"{path} is not text. Save the table as CSV, TSV or JSON Lines.")
     if not text.strip():
         raise UserError(f"{path} is empty. It needs a header row and a row for each run.")
-    if re.match(r"\s*(\{|\[\s*[{\]])", text):
-        return _json_cells(path, text)
+    text = re.sub(r"(?m)^```\w*$", "", text)
+    uncommented = re.sub(r"(?m)^[ \t]*(#|//).*", "", text)
+    if re.match(r"\s*(\{|\[\s*[{\]])", uncommented):
+        return _json_cells(path, uncommented)
     return _delimited_cells(path, text, recognised)
 
 

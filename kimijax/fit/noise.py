@@ -5,6 +5,7 @@ the residuals, and Satterthwaite's degrees of freedom carry the doubt about them
 """
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -153,7 +154,16 @@ class Regression:
     def estimate(self, value: float, gradient: Float[np.ndarray, " coefficients"]) -> Estimate:
         """The error of a value that depends on the coefficients with this gradient."""
         variance = float(gradient @ self.covariance @ gradient)
-        return self.noise.estimate(value, variance, self.parts(self.influence @ gradient))
+        weights = self.influence @ gradient
+        plain = self.noise.estimate(value, variance, self.parts(weights))
+        return replace(plain, error=math.sqrt(plain.error**2 + self._weight_doubt(weights)))
+
+    def _weight_doubt(self, weights: Float[np.ndarray, " rows"]) -> float:
+        """The variance added by weighting rows with estimated noise (Kenward and Roger, 1997)."""
+        sources = self.noise.sources
+        owned = np.repeat(np.diag(self.noise.variances), sources.counts, axis=0)
+        shifts = sources.loadings @ (owned * (sources.loadings.T @ weights)[:, None])
+        return 2 * max(float(np.sum(self.noise.doubt * (shifts.T @ self.projector @ shifts))), 0)
 
     def with_fitted_noise(self, tolerance: float = 1e-4) -> "Regression":
         """Maximise the restricted likelihood, times the prior, by Fisher scoring."""

@@ -4,6 +4,7 @@ import contextlib
 import math
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,7 +103,16 @@ def read_table(
     if not numbers["loss"]:
         reasons = f" Left out {'; '.join(left_out[-3:])}." if left_out else ""
         raise UserError(f"{path} has no usable rows.{reasons} Give it a row for each finished run.")
+    if "arm" in labels:
+        labels["arm"] = _one_spelling(labels["arm"])
     return Table(path, _complete(numbers), labels, left_out)
+
+
+def _one_spelling(names: list[str]) -> list[str]:
+    """Names that differ only in letter case become the commonest of them."""
+    commonest_last = reversed(Counter(names).most_common())
+    spelling = {name.casefold(): name for name, _ in commonest_last}
+    return [spelling[name.casefold()] for name in names]
 
 
 def _key(name: str) -> str:

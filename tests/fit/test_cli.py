@@ -50,12 +50,12 @@ def test_one_token_ratio_is_refused_with_a_way_on(kimijax_fit):
 
 
 def test_verdicts_and_left_out_rows(kimijax_fit):
-    rows = [*ARMS, ("new", 1, 1e17, "nan")]
-    outcome = kimijax_fit("arm,seed,flops,loss", rows, "--baseline", "base", "--json")
+    rows = [*ARMS, ("New", 1, 1e17, "nan")]
+    outcome = kimijax_fit("arm,seed,flops,loss", rows, "--baseline", "BASE", "--json")
     raw = json.loads(outcome.stdout)
     verdict = raw["verdicts"]["new"]
     assert [verdict[key] for key in ("multiplier", "low", "high")] == pytest.approx([1.3] * 3, 1e-3)
-    assert raw["left_out"] == ["line 12 (new): its loss is nan"]
+    assert raw["left_out"] == ["line 12 (New): its loss is nan"]
     assert "new is better than base" in outcome.stderr
 
 

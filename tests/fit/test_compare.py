@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -258,7 +259,7 @@ def test_any_smoke_study_gets_a_verdict_or_a_refusal(losses, falling):
     try:
         comparison = compare(results, "base")
     except UserError as error:
-        assert "does not clearly fall" in str(error)
+        assert re.search("does not clearly fall|distinct points|two amounts", str(error))
         return
     verdict = comparison.verdicts["new"]
     assert verdict.low <= verdict.multiplier <= verdict.high

@@ -40,6 +40,7 @@ def read(tmp_path):
         "|arm|params|flops|loss|\n|---|---|---|---|\n|base|1.2B|3e18|2.51|\n|new|1234567|6e18|2.125|",
         "\n\n".join(map(json.dumps, RECORDS)),
         json.dumps(RECORDS, indent=2),
+        "```json\n// runs\n" + "\n".join(map(json.dumps, RECORDS)) + "\n```",
     ],
 )
 def test_tables_as_people_save_them(read, content):
@@ -64,6 +65,11 @@ def test_an_ambiguous_number_needs_the_decimal_mark(read):
     with pytest.raises(UserError, match=r"line 2, column 'loss'.*2.125 or 2125.*--decimal"):
         read(content)
     assert read(content, decimal=",").results()[0].loss == 2.125
+
+
+def test_letter_case_does_not_split_an_arm(read):
+    results = read("arm,flops,loss\nBase,1,3\nbase,2,2\nbase,3,1").results()
+    assert {result.arm for result in results} == {"base"}
 
 
 def test_every_dropped_row_is_listed(read):
