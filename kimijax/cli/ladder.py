@@ -1,0 +1,35 @@
+"""`kimijax ladder`: run or resume a study, fit it and write the report."""
+
+import signal
+import sys
+
+from kimijax.cli import common
+from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, OutOption, SetOption
+
+
+def ladder(
+    config: ConfigArgument,
+    settings: SetOption = None,
+    data: DataOption = None,
+    out: OutOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run or resume a study (arms x rungs x seeds), fit it and write the report."""
+    import jax
+
+    # The trainers need the accelerator, and a process that has touched one keeps it.
+    jax.config.update("jax_platforms", "cpu")
+
+    from kimijax.sweeps import load_study, run_study
+
+    study = load_study(config, common.overrides_from(settings, data))
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        outcome = run_study(study, out)
+    except KeyboardInterrupt:
+        print("Stopped. The same command carries on from here.", file=sys.stderr)
+        sys.exit(130)
+    common.emit(outcome.to_raw(), outcome.summary(), as_json)
+    if outcome.failures:
+        sys.exit(f"error: {len(outcome.failures)} runs failed. The same command tries them again.")

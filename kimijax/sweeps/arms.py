@@ -1,0 +1,87 @@
+"""The arms of a study: those listed, those that follow from its changes, and its grid."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kimijax.config import Raw, merge
+from kimijax.errors import UserError, suggest
+from kimijax.sweeps.study import Study
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    overrides: tuple[Raw, ...] = ()
+    """Laid over the base config in this order."""
+    seeds: tuple[int, ...] | None = None
+    seed_offset: int = 0
+    changes: frozenset[str] | None = None
+    """Which of the study's `changes` it has, if it was generated from them."""
+
+
+def expand_arms(study: Study) -> list[Arm]:
+    """Every arm of the study, the baseline first."""
+    listed = [
+        Arm(name, (spec.overrides,), spec.seeds, spec.seed_offset)
+        for name, spec in study.arms.items()
+    ]
+    plain = [*_from_changes(study), *listed] or [Arm("" if study.grid else "baseline")]
+    families = {arm.name: list(_across_grid(arm, study.grid)) for arm in plain}
+    arms = [arm for parent in plain for arm in families[parent.name]]
+    names = [arm.name for arm in arms]
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"arms: two arms are named {name!r}. Rename an arm or a change.")
+    for name in study.rates.keys() - set(names):
+        raise UserError(f"rates: there is no arm {name!r}. {suggest(name, names)}")
+
+    baseline = study.baseline or names[0]
+    if baseline in families:
+        baseline = families[baseline][0].name
+    if baseline not in names:
+        raise UserError(f"baseline: there is no arm {baseline!r}. {suggest(baseline, names)}")
+    return sorted(arms, key=lambda arm: arm.name != baseline)
+
+
+def _from_changes(study: Study) -> list[Arm]:
+    """No change, each alone, all together, and all but each; every combination only once."""
+    if not study.changes:
+        return []
+    everything = frozenset(study.changes)
+    candidates: list[tuple[str, frozenset[str]]] = [("baseline", frozenset())]
+    candidates += [(name, frozenset([name])) for name in study.changes]
+    candidates += [("all", everything)]
+    candidates += [(f"no_{name}", everything - {name}) for name in study.changes]
+    arms: dict[frozenset[str], Arm] = {}
+    for name, chosen in candidates:
+        overrides = [change.overrides for key, change in study.changes.items() if key in chosen]
+        arms.setdefault(chosen, Arm(name, tuple(overrides), changes=chosen))
+    return list(arms.values())
+
+
+def _across_grid(arm: Arm, grid: dict[str, tuple[Any, ...]]) -> Iterator[Arm]:
+    for index, values in enumerate(itertools.product(*grid.values())):
+        point = dict(zip(grid, values, strict=True))
+        labels = [f"{_short(key, grid)}={_label(value)}" for key, value in point.items()]
+        yield dataclasses.replace(
+            arm,
+            name=" ".join([arm.name, *labels]).strip(),
+            overrides=(*arm.overrides, merge({}, point)),
+            changes=arm.changes if index == 0 else None,
+        )
+
+
+def _short(key: str, grid: dict[str, Any]) -> str:
+    """The end of a dotted key, unless that alone would be ambiguous."""
+    last = key.rpartition(".")[2]
+    shared = sum(other.rpartition(".")[2] == last for other in grid) > 1
+    return key if shared or last == "kind" or last.isdigit() else last
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return "+".join(map(_label, value)) if isinstance(value, list | tuple) else str(value)

@@ -1,0 +1,186 @@
+"""What a study will cost, before anything is spent."""
+
+import heapq
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from kimijax.sweeps import folder
+from kimijax.sweeps.design import Design
+from kimijax.sweeps.fairness import Finding, findings
+from kimijax.sweeps.launch import LocalLauncher
+from kimijax.sweeps.runs import Ledger, Run
+from kimijax.sweeps.study import Study
+
+START_SECONDS = 25.0
+"""What a run takes to start, compile and be scored."""
+
+_FLOPS_PER_CORE = 10e9
+_FLOPS_PER_ACCELERATOR = 100e12
+
+
+class Clock:
+    """Guesses a run's time from the finished run most like it, or else from an assumed speed."""
+
+    def __init__(self, ledger: Ledger, assumed: float = _FLOPS_PER_CORE) -> None:
+        self._assumed = assumed
+        self._speeds = {
+            run.cell: run.flops / record.seconds
+            for run in ledger.runs
+            if (record := ledger.record(run)) and record.status == "finished" and record.seconds
+        }
+        self.measured = bool(self._speeds)
+
+    def seconds(self, run: Run) -> float:
+        speed = self._assumed
+        if self._speeds:
+            nearest = min(
+                self._speeds,
+                key=lambda cell: (
+                    cell.arm is not run.cell.arm,
+                    abs(math.log(cell.params / run.cell.params)),
+                ),
+            )
+            speed = self._speeds[nearest]
+        return START_SECONDS + run.own_steps * run.cell.flops_per_step / speed
+
+
+def makespan(seconds: Iterable[float], workers: int) -> float:
+    """When the last job ends, if the longest start first."""
+    loads = [0.0] * workers
+    for duration in sorted(seconds, reverse=True):
+        heapq.heapreplace(loads, loads[0] + duration)
+    return max(loads)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * size:
+            amount = seconds / size
+            return f"{amount:,.{0 if amount >= 10 else 1}f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+@dataclass(frozen=True)
+class PlannedRung:
+    """The baseline at one rung, with its longest budget."""
+
+    rung: str
+    params_active: int
+    params_total: int
+    steps: int
+    tokens: int
+    flops: float
+
+
+@dataclass(frozen=True)
+class StudyPlan:
+    name: str
+    arms: list[str]
+    rungs: list[PlannedRung]
+    runs: int
+    tuning_runs: int
+    """Included in `runs`. Widening the search may add more."""
+    runs_left: int
+    flops: float
+    flops_left: float
+    tuning_flops: float
+    flops_saved_by_trunks: float
+    tokens_needed: int
+    """By the run that makes the most passes over its data."""
+    tokens_at_hand: int
+    epochs: float
+    workers: int
+    seconds_left: float
+    time_basis: str
+    findings: list[Finding]
+
+    def to_raw(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def summary(self) -> str:
+        width = max(4, *(len(rung.rung) for rung in self.rungs))
+        lines = [
+            f"Study {self.name}: {', '.join(self.arms)}",
+            f"  {'rung':<{width}} {'active params':>15} {'steps':>9} {'tokens':>17} {'FLOPs':>9}",
+        ]
+        lines += [
+            f"  {rung.rung:<{width}} {rung.params_active:>15,} {rung.steps:>9,} "
+            f"{rung.tokens:>17,} {rung.flops:>9.2e}"
+            for rung in self.rungs
+        ]
+        runs = f"Runs:   {self.runs}, of which {self.runs_left} are still to run"
+        flops = f"FLOPs:  {self.flops:.2e}, of which {self.flops_left:.2e} are still to spend"
+        if self.tuning_runs:
+            runs += f"; {self.tuning_runs} are tuning runs, and widening may add more"
+            flops += f"; tuning takes {self.tuning_flops:.2e}"
+        if self.flops_saved_by_trunks:
+            flops += f"; trunks save another {self.flops_saved_by_trunks:.2e}"
+        return "\n".join(
+            [
+                *lines,
+                runs,
+                flops,
+                f"Tokens: {self.tokens_needed:,} for one run, {self.tokens_at_hand:,} at hand",
+                f"Time:   about {duration(self.seconds_left)}, {self.workers} at a time "
+                f"({self.time_basis})",
+                *(f"Fairness: {finding.message}" for finding in self.findings),
+            ]
+        )
+
+
+def default_folder(study: Study) -> Path:
+    return Path("runs", study.name)
+
+
+def plan_study(study: Study, out: Path | None = None) -> StudyPlan:
+    """Check a study and count its cost. Runs already in `out` are neither counted nor changed."""
+    out = out or default_folder(study)
+    folder.check(out)
+    return cost_of(Ledger(Design(study), out), LocalLauncher(study.workers))
+
+
+def cost_of(ledger: Ledger, launcher: LocalLauncher) -> StudyPlan:
+    design = ledger.design
+    runs = ledger.distinct()
+    left = [run for run in runs if ledger.status(run) == "waiting"]
+    trials = [run for run in runs if run.purpose == "tuning"]
+    hungriest = max(runs, key=lambda run: run.cell.corpus.epochs(run.tokens))
+
+    assumed = _FLOPS_PER_CORE * launcher.cores_each if launcher.on_cpu else _FLOPS_PER_ACCELERATOR
+    clock = Clock(ledger, assumed)
+    basis = f"a rough guess, assuming {assumed:.0e} FLOP/s per run"
+    if clock.measured:
+        basis = "from the speed of this study's finished runs"
+    return StudyPlan(
+        name=design.study.name,
+        arms=[arm.name for arm in design.arms],
+        rungs=[_planned_rung(design, rung) for rung in design.rungs],
+        runs=len(runs),
+        tuning_runs=len(trials),
+        runs_left=len(left),
+        flops=_spent(runs),
+        flops_left=_spent(left),
+        tuning_flops=_spent(trials),
+        flops_saved_by_trunks=sum((r.steps - r.own_steps) * r.cell.flops_per_step for r in runs),
+        tokens_needed=hungriest.tokens,
+        tokens_at_hand=hungriest.cell.corpus.train_tokens,
+        epochs=hungriest.cell.corpus.epochs(hungriest.tokens),
+        workers=launcher.workers,
+        seconds_left=makespan(map(clock.seconds, left), launcher.workers),
+        time_basis=basis,
+        findings=findings(ledger),
+    )
+
+
+def _spent(runs: list[Run]) -> float:
+    return sum(run.own_steps * run.cell.flops_per_step for run in runs)
+
+
+def _planned_rung(design: Design, rung: str) -> PlannedRung:
+    cell = design.cells[design.baseline, rung]
+    steps = max(cell.steps.values())
+    tokens, flops = steps * cell.tokens_per_step, steps * cell.flops_per_step
+    return PlannedRung(rung, cell.params, cell.params_total, steps, tokens, flops)

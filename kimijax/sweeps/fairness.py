@@ -1,0 +1,180 @@
+"""What differs between arms, and what would make their comparison unfair."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kimijax.config import leaves
+from kimijax.sweeps.design import WARMUP_KEY, Cell, Design
+from kimijax.sweeps.runs import Ledger, Run
+
+_FLOPS_TOLERANCE = 0.02
+_SET_BY_THE_STUDY = ("seed", "plugins", "train.steps", "optimizer.lr", WARMUP_KEY)
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+
+
+def differences(design: Design) -> dict[str, dict[str, dict[str, Any]]]:
+    """For each arm, the settings in which it differs from the baseline on the lowest rung."""
+    rung = design.rungs[0]
+    baseline = _settings(design.cells[design.baseline, rung])
+    found = {}
+    for arm in design.arms[1:]:
+        own = _settings(design.cells[arm.name, rung])
+        # A setting that only one side has comes with a change of kind, which is listed.
+        changed = [key for key in own if key in baseline and own[key] != baseline[key]]
+        stated = {key for overrides in arm.overrides for key, _ in leaves(overrides)}
+        changed += [key for key in own if key not in baseline and key in stated]
+        found[arm.name] = {key: {"baseline": baseline.get(key), "arm": own[key]} for key in changed}
+    return found
+
+
+def _settings(cell: Cell) -> dict[str, Any]:
+    settings = leaves(cell.config.to_raw())
+    return {key: value for key, value in settings if key not in _SET_BY_THE_STUDY}
+
+
+def findings(ledger: Ledger) -> list[Finding]:
+    """Every reason to distrust the comparison. Most are known before anything runs."""
+    design = ledger.design
+    checks = {
+        "unequal_tuning": _unequal_search(ledger) if ledger.searches else _unequal_rates(ledger),
+        "rate_on_edge": _edges(ledger),
+        "unmatched_flops": _unmatched_flops(design),
+        "different_data": _different_data(design),
+        "changed_data": _changed_data(ledger),
+        "unpaired_seeds": _unpaired_seeds(design),
+        "identical_arms": _identical_arms(ledger),
+        "repeated_data": _repeated_data(ledger),
+        "uncooled": _uncooled(design),
+        "diverged": _lost_runs(ledger, "diverged"),
+        "failed": _lost_runs(ledger, "failed"),
+    }
+    return [Finding(kind, message) for kind, messages in checks.items() for message in messages]
+
+
+def _pairs(design: Design, arm: str) -> list[tuple[Cell, Cell]]:
+    return [(design.cells[arm, rung], design.cells[design.baseline, rung]) for rung in design.rungs]
+
+
+def _variants(design: Design) -> list[str]:
+    return [arm.name for arm in design.arms[1:]]
+
+
+def _unequal_search(ledger: Ledger) -> Iterator[str]:
+    failed = [run for run in ledger.runs if ledger.status(run) == "failed"]
+    for arm, search in ledger.searches.items():
+        if lost := sum(run.purpose == "tuning" and run.cell.arm.name == arm for run in failed):
+            yield f"{lost} of {arm}'s tuning runs failed, so its search is not the others' equal."
+        if search.complete and search.rule is None:
+            yield f"No tuning run of {arm} finished, so it has no rate and was not trained."
+
+
+def _unequal_rates(ledger: Ledger) -> Iterator[str]:
+    design, rules = ledger.design, ledger.design.study.rates
+    rates = {(run.cell.arm.name, run.cell.rung): run.lr for run in ledger.endpoints}
+    for arm in _variants(design):
+        own, baseline = _pairs(design, arm)[0]
+        same_optimizer = own.config.optimizer.kind == baseline.config.optimizer.kind
+        same_rates = all(rates[arm, rung] == rates[design.baseline, rung] for rung in design.rungs)
+        if (arm in rules) != (design.baseline in rules):
+            yield f"Only one of {arm} and {design.baseline} has a rule under `rates`."
+        elif arm not in rules and same_rates and not same_optimizer:
+            yield (
+                f"{arm} and {design.baseline} use different optimizers at one learning rate, "
+                "which may suit only one of them. Add `tuning`."
+            )
+
+
+def _edges(ledger: Ledger) -> Iterator[str]:
+    for arm, search in ledger.searches.items():
+        for rung, curve in search.curves.items():
+            if curve.complete and curve.on_edge:
+                yield (
+                    f"The best rate of {arm} at {rung}, {curve.best:g}, is on the edge of its "
+                    "search. Raise tuning.widen, or move tuning.rates."
+                )
+
+
+def _unmatched_flops(design: Design) -> Iterator[str]:
+    for arm in _variants(design):
+        ratios = [
+            (steps * own.flops_per_step) / (baseline.steps[budget] * baseline.flops_per_step)
+            for own, baseline in _pairs(design, arm)
+            for budget, steps in own.steps.items()
+        ]
+        worst = max(ratios, key=lambda ratio: abs(ratio - 1))
+        if abs(worst - 1) > _FLOPS_TOLERANCE:
+            yield (
+                f"{arm} spends up to {abs(worst - 1):.0%} {'more' if worst > 1 else 'fewer'} FLOPs "
+                f"than {design.baseline}, because steps are fixed or few."
+            )
+
+
+def _different_data(design: Design) -> Iterator[str]:
+    for arm in _variants(design):
+        pairs = _pairs(design, arm)
+        if any(a.corpus.tokenizer.fingerprint != b.corpus.tokenizer.fingerprint for a, b in pairs):
+            yield f"{arm} has another tokenizer, so arms are compared in bits per byte."
+        elif any(a.corpus.fingerprint != b.corpus.fingerprint for a, b in pairs):
+            yield f"{arm} trains and is scored on other data than {design.baseline}."
+        if any(a.config.train.seq_len != b.config.train.seq_len for a, b in pairs):
+            yield f"{arm} has another context length, which changes the loss by itself."
+        elif any(a.config.train.eval_tokens != b.config.train.eval_tokens for a, b in pairs):
+            yield f"{arm} is scored on another number of held-out tokens."
+
+
+def _changed_data(ledger: Ledger) -> Iterator[str]:
+    for run in ledger.distinct():
+        record = ledger.record(run)
+        if record and record.data_fingerprint != run.cell.corpus.fingerprint:
+            yield (
+                f"The text changed under the study, and {run.label} trained on the new one. "
+                f"Remove {ledger.path(run)} to train it again."
+            )
+
+
+def _unpaired_seeds(design: Design) -> Iterator[str]:
+    for arm in _variants(design):
+        if any(set(a.seeds) != set(b.seeds) for a, b in _pairs(design, arm)):
+            yield f"{arm} has other seeds than {design.baseline}, and so another data order."
+
+
+def _identical_arms(ledger: Ledger) -> Iterator[str]:
+    names: dict[str, set[str | None]] = {}
+    for run in ledger.endpoints:
+        names.setdefault(run.cell.arm.name, set()).add(run.name)
+    baseline = ledger.design.baseline
+    for arm in _variants(ledger.design):
+        if names[arm] == names[baseline] and None not in names[arm]:
+            yield (
+                f"{arm} consists of the very runs of {baseline}. Check its overrides; for an A/A "
+                "study, give it a `seed_offset`."
+            )
+
+
+def _repeated_data(ledger: Ledger) -> Iterator[str]:
+    def epochs(run: Run) -> float:
+        return run.cell.corpus.epochs(run.tokens)
+
+    if repeating := [run for run in ledger.endpoints if epochs(run) > 1]:
+        worst = max(repeating, key=epochs)
+        yield (
+            f"{len(repeating)} of {len(ledger.endpoints)} runs repeat their data, up to "
+            f"{epochs(worst):.2f} passes ({worst.label}). Add text with --data."
+        )
+
+
+def _uncooled(design: Design) -> Iterator[str]:
+    for arm in design.arms:
+        if not all(own.config.optimizer.schedule.cools_down for own, _ in _pairs(design, arm.name)):
+            yield f"{arm} ends at its peak learning rate, so its losses overstate the real ones."
+
+
+def _lost_runs(ledger: Ledger, status: str) -> Iterator[str]:
+    if lost := [run.label for run in ledger.endpoints if ledger.status(run) == status]:
+        yield f"Left out of the fit because they {status}: {'; '.join(lost)}."

@@ -1,0 +1,141 @@
+"""What a study has found: the contents of verdict.json, and the same in words."""
+
+import math
+import textwrap
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from kimijax.errors import UserError
+from kimijax.fit import Comparison, Share, compare
+from kimijax.sweeps import evidence, fairness, laws
+from kimijax.sweeps.held_out import check_predictions
+from kimijax.sweeps.runs import Ledger
+from kimijax.sweeps.tuning import Curve
+
+
+@dataclass(frozen=True)
+class StudyOutcome:
+    folder: Path
+    comparison: Comparison | None
+    """None if the results support no fit."""
+    failures: list[str]
+    """The runs that ended in an error, each with the reason."""
+    _verdict: dict[str, Any]
+
+    def to_raw(self) -> dict[str, Any]:
+        """The contents of verdict.json."""
+        return dict(self._verdict)
+
+    def summary(self) -> str:
+        verdict = self._verdict
+        lines = [
+            self.comparison.summary() if self.comparison else f"No verdict. {verdict['no_fit']}"
+        ]
+        sections = {
+            "Each change": verdict["shares"],
+            "Held-out rung": verdict["held_out"],
+            "L(N, D)": verdict["laws"].values(),
+            "IsoFLOP": verdict["isoflop"].values(),
+        }
+        for title, entries in sections.items():
+            lines += _section(title, [entry["sentence"] for entry in entries])
+        concerns = [finding["message"] for finding in verdict["fairness"]["findings"]]
+        lines += _section("Fairness", concerns) or ["Fairness: nothing to flag."]
+        lines += _section("Failed", self.failures)
+        lines.append(verdict["tuning"]["sentence"])
+        if verdict["notes"]:
+            lines.append(f"Notes: {verdict['notes'].strip()}")
+        return "\n".join(lines)
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return [f"{title}:", *(textwrap.indent(line, "  ") for line in lines)] if lines else []
+
+
+def conclude(ledger: Ledger) -> StudyOutcome:
+    """Fit what has finished so far."""
+    design = ledger.design
+    found = evidence.results(ledger, ledger.endpoints)
+    points = evidence.best_sizes(found) if design.study.flops else found.values()
+    comparison, no_fit = None, None
+    try:
+        comparison = compare(points, design.baseline)
+    except UserError as error:
+        no_fit = str(error)
+
+    failures = [
+        f"{run.label}: {ledger.failures[run.name]}"
+        for run in ledger.distinct()
+        if ledger.status(run) == "failed"
+    ]
+    empty: dict[str, Any] = {"baseline": design.baseline, "verdicts": {}, "warnings": []}
+    verdict = {
+        **(comparison.to_raw() if comparison else empty),
+        "study": design.study.name,
+        "notes": design.study.notes,
+        "complete": all(ledger.record(run) for run in ledger.runs),
+        "no_fit": no_fit,
+        "metric": evidence.metric(design),
+        "fairness": {
+            "differences": fairness.differences(design),
+            "findings": [asdict(finding) for finding in fairness.findings(ledger)],
+        },
+        "tuning": _tuning(ledger),
+        "shares": [asdict(share) for share in _shares(ledger, comparison)],
+        "held_out": check_predictions(ledger),
+        "laws": laws.size_and_data(design, found),
+        "isoflop": laws.isoflop(design, found),
+        "failures": failures,
+    }
+    return StudyOutcome(ledger.folder, comparison, failures, verdict)
+
+
+def _shares(ledger: Ledger, comparison: Comparison | None) -> list[Share]:
+    design = ledger.design
+    if comparison is None or len(design.study.changes) < 2 or design.arms[0].changes != frozenset():
+        return []
+    held = {
+        arm.name: [name for name in design.study.changes if name in arm.changes]
+        for arm in design.arms
+        if arm.changes is not None
+    }
+    return comparison.shares(held)
+
+
+def _tuning(ledger: Ledger) -> dict[str, Any]:
+    design = ledger.design
+    if design.study.tuning is None:
+        rules = design.study.rates
+        sentence = "Learning rates were given beforehand; this study did not search for them."
+    else:
+        rules = {arm: search.rule for arm, search in ledger.searches.items() if search.rule}
+        sentence = (
+            f"Every arm had the same learning-rate search, on {', '.join(design.tuned_rungs)}; "
+            "a rule fitted to its optima set the rates of the other rungs."
+        )
+    return {
+        "searched": design.study.tuning is not None,
+        "sentence": sentence,
+        "rates": {arm: rule.to_raw() for arm, rule in rules.items()},
+        "curves": [
+            {"arm": arm, "rung": rung, **_curve(curve)}
+            for arm, search in ledger.searches.items()
+            for rung, curve in search.curves.items()
+        ],
+    }
+
+
+def _curve(curve: Curve) -> dict[str, Any]:
+    return {
+        "params": curve.params,
+        "lr": list(curve.losses),
+        "loss": [
+            loss if loss is not None and math.isfinite(loss) else None
+            for loss in curve.losses.values()
+        ],
+        "diverged": [rate for rate, loss in curve.losses.items() if loss == math.inf],
+        "best": curve.best,
+        "optimum": curve.optimum,
+        "on_edge": curve.on_edge,
+    }

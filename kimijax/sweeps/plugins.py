@@ -1,0 +1,36 @@
+"""Which plugins a run needs, so that editing or adding one redoes only the runs that use it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kimijax.config import Component, Config, digest
+from kimijax.files import read_text
+from kimijax.train import RunConfig
+
+
+def without_unused_plugins(config: RunConfig) -> RunConfig:
+    """Leave out each plugin that defines kinds, if the config uses none of them."""
+    defining = {cls.__module__ for cls in _subclasses(Component)}
+    used = {cls.__module__ for part in _parts(config) for cls in type(part).__mro__}
+    # `load_plugins` ends a module's name with the digest of its source.
+    unused = {module.rpartition("_")[2] for module in defining - used}
+    needed = [file for file in config.plugins if digest(read_text(Path(file))) not in unused]
+    return config.override({"plugins": needed})
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def _parts(value: Any) -> Iterator[Config]:
+    if isinstance(value, Config):
+        yield value
+        value = dict(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _parts(item)

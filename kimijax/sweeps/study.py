@@ -1,0 +1,245 @@
+"""A study as its YAML file states it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from kimijax.config import Config, Raw, leaves, locate, merge, read_config, validate
+from kimijax.errors import UserError, suggest
+from kimijax.train import RunConfig
+
+_T = TypeVar("_T")
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _without_repeats(values: tuple[_T, ...]) -> tuple[_T, ...]:
+    if not values or len(set(values)) < len(values):
+        raise ValueError(f"got {list(values)}. List one value or more, each once.")
+    return values
+
+
+def _as_rungs(value: Any) -> Any:
+    return [{"width": rung} if isinstance(rung, int) else rung for rung in _as_list(value)]
+
+
+def _count_from_zero(value: Any) -> Any:
+    return list(range(value)) if isinstance(value, int) else value
+
+
+Amounts = Annotated[
+    tuple[PositiveFloat, ...],
+    pydantic.BeforeValidator(_as_list),
+    pydantic.AfterValidator(_without_repeats),
+]
+Seeds = Annotated[
+    tuple[NonNegativeInt, ...],
+    pydantic.BeforeValidator(_count_from_zero),
+    pydantic.AfterValidator(_without_repeats),
+]
+
+
+def _as_overrides(raw: Any) -> Any:
+    """Drop what `merge` notes about a change of kind: it holds for whole configs only."""
+    if not isinstance(raw, Mapping):
+        return raw
+    return {key: _as_overrides(item) for key, item in raw.items() if key != "_inherited"}
+
+
+class WithOverrides(Config):
+    """A section whose keys of a run config, such as `model.layers`, are overrides."""
+
+    overrides: Raw = Field(default_factory=dict)
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _gather_overrides(cls, raw: Any, handler: Any) -> Any:
+        if raw is None:
+            raw = {}
+        if not isinstance(raw, Mapping):
+            return handler(raw)
+        own = merge({}, raw)
+        run_keys = RunConfig.model_fields.keys() - cls.model_fields.keys()
+        for key in own.keys() - run_keys - cls.model_fields.keys():
+            known = (run_keys | cls.model_fields.keys()) - {"overrides", "seed"}
+            dotted = " A name cannot hold a dot." if key[:1].isdigit() else ""
+            raise ValueError(f"unknown key {key!r}. {suggest(key, known)}{dotted}")
+        gathered = {key: own.pop(key) for key in list(own) if key in run_keys}
+        overrides = _as_overrides(merge(own.get("overrides") or {}, gathered))
+        if "seed" in overrides:
+            raise ValueError("`seed` cannot be set here. List `seeds` instead.")
+        return handler({**own, "overrides": overrides})
+
+
+class ArmSpec(WithOverrides):
+    seeds: Seeds | None = None
+    seed_offset: NonNegativeInt = 0
+
+
+class Rung(WithOverrides):
+    """One size. `width` and `layers` turn the model's size dial; overrides do the rest."""
+
+    model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
+
+    name: str | None = None
+    width: PositiveInt | None = None
+    layers: PositiveInt | None = None
+    tokens: Amounts | None = None
+    seeds: Seeds | None = None
+
+
+class RateRule(Config):
+    """A peak learning rate of `lr` at `params` active parameters, and a power law from there."""
+
+    lr: PositiveFloat
+    params: PositiveFloat = 1.0
+    exponent: float = 0.0
+
+    @pydantic.model_validator(mode="after")
+    def _check_reference(self) -> Self:
+        if self.exponent and self.params == 1.0:
+            raise ValueError("an exponent needs `params`, the size at which `lr` holds. Add it.")
+        return self
+
+    def at(self, params: float) -> float:
+        return rounded(self.lr * (params / self.params) ** self.exponent)
+
+
+def rounded(rate: float) -> float:
+    """Three digits, so that a rate names the same run on every machine."""
+    return float(f"{rate:.3g}")
+
+
+class Tuning(Config):
+    """The learning-rate search that every arm gets."""
+
+    rates: Amounts
+    rungs: PositiveInt = 2
+    widen: NonNegativeInt = 3
+
+    @pydantic.field_validator("rates")
+    @classmethod
+    def _sort(cls, rates: tuple[float, ...]) -> tuple[float, ...]:
+        distinct = sorted({rounded(rate) for rate in rates})
+        if len(distinct) < 2:
+            raise ValueError("a search needs two rates or more, such as [0.002, 0.004, 0.008].")
+        return tuple(distinct)
+
+
+class Study(WithOverrides):
+    """Arms x rungs x budgets x seeds. The study's own overrides apply to every run, last."""
+
+    model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
+
+    name: str = Field(pattern=r"^[^/\\]+$")
+    notes: str = ""
+    plugins: tuple[str, ...] = ()
+    base: Raw = Field(default_factory=dict)
+    arms: dict[str, ArmSpec] = Field(default_factory=dict)
+    changes: dict[str, WithOverrides] = Field(default_factory=dict)
+    grid: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
+    baseline: str | None = None
+    rungs: Annotated[tuple[Rung, ...], pydantic.BeforeValidator(_as_rungs), Field(min_length=1)]
+    hold_out: bool = False
+    tokens_per_param: Amounts = (20.0,)
+    flops: Amounts | None = None
+    seeds: Seeds = (0,)
+    warmup: float = Field(0.05, ge=0, lt=1)
+    tuning: Tuning | None = None
+    rates: dict[str, RateRule] = Field(default_factory=dict)
+    workers: PositiveInt | None = None
+
+    @pydantic.field_validator("arms", "changes", mode="before")
+    @classmethod
+    def _drop_switched_off(cls, raw: Any) -> Any:
+        if not isinstance(raw, Mapping):
+            return raw or {}
+        return {name: spec for name, spec in raw.items() if spec is not False}
+
+    @pydantic.field_validator("grid", mode="before")
+    @classmethod
+    def _dot_the_keys(cls, raw: Any) -> Any:
+        if not isinstance(raw, Mapping):
+            return raw or {}
+        grid = dict(leaves(raw))
+        for key, values in grid.items():
+            if not isinstance(values, list | tuple) or not values:
+                raise ValueError(f"{key} needs a list of values, such as [0.0, 0.1].")
+        return grid
+
+    @pydantic.field_validator("rates", mode="before")
+    @classmethod
+    def _name_the_arms(cls, raw: Any) -> Any:
+        """Accept a bare rate, and rejoin names like `weight_decay=0.1`, split at their dots."""
+        if not isinstance(raw, Mapping):
+            return raw or {}
+        rules: dict[str, Raw] = {}
+        for path, value in leaves(raw):
+            arm, _, key = path.rpartition(".")
+            if not arm or (key[:1].isdigit() and "=" in arm):
+                arm, key = path, "lr"
+            rules.setdefault(arm, {})[key] = value
+        return rules
+
+    @pydantic.model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.tuning and "optimizer.lr" in {*dict(leaves(self.overrides)), *self.grid}:
+            raise ValueError("optimizer.lr is set, but `tuning` searches it. Set tuning=null.")
+        if self.hold_out and len(self.rungs) < 4:
+            raise ValueError("hold_out: a prediction needs three rungs below the top. Add rungs.")
+        if self.hold_out and self.flops:
+            raise ValueError("hold_out: an IsoFLOP study has no top rung in compute. Remove it.")
+        if self.flops and any(rung.tokens for rung in self.rungs):
+            raise ValueError("`flops` and a rung's `tokens` both set the budget. Remove one.")
+        return self
+
+
+def is_study(raw: Mapping[str, Any]) -> bool:
+    """Whether a config, as read from its file, describes a study rather than one run."""
+    return any(key in raw for key in ("rungs", "arms", "changes", "grid", "base"))
+
+
+def load_study(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Study:
+    """Read a preset or a YAML file. Overrides may name the study's keys or a run's."""
+    path = locate(name)
+    raw = read_config(name)
+    if not is_study(raw):
+        raise UserError(
+            f"{name} describes one run, not a study. Use `kimijax train`, or make it the `base` "
+            "of a file with `arms` and `rungs`."
+        )
+    raw["rungs"] = _as_rungs(raw.get("rungs") or [])
+    raw = merge({"name": path.stem, **raw}, overrides or {})
+    if "seed" in raw:
+        raw["seeds"] = [raw.pop("seed")]
+    raw["base"] = _pin_base(raw.get("base"), path)
+    raw["plugins"] = _pin_plugins(raw.get("plugins"), Path())
+    return validate(Study, raw, name)
+
+
+def _pin_base(base: Any, study_file: Path) -> Any:
+    """The base as a mapping, whose paths hold wherever the command is run."""
+    if isinstance(base, str):
+        base = {"extends": base}
+    if not isinstance(base, Mapping):
+        return base or {}
+    base = dict(base)
+    if "kind" in base:  # `merge` takes a bare name for a kind when keys are laid over it
+        base.setdefault("extends", base.pop("kind"))
+    if "extends" in base:
+        try:
+            base["extends"] = str(locate(str(base["extends"]), study_file.parent).resolve())
+        except UserError as error:
+            raise UserError(f"{study_file}: base: {error}") from None
+    if "plugins" in base:
+        base["plugins"] = _pin_plugins(base["plugins"], study_file.parent)
+    return _as_overrides(base)
+
+
+def _pin_plugins(plugins: Any, near: Path) -> list[str]:
+    return [str((near / str(name)).resolve()) for name in _as_list(plugins or [])]
