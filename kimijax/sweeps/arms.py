@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kimijax.config import Raw, merge
+from kimijax.config import Raw, leaves, merge
 from kimijax.errors import UserError, suggest
-from kimijax.sweeps.study import Study
+from kimijax.sweeps.study import RateRule, Study
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Arm:
     seed_offset: int = 0
     changes: frozenset[str] | None = None
     """Which of the study's `changes` it has, if it was generated from them."""
+    rule: RateRule | None = None
+    """Its learning rates, if they were given beforehand."""
 
 
 def expand_arms(study: Study) -> list[Arm]:
@@ -30,12 +32,12 @@ def expand_arms(study: Study) -> list[Arm]:
     ]
     plain = [*_from_changes(study), *listed] or [Arm("" if study.grid else "baseline")]
     families = {arm.name: list(_across_grid(arm, study.grid)) for arm in plain}
-    arms = [arm for parent in plain for arm in families[parent.name]]
+    arms = [_with_rule(arm, parent, study) for parent in plain for arm in families[parent.name]]
     names = [arm.name for arm in arms]
     for name in names:
         if names.count(name) > 1:
             raise UserError(f"arms: two arms are named {name!r}. Rename an arm or a change.")
-    for name in study.rates.keys() - set(names):
+    for name in study.rates.keys() - {*names, *families}:
         raise UserError(f"rates: there is no arm {name!r}. {suggest(name, names)}")
 
     baseline = study.baseline or names[0]
@@ -44,6 +46,16 @@ def expand_arms(study: Study) -> list[Arm]:
     if baseline not in names:
         raise UserError(f"baseline: there is no arm {baseline!r}. {suggest(baseline, names)}")
     return sorted(arms, key=lambda arm: arm.name != baseline)
+
+
+def _with_rule(arm: Arm, parent: Arm, study: Study) -> Arm:
+    """A point of a grid takes its arm's rule, unless it has its own or every rate is set."""
+    if study.tuning or "optimizer.lr" in {*study.grid, *dict(leaves(study.overrides))}:
+        return arm
+    rule = study.rates.get(arm.name) or study.rates.get(parent.name)
+    if rule and any("optimizer.lr" in dict(leaves(overrides)) for overrides in arm.overrides):
+        raise UserError(f"arm {arm.name}: `rates` and optimizer.lr both set its rate. Remove one.")
+    return dataclasses.replace(arm, rule=rule)
 
 
 def _from_changes(study: Study) -> list[Arm]:

@@ -8,43 +8,38 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.sweeps import folder
-from kimijax.sweeps.design import Design
+from kimijax.sweeps.design import Cell, Design
 from kimijax.sweeps.fairness import Finding, findings
-from kimijax.sweeps.launch import LocalLauncher
+from kimijax.sweeps.launch import Launcher, LocalLauncher
 from kimijax.sweeps.runs import Ledger, Run
 from kimijax.sweeps.study import Study
 
-START_SECONDS = 25.0
-"""What a run takes to start, compile and be scored."""
-
-_FLOPS_PER_CORE = 10e9
-_FLOPS_PER_ACCELERATOR = 100e12
+START_SECONDS = 20.0
+"""What a run typically takes to start, compile and be scored."""
 
 
 class Clock:
-    """Guesses a run's time from the finished run most like it, or else from an assumed speed."""
+    """Guesses a run's time from the measured run most like it, or else from an assumed speed."""
 
-    def __init__(self, ledger: Ledger, assumed: float = _FLOPS_PER_CORE) -> None:
-        self._assumed = assumed
-        self._speeds = {
+    def __init__(self, ledger: Ledger, assumed_speed: float) -> None:
+        self._assumed_speed = assumed_speed
+        self.start_seconds = START_SECONDS
+        self.speeds = {
             run.cell: run.flops / record.seconds
             for run in ledger.runs
             if (record := ledger.record(run)) and record.status == "finished" and record.seconds
         }
-        self.measured = bool(self._speeds)
+
+    def training_seconds(self, cell: Cell, steps: int) -> float:
+        def unlikeness(other: Cell) -> tuple[bool, float]:
+            return other.arm is not cell.arm, abs(math.log(other.params / cell.params))
+
+        nearest = min(self.speeds, key=unlikeness, default=None)
+        speed = self.speeds[nearest] if nearest else self._assumed_speed
+        return steps * cell.flops_per_step / speed
 
     def seconds(self, run: Run) -> float:
-        speed = self._assumed
-        if self._speeds:
-            nearest = min(
-                self._speeds,
-                key=lambda cell: (
-                    cell.arm is not run.cell.arm,
-                    abs(math.log(cell.params / run.cell.params)),
-                ),
-            )
-            speed = self._speeds[nearest]
-        return START_SECONDS + run.own_steps * run.cell.flops_per_step / speed
+        return self.start_seconds + self.training_seconds(run.cell, run.own_steps)
 
 
 def makespan(seconds: Iterable[float], workers: int) -> float:
@@ -142,17 +137,16 @@ def plan_study(study: Study, out: Path | None = None) -> StudyPlan:
     return cost_of(Ledger(Design(study), out), LocalLauncher(study.workers))
 
 
-def cost_of(ledger: Ledger, launcher: LocalLauncher) -> StudyPlan:
+def cost_of(ledger: Ledger, launcher: Launcher) -> StudyPlan:
     design = ledger.design
     runs = ledger.distinct()
     left = [run for run in runs if ledger.status(run) == "waiting"]
     trials = [run for run in runs if run.purpose == "tuning"]
     hungriest = max(runs, key=lambda run: run.cell.corpus.epochs(run.tokens))
 
-    assumed = _FLOPS_PER_CORE * launcher.cores_each if launcher.on_cpu else _FLOPS_PER_ACCELERATOR
-    clock = Clock(ledger, assumed)
-    basis = f"a rough guess, assuming {assumed:.0e} FLOP/s per run"
-    if clock.measured:
+    clock = Clock(ledger, launcher.speed)
+    basis = f"a rough guess, assuming {launcher.speed:.0e} FLOP/s per run"
+    if clock.speeds:
         basis = "from the speed of this study's finished runs"
     return StudyPlan(
         name=design.study.name,

@@ -75,15 +75,15 @@ def _unequal_search(ledger: Ledger) -> Iterator[str]:
 
 
 def _unequal_rates(ledger: Ledger) -> Iterator[str]:
-    design, rules = ledger.design, ledger.design.study.rates
+    design = ledger.design
     rates = {(run.cell.arm.name, run.cell.rung): run.lr for run in ledger.endpoints}
     for arm in _variants(design):
         own, baseline = _pairs(design, arm)[0]
         same_optimizer = own.config.optimizer.kind == baseline.config.optimizer.kind
         same_rates = all(rates[arm, rung] == rates[design.baseline, rung] for rung in design.rungs)
-        if (arm in rules) != (design.baseline in rules):
+        if (own.arm.rule is None) != (baseline.arm.rule is None):
             yield f"Only one of {arm} and {design.baseline} has a rule under `rates`."
-        elif arm not in rules and same_rates and not same_optimizer:
+        elif own.arm.rule is None and same_rates and not same_optimizer:
             yield (
                 f"{arm} and {design.baseline} use different optimizers at one learning rate, "
                 "which may suit only one of them. Add `tuning`."

@@ -1,4 +1,4 @@
-"""Runs a command on chosen cores, and kills it when standard input closes.
+"""Runs a command on chosen cores. A byte on standard input asks it to stop, and its end kills it.
 
 The study holds the other end of that pipe, and the system closes it however the study dies, so
 no trainer outlives it. This file is run as a script and needs only the standard library:
@@ -16,14 +16,16 @@ import threading
 def main(cores: str, *command: str) -> int:
     if cores:
         os.sched_setaffinity(0, [int(core) for core in cores.split(",")])
+    # A scheduler signals every process of a job. This one has to outlast the command.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    signal.signal(signal.SIGTERM, lambda *_: child.terminate())
 
-    def kill_when_orphaned() -> None:
-        os.read(sys.stdin.fileno(), 1)
+    def obey() -> None:
+        while os.read(sys.stdin.fileno(), 1):
+            child.terminate()
         child.kill()
 
-    threading.Thread(target=kill_when_orphaned, daemon=True).start()
+    threading.Thread(target=obey, daemon=True).start()
     code = child.wait()
     return code if code >= 0 else 128 - code
 

@@ -35,9 +35,8 @@ def run_study(
     design = Design(study)
     with folder.claim(out):
         ledger = Ledger(design, out)
-        if launcher is None:
-            launcher = LocalLauncher(study.workers)
-            logger.info("%s\n", cost_of(ledger, launcher).summary())
+        launcher = launcher or LocalLauncher(study.workers)
+        logger.info("%s\n", cost_of(ledger, launcher).summary())
         folder.write_runs(ledger)
         if _waiting(ledger):
             folder.write_verdict(out, conclude(ledger).to_raw())
@@ -55,7 +54,7 @@ class _Dispatcher:
     def __init__(self, ledger: Ledger, launcher: Launcher) -> None:
         self._ledger = ledger
         self._launcher = launcher
-        self._progress = StudyProgress(ledger, launcher.workers)
+        self._progress = StudyProgress(ledger, launcher)
         self._jobs: dict[Run, Job] = {}
         self._predicted = False
 
@@ -94,6 +93,7 @@ class _Dispatcher:
         ready.sort(key=lambda run: (run.purpose != "tuning", -_trunk_flops(run)))
         for run in ready[: self._launcher.workers - len(self._jobs)]:
             self._jobs[run] = self._start(run)
+            self._progress.started(run)
 
     def _start(self, run: Run) -> Job:
         path = self._ledger.path(run)
@@ -123,12 +123,12 @@ class _Dispatcher:
             codes = {run: job.poll() for run, job in self._jobs.items()}
             if ended := {run: code for run, code in codes.items() if code is not None}:
                 break
-            self._progress.update(self._jobs)
+            self._progress.update()
             time.sleep(_SECONDS_BETWEEN_POLLS)
         self._ledger.refresh()
         for run, code in ended.items():
             self._jobs.pop(run).close()
-            self._progress.say(f"{run.label}: {self._settle(run, code)}")
+            self._progress.ended(run, self._settle(run, code))
         self._ledger.refresh()
         folder.write_runs(self._ledger)
 

@@ -11,6 +11,8 @@ from typing import Protocol
 
 _GUARD = Path(__file__).with_name("guard.py")
 _SECONDS_TO_CHECKPOINT = 30
+_SPEED_OF_A_CORE = 10e9
+_SPEED_OF_AN_ACCELERATOR = 100e12
 
 
 class Job(Protocol):
@@ -27,6 +29,8 @@ class Job(Protocol):
 class Launcher(Protocol):
     workers: int
     """How many jobs may run at once."""
+    speed: float
+    """A rough guess at one job's FLOP/s, used until some have been measured."""
 
     def start(self, config: Path, folder: Path, log: Path) -> Job:
         """Start `kimijax train CONFIG --out FOLDER`, adding its output to `log`."""
@@ -38,20 +42,22 @@ class LocalJob:
     def __init__(self, command: Sequence[str], log: Path, cores: Sequence[int] = ()) -> None:
         guard = [sys.executable, "-I", "-S", str(_GUARD), ",".join(map(str, cores))]
         with log.open("ab") as output:
-            # In a session of its own, Ctrl-C reaches the trainer once, through `interrupt`.
+            # In a group of its own, Ctrl-C reaches the trainer once, through `interrupt`.
             self._guard = subprocess.Popen(
                 [*guard, *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
+                process_group=0,
             )
 
     def poll(self) -> int | None:
         return self._guard.poll()
 
     def interrupt(self) -> None:
-        self._guard.terminate()
+        assert self._guard.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._guard.stdin.fileno(), b"!")
 
     def close(self) -> None:
         try:
@@ -69,16 +75,16 @@ class LocalLauncher:
     """
 
     def __init__(self, workers: int | None = None) -> None:
-        self.on_cpu = _trains_on_cpu()
+        on_cpu = _trains_on_cpu()
         cores = _usable_cores()
-        self.workers = workers or (default_workers(len(cores)) if self.on_cpu else 1)
-        self.cores_each = max(1, len(cores) // self.workers)
-        pinned = self.on_cpu and 1 < self.workers <= len(cores) and sys.platform == "linux"
+        self.workers = workers or (default_workers(len(cores)) if on_cpu else 1)
+        each = max(1, len(cores) // self.workers)
+        self.speed = each * _SPEED_OF_A_CORE if on_cpu else _SPEED_OF_AN_ACCELERATOR
+        pinned = on_cpu and 1 < self.workers <= len(cores) and sys.platform == "linux"
         # A quota limits time, not places: the system knows better which cores are free.
         pinned = pinned and len(cores) == len(os.sched_getaffinity(0))
         self._cores = [
-            cores[slot * self.cores_each : (slot + 1) * self.cores_each] if pinned else []
-            for slot in range(self.workers)
+            cores[slot * each : (slot + 1) * each] if pinned else [] for slot in range(self.workers)
         ]
         self._jobs: list[LocalJob | None] = [None] * self.workers
 

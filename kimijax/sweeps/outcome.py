@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.errors import UserError
+from kimijax.files import to_json
 from kimijax.fit import Comparison, Share, compare
 from kimijax.sweeps import evidence, fairness, laws
 from kimijax.sweeps.held_out import check_predictions
@@ -43,7 +44,11 @@ class StudyOutcome:
         concerns = [finding["message"] for finding in verdict["fairness"]["findings"]]
         lines += _section("Fairness", concerns) or ["Fairness: nothing to flag."]
         lines += _section("Failed", self.failures)
-        lines.append(verdict["tuning"]["sentence"])
+        tuning = verdict["tuning"]
+        lines.append(tuning["sentence"])
+        if tuning["searched"]:
+            rules = [f"{arm}: {to_json(rule)}" for arm, rule in tuning["rates"].items()]
+            lines += _section("rates", rules)
         if verdict["notes"]:
             lines.append(f"Notes: {verdict['notes'].strip()}")
         return "\n".join(lines)
@@ -106,7 +111,7 @@ def _shares(ledger: Ledger, comparison: Comparison | None) -> list[Share]:
 def _tuning(ledger: Ledger) -> dict[str, Any]:
     design = ledger.design
     if design.study.tuning is None:
-        rules = design.study.rates
+        rules = {arm.name: arm.rule for arm in design.arms if arm.rule}
         sentence = "Learning rates were given beforehand; this study did not search for them."
     else:
         rules = {arm: search.rule for arm, search in ledger.searches.items() if search.rule}

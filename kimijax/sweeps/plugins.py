@@ -19,7 +19,7 @@ def without_unused_plugins(config: RunConfig) -> RunConfig:
     return config.override({"plugins": needed})
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: type[Component]) -> Iterator[type[Component]]:
     for child in cls.__subclasses__():
         yield child
         yield from _subclasses(child)

@@ -1,14 +1,15 @@
 """One display for a whole study, fed from its run folders."""
 
 import logging
+import statistics
 import time
-from collections.abc import Collection
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from kimijax.sweeps.cost import START_SECONDS, Clock, duration, makespan
+from kimijax.sweeps.cost import Clock, duration, makespan
+from kimijax.sweeps.launch import Launcher
 from kimijax.sweeps.runs import Ledger, Run
 from kimijax.train import RunFolder
 
@@ -21,11 +22,13 @@ _SECONDS_BETWEEN_LINES = 60.0
 class StudyProgress:
     """A bar on a terminal; elsewhere, a line now and then."""
 
-    def __init__(self, ledger: Ledger, workers: int) -> None:
+    def __init__(self, ledger: Ledger, launcher: Launcher) -> None:
         self._ledger = ledger
-        self._workers = workers
-        self._started = self._shown = time.monotonic()
-        self._run_started: dict[Run, float] = {}
+        self._workers = launcher.workers
+        self._clock = Clock(ledger, launcher.speed)
+        self._began = self._shown = time.monotonic()
+        self._active: dict[Run, float] = {}
+        self._overheads: list[float] = []
         console = Console(stderr=True)
         self._bar = Progress(
             BarColumn(),
@@ -47,40 +50,46 @@ class StudyProgress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def say(self, line: str) -> None:
-        """Log a line without tearing the bar."""
+    def started(self, run: Run) -> None:
+        self._active[run] = time.monotonic()
+
+    def ended(self, run: Run, how: str) -> None:
+        """Say so, and learn from the time that the run took."""
+        elapsed = time.monotonic() - self._active.pop(run)
+        record = self._ledger.record(run)
+        if record and record.status == "finished" and record.seconds:
+            self._clock.speeds[run.cell] = run.flops / record.seconds
+            overhead = elapsed - self._clock.training_seconds(run.cell, run.own_steps)
+            self._overheads.append(max(overhead, 0))
+            self._clock.start_seconds = statistics.fmean(self._overheads)
         self.__exit__()
-        logger.info("%s", line)
+        logger.info("%s: %s", run.label, how)
         self.__enter__()
 
-    def update(self, active: Collection[Run]) -> None:
+    def update(self) -> None:
         now = time.monotonic()
-        for run in active:
-            self._run_started.setdefault(run, now)
         pause = _SECONDS_BETWEEN_LINES if self._bar.disable else _SECONDS_BETWEEN_REDRAWS
         if now - self._shown < pause:
             return
         self._shown = now
 
         runs = self._ledger.distinct()
+        running = {run.name: self._seconds_left(run) for run in self._active}
         waiting = [run for run in runs if self._ledger.status(run) == "waiting"]
-        clock = Clock(self._ledger)
-        left = makespan((self._seconds_left(run, clock) for run in waiting), self._workers)
+        times = [running.get(run.name, self._clock.seconds(run)) for run in waiting]
+        left = makespan(times, self._workers)
         line = f"{len(runs) - len(waiting)} of {len(runs)} runs done, about {duration(left)} left"
         if self._bar.disable:
             logger.info("%s", line)
         else:
-            elapsed = now - self._started
-            done = elapsed / (elapsed + left)
+            done = (now - self._began) / (now - self._began + left)
             self._bar.update(self._task, completed=done, description=line, refresh=True)
 
-    def _seconds_left(self, run: Run, clock: Clock) -> float:
-        if run not in self._run_started:
-            return clock.seconds(run)
-        elapsed = time.monotonic() - self._run_started[run]
+    def _seconds_left(self, run: Run) -> float:
         rows = RunFolder(self._ledger.path(run)).metrics()
-        training = [row for row in rows if row.get("tokens_per_second")]
-        if not training:
-            return clock.seconds(run) - min(elapsed, START_SECONDS)
-        tokens_left = (run.steps - training[-1]["step"]) * run.cell.tokens_per_step
-        return tokens_left / max(row["tokens_per_second"] for row in training[-3:])
+        recent = [row for row in rows if row.get("flops_per_second")][-5:]
+        if not recent:
+            starting = time.monotonic() - self._active[run]
+            return self._clock.seconds(run) - min(starting, self._clock.start_seconds)
+        self._clock.speeds[run.cell] = statistics.median(row["flops_per_second"] for row in recent)
+        return self._clock.training_seconds(run.cell, run.steps - recent[-1]["step"])

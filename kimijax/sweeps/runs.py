@@ -174,10 +174,7 @@ class Ledger:
     def _rate(self, cell: Cell) -> float | None:
         if self.searches:
             return self.searches[cell.arm.name].rate(cell)
-        rule = self.design.study.rates.get(cell.arm.name)
-        if rule and "lr" not in self.design.study.overrides.get("optimizer", ()):
-            return rule.at(cell.params)
-        return cell.config.optimizer.lr
+        return cell.arm.rule.at(cell.params) if cell.arm.rule else cell.config.optimizer.lr
 
     @property
     def endpoints(self) -> list[Run]:

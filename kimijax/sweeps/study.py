@@ -184,14 +184,18 @@ class Study(WithOverrides):
             if not arm or (key[:1].isdigit() and "=" in arm):
                 arm, key = path, "lr"
             rules.setdefault(arm, {})[key] = value
-        return rules
+        return {
+            arm: rule for arm, rule in rules.items() if rule not in ({"lr": None}, {"lr": False})
+        }
 
     @pydantic.model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.tuning and "optimizer.lr" in {*dict(leaves(self.overrides)), *self.grid}:
             raise ValueError("optimizer.lr is set, but `tuning` searches it. Set tuning=null.")
         if self.hold_out and len(self.rungs) < 4:
-            raise ValueError("hold_out: a prediction needs three rungs below the top. Add rungs.")
+            raise ValueError(
+                "hold_out needs three rungs below the top. Add rungs, or set it false."
+            )
         if self.hold_out and self.flops:
             raise ValueError("hold_out: an IsoFLOP study has no top rung in compute. Remove it.")
         if self.flops and any(rung.tokens for rung in self.rungs):
@@ -217,6 +221,9 @@ def load_study(name: str | Path, overrides: Mapping[str, Any] | None = None) -> 
     raw = merge({"name": path.stem, **raw}, overrides or {})
     if "seed" in raw:
         raw["seeds"] = [raw.pop("seed")]
+    if isinstance(raw.get("arms"), Mapping) and raw.get("rates"):
+        off = [arm for arm, spec in raw["arms"].items() if spec is False]
+        raw = merge(raw, {f"rates.{arm}": False for arm in off})
     raw["base"] = _pin_base(raw.get("base"), path)
     raw["plugins"] = _pin_plugins(raw.get("plugins"), Path())
     return validate(Study, raw, name)
