@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from kimijax.cli import fit, ladder, plan, prepare, train
+from kimijax.cli import fit, ladder, plan, prepare, report, train
 from kimijax.errors import UserError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command()(train.train)
 app.command()(plan.plan)
 app.command()(prepare.prepare)
 app.command()(fit.fit)
+app.command()(report.report)
 
 
 def main() -> None:

@@ -1,0 +1,20 @@
+"""`kimijax report`: rebuild a study's or a run's report, and show how far it has got."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kimijax.cli.common import JsonOption, OutOption, emit
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A study's or a run's folder.")],
+    out: OutOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Rebuild a study's or a run's report; show progress while it is running."""
+    from kimijax.report import build_report
+
+    built = build_report(folder, out)
+    emit(built.to_raw(), built.summary(), as_json)

@@ -1,0 +1,210 @@
+"""The look that all charts share, and their rendering. Nothing here goes through pyplot."""
+
+import contextlib
+import functools
+import io
+import logging
+import math
+import textwrap
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import matplotlib.style
+from matplotlib import font_manager, ticker
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.text import Text
+
+from kimijax.report.page import Chart
+
+logger = logging.getLogger(__name__)
+
+INK, MUTED, FAINT = "#1f2933", "#5f6b78", "#e6e9ed"
+HALF, FULL = (4.7, 3.2), (7.4, 4.3)
+"""Sizes in inches of a chart that shares its row, and of one that does not."""
+
+# Okabe and Ito's palette, which stays distinct under colour blindness, with its yellow darkened.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c7a00")
+_MARKERS = "osD^vPX<>"
+_DASHES = ("-", "--", "-.", ":")
+_FONT = "DejaVu Sans"
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "font.size": 9,
+    "font.sans-serif": [_FONT, "Verdana"],
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": MUTED,
+    "axes.linewidth": 0.7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.titlepad": 8,
+    "axes.titley": 1.0,
+    "axes.formatter.useoffset": False,
+    "grid.color": FAINT,
+    "grid.linewidth": 0.7,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
+    "lines.linewidth": 1.5,
+    "lines.markersize": 5,
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Look:
+    colour: str
+    marker: str = "o"
+    dashes: str = "-"
+
+    @property
+    def line(self) -> dict[str, Any]:
+        return {"color": self.colour, "linestyle": self.dashes}
+
+    @property
+    def dots(self) -> dict[str, Any]:
+        edge = {"markeredgecolor": "white", "markeredgewidth": 0.5}
+        return {"color": self.colour, "marker": self.marker, "linestyle": "", **edge}
+
+    @property
+    def dotted_line(self) -> dict[str, Any]:
+        return self.dots | self.line
+
+    def handle(self, *, marker: bool = True) -> Line2D:
+        return Line2D([], [], **(self.dotted_line if marker else self.line))
+
+
+def looks(arms: Sequence[str], baseline: str | None = None) -> dict[str, Look]:
+    """The baseline is grey. Once the colours run out, markers and dashes tell arms apart."""
+    chosen = {} if baseline is None else {baseline: Look("#4d5560")}
+    for index, arm in enumerate(arm for arm in arms if arm != baseline):
+        lap, colour = divmod(index, len(COLOURS))
+        marker = _MARKERS[(index + 1) % len(_MARKERS)]
+        chosen[arm] = Look(COLOURS[colour], marker, _DASHES[lap % len(_DASHES)])
+    return chosen
+
+
+def shades(count: int) -> list[Any]:
+    """Colours for an ordered quantity, such as size."""
+    return [mpl.colormaps["viridis"](0.85 * index / max(count - 1, 1)) for index in range(count)]
+
+
+@contextlib.contextmanager
+def house_style() -> Iterator[None]:
+    """Draw the same whatever the user's matplotlibrc says, and leave their settings alone."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def wrapped(name: str, width: int = 36) -> str:
+    """A user's name for something, fit to draw: in lines, and without control characters."""
+    printable = "".join(" " if unicodedata.category(c) in ("Cc", "Cs") else c for c in name)
+    return textwrap.fill(printable, width, max_lines=4, placeholder="\N{HORIZONTAL ELLIPSIS}")
+
+
+def new_axes(title: str, x: str, y: str, size: tuple[float, float] = HALF) -> Axes:
+    axes = Figure(figsize=size, layout="constrained").subplots()
+    axes.set(title=wrapped(title, int(size[0] * 9)), xlabel=x, ylabel=y)
+    return axes
+
+
+def whole_numbers(axis: Axis) -> None:
+    axis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+
+
+def round_ticks(low: float, high: float, most: int = 8) -> list[float]:
+    """A few round values for a log axis, however little or much it spans."""
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    for coefficients in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7)):
+        candidates = (float(f"{each}e{power}") for power in powers for each in coefficients)
+        ticks = [tick for tick in candidates if low <= tick <= high]
+        if len(ticks) >= max(most // 2, 2) and high > 3 * low:
+            return ticks[:: math.ceil(len(ticks) / most)]
+    even = ticker.MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
+    return [float(f"{tick:.12g}") for tick in even if low <= tick <= high]
+
+
+def log_axis(
+    axes: Axes, which: str, label: Callable[[float], str] = "{:g}".format, *, most: int = 8
+) -> None:
+    """Make the "x" or "y" axis logarithmic. Call it once the data are drawn."""
+    axes.set(**{f"{which}scale": "log"})
+    axis: Axis = getattr(axes, f"{which}axis")
+    low, high = getattr(axes, f"get_{which}lim")()
+    ticks = round_ticks(low, high, most)
+    axis.set_major_locator(ticker.FixedLocator(ticks))
+    axis.set_major_formatter(ticker.FixedFormatter([label(tick) for tick in ticks]))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def legend(axes: Axes, entries: Mapping[str, Artist], *, inside: bool = False) -> None:
+    """Name the lines in the top right corner, or else below the chart, which grows to fit."""
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    labels = ["\n".join(wrapped(line, 44) for line in label.split("\n")) for label in entries]
+    # Some versions of matplotlib drop a label that starts with an underscore, so they come later.
+    handles, blanks = list(entries.values()), ["-"] * len(labels)
+    if inside:
+        drawn = axes.legend(handles, blanks, loc="upper right", labelspacing=0.7)
+    else:
+        longest = max(len(line) for label in labels for line in label.split("\n"))
+        columns = max(1, min(len(labels), int(figure.get_figwidth() / (0.65 + 0.075 * longest))))
+        drawn = figure.legend(handles, blanks, loc="outside lower center", ncols=columns)
+        lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+        figure.set_figheight(figure.get_figheight() + 0.19 * lines)
+    for text, label in zip(drawn.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
+def chart(axes: Axes, name: str, caption: str) -> Chart:
+    """Lay the figure out once, and render it in both formats."""
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    for text in figure.findobj(Text):
+        if fallbacks := {_font_with(c) for c in text.get_text() if not c.isascii()} - {_FONT}:
+            text.set_fontfamily(["sans-serif", *sorted(fallbacks)])
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
+    svg, pdf = io.StringIO(), io.BytesIO()
+    with mpl.rc_context({"svg.hashsalt": name}):
+        figure.savefig(
+            svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        )
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return Chart(name, caption, svg.getvalue(), pdf.getvalue(), figure.get_figwidth() > HALF[0])
+
+
+@functools.cache
+def _font_with(character: str) -> str:
+    """An installed family that has this character. A browser finds its own; a PDF cannot."""
+    fonts = [font for font in font_manager.fontManager.ttflist if "Last" not in font.name]
+    for font in sorted(fonts, key=lambda font: (font.name != _FONT, font.style != "normal")):
+        with contextlib.suppress(OSError, RuntimeError):
+            if font_manager.get_font(font.fname).get_char_index(ord(character)):
+                return font.name
+    _warn_of_missing_font()
+    return _FONT
+
+
+@functools.cache
+def _warn_of_missing_font() -> None:
+    logger.warning(
+        "warning: no installed font has all the characters in these names, so the PDF figures "
+        "show boxes for some. The page and the SVG figures hold the text itself."
+    )

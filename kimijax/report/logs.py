@@ -1,0 +1,85 @@
+"""What one run has logged so far."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from jaxtyping import Float
+
+from kimijax.errors import UserError
+from kimijax.train import RunFolder, RunRecord
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Vector = Float[np.ndarray, " n"]
+
+
+class RunLog:
+    """Each file is read once, when first needed. A damaged one costs its plots and no more."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+
+    @functools.cached_property
+    def record(self) -> RunRecord | None:
+        return self._read(self.folder.record, None)
+
+    @functools.cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        rows: list[Any] = self._read(self.folder.metrics, [])
+        return [row for row in rows if isinstance(row, dict) and _is_number(row.get("step"))]
+
+    @functools.cached_property
+    def diagnostics(self) -> dict[str, Any]:
+        return self._read(self.folder.diagnostics, {})
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """Empty for the moment between a run's first record and its config."""
+        stored = self.record and (self.folder.path / "config.yaml").exists()
+        return self._read(self.folder.raw_config, {}) if stored else {}
+
+    @property
+    def step(self) -> int:
+        """The record only moves at checkpoints; the metrics are fresher."""
+        logged = self.rows[-1]["step"] if self.rows else 0
+        return max(logged, self.record.step if self.record else 0)
+
+    def series(self, key: str) -> tuple[Vector, Vector]:
+        """The steps at which a metric was finite, and its values there."""
+        points = [(row["step"], row[key]) for row in self.rows if _is_number(row.get(key))]
+        steps, values = np.array(points, dtype=float).reshape(-1, 2).T
+        return steps, values
+
+    def by_depth(self, key: str) -> list[tuple[dict[str, Any], Any]]:
+        """The sublayers that report a statistic, each with its value."""
+        return [(each, each[key]) for each in self.diagnostics.get("sublayers", []) if key in each]
+
+    def seconds_left(self) -> float | None:
+        _, speeds = self.series("tokens_per_second")
+        if not (self.record and self.record.steps and speeds.any()):
+            return None
+        tokens_left = self.record.tokens * (1 - self.step / self.record.steps)
+        return tokens_left / speeds[speeds > 0][-5:].mean()
+
+    def seconds_silent(self) -> float:
+        """Since the last write. Testing the lock instead could turn a starting trainer away."""
+        files = [self.folder.metrics_file, self.folder.path / "run.json"]
+        return max(time.time() - max(file.stat().st_mtime for file in files if file.exists()), 0)
+
+    def _read(self, read: Callable[[], T], otherwise: T) -> T:
+        try:
+            return read()
+        except UserError as error:
+            logger.warning("warning: left out of the report: %s", error)
+            return otherwise
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -1,0 +1,80 @@
+"""The page of a single run."""
+
+from kimijax.config import leaves
+from kimijax.report import canvas, common_sections, training_charts, words
+from kimijax.report.logs import RunLog
+from kimijax.report.page import Page, Point, Section, Stat
+from kimijax.report.progress import Progress
+from kimijax.report.table import Table
+from kimijax.report.training_charts import Trace
+from kimijax.train import RunRecord
+
+
+def page(log: RunLog) -> Page:
+    # Read directly, since a page cannot do without it: a damaged record is an error here.
+    record = log.folder.record()
+    assert record is not None
+    name = log.folder.path.resolve().name
+    traces = [Trace("", canvas.Look(canvas.COLOURS[0]), log)]
+    caption = "Loss on each logged training batch, and on held-out text at each evaluation."
+    charts = [
+        training_charts.losses(
+            traces, "loss", "Loss in the course of training", caption, canvas.FULL
+        ),
+        training_charts.over_steps(training_charts.LEARNING_RATE, traces),
+        training_charts.over_steps(training_charts.SPEED, traces),
+    ]
+    settings = [[key, words.setting(value)] for key, value in leaves(log.config)]
+    sections = [
+        Section.of("Training", charts=charts),
+        common_sections.diagnostics(traces),
+        Section.of("Config", tables=[Table("config", "Settings", ["Key", "Value"], settings)]),
+        common_sections.conventions([record]),
+    ]
+    return Page(
+        kind="Run",
+        name=name,
+        headline=_headline(record, log),
+        progress=Progress.of_run(name, record.status, log),
+        stats=_stats(record),
+        opening=Section.of("", points=_concerns(record)),
+        sections=[section for section in sections if section],
+    )
+
+
+def _headline(record: RunRecord, log: RunLog) -> str:
+    if record.status == "running":
+        return f"The run is at step {log.step:,} of {record.steps:,}."
+    if record.status == "diverged":
+        return f"The run diverged at step {record.step:,} of {record.steps:,}."
+    if record.status == "imported":
+        return "These weights were imported, and not trained here."
+    return f"The run finished its {words.count(record.steps, 'step')}."
+
+
+def _stats(record: RunRecord) -> list[Stat]:
+    stats = []
+    if record.loss is not None:
+        per_byte = record.bits_per_byte
+        detail = "" if per_byte is None else f"{per_byte:.3f} bits per byte"
+        stats.append(Stat("Held-out loss", words.fixed(record.loss), detail))
+    active = f"{words.compact(record.params_active)} active"
+    stats.append(Stat("Parameters", words.compact(record.params), active))
+    if record.tokens:
+        label = "Tokens" if record.status == "finished" else "Tokens planned"
+        stats.append(
+            Stat(label, words.compact(record.tokens), f"{words.flops(record.flops)} FLOPs")
+        )
+    if record.seconds:
+        stats.append(Stat("Wall time", words.duration(record.seconds), record.device or ""))
+    return stats
+
+
+def _concerns(record: RunRecord) -> list[Point]:
+    concerns = [Point("Divergence", [record.reason], flagged=True)] if record.reason else []
+    if record.epochs > 1:
+        repeats = (
+            f"The run makes {record.epochs:.3g} passes over a source, which flatters its loss."
+        )
+        concerns.append(Point("Repeated data", [repeats], flagged=True))
+    return concerns

@@ -1,0 +1,142 @@
+"""A study as its folder describes it, whether or not it has ended."""
+
+import statistics
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from kimijax.errors import UserError
+from kimijax.files import read_record
+from kimijax.report.findings import Findings
+from kimijax.report.logs import RunLog
+
+_VERSION = 1
+
+Key = TypeVar("Key", bound=Hashable)
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Run(BaseModel):
+    """One place in the study. Places whose configs coincide share a folder."""
+
+    arm: str
+    rung: str
+    seed: int
+    budget: str
+    purpose: Literal["tuning", "ladder", "held_out"]
+    folder: str | None
+    status: Literal["waiting", "running", "finished", "diverged", "failed"]
+    reason: str | None
+    steps: int
+    tokens: int
+    flops: float
+    params: int
+    lr: float | None
+    loss: float | None
+    bits_per_byte: float | None
+    seconds: float | None
+
+
+class _Manifest(BaseModel):
+    name: str
+    notes: str | None
+    baseline: str
+    arms: list[str]
+    rungs: list[str]
+    runs: list[Run]
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    notes: str
+    baseline: str
+    arms: list[str]
+    rungs: list[str]
+    runs: list[Run]
+    budgets: list[str]
+    findings: Findings
+    logs: dict[str | None, RunLog]
+
+    @property
+    def ladder(self) -> list[Run]:
+        return [run for run in self.runs if run.purpose != "tuning"]
+
+    @property
+    def finished(self) -> list[Run]:
+        """The runs that a verdict can rest on."""
+        return [run for run in self.ladder if run.status == "finished" and self.score(run)]
+
+    @property
+    def distinct(self) -> list[Run]:
+        """One place for each folder, a ladder's in preference to a search's."""
+        places: dict[str | int, Run] = {}
+        for index, run in enumerate(self.runs):
+            if run.folder not in places or run.purpose != "tuning":
+                places[run.folder or index] = run
+        return list(places.values())
+
+    @property
+    def metric_label(self) -> str:
+        in_nats = self.findings.metric == "loss"
+        return "Held-out loss (nats per token)" if in_nats else "Held-out bits per byte"
+
+    def score(self, run: Run) -> float:
+        return getattr(run, self.findings.metric)
+
+    def mean_score(self, runs: Iterable[Run]) -> float:
+        return statistics.fmean(self.score(run) for run in runs)
+
+    def label(self, run: Run) -> str:
+        budget = f", {run.budget}" if len(self.budgets) > 1 else ""
+        rate = f", lr {run.lr:g}" if run.purpose == "tuning" and run.lr else ""
+        return f"{run.arm} at {run.rung}, seed {run.seed}{budget}{rate}"
+
+
+def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
+    groups: dict[Key, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(key(run), []).append(run)
+    return groups
+
+
+def read_study(folder: Path) -> Study:
+    manifest = _read(_Manifest, folder / "study.json")
+    verdict = folder / "verdict.json"
+    logs: dict[str | None, RunLog] = {
+        run.folder: RunLog(folder / run.folder) for run in manifest.runs if run.folder
+    }
+    runs = [_up_to_date(run, logs.get(run.folder)) for run in manifest.runs]
+    return Study(
+        name=manifest.name,
+        notes=(manifest.notes or "").strip(),
+        baseline=manifest.baseline,
+        arms=manifest.arms,
+        rungs=manifest.rungs,
+        runs=runs,
+        budgets=list(dict.fromkeys(run.budget for run in runs)),
+        findings=_read(Findings, verdict) if verdict.exists() else Findings(),
+        logs=logs,
+    )
+
+
+def _up_to_date(run: Run, log: RunLog | None) -> Run:
+    """The manifest lists a run as waiting until the study has seen it end."""
+    if run.status != "waiting" or not log or not log.record:
+        return run
+    fresher = ("status", "reason", "loss", "bits_per_byte", "seconds")
+    return run.model_copy(update={name: getattr(log.record, name) for name in fresher})
+
+
+def _read(model: type[Model], path: Path) -> Model:
+    try:
+        return model.model_validate(read_record(path, version=_VERSION))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(
+            f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}. "
+            "Restore the file from a copy, or repeat the study's `kimijax ladder` command."
+        ) from None

@@ -1,0 +1,160 @@
+"""The page of a study: its sections in order, and which runs stand for an arm."""
+
+from kimijax.report import (
+    canvas,
+    common_sections,
+    law_charts,
+    opening,
+    study_tables,
+    training_charts,
+    verdict_charts,
+)
+from kimijax.report.page import Page, Point, Section
+from kimijax.report.progress import Progress
+from kimijax.report.study import Run, Study, grouped
+from kimijax.report.training_charts import Trace
+
+_MOST_DIVERGED = 7
+
+
+def page(study: Study) -> Page:
+    progress, findings = Progress.of_study(study), study.findings
+    examples = _examples(study)
+    largest = list({run.arm: run for run in examples}.values())
+    records = [log.record for log in study.logs.values() if log.record]
+    sections = [
+        _scaling(study),
+        Section.of(
+            "Each change",
+            charts=[verdict_charts.shares(study)],
+            tables=[study_tables.shares(study)],
+        ),
+        Section.of(
+            "IsoFLOP",
+            text=_first_arms(study),
+            charts=[*law_charts.isoflop_profiles(study), law_charts.best_sizes(study)],
+            tables=[study_tables.isoflop(study)],
+            points=[Point("Caveats", study_tables.caveats(findings.isoflop), flagged=True)],
+        ),
+        Section.of(
+            "Size and data",
+            text=_first_arms(study),
+            charts=law_charts.size_and_data(study),
+            tables=[study_tables.laws(study)],
+            points=[Point("Caveats", study_tables.caveats(findings.laws), flagged=True)],
+        ),
+        Section.of(
+            "Learning rates",
+            text=findings.tuning.sentence,
+            charts=law_charts.tuning_curves(study),
+            tables=[study_tables.rates(study)],
+        ),
+        _loss_curves(study, examples, largest),
+        common_sections.diagnostics(_traces(study, largest), _which(study, largest)),
+        _runs(study, progress),
+        common_sections.conventions(records, _method(study)),
+    ]
+    return Page(
+        kind="Study",
+        name=study.name,
+        headline=opening.headline(study, progress),
+        progress=progress,
+        stats=opening.stats(study),
+        opening=opening.section(study, progress),
+        sections=[section for section in sections if section],
+    )
+
+
+def _scaling(study: Study) -> Section:
+    charts = [
+        verdict_charts.loss_against_compute(study),
+        verdict_charts.multipliers(study),
+        verdict_charts.multiplier_against_compute(study),
+    ]
+    # The table of several verdicts is in the opening.
+    verdict = [opening.verdict_table(study)] if len(study.findings.verdicts) == 1 else []
+    return Section.of("Scaling", charts=charts, tables=[*verdict, study_tables.held_out(study)])
+
+
+def _first_arms(study: Study) -> str:
+    many = len(study.arms) > law_charts.MOST_ARMS
+    return f"The first {law_charts.MOST_ARMS} arms have a chart of their own." if many else ""
+
+
+def _examples(study: Study) -> list[Run]:
+    """For each arm and rung, smallest first, the longest run of the first seed that has a log.
+
+    Only these runs' metrics are read, which keeps a large study's report quick and small.
+    """
+    started = [run for run in study.ladder if run.status in ("finished", "running")]
+    cells = grouped(started, lambda run: (study.arms.index(run.arm), study.rungs.index(run.rung)))
+    examples = []
+    for _, runs in sorted(cells.items()):
+        runs.sort(key=lambda run: (run.status != "finished", -run.steps, run.seed))
+        if example := next((run for run in runs if study.logs[run.folder].rows), None):
+            examples.append(example)
+    return examples
+
+
+def _traces(study: Study, runs: list[Run]) -> list[Trace]:
+    looks = canvas.looks(study.arms, study.baseline)
+    return [
+        Trace(
+            run.arm, looks[run.arm], study.logs[run.folder], f"_arm{study.arms.index(run.arm) + 1}"
+        )
+        for run in runs
+    ]
+
+
+def _which(study: Study, runs: list[Run]) -> str:
+    places = grouped(runs, lambda run: f"{run.rung}, seed {run.seed}")
+    if len(places) == 1:
+        return f"From each arm's run at {next(iter(places))}."
+    each = [f"{place} for {', '.join(run.arm for run in own)}" for place, own in places.items()]
+    return f"From each arm's largest run: {'; '.join(each)}."
+
+
+def _loss_curves(study: Study, examples: list[Run], largest: list[Run]) -> Section:
+    caption = f"{_which(study, largest)} Lines are training loss, and markers held-out loss."
+    diverged = [run for run in study.distinct if run.status == "diverged"]
+    diverged.sort(key=lambda run: run.purpose == "tuning")
+    shown = {study.label(run): study.logs[run.folder] for run in diverged[:_MOST_DIVERGED]}
+    looks = canvas.looks(study.arms, study.baseline)
+    arms = {study.label(run): run.arm for run in diverged}
+    wrecks = [Trace(label, looks[arms[label]], log) for label, log in shown.items()]
+    charts = [
+        training_charts.losses_against_compute(_traces(study, examples)),
+        training_charts.losses(
+            _traces(study, largest), "loss_largest", "The largest runs", caption
+        ),
+        training_charts.losses(
+            wrecks,
+            "loss_diverged",
+            "Diverged runs",
+            f"Training loss until each was stopped ({len(shown)} of {len(diverged)} shown).",
+        ),
+    ]
+    return Section.of("Loss curves", charts=charts)
+
+
+def _runs(study: Study, progress: Progress) -> Section:
+    tables = [
+        study_tables.casualties(study),
+        study_tables.ladder(study),
+        study_tables.search(study),
+        study_tables.differences(study),
+    ]
+    return Section.of("Runs", text=progress.tally(), tables=tables)
+
+
+def _method(study: Study) -> list[Point]:
+    if not (curve := study.findings.curve):
+        return []
+    floor = "no floor that the data resolve" if curve.floor is None else f"floor {curve.floor:.4g}"
+    method = (
+        f"All arms share one curve of loss against compute (exponent {curve.exponent:.3g}, {floor}"
+        "), shifted along the compute axis. An arm's shift is its multiplier, averaged over the "
+        "ladder; the drawn laws also let it change with scale. Intervals allow for paired seeds "
+        "and shared trunks. They hold for these sizes and this text."
+    )
+    return [Point("Multiplier", [method])]

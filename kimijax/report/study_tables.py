@@ -1,0 +1,130 @@
+"""A study's tables."""
+
+from kimijax.report import words
+from kimijax.report.findings import Law
+from kimijax.report.study import Run, Study
+from kimijax.report.table import Table
+
+
+def shares(study: Study) -> Table:
+    rows = []
+    for each in study.findings.shares:
+        share = each.share
+        part = f"{share.value:.0%} ({share.low:.0%} to {share.high:.0%})" if share else ""
+        rows.append([each.change, words.gain(each.alone), words.gain(each.last), part])
+    header = ["Change", "Alone", "On top of the others", "Share of the whole"]
+    note = "Shares are of the log multiplier, and need not sum to 100% when changes interact."
+    return Table("shares", "Gains by change, with 95% intervals", header, rows, range(1, 4), [note])
+
+
+def held_out(study: Study) -> Table:
+    results = {True: "inside", False: "outside", None: "not run"}
+    rows = [
+        [
+            check.arm,
+            f"{check.rung}, {check.budget}" if len(study.budgets) > 1 else check.rung,
+            words.fixed(check.loss),
+            f"{words.fixed(check.low)} to {words.fixed(check.high)}",
+            words.fixed(check.actual),
+            results[check.inside] + ("" if check.blind else ", but predicted afterwards"),
+        ]
+        for check in study.findings.held_out
+    ]
+    header = ["Arm", "Rung", "Predicted", "95% interval", "Reached", "Result"]
+    return Table("held_out", "The top rung, predicted from the others", header, rows, range(2, 5))
+
+
+def laws(study: Study) -> Table:
+    names = ["E", "A", "alpha", "B", "beta"]
+    rows = []
+    for arm, law in study.findings.laws.items():
+        if fit := law.fit:
+            errors = {name: f" ± {e:.2g}" for name, e in fit["standard_errors"].items() if e}
+            rows.append([arm, *(f"{fit[name]:.4g}{errors.get(name, '')}" for name in names)])
+    title = "L = E + A / N^alpha + B / D^beta, with standard errors"
+    return Table("laws", title, ["Arm", *names], rows, range(1, 6))
+
+
+def isoflop(study: Study) -> Table:
+    rows = []
+    for arm, law in study.findings.isoflop.items():
+        if fit := law.fit:
+            growths = (fit["params"], fit["tokens"])
+            cells = (f"{g['exponent']:.3f} ({g['low']:.3f} to {g['high']:.3f})" for g in growths)
+            rows.append([arm, *cells])
+    title = "Exponents of compute, with 95% intervals"
+    return Table("isoflop", title, ["Arm", "Best size", "Best tokens"], rows, range(1, 3))
+
+
+def caveats(fits: dict[str, Law]) -> list[str]:
+    """Each fit's warnings, or why there is no fit."""
+    lines = []
+    for arm, law in fits.items():
+        lines += [f"{arm}: {each}" for each in law.fit["warnings"]] if law.fit else [law.sentence]
+    return lines
+
+
+def rates(study: Study) -> Table:
+    rows = [
+        [arm, f"{rate.lr:.3g}", words.compact(rate.params), f"{rate.exponent:.3g}"]
+        if rate.params and rate.exponent
+        else [arm, f"{rate.lr:.3g}", "any", "0"]
+        for arm, rate in study.findings.tuning.rates.items()
+    ]
+    header = ["Arm", "Peak rate", "At active parameters", "Exponent of size"]
+    return Table("rates", "The rate at each size", header, rows, range(1, 4))
+
+
+def differences(study: Study) -> Table:
+    fairness = study.findings.fairness
+    rows = [
+        [arm, key, words.setting(difference.baseline), words.setting(difference.arm)]
+        for arm, keys in (fairness.differences if fairness else {}).items()
+        for key, difference in keys.items()
+    ]
+    header = ["Arm", "Setting", "In the baseline", "In the arm"]
+    return Table("differences", "What differs, at the lowest rung", header, rows)
+
+
+def casualties(study: Study) -> Table:
+    rows = [
+        [study.label(run), run.status, run.reason or ""]
+        for run in study.distinct
+        if run.status in ("diverged", "failed")
+    ]
+    title = "Diverged and failed runs, which no fit uses"
+    return Table("left_out", title, ["Run", "Status", "Reason"], rows)
+
+
+def ladder(study: Study) -> Table:
+    return _runs(study, "runs", "The ladder", study.ladder)
+
+
+def search(study: Study) -> Table:
+    runs = [run for run in study.runs if run.purpose == "tuning"]
+    return _runs(study, "tuning_runs", "The learning-rate search", runs)
+
+
+def _runs(study: Study, name: str, title: str, runs: list[Run]) -> Table:
+    def place(run: Run) -> tuple[float, ...]:
+        rung, budget = study.rungs.index(run.rung), study.budgets.index(run.budget)
+        return rung, budget, study.arms.index(run.arm), run.seed, run.lr or 0
+
+    rows = [
+        [
+            run.arm,
+            run.rung,
+            str(run.seed),
+            words.compact(run.params),
+            words.compact(run.tokens),
+            words.flops(run.flops),
+            f"{run.lr:.3g}" if run.lr else "",
+            words.fixed(run.loss),
+            words.fixed(run.bits_per_byte, 3),
+            words.duration(run.seconds),
+            run.status,
+        ]
+        for run in sorted(runs, key=place)
+    ]
+    header = ["Arm", "Rung", "Seed", "Active", "Tokens", "FLOPs", "Rate", "Loss", "Bits/byte"]
+    return Table(name, title, [*header, "Time", "Status"], rows, range(2, 10))
