@@ -30,10 +30,14 @@ _SPARSE_ABOVE_ROWS = 150
 
 @dataclass(frozen=True)
 class Source:
-    """A kind of noise. Rows with the same `group` share one draw of it."""
+    """A kind of noise. Rows with the same `group` share one draw of it.
+
+    The prior never holds down a source that `may_dominate`, lest it narrow the intervals.
+    """
 
     name: str
     group: Callable[[Any], Hashable]
+    may_dominate: bool = False
 
 
 @dataclass(frozen=True)
@@ -171,13 +175,14 @@ class Regression:
         count = len(sources.kinds)
         ratios = np.eye(count)[1:] - np.eye(count)[0]
         prior = ratios.T @ ratios / _RATIO_SPREAD**2 + 1e-9 * np.eye(count)
+        caps = [0 if kind.may_dominate else np.inf for kind in sources.kinds[1:]]
         current = self
         for iteration in range(40):
             logs = np.log(current.noise.variances)
             score, information = current.score()
             # A variance that is heading for zero has this extra curvature in its log.
             curvature = information + prior + np.diag(np.maximum(-score, 0))
-            score -= ratios.T @ (ratios @ logs - _RATIO_CENTRE) / _RATIO_SPREAD**2
+            score -= ratios.T @ np.minimum(ratios @ logs - _RATIO_CENTRE, caps) / _RATIO_SPREAD**2
             score[0] += _OWN_NOISE_TILT
             step = np.linalg.solve(curvature, score)
             # Full steps can cycle when the data are few, so the longest step allowed shrinks.

@@ -18,11 +18,13 @@ SOURCES = (
     Source("seed", lambda row: row.result.seed),
     Source("seed at a size", lambda row: (row.result.seed, row.size)),
     Source("seed at a point", lambda row: (row.result.seed, row.size, row.branch)),
-    Source("trunk", lambda row: row.trunk),
+    Source("trunk", lambda row: row.trunk, may_dominate=True),
 )
 # Each size draws its weights afresh, so luck that follows one arm up the ladder is rare. Allowing
 # for it leaves as few degrees of freedom as seeds, so that is done only when the residuals show it.
-ARM_LUCK = Source("seed in an arm", lambda row: (row.result.seed, row.result.arm))
+ARM_LUCK = Source(
+    "seed in an arm", lambda row: (row.result.seed, row.result.arm), may_dominate=True
+)
 ARM_LUCK_EVIDENCE = 1.6
 
 
