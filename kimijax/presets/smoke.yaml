@@ -10,7 +10,7 @@ base:
       mla: {heads: 2, kv_rank: 16, content_dim: 16, shared_dim: 8, value_dim: 16}
     mlp: {hidden: 64}
     remat: none
-  optimizer: {kind: adamw, lr: 1e-2}
+  optimizer: {kind: adamw, lr: 3e-3}
   train: {batch_size: 8, seq_len: 64, eval_tokens: 16384}
 arms:
   mla_adamw: {}
@@ -18,5 +18,7 @@ arms:
     model.pattern: [kda, mla]
     model.residual: {kind: block_attnres, block_size: 2}
     optimizer.kind: muon_clip
-rungs: [16, 32, 48]
-tokens_per_param: 3
+rungs:
+  - {width: 16, tokens: 8192}
+  - {width: 24, tokens: 16384}
+  - {width: 32, tokens: 32768}

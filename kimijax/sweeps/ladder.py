@@ -36,9 +36,9 @@ def run_study(
     with folder.claim(out):
         ledger = Ledger(design, out)
         launcher = launcher or LocalLauncher(study.workers)
-        logger.info("%s\n", cost_of(ledger, launcher).summary())
         folder.write_runs(ledger)
         if _waiting(ledger):
+            logger.info("%s\n", cost_of(ledger, launcher).summary())
             folder.write_verdict(out, conclude(ledger).to_raw())
         _Dispatcher(ledger, launcher).run()
         outcome = conclude(ledger)

@@ -49,6 +49,7 @@ class LocalJob:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 process_group=0,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
 
     def poll(self) -> int | None:
@@ -90,7 +91,9 @@ class LocalLauncher:
 
     def start(self, config: Path, folder: Path, log: Path) -> Job:
         slot = next(i for i, job in enumerate(self._jobs) if not job or job.poll() is not None)
-        command = [sys.executable, "-m", "kimijax", "train", str(config), "--out", str(folder)]
+        # With -P it imports what this process does, and not a stray `random.py` where it runs.
+        trainer = [sys.executable, "-P", "-m", "kimijax", "train"]
+        command = [*trainer, str(config.absolute()), "--out", str(folder.absolute())]
         job = self._jobs[slot] = LocalJob(command, log, self._cores[slot])
         return job
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from kimijax.errors import UserError
 from kimijax.files import to_json
-from kimijax.fit import Comparison, Share, compare
+from kimijax.fit import Comparison, Result, Share, compare
 from kimijax.sweeps import evidence, fairness, laws
+from kimijax.sweeps.design import Design
 from kimijax.sweeps.held_out import check_predictions
-from kimijax.sweeps.runs import Ledger
+from kimijax.sweeps.runs import Ledger, Run
 from kimijax.sweeps.tuning import Curve
 
 
@@ -23,6 +24,7 @@ class StudyOutcome:
     failures: list[str]
     """The runs that ended in an error, each with the reason."""
     _verdict: dict[str, Any]
+    _table: list[str]
 
     def to_raw(self) -> dict[str, Any]:
         """The contents of verdict.json."""
@@ -30,9 +32,10 @@ class StudyOutcome:
 
     def summary(self) -> str:
         verdict = self._verdict
-        lines = [
+        judged = (
             self.comparison.summary() if self.comparison else f"No verdict. {verdict['no_fit']}"
-        ]
+        )
+        lines = [*self._table, "", judged]
         sections = {
             "Each change": verdict["shares"],
             "Held-out rung": verdict["held_out"],
@@ -93,7 +96,21 @@ def conclude(ledger: Ledger) -> StudyOutcome:
         "isoflop": laws.isoflop(design, found),
         "failures": failures,
     }
-    return StudyOutcome(ledger.folder, comparison, failures, verdict)
+    return StudyOutcome(ledger.folder, comparison, failures, verdict, _table(design, found))
+
+
+def _table(design: Design, found: dict[Run, Result]) -> list[str]:
+    """Mean losses, with a column for each rung and a line for each arm and budget."""
+    points: dict[str, dict[str, list[Result]]] = {}
+    for run, result in found.items():
+        label = f"{result.arm}, {run.budget}" if len(run.cell.steps) > 1 else result.arm
+        points.setdefault(label, {}).setdefault(run.cell.rung, []).append(result)
+    rows = [[f"held-out {evidence.metric(design).replace('_', ' ')}", *design.rungs]]
+    for label, by_rung in points.items():
+        losses = {rung: f"{evidence.mean_loss(seeds):.4f}" for rung, seeds in by_rung.items()}
+        rows.append([label, *(losses.get(rung, "-") for rung in design.rungs)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _shares(ledger: Ledger, comparison: Comparison | None) -> list[Share]:

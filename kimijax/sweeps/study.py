@@ -139,7 +139,7 @@ class Study(WithOverrides):
     name: str = Field(pattern=r"^[^/\\]+$")
     notes: str = ""
     plugins: tuple[str, ...] = ()
-    base: Raw = Field(default_factory=dict)
+    base: Annotated[Raw, pydantic.BeforeValidator(_as_overrides)] = Field(default_factory=dict)
     arms: dict[str, ArmSpec] = Field(default_factory=dict)
     changes: dict[str, WithOverrides] = Field(default_factory=dict)
     grid: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
@@ -218,19 +218,40 @@ def load_study(name: str | Path, overrides: Mapping[str, Any] | None = None) -> 
             "of a file with `arms` and `rungs`."
         )
     raw["rungs"] = _as_rungs(raw.get("rungs") or [])
-    raw = merge({"name": path.stem, **raw}, overrides or {})
+    try:
+        raw = _pin_paths({"name": path.stem, **raw}, path.parent)
+        raw = _pin_paths(merge(raw, overrides or {}), Path())
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
     if "seed" in raw:
         raw["seeds"] = [raw.pop("seed")]
-    if isinstance(raw.get("arms"), Mapping) and raw.get("rates"):
+    if isinstance(raw.get("arms"), Mapping) and isinstance(raw.get("rates"), Mapping):
         off = [arm for arm, spec in raw["arms"].items() if spec is False]
         raw = merge(raw, {f"rates.{arm}": False for arm in off})
-    raw["base"] = _pin_base(raw.get("base"), path)
-    raw["plugins"] = _pin_plugins(raw.get("plugins"), Path())
     return validate(Study, raw, name)
 
 
-def _pin_base(base: Any, study_file: Path) -> Any:
-    """The base as a mapping, whose paths hold wherever the command is run."""
+def _pin_paths(raw: Any, near: Path) -> Any:
+    """Make `base`, `plugins` and `init` absolute, since the runs' configs are stored elsewhere."""
+    if isinstance(raw, list):
+        return [_pin_paths(item, near) for item in raw]
+    if not isinstance(raw, Mapping):
+        return raw
+    pinned = {key: _pin_paths(value, near) for key, value in raw.items()}
+    if isinstance(raw.get("init"), str):
+        pinned["init"] = _absolute(raw["init"], near)
+    if "plugins" in raw:
+        pinned["plugins"] = [_absolute(file, near) for file in _as_list(raw["plugins"] or [])]
+    if "base" in raw and "rungs" in raw:
+        pinned["base"] = _pin_base(pinned["base"], near)
+    return pinned
+
+
+def _absolute(path: Any, near: Path) -> str:
+    return str((near / Path(str(path)).expanduser()).resolve())
+
+
+def _pin_base(base: Any, near: Path) -> Any:
     if isinstance(base, str):
         base = {"extends": base}
     if not isinstance(base, Mapping):
@@ -240,13 +261,7 @@ def _pin_base(base: Any, study_file: Path) -> Any:
         base.setdefault("extends", base.pop("kind"))
     if "extends" in base:
         try:
-            base["extends"] = str(locate(str(base["extends"]), study_file.parent).resolve())
+            base["extends"] = str(locate(str(base["extends"]), near).resolve())
         except UserError as error:
-            raise UserError(f"{study_file}: base: {error}") from None
-    if "plugins" in base:
-        base["plugins"] = _pin_plugins(base["plugins"], study_file.parent)
-    return _as_overrides(base)
-
-
-def _pin_plugins(plugins: Any, near: Path) -> list[str]:
-    return [str((near / str(name)).resolve()) for name in _as_list(plugins or [])]
+            raise UserError(f"base: {error}") from None
+    return base

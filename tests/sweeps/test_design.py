@@ -71,10 +71,13 @@ def test_a_study_extends_another_and_finds_its_base_beside_it(lab, tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep/run.yaml").write_text("extends: tiny\ntrain: {seq_len: 48}")
     (tmp_path / "deep/one.yaml").write_text("base: run.yaml\nrungs: [32]\narms: {a: }")
-    (tmp_path / "deep/two.yaml").write_text("extends: one.yaml\nbase: {train.batch_size: 3}")
+    (tmp_path / "deep/two.yaml").write_text(
+        "extends: one.yaml\nbase: {train.batch_size: 3, init: w}"
+    )
     study = load_study(tmp_path / "deep/two.yaml")
     train = Design(study).cells["a", "32x4"].config.train
     assert (study.name, train.seq_len, train.batch_size) == ("two", 48, 3)
+    assert study.base["init"] == str(tmp_path / "deep/w")
 
 
 @given(st.integers(1, 6))

@@ -149,7 +149,8 @@ def test_too_few_results_give_the_reason_for_no_verdict(lab):
     outcome = lab.run(rungs=[16])
     assert outcome.to_raw()["verdicts"] == {}
     assert "Add a rung" in lab.read("verdict.json")["no_fit"]
-    assert outcome.summary().startswith("No verdict.")
+    assert "No verdict." in outcome.summary()
+    assert f"{float(lab.table()[0]['loss']):.4f}" in outcome.summary()
 
 
 def test_names_stay_text_in_a_spreadsheet(lab):

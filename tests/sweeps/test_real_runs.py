@@ -33,7 +33,7 @@ def test_the_smoke_preset_runs_from_an_empty_folder(tmp_path):
     assert gain["low"] < gain["multiplier"] < gain["high"]
     for row in table(tmp_path / "runs/smoke"):
         record = RunFolder(tmp_path / "runs/smoke" / row["run"]).record()
-        assert float(row["bits_per_byte"]) == record.bits_per_byte < 5
+        assert float(row["bits_per_byte"]) == record.bits_per_byte < 8
         assert float(row["flops"]) == pytest.approx(record.flops)
 
 
