@@ -1,6 +1,7 @@
 """Parameters that know their role: it decides their sharding, their optimizer and their decay."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -100,11 +101,21 @@ class Init:
         return self.normal(shape, Role("matrix", layout, clip))
 
 
-def linear(x: Float[Array, "B T in"], weight: nnx.Param) -> Float[Array, "B T out"]:
+def linear(
+    x: Float[Array, "B T in"], weight: nnx.Param, precision: jax.lax.PrecisionLike = None
+) -> Float[Array, "B T out"]:
     """`x @ weight`, computed in `x`'s dtype."""
     out_axis = weight.role.layout.split()[-1].replace("embed", "_")
+    layout = sharding.spec(f"batch time {out_axis}")
     matrix = weight[...].astype(x.dtype)
-    return jnp.matmul(x, matrix, out_sharding=sharding.spec(f"batch time {out_axis}"))
+    multiply = functools.partial(jnp.matmul, precision=precision)
+    if any(sharding.spec("time")):
+        return multiply(x, matrix, out_sharding=layout)
+    # With a single axis of rows, XLA's CPU gradient needs no transposed copy: a third faster.
+    y = multiply(
+        x.reshape(-1, x.shape[-1]), matrix, out_sharding=sharding.spec(f"batch {out_axis}")
+    )
+    return y.reshape(*x.shape[:2], -1, out_sharding=layout)
 
 
 def dotted(path: tuple[Any, ...]) -> str:

@@ -92,6 +92,8 @@ def on_shards(
 
     `out` gives the layout of the result, or of each result. Kernels are called this way.
     """
+    if jax.sharding.get_abstract_mesh().size <= 1:  # spares the all-reduces of a lone device
+        return function(*(x for x, _ in inputs))
     sharded = jax.shard_map(
         function,
         in_specs=tuple(spec(layout) for _, layout in inputs),

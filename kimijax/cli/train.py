@@ -17,7 +17,9 @@ def train(
 ) -> None:
     """Run or resume one run. It goes into runs/NAME unless --out says otherwise."""
     from kimijax import train as training
+    from kimijax.train.process import reuse_cpu_memory
 
+    reuse_cpu_memory()
     run = training.load_run_config(config, common.overrides_from(settings, data))
     out = out or Path("runs") / Path(config).stem
     try:

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from kimijax import sharding
 from kimijax.layers.base import Activations, Context, FeedForward, FeedForwardConfig
 from kimijax.layers.experts import Experts
 from kimijax.layers.mlp import MLP
-from kimijax.params import Init, buffer
+from kimijax.params import Init, buffer, linear
 from kimijax.stats import Stat, Stats
 
 
@@ -67,12 +66,7 @@ class MoE(FeedForward):
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]:
         c = self.config
-        logits = jnp.matmul(
-            x.astype(jnp.float32),
-            self.router[...],
-            precision=jax.lax.Precision.HIGHEST,
-            out_sharding=sharding.spec("batch time _"),
-        )
+        logits = linear(x.astype(jnp.float32), self.router, jax.lax.Precision.HIGHEST)
         scores = jax.nn.sigmoid(logits)
         # The bias steers the choice only: the weights come from the unbiased scores.
         biased = jax.lax.stop_gradient(scores + self.bias[...])

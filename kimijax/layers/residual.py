@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 from pydantic import PositiveInt
 
 from kimijax.layers.base import Activations, Residual, ResidualConfig
@@ -12,7 +12,7 @@ from kimijax.params import Role, gain, parameter, zeros
 from kimijax.stats import Stat, Stats
 
 Index = int | Int[Array, ""]
-Bank = Float[Array, "sources B T width"]
+Bank = list[Activations]
 
 
 class PlainResidualConfig(ResidualConfig):
@@ -32,7 +32,8 @@ class PlainResidual(Residual):
         return x
 
     def read(self, carry: Activations, index: Index) -> tuple[Activations, Stats]:
-        return carry, {"stream_size": _size(carry)}
+        rms = jnp.sqrt(jnp.mean(carry.astype(jnp.float32) ** 2))
+        return carry, {"stream_size": Stat(rms, "mean", probe=True)}
 
     def write(self, carry: Activations, y: Activations, index: Index) -> Activations:
         return carry + y
@@ -78,27 +79,28 @@ class AttnRes(Residual):
         self.key_norm = gain(sublayers + 1, width)
 
     def start(self, x: Activations) -> Bank:
-        return jnp.pad(x[None], ((0, self.blocks), (0, 0), (0, 0), (0, 0)))
+        return [x] + [jnp.zeros_like(x)] * self.blocks
 
     def read(self, carry: Bank, index: Index) -> tuple[Activations, Stats]:
         newest = (index + self.block_size - 1) // self.block_size
-        sources = carry.astype(jnp.float32)
+        # Outside a scan the index is known, and empty sources can be skipped rather than masked.
+        live = carry[: newest + 1] if isinstance(newest, int) else carry
+        sources = [source.astype(jnp.float32) for source in live]
         query = self.query[...][index] * self.key_norm[...][index]
-        inverse_rms = jax.lax.rsqrt(jnp.mean(sources**2, -1) + self.norm_eps)
-        logits = jnp.sum(sources * query, -1) * inverse_rms
-        filled = jnp.arange(len(carry))[:, None, None] <= newest
+        mean_squares = jnp.stack([jnp.mean(source**2, -1) for source in sources])
+        logits = jnp.stack([jnp.sum(source * query, -1) for source in sources])
+        logits *= jax.lax.rsqrt(mean_squares + self.norm_eps)
+        filled = jnp.arange(len(sources))[:, None, None] <= newest
         weights = jax.nn.softmax(jnp.where(filled, logits, -jnp.inf), axis=0)
-        mix = jnp.sum(weights[..., None] * sources, axis=0).astype(carry.dtype)
-        return mix, {
-            "stream_size": _size(carry[newest]),
-            "source_weights": Stat(weights.mean((1, 2)), "mean", probe=True),
+        mix = sum(w[..., None] * x for w, x in zip(jnp.unstack(weights), sources, strict=True))
+        shares = jnp.pad(weights.mean((1, 2)), (0, len(carry) - len(sources)))
+        return jnp.asarray(mix, carry[0].dtype), {
+            "stream_size": Stat(jnp.sqrt(mean_squares[newest].mean()), "mean", probe=True),
+            "source_weights": Stat(shares, "mean", probe=True),
         }
 
     def write(self, carry: Bank, y: Activations, index: Index) -> Bank:
         block = 1 + index // self.block_size
-        return jax.lax.dynamic_update_index_in_dim(carry, carry[block] + y, block, 0)
-
-
-def _size(x: Activations) -> Stat:
-    """The RMS of the sum being built: it grows with depth, unless blocks restart it."""
-    return Stat(jnp.sqrt(jnp.mean(x.astype(jnp.float32) ** 2)), "mean", probe=True)
+        if isinstance(block, int):
+            return [x + y if number == block else x for number, x in enumerate(carry)]
+        return [jnp.where(number == block, x + y, x) for number, x in enumerate(carry)]

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -32,6 +33,8 @@ class RotaryConfig(Component):
         """Pair i is channels (2i, 2i + 1) if interleaved, and (i, i + D/2) if not."""
         angles = positions[..., None, None] * self.frequencies(x.shape[-1]).astype(np.float32)
         cos, sin = self.amplitude() * jnp.cos(angles), self.amplitude() * jnp.sin(angles)
+        # Without the barrier, XLA computes these again for every head.
+        cos, sin = jax.lax.optimization_barrier((cos, sin))
         pairs, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
         a, b = jnp.unstack(x.reshape(*x.shape[:-1], *pairs), axis=axis)
         rotated = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis)

@@ -1,9 +1,11 @@
 """Muon's update direction (Moonlight, arXiv 2502.16982, section 2)."""
 
+import collections
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -42,11 +44,27 @@ def scale_by_muon(
         dtype: for Newton-Schulz. By default float32 on a CPU, and bfloat16 elsewhere.
     """
 
-    def direction(x: Array) -> Array:
+    def directions(updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
         automatic = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-        return rms * math.sqrt(max(x.shape[-2:])) * orthogonalize(x, dtype or automatic)
+        arrays, structure = jax.tree.flatten(updates)
+        results = _orthogonalize_all(arrays, dtype or automatic)
+        return structure.unflatten([rms * math.sqrt(max(x.shape[-2:])) * x for x in results])
 
-    return optax.chain(
-        optax.trace(momentum, nesterov=True),
-        optax.stateless(lambda updates, _: jax.tree.map(direction, updates)),
-    )
+    return optax.chain(optax.trace(momentum, nesterov=True), optax.stateless(directions))
+
+
+def _orthogonalize_all(arrays: list[Array], dtype: DTypeLike) -> list[Array]:
+    """Small matrices of one shape go through together, which compiles and runs much faster."""
+    batches = collections.defaultdict(list)
+    results = {}
+    for index, x in enumerate(arrays):
+        if x.size > 2**18 or any(jax.typeof(x).sharding.spec):
+            results[index] = orthogonalize(x, dtype)
+        else:
+            batches[x.shape[-2:], x.dtype].append(index)
+    for (shape, _), members in batches.items():
+        stacks = [arrays[index].reshape(-1, *shape) for index in members]
+        cuts = np.cumsum([len(stack) for stack in stacks[:-1]], dtype=int)
+        pieces = jnp.split(orthogonalize(jnp.concatenate(stacks), dtype), cuts)
+        results |= {i: x.reshape(arrays[i].shape) for i, x in zip(members, pieces, strict=True)}
+    return [results[index] for index in range(len(arrays))]

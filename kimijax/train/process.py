@@ -1,7 +1,9 @@
 """What a training process sets up around itself: compile cache, signals and progress bar."""
 
 import contextlib
+import ctypes
 import logging
+import platform
 import signal
 import threading
 import time
@@ -29,6 +31,21 @@ def use_compile_cache() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def reuse_cpu_memory() -> None:
+    """Spare a CPU step from faulting in its working memory anew each time.
+
+    XLA frees that memory after every step, and glibc hands large blocks back to the system unless
+    told otherwise, which works only for the main thread. These settings last for the process and
+    must precede JAX's first use, so the command line makes them and `train` does not.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
 
 
 @contextlib.contextmanager

@@ -76,10 +76,7 @@ class Stepper:
 
     def _optimizer(self, lr: Any) -> optax.GradientTransformationExtraArgs:
         optimizer = self._config.optimizer.build(lr, self._roles, self._model.dtype)
-        limit = self._config.train.grad_clip
-        return optax.chain(
-            optax.clip_by_global_norm(limit) if limit else optax.identity(), optimizer
-        )
+        return optax.with_extra_args_support(optimizer)
 
     def _trainable(self, weights: Weights) -> Weights:
         return {name: weights[name] for name in self._roles}
@@ -88,11 +85,14 @@ class Stepper:
         model = params.with_arrays(self._model, state.weights)
         trainable = self._trainable(state.weights)
         loss, grads, reported = self._accumulate(model, batch)
+        squares = {name: jnp.sum(g**2, range(1, g.ndim)) for name, g in grads.items()}
+        if limit := self._config.train.grad_clip:
+            norm = jnp.sqrt(sum(x.sum() for x in squares.values()))
+            grads = optax.tree.scale(limit / jnp.maximum(norm, limit), grads)
         updates, optimizer = self._optimizer(lr).update(
             grads, state.optimizer, trainable, max_logits=stats.named(reported, "max_logit")
         )
         weights = state.weights | optax.apply_updates(trainable, updates)
-        squares = {name: jnp.sum(g**2, range(1, g.ndim)) for name, g in grads.items()}
         return State(weights | model.updated_buffers(reported), optimizer), Report(
             loss, squares, reported
         )
