@@ -10,10 +10,10 @@ __all__ = ["load"]
 
 
 def load(path: str | Path, *, trust_plugins: bool = False) -> "LanguageModel":
-    """The model in a run folder.
+    """The model in a run folder, in a Hugging Face folder, or on the Hub.
 
     A run that uses plugins holds Python code, which runs only with `trust_plugins=True`.
     """
-    from kimijax.train import RunFolder
+    from kimijax.export import open_model
 
-    return RunFolder(path).model(trust_plugins=trust_plugins)
+    return open_model(path, trust_plugins=trust_plugins).model()

@@ -15,6 +15,8 @@ import orbax.checkpoint as ocp
 from kimijax.errors import UserError
 from kimijax.params import dotted
 
+_CHUNK_BYTES = 2**25
+
 
 def steps_in(folder: Path) -> list[int]:
     """The steps that have a complete checkpoint, oldest first."""
@@ -47,6 +49,13 @@ def restore_progress(folder: Path) -> dict[str, Any]:
         return dict(reader.restore((folder / "progress").resolve()))
 
 
+def _chunking(array: jax.Array) -> ocp.SaveArgs:
+    """Store a large array matrix by matrix, in small chunks, so that export can read part of it."""
+    if array.nbytes <= _CHUNK_BYTES:
+        return ocp.SaveArgs()
+    return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=tuple(range(array.ndim - 2)))
+
+
 class Writer:
     """Saves in the background while training goes on. Only one may work in a folder."""
 
@@ -59,7 +68,11 @@ class Writer:
 
     def save(self, step: int, progress: dict[str, Any], **trees: Any) -> None:
         items = {name: _by_path(tree) for name, tree in trees.items()}
-        arrays = {name: ocp.args.StandardSave(item) for name, item in items.items() if item}
+        arrays = {
+            name: ocp.args.StandardSave(item, save_args=jax.tree.map(_chunking, item))
+            for name, item in items.items()
+            if item
+        }
         args = ocp.args.Composite(progress=ocp.args.JsonSave(progress), **arrays)
         self._orbax.save(self._folder / str(step), args=args)
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from kimijax.cli import fit, ladder, plan, prepare, report, train
+from kimijax.cli import convert, evaluate, fit, ladder, plan, prepare, report, train
 from kimijax.errors import UserError
 
 app = typer.Typer(
@@ -21,6 +21,9 @@ app.command()(plan.plan)
 app.command()(prepare.prepare)
 app.command()(fit.fit)
 app.command()(report.report)
+app.command()(convert.export)
+app.command("import")(convert.import_)
+app.command("eval")(evaluate.evaluate)
 
 
 def main() -> None:

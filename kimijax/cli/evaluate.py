@@ -1,0 +1,53 @@
+"""`kimijax eval`: score any checkpoint on any text."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from kimijax.cli.common import JsonOption, TrustOption, emit
+from kimijax.cli.convert import ModelArgument
+
+TextOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--data",
+        metavar="PATH",
+        help="Text, JSON Lines or Parquet files, folders or globs, all of which is scored. "
+        "Repeatable. By default, a run's own held-out text.",
+    ),
+]
+FieldOption = Annotated[
+    str, typer.Option("--text-field", metavar="NAME", help="The key or column with the text.")
+]
+LengthOption = Annotated[
+    int | None,
+    typer.Option("--seq-len", min=1, metavar="N", help="The window. By default, as in training."),
+]
+
+
+def evaluate(
+    path: ModelArgument,
+    data: TextOption = None,
+    text_field: FieldOption = "text",
+    seq_len: LengthOption = None,
+    trust_plugins: TrustOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Score a checkpoint on text: loss, perplexity and bits per byte."""
+    from kimijax.config import validate
+    from kimijax.data import Source
+    from kimijax.export import score_model
+    from kimijax.train.process import use_compile_cache
+
+    use_compile_cache()
+    sources = [
+        validate(Source, {"path": p, "text_field": text_field}, "--data") for p in data or []
+    ]
+    score = score_model(path, sources, seq_len=seq_len, trust_plugins=trust_plugins)
+    summary = (
+        f"loss {score.loss:.4f}, perplexity {score.perplexity:.4g}, "
+        f"{score.bits_per_byte:.4f} bits per byte "
+        f"({score.tokens:,} tokens, {score.bytes:,} bytes, windows of {score.seq_len})"
+    )
+    emit(dataclasses.asdict(score), summary, as_json)

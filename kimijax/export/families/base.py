@@ -1,0 +1,108 @@
+"""What every family does: translate a model's config to a config.json, and back."""
+
+import abc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+from kimijax.config import Raw, validate
+from kimijax.errors import UserError
+from kimijax.export.fields import Fields
+from kimijax.export.tensors import Shape, Spelling, Tensor, empty_shared_experts, tensors_of
+from kimijax.layers import PlainResidualConfig
+from kimijax.models import ModelConfig
+
+Part = TypeVar("Part")
+
+
+class Family(abc.ABC):
+    model_type: ClassVar[str]
+    architecture: ClassVar[str]
+    spelling: ClassVar[Spelling] = Spelling()
+    default_eps: ClassVar[float] = 1e-6
+    code: ClassVar[Path | None] = None
+    """The model file that goes into the folder, unless transformers has the class."""
+
+    @abc.abstractmethod
+    def computes(self, config: ModelConfig) -> bool:
+        """Whether the class honours every setting of this model."""
+
+    @abc.abstractmethod
+    def _write(self, config: ModelConfig) -> Raw: ...
+
+    @abc.abstractmethod
+    def _read(self, fields: Fields) -> Raw: ...
+
+    def write(self, config: ModelConfig) -> Raw:
+        """Every field that decides the function, so that no class's default ever applies."""
+        return {
+            "architectures": [self.architecture],
+            "model_type": self.model_type,
+            "vocab_size": config.vocabulary,
+            "hidden_size": config.width,
+            "num_hidden_layers": config.layers,
+            "rms_norm_eps": config.norm_eps,
+            "initializer_range": config.init_std,
+            "tie_word_embeddings": config.tie_embeddings,
+            "use_cache": True,
+            **self._write(config),
+        }
+
+    def read(self, fields: Fields) -> ModelConfig:
+        """The model that a config.json describes, or a refusal that names the field."""
+        fields.expect(hidden_act="silu", attention_bias=False, mlp_bias=False, sliding_window=None)
+        common = {
+            "vocab_size": fields.size("vocab_size"),
+            "width": fields.size("hidden_size"),
+            "layers": fields.size("num_hidden_layers"),
+            "norm_eps": fields.get("rms_norm_eps", default=self.default_eps),
+            "init_std": fields.get("initializer_range") or 0.02,
+            "tie_embeddings": fields.get("tie_word_embeddings", default=False),
+        }
+        try:
+            own = self._read(fields)
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            raise UserError(
+                f"{fields.source} has a field of the wrong form ({error!r}). Download it again."
+            ) from error
+        return validate(ModelConfig, common | own, fields.source)
+
+    def tensors(self, config: ModelConfig) -> list[Tensor]:
+        return tensors_of(config, self.spelling)
+
+    def empty_tensors(self, config: ModelConfig) -> dict[str, Shape]:
+        """Tensors with no elements that the class expects all the same."""
+        return empty_shared_experts(config, self.spelling)
+
+
+def distinct(parts: Sequence[Part]) -> list[Part]:
+    return list(dict.fromkeys(parts))
+
+
+def mixers_of(config: ModelConfig, kind: type[Part]) -> list[Part]:
+    """The different settings that the model's mixers of one kind have."""
+    return distinct([spec.mixer for spec in config.layer_specs() if isinstance(spec.mixer, kind)])
+
+
+def feed_forwards_of(config: ModelConfig, kind: type[Part]) -> list[Part]:
+    return distinct([spec.ffn for spec in config.layer_specs() if isinstance(spec.ffn, kind)])
+
+
+def is_ordinary(config: ModelConfig, *mixers: type) -> bool:
+    """Whether residuals are plain, and mixers are of these kinds only, in one size for each."""
+    return (
+        isinstance(config.residual, PlainResidualConfig)
+        and all(isinstance(spec.mixer, mixers) for spec in config.layer_specs())
+        and all(len(mixers_of(config, kind)) <= 1 for kind in mixers)
+    )
+
+
+def as_pattern(names: Sequence[str]) -> Raw:
+    """The shortest `pattern`, with a `last_mixer` if that helps, that gives this order."""
+    for period in range(1, len(names) + 1):
+        repeated = [names[index % period] for index in range(len(names))]
+        if repeated == list(names):
+            break
+        if repeated[:-1] == list(names[:-1]) and len(names) > 2 * period + 1:
+            return {"pattern": names[:period], "last_mixer": names[-1]}
+    return {"pattern": names[:period]}

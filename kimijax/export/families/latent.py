@@ -1,0 +1,204 @@
+"""The classes behind Moonshot's releases: latent attention and DeepSeek's mixture of experts."""
+
+from typing import ClassVar
+
+from kimijax.config import Raw
+from kimijax.export.families.base import (
+    Family,
+    as_pattern,
+    feed_forwards_of,
+    is_ordinary,
+    mixers_of,
+)
+from kimijax.export.fields import Fields
+from kimijax.export.rope import read_rope, write_rope
+from kimijax.export.tensors import Spelling
+from kimijax.layers import KDAConfig, MLAConfig, MLPConfig, MoEConfig
+from kimijax.models import ModelConfig
+
+_MLA_FIELDS = {
+    "heads": "num_attention_heads",
+    "q_rank": "q_lora_rank",
+    "kv_rank": "kv_lora_rank",
+    "content_dim": "qk_nope_head_dim",
+    "shared_dim": "qk_rope_head_dim",
+    "value_dim": "v_head_dim",
+}
+# DeepSeek's spelling, then Kimi Linear's, then others that transformers accepts.
+_MOE_FIELDS = {
+    "experts": ("n_routed_experts", "num_experts", "num_local_experts"),
+    "top_k": ("num_experts_per_tok", "num_experts_per_token"),
+    "hidden": ("moe_intermediate_size", "moe_intermediate_size"),
+    "shared": ("n_shared_experts", "num_shared_experts"),
+    "groups": ("n_group", "num_expert_group"),
+    "top_groups": ("topk_group", "topk_group"),
+    "scale": ("routed_scaling_factor", "routed_scaling_factor"),
+}
+_KDA_FIELDS = {
+    "heads": ("num_heads", "linear_num_heads"),
+    "head_dim": ("head_dim", "linear_head_dim"),
+    "conv_size": ("short_conv_kernel_size", "linear_conv_kernel_dim"),
+}
+
+
+class _Latent(Family):
+    """A kind of layer that the model lacks still has fields, which then take idle values."""
+
+    dialect: ClassVar[int]
+    """Which of `_MOE_FIELDS`' spellings to write."""
+
+    def _has_feed_forwards(self, config: ModelConfig) -> bool:
+        """Dense layers of one size, then mixtures of one size."""
+        dense, sparse = feed_forwards_of(config, MLPConfig), feed_forwards_of(config, MoEConfig)
+        order = [isinstance(spec.ffn, MoEConfig) for spec in config.layer_specs()]
+        # The router always looks for its two best experts.
+        can_route = all(moe.experts >= 2 for moe in sparse)
+        return len(dense) <= 1 and len(sparse) <= 1 and order == sorted(order) and can_route
+
+    def _write_layers(self, config: ModelConfig) -> Raw:
+        [mla] = mixers_of(config, MLAConfig) or [MLAConfig()]
+        [mlp] = feed_forwards_of(config, MLPConfig) or [MLPConfig(hidden=config.width)]
+        [moe] = feed_forwards_of(config, MoEConfig) or [MoEConfig(experts=2, top_k=1, hidden=8)]
+        return {
+            "hidden_act": "silu",
+            **{theirs: getattr(mla, ours) for ours, theirs in _MLA_FIELDS.items()},
+            "num_key_value_heads": mla.heads,
+            "attention_bias": False,
+            "attention_dropout": 0.0,
+            "intermediate_size": mlp.hidden,
+            "first_k_dense_replace": sum(spec.ffn == mlp for spec in config.layer_specs()),
+            **{theirs[self.dialect]: getattr(moe, ours) for ours, theirs in _MOE_FIELDS.items()},
+            "moe_layer_freq": 1,
+            "num_nextn_predict_layers": 0,
+            "pretraining_tp": 1,
+        }
+
+    def _read_mla(self, fields: Fields) -> Raw:
+        heads = fields.size("num_attention_heads")
+        if fields.get("num_key_value_heads", default=heads) != heads:
+            fields.refuse(
+                "num_key_value_heads", f"latent attention has one for each of its {heads}"
+            )
+        return {ours: fields.need(theirs) for ours, theirs in _MLA_FIELDS.items()}
+
+    def _read_feed_forwards(self, fields: Fields, dense_layers: int) -> Raw:
+        mlp = {"hidden": fields.size("intermediate_size")}
+        if dense_layers >= fields.size("num_hidden_layers"):
+            return {"mlp": mlp}
+        fields.expect(
+            moe_layer_freq=1,
+            norm_topk_prob=True,
+            moe_renormalize=True,
+            scoring_func="sigmoid",
+            moe_router_activation_func="sigmoid",
+            topk_method="noaux_tc",
+        )
+        moe = {ours: fields.need(*theirs) for ours, theirs in _MOE_FIELDS.items()}
+        return {
+            "mlp": mlp,
+            "dense_layers": dense_layers,
+            "moe": moe | {"shared": moe["shared"] or 0},
+        }
+
+
+class DeepseekV3(_Latent):
+    """Moonlight and Kimi K2."""
+
+    model_type = "deepseek_v3"
+    architecture = "DeepseekV3ForCausalLM"
+    dialect = 0
+
+    def computes(self, config: ModelConfig) -> bool:
+        rotates = all(mla.rope for mla in mixers_of(config, MLAConfig))
+        return is_ordinary(config, MLAConfig) and rotates and self._has_feed_forwards(config)
+
+    def _write(self, config: ModelConfig) -> Raw:
+        [mla] = mixers_of(config, MLAConfig)
+        assert mla.rope
+        return {
+            **self._write_layers(config),
+            "norm_topk_prob": True,
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+            "rope_interleave": True,
+            **write_rope(mla.rope),
+        }
+
+    def _read(self, fields: Fields) -> Raw:
+        fields.expect(rope_interleave=True)
+        mla = self._read_mla(fields) | {"rope": read_rope(fields)}
+        feed_forwards = self._read_feed_forwards(fields, fields.need("first_k_dense_replace"))
+        return {"pattern": ["mla"], "mixers": {"mla": mla}, **feed_forwards}
+
+
+class KimiLinear(_Latent):
+    model_type = "kimi_linear"
+    architecture = "KimiLinearForCausalLM"
+    spelling = Spelling("block_sparse_moe", ("w1", "w3", "w2"))
+    default_eps = 1e-5
+    dialect = 1
+
+    def computes(self, config: ModelConfig) -> bool:
+        # The class accepts settings for RoPE and for tied embeddings, and ignores both.
+        ignored = config.tie_embeddings or any(mla.rope for mla in mixers_of(config, MLAConfig))
+        ordinary = is_ordinary(config, KDAConfig, MLAConfig)
+        return ordinary and not ignored and self._has_feed_forwards(config)
+
+    def _write(self, config: ModelConfig) -> Raw:
+        [kda] = mixers_of(config, KDAConfig) or [KDAConfig()]
+        numbered = list(enumerate(config.layer_specs(), 1))
+        return {
+            **self._write_layers(config),
+            "moe_renormalize": True,
+            "moe_router_activation_func": "sigmoid",
+            "use_grouped_topk": True,
+            "mla_use_nope": True,
+            "linear_attn_config": {
+                "kda_layers": [number for number, spec in numbered if spec.mixer == kda],
+                "full_attn_layers": [number for number, spec in numbered if spec.mixer != kda],
+                **{theirs: getattr(kda, ours) for ours, (theirs, _) in _KDA_FIELDS.items()},
+            },
+        }
+
+    def _read(self, fields: Fields) -> Raw:
+        linear = fields.section("linear_attn_config")
+        # Kimi K3 has this model_type too.
+        linear.expect(gate_lower_bound=None, use_full_rank_gate=False)
+        fields.expect(
+            mla_use_nope=True,
+            attn_res_block_size=None,
+            mla_use_output_gate=False,
+            routed_expert_hidden_size=None,
+        )
+        order = self._read_order(fields)
+        mixers = {}
+        if "kda" in order:
+            sizes = _KDA_FIELDS.items()
+            mixers["kda"] = {ours: linear.get(a) or fields.need(b) for ours, (a, b) in sizes}
+        if "mla" in order:
+            mixers["mla"] = self._read_mla(fields) | {"rope": None}
+        feed_forwards = self._read_feed_forwards(fields, self._read_dense_layers(fields))
+        return {**as_pattern(order), "mixers": mixers, **feed_forwards}
+
+    def _read_order(self, fields: Fields) -> list[str]:
+        count = fields.size("num_hidden_layers")
+        if types := fields.get("layer_types"):
+            kinds = {"linear_attention": "kda", "full_attention": "mla"}
+            if len(types) != count or set(types) - kinds.keys():
+                fields.refuse("layer_types", f"it must give one of {list(kinds)} for each layer")
+            return [kinds[name] for name in types]
+        linear = fields.section("linear_attn_config")
+        kda, numbers = linear.need("kda_layers"), list(range(1, count + 1))
+        if sorted([*kda, *linear.need("full_attn_layers")]) != numbers:
+            linear.refuse(
+                "kda_layers", f"with full_attn_layers it must list 1 to {count} once each"
+            )
+        return ["kda" if number in kda else "mla" for number in numbers]
+
+    def _read_dense_layers(self, fields: Fields) -> int:
+        types = fields.get("mlp_layer_types")
+        if types is None:
+            return fields.get("first_k_dense_replace", default=1)
+        if types != sorted(types):
+            fields.refuse("mlp_layer_types", "kimijax puts all dense layers first")
+        return types.count("dense")

@@ -1,0 +1,64 @@
+"""Dense models with grouped-query attention."""
+
+from kimijax.config import Raw
+from kimijax.export.families.base import Family, feed_forwards_of, is_ordinary, mixers_of
+from kimijax.export.fields import Fields
+from kimijax.export.rope import read_rope, write_rope
+from kimijax.layers import GQAConfig, MLPConfig, MoEConfig
+from kimijax.models import ModelConfig
+
+
+class Llama(Family):
+    model_type = "llama"
+    architecture = "LlamaForCausalLM"
+
+    def computes(self, config: ModelConfig) -> bool:
+        if not is_ordinary(config, GQAConfig) or feed_forwards_of(config, MoEConfig):
+            return False
+        [gqa] = mixers_of(config, GQAConfig)
+        is_accepted = config.width % gqa.heads == 0 and config.init_std <= 1  # by LlamaConfig
+        return (
+            is_accepted and gqa.rope is not None and len(feed_forwards_of(config, MLPConfig)) == 1
+        )
+
+    def _write(self, config: ModelConfig) -> Raw:
+        [gqa], [mlp] = mixers_of(config, GQAConfig), feed_forwards_of(config, MLPConfig)
+        assert gqa.rope
+        return {
+            "hidden_act": "silu",
+            "intermediate_size": mlp.hidden,
+            "num_attention_heads": gqa.heads,
+            "num_key_value_heads": gqa.kv_heads,
+            "head_dim": gqa.head_dim,
+            "attention_bias": False,
+            "attention_dropout": 0.0,
+            "mlp_bias": False,
+            "pretraining_tp": 1,
+            **write_rope(gqa.rope),
+        }
+
+    def _read(self, fields: Fields) -> Raw:
+        fields.expect(rope_interleaved=False)
+        heads = fields.size("num_attention_heads")
+        kv_heads = fields.size("num_key_value_heads", default=heads)
+        if heads % kv_heads:
+            fields.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
+        gqa = {
+            "heads": heads,
+            "group_size": heads // kv_heads,
+            "head_dim": fields.size("head_dim", default=fields.size("hidden_size") // heads),
+            "rope": read_rope(fields),
+        }
+        mlp = {"hidden": fields.size("intermediate_size")}
+        return {"pattern": ["gqa"], "mixers": {"gqa": gqa}, "mlp": mlp}
+
+
+class Mistral(Llama):
+    """Read only. Without its sliding window, it is Llama."""
+
+    model_type = "mistral"
+
+    def _read(self, fields: Fields) -> Raw:
+        for name in ("sliding_window", "num_key_value_heads"):  # their defaults are not Llama's
+            fields.need(name)
+        return super()._read(fields)

@@ -1,0 +1,84 @@
+"""Our own PyTorch class, for every model that no class of transformers computes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from kimijax.config import Component, Raw
+from kimijax.export.families.base import Family, as_pattern, distinct
+from kimijax.export.fields import Fields
+from kimijax.export.tensors import Shape
+from kimijax.layers import BlockAttnResConfig, FullAttnResConfig, KDAConfig
+from kimijax.models import ModelConfig
+
+_FORMAT_VERSION = 1
+_TRAINING_ONLY = {"bias_rate", "balance_loss"}
+
+
+class Shipped(Family):
+    model_type = "kimijax"
+    architecture = "KimijaxForCausalLM"
+    code = Path(__file__).parents[1] / "pytorch" / "modeling_kimijax.py"
+
+    def computes(self, config: ModelConfig) -> bool:
+        return True
+
+    def empty_tensors(self, config: ModelConfig) -> dict[str, Shape]:
+        return {}
+
+    def _write(self, config: ModelConfig) -> Raw:
+        specs = config.layer_specs()
+        mixers, mixer_order = _named([spec.mixer for spec in specs])
+        feed_forwards, feed_forward_order = _named([spec.ffn for spec in specs])
+        block_size = 1 if isinstance(config.residual, FullAttnResConfig) else None
+        if isinstance(config.residual, BlockAttnResConfig):
+            block_size = config.residual.block_size
+        return {
+            "format_version": _FORMAT_VERSION,
+            "auto_map": {
+                "AutoConfig": "modeling_kimijax.KimijaxConfig",
+                "AutoModel": "modeling_kimijax.KimijaxModel",
+                "AutoModelForCausalLM": "modeling_kimijax.KimijaxForCausalLM",
+            },
+            "mixers": mixers,
+            "mixer_order": mixer_order,
+            "feed_forwards": feed_forwards,
+            "feed_forward_order": feed_forward_order,
+            "layer_types": [
+                "linear_attention" if isinstance(spec.mixer, KDAConfig) else "full_attention"
+                for spec in specs
+            ],
+            "attn_res_sublayers": block_size,
+        }
+
+    def _read(self, fields: Fields) -> Raw:
+        if fields.size("format_version") > _FORMAT_VERSION:
+            fields.refuse(
+                "format_version", f"this kimijax reads up to {_FORMAT_VERSION}: upgrade it"
+            )
+        count = fields.size("num_hidden_layers")
+        for name in ("mixer_order", "feed_forward_order"):
+            if len(fields.need(name)) != count:
+                fields.refuse(name, f"there are {count} layers")
+        order, settings = fields.need("feed_forward_order"), fields.need("feed_forwards")
+        leading = order.count(order[0])
+        if len(set(order[:leading])) > 1 or len(set(order[leading:])) > 1:
+            fields.refuse("feed_forward_order", "kimijax changes feed-forward at most once")
+        raw = {**as_pattern(fields.need("mixer_order")), "mixers": fields.need("mixers")}
+        raw["mlp"] = settings[order[0]]
+        if leading < count:
+            raw |= {"dense_layers": leading, "moe": settings[order[-1]]}
+        if block_size := fields.need("attn_res_sublayers"):
+            raw["residual"] = {"kind": "block_attnres", "block_size": block_size}
+        return raw
+
+
+def _named(parts: Sequence[Component]) -> tuple[dict[str, Raw], list[str]]:
+    """Each different part's settings under a name, such as kda or kda_2, and each layer's name."""
+    names: dict[Component, str] = {}
+    for part in distinct(parts):
+        earlier = sum(other.kind == part.kind for other in names)
+        names[part] = f"{part.kind}_{earlier + 1}" if earlier else part.kind
+    settings = {
+        name: part.model_dump(mode="json", exclude=_TRAINING_ONLY) for part, name in names.items()
+    }
+    return settings, [names[part] for part in parts]

@@ -1,0 +1,23 @@
+"""From a path or a name to the model that it stands for."""
+
+from pathlib import Path
+
+from kimijax.errors import UserError
+from kimijax.export.hugging_face import SavedHuggingFace, download, is_hub_name
+from kimijax.export.saved import SavedModel, SavedRun
+from kimijax.train import RunFolder
+
+
+def open_model(path: str | Path, *, trust_plugins: bool = False) -> SavedModel:
+    """A run folder, a Hugging Face folder or a Hub name. No weights are read yet."""
+    folder = Path(path).expanduser()
+    if RunFolder(folder).record():
+        return SavedRun(RunFolder(folder), trust_plugins)
+    if (folder / "config.json").is_file():
+        return SavedHuggingFace(folder, folder.resolve().name)
+    if isinstance(path, str) and is_hub_name(path):
+        return SavedHuggingFace(download(path), path)
+    problem = "has neither a run.json nor a config.json" if folder.is_dir() else "is no folder"
+    raise UserError(
+        f"{path} {problem}. Give a run folder, a Hugging Face folder, or a Hub name as OWNER/NAME."
+    )

@@ -1,0 +1,150 @@
+"""Sharded safetensors files, read and written a few rows at a time.
+
+The safetensors library checks each file. It cannot write part of a tensor or give FP8 to NumPy,
+so the bytes are moved here.
+"""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from kimijax.errors import UserError
+from kimijax.export.fields import read_json
+from kimijax.export.tensors import Shape
+from kimijax.files import to_json, write_atomic
+
+SHARD_BYTES = 4 * 10**9
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_DTYPES = {
+    "F64": jnp.dtype("float64"),
+    "F32": jnp.dtype("float32"),
+    "F16": jnp.dtype("float16"),
+    "BF16": jnp.dtype("bfloat16"),
+    "F8_E4M3": jnp.dtype("float8_e4m3fn"),
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Where one tensor's bytes are. `code` is safetensors' name for its dtype."""
+
+    file: Path
+    offset: int
+    code: str
+    shape: Shape
+
+    @property
+    def dtype(self) -> np.dtype | None:
+        """None for anything but the floating-point types that weights come in."""
+        return _DTYPES.get(self.code)
+
+    def read(self, shape: Shape, rows: slice) -> np.ndarray:
+        """Some rows of the tensor, seen as having `shape`."""
+        dtype, width = _DTYPES[self.code], math.prod(shape[1:])
+        with self.file.open("rb") as file:
+            file.seek(self.offset + rows.start * width * dtype.itemsize)
+            content = file.read((rows.stop - rows.start) * width * dtype.itemsize)
+        return np.frombuffer(content, dtype).reshape(-1, *shape[1:])
+
+    def write(self, values: np.ndarray, first_row: int) -> None:
+        content = np.ascontiguousarray(values, self.dtype)
+        with self.file.open("r+b") as file:
+            file.seek(self.offset + first_row * content[:1].nbytes)
+            file.write(content.view(np.uint8).data)
+
+
+def list_tensors(folder: Path) -> dict[str, Stored]:
+    """Every tensor of a Hugging Face folder, once its files have proved whole."""
+    if (folder / _SINGLE).is_file():
+        return _read_header(folder / _SINGLE)
+    if not (folder / _INDEX).is_file():
+        raise UserError(
+            f"{folder} has no {_SINGLE} or {_INDEX}. Pickled weights (.bin, .pt) are never read: "
+            "load them in transformers and call save_pretrained."
+        )
+    files = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(files, dict) or any(Path(str(name)).name != name for name in files.values()):
+        raise UserError(f"{folder / _INDEX}: weight_map must name files in the same folder.")
+    found: dict[str, Stored] = {}
+    for file in sorted(set(files.values())):
+        for name, stored in _read_header(folder / file).items():
+            if found.setdefault(name, stored) is not stored:
+                raise UserError(
+                    f"{name} is in both {found[name].file} and {file}. Download the model again."
+                )
+    return found
+
+
+def _read_header(path: Path) -> dict[str, Stored]:
+    if not path.is_file():
+        raise UserError(f"{path} is missing, although {_INDEX} lists it. Download it again.")
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            pass
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(
+            f"{path} is truncated or damaged ({error}). Download it again; in a git clone, run "
+            "`git lfs pull`."
+        ) from error
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(path, 8 + size + at["data_offsets"][0], at["dtype"], tuple(at["shape"]))
+        for name, at in header.items()
+    }
+
+
+def lay_out(folder: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dict[str, Stored]:
+    """Write the headers and the index. The tensors can then be filled in, in any order."""
+    sizes = {name: dtype.itemsize * math.prod(shape) for name, (dtype, shape) in tensors.items()}
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if size > max(room, 0):
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(name)
+        room -= size
+
+    placed = {}
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else _SINGLE
+        # The widest types come first, which keeps every tensor aligned.
+        names.sort(key=lambda name: -tensors[name][0].itemsize)
+        placed |= _write_header(folder / file, {name: tensors[name] for name in names})
+    if shards[1:]:
+        files = {name: placed[name].file.name for name in tensors}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        write_atomic(folder / _INDEX, to_json(index, indent=2) + "\n")
+    return placed
+
+
+def _write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dict[str, Stored]:
+    entries, end = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + end)
+    return _read_header(path)
+
+
+def sync(tensors: Mapping[str, Stored]) -> None:
+    for path in {stored.file for stored in tensors.values()}:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())

@@ -1,0 +1,199 @@
+"""The official name and layout of every weight."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from kimijax import layers, params
+from kimijax.errors import UserError
+from kimijax.layers.rope import Llama3RoPEConfig, RoPEConfig, YaRNConfig
+from kimijax.models import LanguageModel, ModelConfig
+from kimijax.models.stack import places
+
+Precision = Literal["float32", "bfloat16"]
+Shape = tuple[int, ...]
+
+BAND_ELEMENTS = 2**24
+"""The most that a conversion holds of any tensor at once."""
+
+_SWIGLU = {"gate": "gate_proj.weight", "up": "up_proj.weight", "down": "down_proj.weight"}
+_PROJECTIONS = {name: f"{name[0]}_proj.weight" for name in ("q", "k", "v", "out")}
+_NAMES: dict[type, dict[str, str]] = {
+    layers.GQAConfig: _PROJECTIONS,
+    layers.MLAConfig: {
+        "q_down": "q_a_proj.weight",
+        "q_norm": "q_a_layernorm.weight",
+        "q": "q_proj.weight",
+        "kv_down": "kv_a_proj_with_mqa.weight",
+        "kv_norm": "kv_a_layernorm.weight",
+        "kv_up": "kv_b_proj.weight",
+        "out": "o_proj.weight",
+    },
+    layers.KDAConfig: {
+        **_PROJECTIONS,
+        **{f"{name}_conv": f"{name}_conv1d.weight" for name in "qkv"},
+        "decay_down": "f_a_proj.weight",
+        "decay_up": "f_b_proj.weight",
+        "a_log": "A_log",
+        "dt_bias": "dt_bias",
+        "beta": "b_proj.weight",
+        "gate_down": "g_a_proj.weight",
+        "gate_up": "g_b_proj.weight",
+        "out_norm": "o_norm.weight",
+    },
+    layers.MLPConfig: _SWIGLU,
+    layers.MoEConfig: {
+        "router": "gate.weight",
+        "bias": "gate.e_score_correction_bias",
+        **{f"shared.{ours}": f"shared_experts.{theirs}" for ours, theirs in _SWIGLU.items()},
+    },
+}
+_KNOWN = {
+    *_NAMES,
+    layers.PlainResidualConfig,
+    layers.BlockAttnResConfig,
+    layers.FullAttnResConfig,
+    RoPEConfig,
+    YaRNConfig,
+    Llama3RoPEConfig,
+}
+# Axes of size 1 that PyTorch's layouts add, by the end of a name.
+_EXTRA_AXES = {"conv1d.weight": (1,), "A_log": (0, 1, 3), "res_proj.weight": (0,)}
+# Small differences in these matter, and bfloat16 would round them away.
+_ALWAYS_FLOAT32 = ("e_score_correction_bias", "A_log", "dt_bias")
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+class Spelling(NamedTuple):
+    """What a family calls a mixture of experts, and an expert's gate, up and down matrices."""
+
+    moe: str = "mlp"
+    expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A PyTorch tensor, which is `weights[path][index]` in kimijax, perhaps transposed.
+
+    `plain_shape` is in PyTorch's order, without the axes of size 1 that `shape` may add.
+    """
+
+    name: str
+    path: str
+    index: tuple[int, ...]
+    plain_shape: Shape
+    transposed: bool
+
+    @property
+    def shape(self) -> Shape:
+        shape = list(self.plain_shape)
+        for ending, axes in _EXTRA_AXES.items():
+            for axis in axes if self.name.endswith(ending) else ():
+                shape.insert(axis, 1)
+        return tuple(shape)
+
+    def dtype(self, precision: Precision) -> np.dtype:
+        return jnp.dtype("float32" if self.name.endswith(_ALWAYS_FLOAT32) else precision)
+
+    def bands(self) -> list[slice]:
+        """Nearly equal runs of rows, each small enough to hold."""
+        rows = self.plain_shape[0]
+        count = math.ceil(math.prod(self.plain_shape) / BAND_ELEMENTS)
+        size = math.ceil(rows / count)
+        return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+    def region(self, rows: slice) -> tuple[int | slice, ...]:
+        """Where some rows lie in `weights[path]`."""
+        return (*self.index, slice(None), rows) if self.transposed else (*self.index, rows)
+
+    def oriented(self, values: np.ndarray) -> np.ndarray:
+        """Turn a band from either side's layout to the other's."""
+        return values.T if self.transposed else values
+
+
+def check_known(config: ModelConfig) -> None:
+    """Refuse any part whose class is not exactly one of ours: a subclass may compute anything."""
+    parts = [config.residual, *itertools.chain(*config.layer_specs())]
+    for part in parts + [rope for part in parts if (rope := getattr(part, "rope", None))]:
+        if type(part) not in _KNOWN:
+            raise UserError(
+                f"model: {part.kind!r} ({type(part).__name__}) comes from a plugin, and there is "
+                "no PyTorch code that computes it. Use the model in JAX, with kimijax.load."
+            )
+
+
+def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
+    return {path: blank.shape for path, blank in params.arrays(LanguageModel(config)).items()}
+
+
+def tensors_of(config: ModelConfig, spelling: Spelling) -> list[Tensor]:
+    """Every tensor of a model, layer by layer."""
+    check_known(config)
+    shapes = weight_shapes(config)
+    tensors = []
+    for name, path, index in _names(config, spelling, shapes):
+        if path in shapes:
+            shape = shapes[path][len(index) :]
+            transposed = len(shape) == 2 and name != EMBEDDING
+            tensors.append(Tensor(name, path, index, shape[:: -1 if transposed else 1], transposed))
+    if unmapped := shapes.keys() - {tensor.path for tensor in tensors}:
+        raise UserError(
+            f"The weight {min(unmapped)} has no PyTorch name, so it cannot be converted."
+        )
+    return tensors
+
+
+def _names(
+    config: ModelConfig, spelling: Spelling, shapes: Mapping[str, Shape]
+) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    """The name, path and index of each tensor that such a model may have."""
+
+    def attention_residual(prefix: str, reader: int) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+        yield f"{prefix}_res_proj.weight", "residual.query", (reader,)
+        yield f"{prefix}_res_norm.weight", "residual.key_norm", (reader,)
+
+    yield EMBEDDING, "embedding", ()
+    for number, (spec, place) in enumerate(zip(config.layer_specs(), places(config), strict=True)):
+        layer, path, index = f"model.layers.{number}", place.path, (place.repeat,)
+        yield from attention_residual(f"{layer}.self_attention", 2 * number)
+        yield f"{layer}.input_layernorm.weight", f"{path}.mixer_norm", index
+        renamed = {"q": "q_b_proj.weight"} if f"{path}.mixer.q_down" in shapes else {}
+        for ours, theirs in (_NAMES[type(spec.mixer)] | renamed).items():
+            yield f"{layer}.self_attn.{theirs}", f"{path}.mixer.{ours}", index
+        yield from attention_residual(f"{layer}.mlp", 2 * number + 1)
+        yield f"{layer}.post_attention_layernorm.weight", f"{path}.ffn_norm", index
+        experts = getattr(spec.ffn, "experts", 0)
+        ffn = f"{layer}.{spelling.moe if experts else 'mlp'}"
+        for ours, theirs in _NAMES[type(spec.ffn)].items():
+            yield f"{ffn}.{theirs}", f"{path}.ffn.{ours}", index
+        for expert in range(experts):
+            for ours, theirs in zip(_SWIGLU, spelling.expert, strict=True):
+                name = f"{ffn}.experts.{expert}.{theirs}.weight"
+                yield name, f"{path}.ffn.experts.{ours}", (*index, expert)
+    yield from attention_residual("model.output_attn", 2 * config.layers)
+    yield "model.norm.weight", "final_norm", ()
+    yield HEAD, "head", ()
+
+
+def empty_shared_experts(config: ModelConfig, spelling: Spelling) -> dict[str, Shape]:
+    """Where there are no shared experts, transformers' classes still expect some of width 0."""
+    return {
+        f"model.layers.{number}.{spelling.moe}.shared_experts.{theirs}": (
+            (config.width, 0) if ours == "down" else (0, config.width)
+        )
+        for number, spec in enumerate(config.layer_specs())
+        if getattr(spec.ffn, "shared", None) == 0
+        for ours, theirs in _SWIGLU.items()
+    }
+
+
+def in_storage_order(tensors: list[Tensor]) -> list[Tensor]:
+    """Neighbours in a checkpoint come one after another, so each chunk is read about once."""
+    return sorted(tensors, key=lambda tensor: (tensor.path, tensor.index))

@@ -1,0 +1,190 @@
+"""Proof that an exported folder computes the same function: PyTorch runs it in its own process."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import importlib.util
+import json
+import logging
+import math
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float
+
+from kimijax import params
+from kimijax.export.families import family_for
+from kimijax.export.saved import SavedModel
+from kimijax.export.tensors import Precision, weight_shapes
+from kimijax.layers import MoEConfig
+from kimijax.models import LanguageModel
+from kimijax.models.stack import places
+
+logger = logging.getLogger(__name__)
+
+TOLERANCE = 1e-4
+"""On each logit. It grows in proportion once the largest logit passes 1, as rounding does."""
+NEAR_TIE = 1e-4
+"""Router scores closer than this may be ranked either way."""
+
+_SCRIPT = Path(__file__).parent / "pytorch" / "check.py"
+_CANNOT_IMPORT, _KILLED = 3, -9  # how the script's process may end
+_OLDEST_TRANSFORMERS = (5, 27)
+_TOKENS = (2, 83)  # longer than a chunk of KDA, and no multiple of one
+_INSTALL = "To verify, run pip install '.[torch]' in the kimijax checkout and export again"
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """`routings` counts one token's choice of experts in one layer."""
+
+    status: Literal["verified", "not verified", "failed"]
+    reason: str | None = None
+    logit_error: float | None = None
+    tolerance: float | None = None
+    positions: int = 0
+    routings: int = 0
+    near_ties: int = 0
+    versions: str | None = None
+
+    def summary(self) -> str:
+        if self.status != "verified":
+            outcome = "verification failed" if self.status == "failed" else self.status
+            return f"{outcome}: {self.reason}"
+        experts = f"; {self.routings} expert choices agree, near ties ({self.near_ties}) aside"
+        return (
+            f"verified with {self.versions}: float32 logits at {self.positions} positions differ "
+            f"from JAX's by at most {self.logit_error:.1e}{experts if self.routings else ''}"
+        )
+
+
+def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verification:
+    if obstacle := _obstacle(saved):
+        return Verification("not verified", obstacle)
+    logger.info("Verifying in PyTorch")
+    expected = expectation(as_written(saved, precision))
+    with tempfile.TemporaryDirectory() as scratch:
+        given, result = Path(scratch, "expected.npz"), Path(scratch, "result.json")
+        np.savez(given, allow_pickle=False, **expected)
+        process = subprocess.run(
+            [sys.executable, "-P", _SCRIPT, folder, given, result],
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": scratch},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if process.returncode == 0:
+            return judge(json.loads(result.read_text()), expected["logits"])
+    last_words = process.stderr.strip().rpartition("\n")[2]
+    if process.returncode == _CANNOT_IMPORT:
+        return Verification("not verified", f"PyTorch does not import ({last_words}). {_INSTALL}")
+    if process.returncode == _KILLED:
+        return Verification("not verified", "PyTorch was killed, probably for lack of memory")
+    return Verification("failed", f"PyTorch could not run the folder: {last_words}")
+
+
+def judge(result: dict, logits: Float[np.ndarray, "B T vocab"]) -> Verification:
+    """The verdict on what the script found."""
+    tolerance = TOLERANCE * max(1.0, float(np.abs(logits).max()))
+    problems = []
+    if result["unloaded"]:
+        problems.append(f"tensors are missing or unused, such as {result['unloaded'][0]}")
+    if result["wrong_routings"]:
+        problems.append(f"{result['wrong_routings']} expert choices differ")
+    if not result["logit_error"] <= tolerance < math.inf:
+        problems.append(f"logits differ by {result['logit_error']:.1e} (limit {tolerance:.1e})")
+    return Verification(
+        "failed" if problems else "verified",
+        reason="; ".join(problems) or None,
+        tolerance=tolerance,
+        positions=math.prod(logits.shape[:2]),
+        **{name: result[name] for name in ("logit_error", "routings", "near_ties", "versions")},
+    )
+
+
+def as_written(saved: SavedModel, precision: Precision) -> LanguageModel:
+    """The source, rounded as the export was. Reading the export back would repeat its mistakes."""
+    config = saved.config.override({"dtype": "float32"})
+    dtypes = {t.path: t.dtype(precision) for t in family_for(config).tensors(config)}
+    weights = params.arrays(saved.model())
+    for path, weight in weights.items():
+        if dtypes[path] != np.float32:
+            rounded = np.asarray(weight).astype(dtypes[path]).astype(np.float32)
+            weights[path] = jax.device_put(rounded, weight.sharding)
+    return params.with_arrays(LanguageModel.outline(config), weights)
+
+
+def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
+    """Random tokens, their logits, and each mixture's choices with the near ties among them."""
+    config = model.config
+    tokens = np.random.default_rng(0).integers(config.vocabulary, size=_TOKENS, dtype=np.int32)
+    with jax.default_matmul_precision("highest"):
+        output = model(tokens)
+        expected = {"tokens": tokens, "logits": np.asarray(output.logits)}
+    for number, (spec, place) in enumerate(zip(config.layer_specs(), places(config), strict=True)):
+        if isinstance(spec.ffn, MoEConfig):
+            choices, scores = (
+                np.asarray(output.stats[f"{place.path}.ffn.{name}"].value)[place.repeat]
+                for name in ("expert_choices", "expert_scores")
+            )
+            expected[f"choices.{number}"] = choices
+            expected[f"ties.{number}"] = near_ties(scores, spec.ffn)
+    return expected
+
+
+def near_ties(scores: Float[np.ndarray, "... E"], moe: MoEConfig) -> Bool[np.ndarray, " ..."]:
+    """Where the last group or expert that was chosen barely beat the next."""
+
+    def is_close(values: np.ndarray, chosen: int) -> np.ndarray:
+        ranked = -np.sort(-values)
+        return (ranked[..., chosen - 1, None] - ranked[..., chosen:] < NEAR_TIE).any(-1)
+
+    grouped = scores.reshape(*scores.shape[:-1], moe.groups, -1)
+    merit = np.sort(grouped)[..., -2:].sum(-1)
+    best = np.argsort(-merit)[..., : moe.top_groups, None]
+    offered = np.take_along_axis(grouped, best, -2).reshape(*scores.shape[:-1], -1)
+    return is_close(merit, moe.top_groups) | is_close(offered, moe.top_k)
+
+
+def _obstacle(saved: SavedModel) -> str | None:
+    """Why verification cannot run here, if it cannot."""
+    try:
+        has_torch = importlib.util.find_spec("torch") is not None
+        version = importlib.metadata.version("transformers")
+    except ImportError:
+        has_torch = False
+    if not has_torch:
+        return f"PyTorch or transformers is not installed. {_INSTALL}"
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRANSFORMERS:
+        return f"transformers {version} is too old. {_INSTALL}"
+    # Each side may hold the float32 weights twice while it loads, and JAX may not give all back.
+    needed = 3 * 4 * sum(map(math.prod, weight_shapes(saved.config).values())) + 2**30
+    if needed > (free := free_memory()):
+        return f"that takes about {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} GB are free"
+    return None
+
+
+def free_memory() -> float:
+    """In bytes, within the limit of a container or a scheduler's job."""
+    limits = [math.inf]
+    with contextlib.suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with contextlib.suppress(OSError):
+        available = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+        limits += [1024 * int(size) for size in available]
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            own = Path("/sys/fs/cgroup", controller, group.lstrip("/"))
+            for folder in (own, *own.parents):
+                for file in (folder / "memory.max", folder / "memory.limit_in_bytes"):
+                    if file.is_file() and (limit := file.read_text().strip()).isdigit():
+                        limits.append(int(limit))
+    return min(limits)
