@@ -33,13 +33,14 @@ HALF, FULL = (4.7, 3.2), (7.4, 4.3)
 # Okabe and Ito's palette, which stays distinct under colour blindness, with its yellow darkened.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c7a00")
 _MARKERS = "osD^vPX<>"
-_DASHES = ("-", "--", "-.", ":")
+DASHES = ("-", "--", "-.", ":")
 _FONT = "DejaVu Sans"
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "font.size": 9,
     "font.sans-serif": [_FONT, "Verdana"],
     "svg.fonttype": "none",
+    # Many venues refuse Type 3 fonts. Embedding takes longer than drawing, so titles are not bold.
     "pdf.fonttype": 42,
     "text.color": INK,
     "axes.labelcolor": INK,
@@ -50,8 +51,7 @@ _STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.titlelocation": "left",
-    "axes.titlesize": 10,
-    "axes.titleweight": "bold",
+    "axes.titlesize": 11,
     "axes.titlepad": 8,
     "axes.titley": 1.0,
     "axes.formatter.useoffset": False,
@@ -94,7 +94,7 @@ def looks(arms: Sequence[str], baseline: str | None = None) -> dict[str, Look]:
     for index, arm in enumerate(arm for arm in arms if arm != baseline):
         lap, colour = divmod(index, len(COLOURS))
         marker = _MARKERS[(index + 1) % len(_MARKERS)]
-        chosen[arm] = Look(COLOURS[colour], marker, _DASHES[lap % len(_DASHES)])
+        chosen[arm] = Look(COLOURS[colour], marker, DASHES[lap % len(DASHES)])
     return chosen
 
 
@@ -140,27 +140,40 @@ def round_ticks(low: float, high: float, most: int = 8) -> list[float]:
 
 
 def log_axis(
-    axes: Axes, which: str, label: Callable[[float], str] = "{:g}".format, *, most: int = 8
+    axes: Axes, which: str, label: Callable[[float], str] | None = None, *, most: int = 8
 ) -> None:
-    """Make the "x" or "y" axis logarithmic. Call it once the data are drawn."""
+    """Make the "x" or "y" axis logarithmic, if the data drawn so far are all positive."""
+    if getattr(axes.dataLim, f"{which}min") <= 0:
+        return
     axes.set(**{f"{which}scale": "log"})
-    axis: Axis = getattr(axes, f"{which}axis")
     low, high = getattr(axes, f"get_{which}lim")()
     ticks = round_ticks(low, high, most)
+    labels = [label(tick) for tick in ticks] if label else _decimals(ticks)
+    axis: Axis = getattr(axes, f"{which}axis")
     axis.set_major_locator(ticker.FixedLocator(ticks))
-    axis.set_major_formatter(ticker.FixedFormatter([label(tick) for tick in ticks]))
+    axis.set_major_formatter(ticker.FixedFormatter(labels))
     axis.set_minor_locator(ticker.NullLocator())
+
+
+def _decimals(ticks: list[float]) -> list[str]:
+    """2.0 beside 1.8, but 0.01 beside 0.003."""
+    labels = [f"{tick:g}" for tick in ticks]
+    if not ticks or ticks[-1] > 4 * ticks[0] or "e" in "".join(labels):
+        return labels
+    places = max(len(label.partition(".")[2]) for label in labels)
+    return [f"{tick:.{places}f}" for tick in ticks]
 
 
 def legend(axes: Axes, entries: Mapping[str, Artist], *, inside: bool = False) -> None:
     """Name the lines in the top right corner, or else below the chart, which grows to fit."""
     figure = axes.figure
     assert isinstance(figure, Figure)
-    labels = ["\n".join(wrapped(line, 44) for line in label.split("\n")) for label in entries]
+    labels = ["\n".join(wrapped(line, 52) for line in label.split("\n")) for label in entries]
     # Some versions of matplotlib drop a label that starts with an underscore, so they come later.
     handles, blanks = list(entries.values()), ["-"] * len(labels)
     if inside:
-        drawn = axes.legend(handles, blanks, loc="upper right", labelspacing=0.7)
+        backing = {"frameon": True, "framealpha": 0.9, "edgecolor": FAINT, "borderpad": 0.7}
+        drawn = axes.legend(handles, blanks, loc="upper right", labelspacing=0.7, **backing)
     else:
         longest = max(len(line) for label in labels for line in label.split("\n"))
         columns = max(1, min(len(labels), int(figure.get_figwidth() / (0.65 + 0.075 * longest))))

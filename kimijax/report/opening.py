@@ -9,7 +9,6 @@ from kimijax.report.progress import Progress
 from kimijax.report.study import Study
 from kimijax.report.table import Table
 
-_TONES = {"better": "good", "worse": "bad", "cannot tell": "", "grows": "good", "shrinks": "bad"}
 _MOST_SENTENCES = 4
 
 
@@ -25,7 +24,7 @@ def headline(study: Study, progress: Progress) -> str:
         return f"{opening}{arm} is {verdict.outcome} than {baseline} at equal compute."
     outcomes = collections.Counter(verdict.outcome for verdict in verdicts.values())
     better, worse = outcomes["better"], outcomes["worse"]
-    clauses = [f"{better or 'None'} of {len(verdicts)} arms {_is(better)} better than {baseline}"]
+    clauses = [f"{better} of {len(verdicts)} arms {_is(better)} better than {baseline}"]
     if not better:
         clauses = [f"None of the {len(verdicts)} arms is shown to be better than {baseline}"]
     if worse:
@@ -49,13 +48,13 @@ def stats(study: Study) -> list[Stat]:
         found.append(_stat("In wall time", timed, timed.judged()))
     if trend := verdict.trend:
         change = Gain(trend.per_decade, trend.low, trend.high)
-        found.append(_stat("Its change per tenfold compute", change, trend.direction))
+        found.append(_stat("Trend, per tenfold compute", change, trend.direction))
     return found
 
 
 def _stat(label: str, gain: Gain, outcome: str) -> Stat:
-    detail = f"95%: {words.interval(gain.low, gain.high)} \N{MIDDLE DOT} {outcome}"
-    return Stat(label, words.factor(gain.multiplier), detail, _TONES[outcome])
+    detail = f"95%: {words.interval(gain.low, gain.high)}"
+    return Stat(label, words.factor(gain.multiplier), detail, outcome)
 
 
 def section(study: Study, progress: Progress) -> Section:
@@ -64,7 +63,7 @@ def section(study: Study, progress: Progress) -> Section:
     nothing = ["Nothing to flag."] if findings.fairness else []
     points = [
         Point("With scale", _trends(findings.verdicts)),
-        Point("To settle it", _advice(findings.verdicts)),
+        Point("Next step", _advice(findings.verdicts)),
         _held_out(study),
         Point("Fairness", flags or nothing, flagged=bool(flags)),
         Point("The fit warns", findings.warnings, flagged=True),
@@ -79,9 +78,7 @@ def _meaning(study: Study, progress: Progress) -> str:
     verdicts, baseline = study.findings.verdicts, study.baseline
     if not verdicts:
         if progress.under_way or not study.findings.no_fit:
-            return (
-                "The verdict is written when `kimijax ladder` ends. Below is what there is so far."
-            )
+            return "The verdict is written when the study ends. Below is what there is so far."
         return study.findings.no_fit
     if len(verdicts) == 1:
         [(arm, verdict)] = verdicts.items()
@@ -162,6 +159,6 @@ def verdict_table(study: Study) -> Table:
         trend = verdict.trend
         change = Gain(trend.per_decade, trend.low, trend.high) if trend else None
         rows.append([arm, verdict.outcome, *map(words.gain, (verdict, verdict.wall_time, change))])
-    header = ["Arm", "Verdict", "In FLOPs", "In wall time", "Change per tenfold compute"]
+    header = ["Arm", "Verdict", "In FLOPs", "In wall time", "Trend, per tenfold compute"]
     title = f"Multipliers over {study.baseline}, with 95% intervals"
     return Table("verdicts", title, header, rows, range(2, 5))

@@ -26,7 +26,7 @@ class Stat:
     label: str
     value: str
     detail: str = ""
-    tone: str = ""
+    outcome: str = ""
 
 
 @dataclass(frozen=True)

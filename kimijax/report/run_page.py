@@ -19,7 +19,7 @@ def page(log: RunLog) -> Page:
     caption = "Loss on each logged training batch, and on held-out text at each evaluation."
     charts = [
         training_charts.losses(
-            traces, "loss", "Loss in the course of training", caption, canvas.FULL
+            traces, "loss", "Loss in the course of training", caption, size=canvas.FULL
         ),
         training_charts.over_steps(training_charts.LEARNING_RATE, traces),
         training_charts.over_steps(training_charts.SPEED, traces),

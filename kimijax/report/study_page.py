@@ -1,5 +1,9 @@
 """The page of a study: its sections in order, and which runs stand for an arm."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from kimijax.report import (
     canvas,
     common_sections,
@@ -9,12 +13,10 @@ from kimijax.report import (
     training_charts,
     verdict_charts,
 )
-from kimijax.report.page import Page, Point, Section
+from kimijax.report.page import Chart, Page, Point, Section
 from kimijax.report.progress import Progress
 from kimijax.report.study import Run, Study, grouped
 from kimijax.report.training_charts import Trace
-
-_MOST_DIVERGED = 7
 
 
 def page(study: Study) -> Page:
@@ -116,25 +118,28 @@ def _which(study: Study, runs: list[Run]) -> str:
 
 def _loss_curves(study: Study, examples: list[Run], largest: list[Run]) -> Section:
     caption = f"{_which(study, largest)} Lines are training loss, and markers held-out loss."
-    diverged = [run for run in study.distinct if run.status == "diverged"]
-    diverged.sort(key=lambda run: run.purpose == "tuning")
-    shown = {study.label(run): study.logs[run.folder] for run in diverged[:_MOST_DIVERGED]}
-    looks = canvas.looks(study.arms, study.baseline)
-    arms = {study.label(run): run.arm for run in diverged}
-    wrecks = [Trace(label, looks[arms[label]], log) for label, log in shown.items()]
     charts = [
         training_charts.losses_against_compute(_traces(study, examples)),
         training_charts.losses(
             _traces(study, largest), "loss_largest", "The largest runs", caption
         ),
-        training_charts.losses(
-            wrecks,
-            "loss_diverged",
-            "Diverged runs",
-            f"Training loss until each was stopped ({len(shown)} of {len(diverged)} shown).",
-        ),
+        _divergences(study),
     ]
     return Section.of("Loss curves", charts=charts)
+
+
+def _divergences(study: Study) -> Chart | None:
+    diverged = [run for run in study.distinct if run.status == "diverged"]
+    diverged.sort(key=lambda run: run.purpose == "tuning")
+    looks = canvas.looks(study.arms, study.baseline)
+    traces = [
+        Trace(study.label(run), replace(looks[run.arm], dashes=dashes), study.logs[run.folder])
+        for run, dashes in zip(diverged, canvas.DASHES, strict=False)
+    ]
+    caption = "Training loss until each was stopped."
+    if len(diverged) > len(traces):
+        caption += f" These are {len(traces)} of {len(diverged)}."
+    return training_charts.losses(traces, "loss_diverged", "Diverged runs", caption, pool=np.max)
 
 
 def _runs(study: Study, progress: Progress) -> Section:

@@ -18,6 +18,8 @@ _LATEX_MARKS = str.maketrans(
         "[": "{[}",
         "*": "{*}",
         "\N{MULTIPLICATION SIGN}": r"$\times$",
+        "\N{PLUS-MINUS SIGN}": r"$\pm$",
+        "`": r"\textasciigrave{}",
     }
 )
 _ROWS_ON_A_PAGE = 40
@@ -48,7 +50,8 @@ class Table:
 
     def latex(self) -> str:
         def line(cells: list[str]) -> str:
-            return " & ".join(_one_line(cell).translate(_LATEX_MARKS) for cell in cells) + r" \\"
+            escaped = " & ".join(_one_line(cell).translate(_LATEX_MARKS) for cell in cells)
+            return re.sub("-(?=-)", "-{}", escaped) + r" \\"
 
         columns = "".join("r" if i in self.numeric else "l" for i in range(len(self.header)))
         environment = "longtable" if self.is_long else "tabular"
@@ -66,4 +69,4 @@ class Table:
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.split())
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

@@ -15,7 +15,7 @@ from kimijax.report.logs import RunLog, Vector
 from kimijax.report.page import Chart
 from kimijax.report.verdict_charts import COMPUTE
 
-_MOST_POINTS = 150
+_MOST_POINTS = 120
 _LOSS = "Loss (nats per token)"
 
 
@@ -72,9 +72,8 @@ SPEED = Metric(
 
 def pooled(steps: Vector, values: Vector, pool: Callable[[Vector], float]) -> tuple[Vector, Vector]:
     """At most a chart's worth of points, however long the run."""
-    if len(steps) <= _MOST_POINTS:
-        return steps, values
-    bins = np.array_split(np.arange(len(steps)), _MOST_POINTS)
+    width = math.ceil(len(steps) / _MOST_POINTS)
+    bins = [slice(start, start + width) for start in range(0, len(steps), width)]
     middles = np.array([steps[each].mean() for each in bins])
     return middles, np.array([pool(values[each]) for each in bins])
 
@@ -137,7 +136,9 @@ def losses(
     name: str,
     title: str,
     caption: str,
+    *,
     size: tuple[float, float] = canvas.HALF,
+    pool: Callable[[Vector], float] = np.mean,
 ) -> Chart | None:
     """Training loss as a line, and held-out loss as markers."""
     traces = [trace for trace in traces if len(trace.log.series("loss")[0])]
@@ -145,7 +146,7 @@ def losses(
         return None
     axes = _step_axes(title, _LOSS, size)
     for trace in traces:
-        _draw(axes, *pooled(*trace.log.series("loss"), np.mean), trace.look, 1.2)
+        _draw(axes, *pooled(*trace.log.series("loss"), pool), trace.look, 1.2)
         steps, held_out = trace.log.series("eval_loss")
         from_the_end = slice(None, None, -max(math.ceil(len(steps) / 20), 1))
         axes.plot(steps[from_the_end], held_out[from_the_end], **trace.look.dots, ms=7, zorder=3)
@@ -166,14 +167,26 @@ def losses_against_compute(traces: Sequence[Trace]) -> Chart | None:
         record = trace.log.record
         steps, values = trace.log.series("loss")
         if record and record.steps and len(steps):
-            later = steps >= steps[-1] / 30
-            steps, values = pooled(steps[later], values[later], np.mean)
+            steps, values = _smoothed(steps, values)
             _draw(axes, steps * record.flops / record.steps, values, trace.look, 0.9)
+            if record.loss:
+                axes.plot(record.flops, record.loss, **trace.look.dots, zorder=3)
             drawn.append(trace)
     if not drawn:
         return None
     canvas.log_axis(axes, "x", words.scientific, most=6)
     canvas.log_axis(axes, "y")
-    name_traces(axes, drawn)
-    caption = "Training loss of one seed at each rung, without the first few steps."
+    name_traces(axes, drawn, marker=True)
+    caption = (
+        "Smoothed training loss of one seed at each rung, without its first steps. A marker is "
+        "the held-out loss at the end."
+    )
     return canvas.chart(axes, "loss_curves", caption)
+
+
+def _smoothed(steps: Vector, values: Vector) -> tuple[Vector, Vector]:
+    """Means over windows that are even on a log axis, across the last factor of 20 in steps."""
+    windows = np.digitize(steps, steps[-1] * np.geomspace(0.05, 1.001, 11))
+    members = [windows == window for window in np.unique(windows) if window]
+    middles = np.array([steps[each].mean() for each in members])
+    return middles, np.array([values[each].mean() for each in members])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -64,16 +65,15 @@ def _fitted_runs(study: Study) -> list[Run]:
 
 def _legend_label(study: Study, arm: str, *, in_full: bool) -> str:
     verdict = study.findings.verdicts.get(arm)
-    if arm == study.baseline and len(study.arms) > 1:
+    if arm == study.baseline and arm != "baseline" and len(study.arms) > 1:
         return f"{arm} (baseline)"
     if not verdict:
         return arm
     multiplier = words.factor(verdict.multiplier)
     if not in_full:
         return f"{arm}: {multiplier}"
-    return (
-        f"{arm}\nworth {multiplier} the compute (95%: {words.interval(verdict.low, verdict.high)})"
-    )
+    doubt = words.interval(verdict.low, verdict.high)
+    return f"{arm}: {verdict.outcome}\ncompute multiplier {multiplier} (95%: {doubt})"
 
 
 def _draw_law(axes: Axes, band: Band, look: Look, *, shaded: bool) -> None:
@@ -84,11 +84,13 @@ def _draw_law(axes: Axes, band: Band, look: Look, *, shaded: bool) -> None:
 
 
 def _draw_gap(axes: Axes, band: Band, verdict: Verdict) -> None:
-    """The multiplier as what it is: a horizontal distance, here at the middle of the ladder."""
-    middle, gap = math.sqrt(band.flops[0] * band.flops[-1]), verdict.multiplier
+    """The multiplier as what it is: a horizontal distance, here between the middle two rungs."""
+    rungs, gap = sorted(rung.flops for rung in verdict.rungs), verdict.multiplier
     share_of_axis = abs(math.log(gap)) / math.log(band.flops[-1] / band.flops[0])
-    if verdict.outcome == "cannot tell" or not 0.04 < share_of_axis < 0.45:
+    if verdict.outcome == "cannot tell" or len(rungs) < 2 or not 0.04 < share_of_axis < 0.45:
         return
+    below, above = rungs[len(rungs) // 2 - 1 :][:2]
+    middle = math.sqrt(below * above / gap)
     losses = np.array(band.loss, dtype=float)
     loss = float(np.interp(math.log(middle), np.log(band.flops), losses))
     arrow = {"arrowstyle": "<->", "color": canvas.INK, "shrinkA": 0, "shrinkB": 0}
@@ -139,7 +141,7 @@ def _small_multiples(titles: Sequence[str]) -> list[Axes]:
     figure = Figure(figsize=(canvas.FULL[0], 0.5 + 1.45 * rows), layout="constrained")
     panels = list(figure.subplots(rows, columns, sharex=True, sharey=True).flat)
     for index, (axes, title) in enumerate(zip(panels, titles, strict=False)):
-        axes.set_title(canvas.wrapped(title, 72 // columns), fontsize=8, pad=4)
+        axes.set_title(canvas.wrapped(title, 72 // columns), fontsize=8.5, pad=4)
         axes.tick_params(labelsize=7.5, labelbottom=index + columns >= len(titles))
     for spare in panels[len(titles) :]:
         spare.remove()
@@ -218,7 +220,7 @@ def _forest(
     return axes
 
 
-def _marker(colour: str, filled: bool) -> dict:
+def _marker(colour: str, filled: bool) -> dict[str, Any]:
     return {"marker": "o", "color": colour, "markerfacecolor": colour if filled else "white"}
 
 
@@ -232,4 +234,4 @@ def _gain_limits(gains: Sequence[Gain]) -> tuple[float, float]:
 
 
 def _times(value: float) -> str:
-    return f"{value:g}{words.TIMES}"
+    return f"{value:g}{words.TIMES}" if 0.001 <= value <= 1000 else words.scientific(value)

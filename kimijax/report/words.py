@@ -11,6 +11,9 @@ _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def factor(value: float) -> str:
+    """A short ladder's interval can span many orders, and those digits would mean nothing."""
+    if not 0.001 <= value < 999.5:
+        return f"under 0.001{TIMES}" if value < 1 else f"over 999{TIMES}"
     return times(value).removesuffix("x") + TIMES
 
 
