@@ -31,5 +31,9 @@ def ladder(
         print("Stopped. The same command carries on from here.", file=sys.stderr)
         sys.exit(130)
     common.emit(outcome.to_raw(), outcome.summary(), as_json)
+
+    from kimijax.report import write_report
+
+    print(f"Report: {write_report(outcome.folder)}", file=sys.stderr if as_json else sys.stdout)
     if outcome.failures:
-        sys.exit(f"error: {len(outcome.failures)} runs failed. The same command tries them again.")
+        sys.exit(f"error: {len(outcome.failures)} of the runs failed. The same command retries.")

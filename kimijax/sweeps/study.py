@@ -219,7 +219,7 @@ def load_study(name: str | Path, overrides: Mapping[str, Any] | None = None) -> 
         )
     raw["rungs"] = _as_rungs(raw.get("rungs") or [])
     try:
-        raw = _pin_paths({"name": path.stem, **raw}, path.parent)
+        raw = _pin_paths(raw, path.parent)
         raw = _pin_paths(merge(raw, overrides or {}), Path())
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
@@ -228,7 +228,9 @@ def load_study(name: str | Path, overrides: Mapping[str, Any] | None = None) -> 
     if isinstance(raw.get("arms"), Mapping) and isinstance(raw.get("rates"), Mapping):
         off = [arm for arm, spec in raw["arms"].items() if spec is False]
         raw = merge(raw, {f"rates.{arm}": False for arm in off})
-    return validate(Study, raw, name)
+    # A key left empty, or set to null, goes back to its default.
+    stated = {k: v for k, v in raw.items() if v is not None or k not in Study.model_fields}
+    return validate(Study, {"name": path.stem, **stated}, name)
 
 
 def _pin_paths(raw: Any, near: Path) -> Any:

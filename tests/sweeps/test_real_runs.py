@@ -30,6 +30,7 @@ def test_the_smoke_preset_runs_from_an_empty_folder(tmp_path):
     verdict = json.loads(done.stdout)
     gain = verdict["verdicts"]["kimi"]
     assert verdict["complete"]
+    assert "mla_adamw" in (tmp_path / "runs/smoke/report.html").read_text()
     assert gain["low"] < gain["multiplier"] < gain["high"]
     for row in table(tmp_path / "runs/smoke"):
         record = RunFolder(tmp_path / "runs/smoke" / row["run"]).record()
