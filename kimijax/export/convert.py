@@ -13,6 +13,7 @@ import numpy as np
 
 from kimijax.config import Raw, validate
 from kimijax.data import Tokenizer
+from kimijax.data.tokenizer import ByteTokenizer
 from kimijax.errors import UserError
 from kimijax.export import shards
 from kimijax.export.card import model_card
@@ -162,7 +163,7 @@ def _write_settings(
 ) -> None:
     if tokenizer:
         tokenizer.save(folder)
-        if saved.origin is None:
+        if saved.origin is None or isinstance(tokenizer, ByteTokenizer):
             _begin_with_eos(folder)
     origin = saved.origin or _own_origin(saved, tokenizer)
     if family.code:

@@ -59,7 +59,10 @@ class _Latent(Family):
         [mla] = mixers_of(config, MLAConfig) or [MLAConfig()]
         [mlp] = feed_forwards_of(config, MLPConfig) or [MLPConfig(hidden=config.width)]
         [moe] = feed_forwards_of(config, MoEConfig) or [MoEConfig(experts=2, top_k=1, hidden=8)]
+        # transformers' default, grouped matmuls, raises unless rows are multiples of 16 bytes.
+        is_aligned = config.width % 8 == 0 and moe.hidden % 8 == 0
         return {
+            **({} if is_aligned else {"experts_implementation": "eager"}),
             "hidden_act": "silu",
             **{theirs: getattr(mla, ours) for ours, theirs in _MLA_FIELDS.items()},
             "num_key_value_heads": mla.heads,

@@ -1,0 +1,211 @@
+"""A PyTorch user's process, which cannot import kimijax or JAX. It answers one call per line."""
+
+import json
+import os
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+sys.modules.update(dict.fromkeys(["kimijax", "pallas_kernels", "jax"]))
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+
+torch.set_num_threads(1)
+check = runpy.run_path(Path(__file__).parents[2] / "kimijax/export/pytorch/check.py")["check"]
+
+
+def load(folder, dtype=torch.float32):
+    trust = any(Path(folder).glob("*.py"))
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, trust_remote_code=trust
+    )
+
+
+def tokens_for(model, *shape):
+    return torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+
+
+def logits(folder, tokens, out):
+    with torch.no_grad():
+        np.save(out, load(folder)(torch.tensor(tokens)).logits.numpy())
+
+
+def save_gradients(folder, tokens, out):
+    """Save a model whose weights are the gradients of the mean next-token loss."""
+    model, tokens = load(folder), torch.tensor(tokens)
+    model(tokens, labels=tokens).loss.backward()
+    for weight in model.parameters():
+        weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    model.save_pretrained(out)
+
+
+def resave(folder, out):
+    load(folder).save_pretrained(out, max_shard_size="20KB")
+
+
+def logit_scale(folder):
+    return load(folder).model.layers[0].self_attn.scaling
+
+
+def float32_in_bfloat16(folder):
+    """The tensors that stay float32 when loaded as saved, after showing that the model runs."""
+    model, exact = load(folder, "auto"), load(folder)
+    tokens = tokens_for(model, 2, 40)
+    output = model(tokens, labels=tokens)
+    output.loss.backward()
+    assert output.logits.dtype == torch.bfloat16
+    assert all(w.grad.isfinite().all() for w in model.parameters() if w.grad is not None)
+    assert (output.logits - exact(tokens).logits).abs().median() < 0.05
+    model.generate(tokens, max_new_tokens=3)
+    return {k: v.flatten().tolist() for k, v in model.state_dict().items() if v.itemsize == 4}
+
+
+def generation(folder):
+    """Cached decoding of a left-padded batch gives what each prompt gives alone, uncached."""
+    model = load(folder)
+    prompts = [tokens_for(model, 37), tokens_for(model, 39)[-2:]]
+    batch = torch.nn.utils.rnn.pad_sequence(prompts, True, -1, "left")
+    for strategy in ({}, {"num_beams": 3}):
+        options = {"max_new_tokens": 5, "min_new_tokens": 5, **strategy}
+        together = model.generate(batch.clamp(min=0), attention_mask=(batch >= 0).long(), **options)
+        for prompt, row in zip(prompts, together, strict=True):
+            alone = model.generate(prompt[None], use_cache=False, **options)
+            assert row[-5:].tolist() == alone[0, -5:].tolist()
+    options = {"do_sample": True, "output_logits": True, "return_dict_in_generate": True}
+    sampled = model.generate(prompts[1][None], max_new_tokens=6, min_new_tokens=6, **options)
+    whole = model(sampled.sequences, use_cache=False).logits[:, 1:-1]
+    assert_close(torch.stack(sampled.logits, 1), whole, atol=1e-4, rtol=0)
+    return True
+
+
+@torch.no_grad()
+def padding_and_packing(folder):
+    model = load(folder)
+    long, short = tokens_for(model, 61).split([40, 21])
+    wanted = [model(tokens[None]).logits[0] for tokens in (long, short)]
+    found = []
+    for side in ("left", "right"):
+        batch = torch.nn.utils.rnn.pad_sequence([long, short], True, -1, side)
+        for positions in (None, torch.arange(40)[None]):
+            out = model(batch.clamp(min=0), (batch >= 0).long(), positions).logits
+            assert out.isfinite().all()
+            found.append(out[batch >= 0])
+    restarting = torch.cat([torch.arange(40), torch.arange(21)])[None]
+    found.append(model(torch.cat([long, short])[None], position_ids=restarting).logits[0])
+    first = model(long[None, :3], use_cache=True)
+    rest = model(long[None, 3:], cache=first.cache)
+    found.append(torch.cat([first.logits[0], rest.logits[0], wanted[1]]))
+    return [float((out - torch.cat(wanted)).abs().max()) for out in found]
+
+
+def fine_tuning(folder, out):
+    """The loss before and after a few steps, and that of the saved result."""
+    model = load(folder).train()
+    tokens = tokens_for(model, 2, 35)
+
+    def gradients():
+        model.zero_grad()
+        (loss := model(tokens, labels=tokens).loss).backward()
+        return loss.item(), [weight.grad.clone() for weight in model.parameters()]
+
+    before, plain = gradients()
+    for reentrant in (True, False):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        assert_close(gradients()[1], plain)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(5):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(tokens, labels=tokens).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    model.save_pretrained(out)
+    fresh = transformers.AutoModelForCausalLM.from_config(model.config, trust_remote_code=True)
+    assert abs(fresh(tokens, labels=tokens).loss - np.log(model.config.vocab_size)) < 0.2
+    return before, gradients()[0], load(out)(tokens, labels=tokens).loss.item()
+
+
+def delta_rule_error(folder, decay):
+    """Of the chunked rule against the recurrence, in values and in gradients."""
+    code = sys.modules[type(load(folder)).__module__]
+    torch.manual_seed(0)
+    q, k, v = torch.nn.functional.normalize(torch.randn(3, 1, 2, 70, 4), dim=-1)
+    g = torch.where(torch.rand(1, 2, 70, 4) < 0.3, decay, -0.01)
+    inputs = [x.requires_grad_() for x in (q, k, v, g, torch.rand(1, 2, 70, 1))]
+    state, steps = torch.zeros(1, 2, 4, 4), []
+    chunked = code.delta_rule(state, *inputs)[0]
+    for q, k, v, g, beta in zip(*(x.split(1, 2) for x in inputs), strict=True):
+        state = g.exp().mT * state
+        state = state + beta * k.mT @ (v - k @ state)
+        steps.append(q @ state)
+    ours, theirs = (
+        (out, *torch.autograd.grad(out.square().sum(), inputs))
+        for out in (chunked, torch.cat(steps, 2))
+    )
+    return float(
+        torch.stack([(a - b).abs().max() for a, b in zip(ours, theirs, strict=True)]).max()
+    )
+
+
+def tokenize(folder, texts):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return dict(tokenizer(texts, padding=True)) | {"bos": tokenizer.bos_token_id}
+
+
+def run_card(folder):
+    os.chdir(folder)
+    exec(Path("README.md").read_text().split("```python")[1].split("```")[0], scope := {})
+    os.chdir("/")
+    return type(scope["model"]).__name__
+
+
+def meta_shapes(folder):
+    """A weightless model's tensors, under the names that transformers gives them on disk."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    on_disk = revert_weight_conversion(model, model.state_dict())
+    return {name: list(tensor.shape) for name, tensor in on_disk.items()}
+
+
+def harness(folder, text_file, scratch):
+    """Bits per byte by lm-evaluation-harness, with its default settings."""
+    import lm_eval
+
+    task = {
+        "task": "local_text",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": text_file}, "cache_dir": scratch},
+        "test_split": "test",
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "{{text}}",
+        "metric_list": [{"metric": "bits_per_byte"}],
+    }
+    results = lm_eval.simple_evaluate(
+        "hf",
+        {"pretrained": folder, "trust_remote_code": True},
+        tasks=[task],
+        task_manager=lm_eval.tasks.TaskManager(include_defaults=False),
+        device="cpu",
+        batch_size=4,
+        bootstrap_iters=0,
+    )
+    return results["results"]["local_text"]["bits_per_byte,none"]
+
+
+for line in sys.stdin:
+    name, *arguments = json.loads(line)
+    try:
+        answer = {"value": globals()[name](*arguments)}
+    except Exception:
+        answer = {"error": traceback.format_exc(-6)}
+    print(json.dumps(answer), file=answers, flush=True)

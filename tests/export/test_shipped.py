@@ -1,0 +1,52 @@
+"""What a PyTorch user does with an export, above all with our own model file."""
+
+import pytest
+
+import kimijax
+from tests.export import zoo
+
+
+@pytest.fixture
+def shipped(case):
+    return case("kimijax-everything").folder
+
+
+@pytest.mark.parametrize("name", ["kimijax-everything", "kimi_linear-rank-groups-unshared"])
+def test_generate_with_a_cache(name, case, pytorch):
+    assert pytorch("generation", case(name).folder)
+
+
+def test_padding_packing_and_continuing_change_nothing(shipped, pytorch):
+    assert all(error < 1e-4 for error in pytorch("padding_and_packing", shipped))
+
+
+def test_fine_tune_save_and_come_back(shipped, case, pytorch, tmp_path):
+    before, after, reloaded = pytorch("fine_tuning", shipped, tmp_path)
+    assert after < before - 1
+    assert reloaded == pytest.approx(after, abs=1e-6)
+    original = case("kimijax-everything").config
+    assert kimijax.load(tmp_path).config.layer_specs() == original.layer_specs()
+
+
+@pytest.mark.parametrize("decay", [0, -5, -1e4, -3e38])
+def test_delta_rule_is_right_for_any_decay(decay, shipped, pytorch):
+    assert pytorch("delta_rule_error", shipped, decay) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["kimi_linear-plain", "deepseek_v3-plain", "llama-plain"])
+def test_tokenizer_pads_and_adds_nothing(name, case, pytorch):
+    folder = case(name).folder
+    assert pytorch("tokenize", folder, ["é!", "a"]) == {
+        "input_ids": [[0xC3, 0xA9, 0x21], [256, 256, 0x61]],
+        "attention_mask": [[1, 1, 1], [0, 0, 1]],
+        "bos": 256,
+    }
+    assert set(zoo.read_json(folder / "generation_config.json").values()) == {256}
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [("kimijax-everything", "KimijaxForCausalLM"), ("kimi_linear-plain", "KimiLinearForCausalLM")],
+)
+def test_the_model_cards_example_runs(name, architecture, case, pytorch):
+    assert pytorch("run_card", case(name).folder) == architecture
