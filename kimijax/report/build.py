@@ -18,6 +18,7 @@ class Report:
     path: Path
     files: list[Path]
     headline: str
+    lead: str
     progress: Progress
 
     def to_raw(self) -> dict[str, Any]:
@@ -29,7 +30,8 @@ class Report:
         }
 
     def summary(self) -> str:
-        return "\n".join([self.headline, *self.progress.lines(), f"Report: {self.path}"])
+        lines = [self.headline, self.lead, *self.progress.lines(), f"Report: {self.path}"]
+        return "\n".join(filter(None, lines))
 
 
 def build_report(folder: str | Path, out: str | Path | None = None) -> Report:
@@ -52,7 +54,7 @@ def build_report(folder: str | Path, out: str | Path | None = None) -> Report:
     with canvas.house_style():
         page = study_page.page(read_study(folder)) if is_study else run_page.page(RunLog(folder))
         path, files = output.write(page, out)
-    return Report(path, files, page.headline, page.progress)
+    return Report(path, files, page.headline, page.opening.text, page.progress)
 
 
 def write_report(folder: Path) -> Path:

@@ -27,7 +27,7 @@ from kimijax.report.page import Chart
 logger = logging.getLogger(__name__)
 
 INK, MUTED, FAINT = "#1f2933", "#5f6b78", "#e6e9ed"
-HALF, FULL = (4.7, 3.2), (7.4, 4.3)
+HALF, FULL = (4.7, 3.2), (6.8, 4.1)
 """Sizes in inches of a chart that shares its row, and of one that does not."""
 
 # Okabe and Ito's palette, which stays distinct under colour blindness, with its yellow darkened.

@@ -36,9 +36,6 @@ class Fairness(BaseModel):
 class TuningCurve(BaseModel):
     arm: str
     rung: str
-    lr: list[float]
-    loss: list[float | None]
-    diverged: list[float]
     best: float | None
 
 
@@ -81,7 +78,6 @@ class Findings(BaseModel):
     curve: Curve | None = None
     bands: dict[str, Band] = {}
     warnings: list[str] = []
-    complete: bool = False
     no_fit: str | None = None
     metric: Literal["loss", "bits_per_byte"] = "loss"
     fairness: Fairness | None = None

@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 
 from kimijax.report import canvas, words
 from kimijax.report.canvas import Look
-from kimijax.report.findings import TuningCurve
 from kimijax.report.page import Chart
 from kimijax.report.study import Run, Study, grouped
 from kimijax.report.verdict_charts import COMPUTE
@@ -96,33 +94,34 @@ def _law_at(fit: dict[str, Any], params: float, tokens: np.ndarray) -> np.ndarra
 
 
 def tuning_curves(study: Study) -> list[Chart]:
+    """Drawn from the runs themselves, so that a search can be watched while it goes on."""
     looks = canvas.looks(study.arms, study.baseline)
+    chosen = {(curve.arm, curve.rung): curve.best for curve in study.findings.tuning.curves}
+    ended = [run for run in study.search if run.status in ("finished", "diverged")]
     charts = []
-    for number, rung in enumerate(study.rungs, 1):
-        curves = [curve for curve in study.findings.tuning.curves if curve.rung == rung]
-        if not any(any(curve.loss) for curve in curves):
+    for rung, runs in grouped(ended, lambda run: run.rung).items():
+        if not any(run.loss for run in runs):
             continue
         axes = canvas.new_axes(f"Search at {rung}", "Peak learning rate", "Held-out loss")
         entries: dict[str, Artist] = {}
-        for curve in curves:
-            _draw_search(axes, curve, looks[curve.arm])
-            entries[curve.arm] = looks[curve.arm].handle()
-        caption = "A ring marks each arm's best rate."
-        if any(curve.diverged for curve in curves):
+        for arm, own in grouped(runs, lambda run: run.arm).items():
+            _draw_search(axes, own, chosen.get((arm, rung)), looks[arm])
+            entries[arm] = looks[arm].handle()
+        caption = "A ring marks the rate that was chosen."
+        if any(run.status == "diverged" for run in runs):
             caption += " A cross on the top edge is a rate that diverged."
-            entries["(diverged)"] = Line2D([], [], marker="x", linestyle="", color=canvas.MUTED)
         canvas.log_axis(axes, "x", most=6)
         canvas.legend(axes, entries)
-        charts.append(canvas.chart(axes, f"tuning_rung{number}", caption))
+        charts.append(canvas.chart(axes, f"tuning_rung{study.rungs.index(rung) + 1}", caption))
     return charts
 
 
-def _draw_search(axes: Axes, curve: TuningCurve, look: Look) -> None:
-    reached = {rate: loss for rate, loss in zip(curve.lr, curve.loss, strict=True) if loss}
+def _draw_search(axes: Axes, runs: list[Run], best: float | None, look: Look) -> None:
+    reached = {run.lr: run.loss for run in runs if run.lr and run.loss}
     rates = sorted(reached)
     axes.plot(rates, [reached[rate] for rate in rates], **look.dotted_line)
-    if curve.best in reached:
-        axes.plot(curve.best, reached[curve.best], "o", color=look.colour, ms=11, fillstyle="none")
-    if curve.diverged:
-        top, edge = [1] * len(curve.diverged), axes.get_xaxis_transform()
-        axes.plot(curve.diverged, top, "x", color=look.colour, transform=edge, clip_on=False)
+    if best in reached:
+        axes.plot(best, reached[best], "o", color=look.colour, ms=11, fillstyle="none")
+    if diverged := [run.lr for run in runs if run.lr and not run.loss]:
+        top, edge = [1] * len(diverged), axes.get_xaxis_transform()
+        axes.plot(diverged, top, "x", color=look.colour, transform=edge, clip_on=False)

@@ -78,7 +78,7 @@ def _meaning(study: Study, progress: Progress) -> str:
     verdicts, baseline = study.findings.verdicts, study.baseline
     if not verdicts:
         if progress.under_way or not study.findings.no_fit:
-            return "The verdict is written when the study ends. Below is what there is so far."
+            return "The verdict is written when the last run ends."
         return study.findings.no_fit
     if len(verdicts) == 1:
         [(arm, verdict)] = verdicts.items()

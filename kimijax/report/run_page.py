@@ -49,7 +49,7 @@ def _headline(record: RunRecord, log: RunLog) -> str:
         return f"The run diverged at step {record.step:,} of {record.steps:,}."
     if record.status == "imported":
         return "These weights were imported, and not trained here."
-    return f"The run finished its {words.count(record.steps, 'step')}."
+    return f"The run finished with a held-out loss of {words.fixed(record.loss)}."
 
 
 def _stats(record: RunRecord) -> list[Stat]:

@@ -66,6 +66,10 @@ class Study:
         return [run for run in self.runs if run.purpose != "tuning"]
 
     @property
+    def search(self) -> list[Run]:
+        return [run for run in self.runs if run.purpose == "tuning"]
+
+    @property
     def finished(self) -> list[Run]:
         """The runs that a verdict can rest on."""
         return [run for run in self.ladder if run.status == "finished" and self.score(run)]
@@ -127,6 +131,8 @@ def _up_to_date(run: Run, log: RunLog | None) -> Run:
     """The manifest lists a run as waiting until the study has seen it end."""
     if run.status != "waiting" or not log or not log.record:
         return run
+    if log.record.status == "running":
+        return run.model_copy(update={"status": "running"})
     fresher = ("status", "reason", "loss", "bits_per_byte", "seconds")
     return run.model_copy(update={name: getattr(log.record, name) for name in fresher})
 

@@ -88,11 +88,13 @@ def _examples(study: Study) -> list[Run]:
 
     Only these runs' metrics are read, which keeps a large study's report quick and small.
     """
-    started = [run for run in study.ladder if run.status in ("finished", "running")]
+    begun = [run for run in study.runs if run.status in ("finished", "running")]
+    # Until the ladder begins, the search is all there is to see.
+    started = [run for run in begun if run.purpose != "tuning"] or begun
     cells = grouped(started, lambda run: (study.arms.index(run.arm), study.rungs.index(run.rung)))
     examples = []
     for _, runs in sorted(cells.items()):
-        runs.sort(key=lambda run: (run.status != "finished", -run.steps, run.seed))
+        runs.sort(key=lambda run: (run.status != "finished", -run.steps, run.seed, run.loss or 0))
         if example := next((run for run in runs if study.logs[run.folder].rows), None):
             examples.append(example)
     return examples
@@ -109,6 +111,8 @@ def _traces(study: Study, runs: list[Run]) -> list[Trace]:
 
 
 def _which(study: Study, runs: list[Run]) -> str:
+    if any(run.purpose == "tuning" for run in runs):
+        return f"From the search so far: {'; '.join(map(study.label, runs))}."
     places = grouped(runs, lambda run: f"{run.rung}, seed {run.seed}")
     if len(places) == 1:
         return f"From each arm's run at {next(iter(places))}."

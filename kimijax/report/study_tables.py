@@ -101,8 +101,7 @@ def ladder(study: Study) -> Table:
 
 
 def search(study: Study) -> Table:
-    runs = [run for run in study.runs if run.purpose == "tuning"]
-    return _runs(study, "tuning_runs", "The learning-rate search", runs)
+    return _runs(study, "tuning_runs", "The learning-rate search", study.search)
 
 
 def _runs(study: Study, name: str, title: str, runs: list[Run]) -> Table:

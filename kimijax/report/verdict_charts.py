@@ -39,7 +39,7 @@ def loss_against_compute(study: Study) -> Chart | None:
         entries[_legend_label(study, arm, in_full=few)] = look.handle()
     if len(findings.verdicts) == 1:
         [(arm, verdict)] = findings.verdicts.items()
-        _draw_gap(axes, findings.bands[arm], verdict)
+        _draw_gap(axes, findings.bands[arm], findings.bands[study.baseline], verdict)
     _keep_in_view(axes, [study.score(run) for runs in by_arm.values() for run in runs])
     axes.margins(x=0.02 if findings.bands else 0.08)
     canvas.log_axis(axes, "x", words.scientific)
@@ -78,24 +78,31 @@ def _legend_label(study: Study, arm: str, *, in_full: bool) -> str:
 
 def _draw_law(axes: Axes, band: Band, look: Look, *, shaded: bool) -> None:
     loss, low, high = np.array([band.loss, band.low, band.high], dtype=float)
-    axes.plot(band.flops, loss, **look.line, linewidth=1.6 if shaded else 1)
+    axes.plot(band.flops, loss, **look.line, linewidth=1.6 if shaded else 1, zorder=2 + shaded / 2)
     if shaded:
         axes.fill_between(band.flops, low, high, color=look.colour, alpha=0.16, linewidth=0)
 
 
-def _draw_gap(axes: Axes, band: Band, verdict: Verdict) -> None:
-    """The multiplier as what it is: a horizontal distance, here between the middle two rungs."""
-    rungs, gap = sorted(rung.flops for rung in verdict.rungs), verdict.multiplier
-    share_of_axis = abs(math.log(gap)) / math.log(band.flops[-1] / band.flops[0])
-    if verdict.outcome == "cannot tell" or len(rungs) < 2 or not 0.04 < share_of_axis < 0.45:
+def _draw_gap(axes: Axes, own: Band, baseline: Band, verdict: Verdict) -> None:
+    """The multiplier as a horizontal distance, at a place where the two laws are that far apart."""
+    gap, rungs = verdict.multiplier, np.log(sorted(rung.flops for rung in verdict.rungs))
+    compute = np.log(own.flops)
+    too_short = abs(math.log(gap)) < 0.04 * np.ptp(compute)
+    if verdict.outcome == "cannot tell" or len(rungs) < 2 or too_short:
         return
-    below, above = rungs[len(rungs) // 2 - 1 :][:2]
-    middle = math.sqrt(below * above / gap)
-    losses = np.array(band.loss, dtype=float)
-    loss = float(np.interp(math.log(middle), np.log(band.flops), losses))
+    starts = np.linspace(rungs[0], rungs[-1], 200)
+    losses = np.interp(starts, compute, np.array(own.loss, dtype=float))
+    reached = np.array(baseline.loss, dtype=float)
+    across = np.interp(starts + math.log(gap), compute, reached, left=np.nan, right=np.nan)
+    lands = np.flatnonzero(np.abs(across - losses) < 0.005 * np.ptp(losses))
+    if not len(lands):
+        return
+    clear_of_points = rungs[len(rungs) // 2 - 1 :][:2].mean() - math.log(gap) / 2
+    chosen = lands[np.abs(starts[lands] - clear_of_points).argmin()]
+    start, loss = math.exp(starts[chosen]), float(losses[chosen])
     arrow = {"arrowstyle": "<->", "color": canvas.INK, "shrinkA": 0, "shrinkB": 0}
-    axes.annotate("", (middle, loss), (middle * gap, loss), arrowprops=arrow, zorder=4)
-    end = max(middle, middle * gap), loss
+    axes.annotate("", (start, loss), (start * gap, loss), arrowprops=arrow, zorder=4)
+    end = max(start, start * gap), loss
     axes.annotate(words.factor(gap), end, (5, 3), textcoords="offset points", weight="bold")
 
 
@@ -115,7 +122,7 @@ def multiplier_against_compute(study: Study) -> Chart | None:
         f"Above 1{words.TIMES}, the arm beats {study.baseline}."
     )
     if len(verdicts) < _FEW_ARMS:
-        size = canvas.FULL[0], 3.3
+        size = canvas.FULL[0], 3.0
         panels = [canvas.new_axes("Multiplier against compute", COMPUTE, _MULTIPLIER, size)]
         for index, (arm, verdict) in enumerate(verdicts.items()):
             nudge = 1.05 ** (index - (len(verdicts) - 1) / 2)
@@ -213,7 +220,6 @@ def _forest(
                 gains.append(gain)
     axes.set_yticks(range(len(rows)), labels, color=canvas.INK)
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlim=_gain_limits(gains))
-    axes.grid(axis="y", visible=False)
     canvas.log_axis(axes, "x", _times)
     keys = [axes.plot([], [], **_marker(canvas.INK, filled))[0] for filled in (True, False)]
     canvas.legend(axes, dict(zip(kinds, keys, strict=True)))

@@ -140,3 +140,25 @@ def test_the_verb_writes_to_out_and_prints_json(run, running, drawn, tmp_path):
     assert printed["under_way"] and printed["running"][0]["step"] == running["step"]
     assert "Report:" in result.stderr
     assert snapshot(run) == before
+
+
+def test_a_search_can_be_watched_before_the_ladder_begins(copy, edit, drawn, html):
+    def rewind(study):
+        for run in study["runs"]:
+            if run["purpose"] != "tuning":
+                run.update(status="waiting", folder=None, lr=None, loss=None)
+
+    edit(copy / "study.json", rewind)
+    (copy / "verdict.json").unlink()
+    assert "From the search so far" in html(build_report(copy).path).text
+    assert {"tuning_rung1", "loss_curves"} <= drawn.keys() and "loss_vs_compute" not in drawn
+
+
+def test_files_resaved_on_windows_give_the_same_report(copy, drawn):
+    def tables():
+        return [file.read_bytes() for file in build_report(copy).files]
+
+    before = tables()
+    for file in [*copy.rglob("*.json"), *copy.rglob("*.jsonl")]:
+        file.write_text(file.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert tables() == before
