@@ -39,7 +39,11 @@ class Config(pydantic.BaseModel):
         known = cls.model_fields
         for key in raw.keys() - known.keys() - {_INHERITED, *raw.get(_INHERITED, ())}:
             raise _UnknownKeyError(str(key), suggest(str(key), known))
-        return {key: value for key, value in raw.items() if key in known}
+        settings = {key: value for key, value in raw.items() if key in known}
+        for key, value in settings.items():
+            if isinstance(value, Mapping) and isinstance(default := known[key].default, Component):
+                settings[key] = {"kind": default.kind, **value}
+        return settings
 
     def __hash__(self) -> int:
         return hash(digest(self.to_raw()))

@@ -1,14 +1,37 @@
 """Keeps every test on the CPU, off the user's cache, and repeatable."""
 
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import hypothesis
+import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("KIMIJAX_CACHE", str(Path(tempfile.gettempdir()) / "kimijax-test-cache"))
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{os.environ['KIMIJAX_CACHE']}/compiled")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+# The two test workers already fill a small machine; more threads only wait for each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """JAX fixes its devices at start-up, so a `four_devices` test runs again in a new process."""
+    if not pyfuncitem.get_closest_marker("four_devices") or "JAX_NUM_CPU_DEVICES" in os.environ:
+        return None
+    child = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid],
+        cwd=pyfuncitem.config.rootpath,
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"},
+        capture_output=True,
+        text=True,
+    )
+    assert child.returncode == 0, child.stdout + child.stderr
+    return True

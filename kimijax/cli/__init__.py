@@ -1,5 +1,6 @@
 """The command line. Each verb imports its work when called, so that `--help` is instant."""
 
+import io
 import logging
 import sys
 
@@ -28,6 +29,8 @@ app.command("eval")(evaluate.evaluate)
 
 def main() -> None:
     """Run a verb. A mistake in the input ends in one message and no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an arm's name, in an ASCII terminal
     logger = logging.getLogger("kimijax")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

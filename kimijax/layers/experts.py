@@ -1,4 +1,6 @@
-"""Routed experts: sort tokens by expert, multiply group by group, and sort back. None is dropped."""
+"""Routed experts: sort tokens by expert, multiply group by group, sort back. None is dropped."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +71,7 @@ def _collect(
     rows: Float[Array, "N*k width"], owners: Int[Array, " N*k"], slots: Int[Array, "N k"]
 ) -> Float[Array, "N width"]:
     """Sum each token's slots."""
-    return sum(rows[column] for column in jnp.unstack(slots, axis=1))
+    return functools.reduce(jnp.add, (rows[column] for column in jnp.unstack(slots, axis=1)))
 
 
 _spread.defvjp(

@@ -1,6 +1,6 @@
 """Grouped-query attention (arXiv 2305.13245), as in Llama: the ordinary baseline."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import PositiveInt, SerializeAsAny, model_validator
 
@@ -20,7 +20,7 @@ class GQAConfig(MixerConfig):
     head_dim: PositiveInt = 128
     rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
 
-    grows_with_width = ("heads",)
+    grows_with_width: ClassVar = ("heads",)
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:

@@ -1,5 +1,7 @@
 """The Kimi Delta Attention layer (Kimi Linear, arXiv 2510.26692, section 4)."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +26,7 @@ class KDAConfig(MixerConfig):
     head_dim: PositiveInt = 128
     conv_size: PositiveInt = 4
 
-    grows_with_width = ("heads",)
+    grows_with_width: ClassVar = ("heads",)
 
     def build(self, width: int, norm_eps: float, init: Init) -> "KDA":
         return KDA(self, width, norm_eps, init)
@@ -87,7 +89,7 @@ class KDA(Mixer):
         g = -jnp.exp(self.a_log[...])[:, None] * split_heads(jax.nn.softplus(step), heads)
         beta = jax.nn.sigmoid(linear(x, self.beta).astype(jnp.float32))
         y = sharding.on_shards(
-            lambda *inputs: pallas_kernels.kda(*inputs[:-1], segment_ids=inputs[-1])[0],
+            lambda q, k, v, g, beta, ids: pallas_kernels.kda(q, k, v, g, beta, segment_ids=ids)[0],
             *((z, WHOLE_SEQUENCES) for z in (q, k, v, g)),
             (beta, "batch _ mixer_heads"),
             (context.segment_ids, "batch _"),

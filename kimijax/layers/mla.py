@@ -1,6 +1,6 @@
 """Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434), as Kimi's models use it."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from pydantic import PositiveInt, SerializeAsAny, model_validator
@@ -31,7 +31,7 @@ class MLAConfig(MixerConfig):
     value_dim: PositiveInt = 128
     rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
 
-    grows_with_width = ("heads", "q_rank", "kv_rank")
+    grows_with_width: ClassVar = ("heads", "q_rank", "kv_rank")
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:

@@ -1,5 +1,7 @@
 """The dense feed-forward: SwiGLU (arXiv 2002.05202)."""
 
+from typing import ClassVar
+
 import jax
 from pydantic import PositiveInt
 
@@ -12,7 +14,7 @@ class MLPConfig(FeedForwardConfig):
     kind: str = "mlp"
     hidden: PositiveInt
 
-    grows_with_width = ("hidden",)
+    grows_with_width: ClassVar = ("hidden",)
 
     def build(self, width: int, norm_eps: float, init: Init) -> "MLP":
         return MLP(width, self.hidden, init)

@@ -1,6 +1,6 @@
 """Kimi's mixture of experts: DeepSeek-V3's (arXiv 2412.19437), with Moonlight's bias update."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ class MoEConfig(FeedForwardConfig):
     bias_rate: NonNegativeFloat = 1e-3
     balance_loss: NonNegativeFloat = 0.0
 
-    grows_with_width = ("hidden",)
+    grows_with_width: ClassVar = ("hidden",)
 
     @model_validator(mode="after")
     def _check_choice(self) -> Self:

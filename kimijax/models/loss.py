@@ -1,5 +1,7 @@
 """Cross-entropy over a few tokens at a time, so that [tokens, vocabulary] logits never exist."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -62,7 +64,7 @@ def _score(
 def _summed_forward(
     hidden: Array, head: Array, targets: Array, weights: Array
 ) -> tuple[Array, tuple[Array, Array]]:
-    def visit(d_head: Array, piece: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def visit(d_head: Array, piece: tuple[Array, ...]) -> tuple[Array, Any]:
         hidden, targets, weights = piece
         losses, d_logits = _score(head, hidden, targets)
         d_logits = (weights[:, None] * d_logits).astype(head.dtype)

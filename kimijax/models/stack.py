@@ -128,6 +128,6 @@ def _unrolled(
     leaves, structure = jax.tree.flatten(layers)
     reported = []
     for number, slices in enumerate(zip(*map(jnp.unstack, leaves), strict=True)):
-        carry, period_stats = period(carry, (structure.unflatten(slices), number))
+        carry, period_stats = period(carry, (jax.tree.unflatten(structure, slices), number))
         reported.append(period_stats)
     return carry, jax.tree.map(lambda *values: jnp.stack(values), *reported)

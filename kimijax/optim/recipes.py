@@ -17,7 +17,7 @@ def descend(
     roles: Roles,
     weight_decay: float,
 ) -> optax.GradientTransformationExtraArgs:
-    """Step along a direction, with decoupled weight decay. Norm gains decay too, as in Moonlight."""
+    """Step along a direction, with decoupled weight decay. Gains decay too, as in Moonlight."""
     decays = functools.partial(map_roles, lambda role: role.kind != "other", roles)
     return optax.chain(
         direction,

@@ -42,7 +42,7 @@ class CosineConfig(ScheduleConfig):
 
 
 class WSDConfig(ScheduleConfig):
-    """Warmup-stable-decay, with a 1 - sqrt cooldown (arXiv 2405.18392) over a share of the steps."""
+    """Warmup-stable-decay, with a 1 - sqrt cooldown (arXiv 2405.18392) over a share of the run."""
 
     kind: str = "wsd"
     cooldown: float = Field(0.2, ge=0, le=1)

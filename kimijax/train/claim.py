@@ -18,12 +18,11 @@ def check_same_run(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None
             raise UserError(f"{folder.path} is not empty, and is not a run folder. {advice}")
     elif record.status == "imported":
         raise UserError(f"{folder.path} holds an imported model. {advice}")
-    elif (folder.path / "config.yaml").exists():
-        if changes := _changes(folder, config, corpus):
-            raise UserError(
-                f"{folder.path} holds a different run: {'; '.join(changes.values())}. "
-                f"{advice} To resume, restore the settings."
-            )
+    elif (folder.path / "config.yaml").exists() and (changes := _changes(folder, config, corpus)):
+        raise UserError(
+            f"{folder.path} holds a different run: {'; '.join(changes.values())}. "
+            f"{advice} To resume, restore the settings."
+        )
 
 
 def fork_point(fork: Fork, config: RunConfig, corpus: Corpus) -> Path:

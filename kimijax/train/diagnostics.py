@@ -23,9 +23,9 @@ def summarise(report: Report, config: RunConfig) -> dict[str, Any]:
     `expert_load` is the busiest expert's share of its layer's tokens over an even share.
     `max_logit` is None in a model without softmax attention.
     """
-    logits = [x for value in stats.named(report.stats, "max_logit").values() for x in value.flat]
+    logits = [x for value in stats.named(report.stats, "max_logit").values() for x in value.ravel()]
     loads = [x for value in stats.named(report.stats, "expert_load").values() for x in value]
-    row = {"loss": float(report.loss), "grad_norm": grad_norm(report)}
+    row: dict[str, Any] = {"loss": float(report.loss), "grad_norm": grad_norm(report)}
     row["max_logit"] = float(max(logits)) if logits else None
     if threshold := getattr(config.optimizer, "threshold", None):
         row["clipped_heads"] = int(sum(logit > threshold for logit in logits))

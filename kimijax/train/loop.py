@@ -75,8 +75,9 @@ class _Trainer:
                     metrics.TRACKERS[name](self.folder.path, self.config, self.step)
                 )
             self.writer = checkpoint.Writer(self.folder.checkpoints)
-            for resource in (*self.trackers, self.writer):
-                stack.callback(resource.close)
+            stack.callback(self.writer.close)
+            for tracker in self.trackers:
+                stack.callback(tracker.close)
             try:
                 score = self._train()
             except _DivergedError as error:

@@ -8,7 +8,6 @@ from flax import nnx
 from kimijax import params
 from kimijax.data import open_corpus
 from kimijax.models import LanguageModel
-from kimijax.models.stack import places
 from kimijax.train.config import RunConfig
 
 
@@ -39,8 +38,11 @@ def plan(config: RunConfig) -> Plan:
         config = config.fitted_to(open_corpus(config.data_for_init()).tokenizer)
     model = LanguageModel(config.model)
     sizes = {name: math.prod(x.shape) for name, x in params.arrays(model, nnx.Param).items()}
-    parts = model.parts()
-    idle = sum(parts[f"{place.path}.ffn"].idle_parameters() for place in places(config.model))
+    idle = sum(
+        span.span.repeats * layer.ffn.idle_parameters()
+        for span in model.spans
+        for layer in span.layers
+    )
     active = sum(sizes.values()) - idle
     flops_per_token = config.model.flops_per_token(config.train.seq_len)
     tokens = config.train.steps * config.train.batch_size * config.train.seq_len

@@ -37,7 +37,8 @@ class Report(NamedTuple):
 
 def next_token_loss(model: LanguageModel, batch: Batch) -> tuple[Float[Array, ""], Stats]:
     output = model(batch.tokens, batch.segment_ids)
-    return summed_loss(output, batch.targets, batch.weights), output.stats
+    targets, weights = jnp.asarray(batch.targets), jnp.asarray(batch.weights)
+    return summed_loss(output, targets, weights), output.stats
 
 
 def to_devices(batch: Batch, microbatches: int = 1) -> Batch:
@@ -114,7 +115,7 @@ class Stepper:
             grads, (loss, reported) = gradient(trainable, Batch(*(x[0] for x in batch)))
             return loss, grads, reported
 
-        def add(grads: Weights, microbatch: Batch) -> tuple[Weights, tuple[Array, Stats]]:
+        def add(grads: Weights, microbatch: Batch) -> tuple[Weights, Any]:
             more, outcome = gradient(trainable, microbatch)
             return optax.tree.add(grads, more), outcome
 

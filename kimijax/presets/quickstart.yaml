@@ -1,0 +1,17 @@
+# The Kimi recipe against MLA + AdamW, on Python source: about ten minutes on two cores.
+notes: >-
+  One seed. The learning rates were tuned beforehand, by the same search for both arms on the three
+  smaller rungs. Models this small, trained this briefly, overstate what a change is worth at scale.
+base:
+  extends: tiny
+  model.scan: false  # four layers are too few to gain from a scan
+  train: {eval_tokens: 131072, eval_every: 100000}
+arms:
+  mla_adamw:
+    model.pattern: [mla]
+    model.mixers.mla.rope: rope
+    model.residual: plain
+    optimizer.kind: adamw
+  kimi: {}
+rungs: [32, 48, 64, 96]
+tokens_per_param: 4

@@ -1,0 +1,51 @@
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+from typer.testing import CliRunner
+
+from kimijax.cli import app
+
+
+@pytest.mark.parametrize(
+    ("preset", "total", "active", "without_embeddings"),
+    [
+        ("moonlight", 15_960_108_544, 2_914_774_528, 2_243_685_888),
+        ("kimi-linear", 49_122_675_072, 3_484_453_248, 2_729_478_528),
+        ("kimi-k2", 1_026_408_209_408, 32_861_477_888, 30_512_667_648),
+    ],
+)
+def test_plan_counts_the_released_models_without_allocating(
+    preset, total, active, without_embeddings
+):
+    before = {id(x) for x in jax.live_arrays()}
+    plan = json.loads(CliRunner().invoke(app, ["plan", preset, "--json"]).stdout)
+    assert {id(x) for x in jax.live_arrays()} <= before
+    assert (plan["params_total"], plan["params_active"]) == (total, active)
+    assert plan["params_active_without_embeddings"] == without_embeddings
+    assert 6 * without_embeddings < plan["flops_per_token"] < 9 * without_embeddings
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+
+def test_a_mistake_is_one_line_and_no_traceback():
+    result = python("-m", "kimijax", "train", "tiny", "--set", "train.step=3")
+    assert result.returncode == 1
+    assert result.stderr == "error: tiny: train.step: unknown key. Did you mean 'steps'?\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("kimijax.cli", {"jax", "numpy", "torch", "matplotlib"}),
+        ("kimijax.models", {"grain", "torch", "matplotlib", "orbax", "tokenizers"}),
+        ("pallas_kernels", {"kimijax", "flax", "optax"}),
+    ],
+)
+def test_imports_stay_light(module, unwanted):
+    loaded = python("-c", f"import sys, {module}; print(*sys.modules)").stdout.split()
+    assert module in loaded and not unwanted & set(loaded)

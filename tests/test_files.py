@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from kimijax import files
+from kimijax.errors import UserError
+
+
+def test_an_interrupted_folder_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt), files.atomic_folder(tmp_path / "out") as scratch:
+        (scratch / "half").write_text("written")
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_with_results_is_never_replaced(tmp_path):
+    (tmp_path / "mine").write_text("precious")
+    with pytest.raises(UserError, match="not empty"), files.atomic_folder(tmp_path):
+        pass
+
+
+def test_records_are_strict_json_and_refuse_a_newer_format(tmp_path):
+    files.write_record(tmp_path / "r.json", {"x": np.array([1.0, np.nan])}, version=2)
+    assert files.read_record(tmp_path / "r.json", version=2) == {"x": [1.0, None]}
+    with pytest.raises(UserError, match="Upgrade kimijax"):
+        files.read_record(tmp_path / "r.json", version=1)
