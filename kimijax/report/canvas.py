@@ -165,7 +165,7 @@ def _decimals(ticks: list[float]) -> list[str]:
 
 
 def legend(axes: Axes, entries: Mapping[str, Artist], *, inside: bool = False) -> None:
-    """Name the lines in the top right corner, or else below the chart, which grows to fit."""
+    """Name the lines in a free part of the chart, or else below it; the figure grows to fit."""
     figure = axes.figure
     assert isinstance(figure, Figure)
     labels = ["\n".join(wrapped(line, 52) for line in label.split("\n")) for label in entries]
@@ -173,7 +173,7 @@ def legend(axes: Axes, entries: Mapping[str, Artist], *, inside: bool = False) -
     handles, blanks = list(entries.values()), ["-"] * len(labels)
     if inside:
         backing = {"frameon": True, "framealpha": 0.9, "edgecolor": FAINT, "borderpad": 0.7}
-        drawn = axes.legend(handles, blanks, loc="upper right", labelspacing=0.7, **backing)
+        drawn = axes.legend(handles, blanks, loc="best", labelspacing=0.7, **backing)
     else:
         longest = max(len(line) for label in labels for line in label.split("\n"))
         columns = max(1, min(len(labels), int(figure.get_figwidth() / (0.65 + 0.075 * longest))))

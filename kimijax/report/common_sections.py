@@ -1,6 +1,7 @@
 """The sections that a study's page and a run's page both have."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 from kimijax.report import depth_charts, training_charts
@@ -40,9 +41,10 @@ def conventions(records: Sequence[RunRecord], first: Iterable[Point] = ()) -> Se
     devices = sorted({record.device for record in records if record.device})
     data = []
     if fingerprints:
+        passes = max(record.epochs for record in records)
         data.append(
             f"Fingerprint {', '.join(fingerprints)}, of the text, its split and the tokenizer. "
-            f"The most passes over any source: {max(record.epochs for record in records):.3g}."
+            f"No run makes more than {math.ceil(100 * passes) / 100:g} passes over a source."
         )
     flops = (
         "Counted from each architecture, not as 6ND: three times the forward pass, with 2 for a "

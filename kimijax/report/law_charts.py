@@ -107,7 +107,9 @@ def tuning_curves(study: Study) -> list[Chart]:
         for arm, own in grouped(runs, lambda run: run.arm).items():
             _draw_search(axes, own, chosen.get((arm, rung)), looks[arm])
             entries[arm] = looks[arm].handle()
-        caption = "A ring marks the rate that was chosen."
+        caption = "Loss at each rate tried."
+        if any(chosen.get((arm, rung)) for arm in entries):
+            caption += " A ring marks the best."
         if any(run.status == "diverged" for run in runs):
             caption += " A cross on the top edge is a rate that diverged."
         canvas.log_axis(axes, "x", most=6)
