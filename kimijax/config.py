@@ -93,7 +93,7 @@ class Component(Config):
     def _choose_kind(cls, raw: Any, handler: Any) -> Any:
         if isinstance(raw, str):
             raw = {"kind": raw}
-        if not isinstance(raw, Mapping) or not cls.model_fields["kind"].is_required():
+        if not isinstance(raw, Mapping) or Component not in cls.__bases__:
             return handler(raw)
         if "kind" not in raw:
             raise ValueError(f"needs a kind. Choose from: {', '.join(sorted(cls.kinds))}.")

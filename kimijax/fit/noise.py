@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy import sparse
+from scipy import linalg, sparse
 
 from kimijax.fit.results import Estimate
 
@@ -107,7 +107,7 @@ class Noise:
     def whitener(self) -> Float[np.ndarray, "rows rows"]:
         """The matrix that turns residuals into independent ones of variance 1."""
         root = np.linalg.cholesky(self.sources.covariance(self.variances))
-        return np.linalg.inv(root)
+        return linalg.lapack.dtrtri(root, lower=True)[0]
 
     @cached_property
     def precision(self) -> Float[np.ndarray, "rows rows"]:

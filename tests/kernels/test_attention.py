@@ -45,7 +45,7 @@ def test_agrees_with_jax():
 @pytest.mark.parametrize("backend", ["xla", "reference"])
 def test_the_maximum_is_signed_and_ignores_hidden_pairs_and_padding(backend):
     """Query t and key s give s - t - 1: at most -1 where visible, and up to 128 where not."""
-    time, one = np.arange(130.0), np.ones(130)
+    time, one = np.arange(130, dtype=np.float32), np.ones(130, np.float32)
     q, k = (np.stack(x, -1)[None, :, None] for x in ([one, -time - 1], [time, one]))
     assert attention(q, k, k, scale=1.0, backend=backend)[1].tolist() == [-1]
 

@@ -99,7 +99,7 @@ def test_init_starts_from_another_runs_weights(finished, config, tmp_path):
 
 def test_a_diverged_run_is_recorded_and_keeps_a_good_checkpoint(config, tmp_path):
     wild = {
-        "optimizer.lr": 40.0,
+        "optimizer.lr": 200.0,
         "optimizer.schedule.warmup_steps": 400,
         "train.checkpoint_every": 1,
     }
