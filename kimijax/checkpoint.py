@@ -41,7 +41,7 @@ def restore(folder: Path, item: str, outline: Any) -> Any:
                 f"{path} is damaged, or belongs to a model of another shape: {str(error)[:300]}\n"
                 "Use the config it was trained with, or move this step's folder away."
             ) from error
-    return jax.tree.structure(outline).unflatten([found[name] for name in wanted])
+    return jax.tree.unflatten(jax.tree.structure(outline), [found[name] for name in wanted])
 
 
 def restore_progress(folder: Path) -> dict[str, Any]:

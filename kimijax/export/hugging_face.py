@@ -177,7 +177,7 @@ class SavedHuggingFace(SavedModel):
         return load_tokenizer(self.folder) if is_there else None
 
     def model(self) -> LanguageModel:
-        model = LanguageModel.outline(self.config)
+        model = self._outline()
         by_path: dict[str, list[Tensor]] = {}
         for tensor in self._own.values():
             by_path.setdefault(tensor.path, []).append(tensor)

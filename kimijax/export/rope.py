@@ -36,7 +36,8 @@ def write_rope(rope: RotaryConfig) -> Raw:
 def read_rope(fields: Fields) -> Raw:
     scaling = fields.section("rope_scaling", "rope_parameters")
     for place in (fields, scaling):
-        place.expect(partial_rotary_factor=1.0)
+        if place.get("partial_rotary_factor", default=1) != 1:
+            place.refuse("partial_rotary_factor", "kimijax rotates every channel")
     theta = scaling.get("rope_theta", default=fields.get("rope_theta", default=10_000.0))
     kind = scaling.get("rope_type", "type", default="default")
     if kind == "default":

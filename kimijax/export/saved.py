@@ -49,7 +49,7 @@ class SavedModel(abc.ABC):
 
     @abc.abstractmethod
     def model(self) -> LanguageModel:
-        """The whole model, in float32."""
+        """The whole model, with float32 weights."""
 
     @abc.abstractmethod
     def read(self, tensor: Tensor, rows: slice) -> np.ndarray:
@@ -57,6 +57,11 @@ class SavedModel(abc.ABC):
 
     @abc.abstractmethod
     def dtype(self, tensor: Tensor) -> np.dtype: ...
+
+    def _outline(self) -> LanguageModel:
+        """A CPU computes in float32, even for a model that was trained in bfloat16."""
+        dtype = "float32" if self.config.dtype == "float32" else "auto"
+        return LanguageModel.outline(self.config.override({"dtype": dtype}))
 
     def exact_precision(self) -> Precision:
         """The smaller of the two precisions, if it loses nothing."""
@@ -84,7 +89,7 @@ class SavedRun(SavedModel):
         return self.folder.tokenizer()
 
     def model(self) -> LanguageModel:
-        model = LanguageModel.outline(self.config)
+        model = self._outline()
         weights = checkpoint.restore(self.checkpoint, "weights", params.arrays(model))
         return params.with_arrays(model, weights)
 

@@ -24,7 +24,7 @@ SHARD_BYTES = 4 * 10**9
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_DTYPES = {
+_DTYPES: dict[str, np.dtype] = {
     "F64": jnp.dtype("float64"),
     "F32": jnp.dtype("float32"),
     "F16": jnp.dtype("float16"),
@@ -118,7 +118,7 @@ def lay_out(folder: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dict
         shards[-1].append(name)
         room -= size
 
-    placed = {}
+    placed: dict[str, Stored] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else _SINGLE
         # The widest types come first, which keeps every tensor aligned.

@@ -31,7 +31,11 @@ _rope = st.one_of(
     ),
 )
 _mixer = st.one_of(
-    _section("kda", heads=st.integers(1, 3), head_dim=_size, conv_size=st.integers(1, 4)),
+    # Narrower heads often cancel to almost 0 before their norm. There float32 is itself off by
+    # nearly 1e-4 from float64, in JAX and PyTorch alike.
+    _section(
+        "kda", heads=st.integers(1, 3), head_dim=st.integers(4, 12), conv_size=st.integers(1, 4)
+    ),
     _section(
         "mla",
         heads=st.integers(1, 3),

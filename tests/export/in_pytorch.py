@@ -177,7 +177,7 @@ def meta_shapes(folder):
 
 
 def harness(folder, text_file, scratch):
-    """Bits per byte by lm-evaluation-harness, with its default settings."""
+    """Bits per byte by lm-evaluation-harness, in the windows that it chooses by itself."""
     import lm_eval
 
     task = {
@@ -192,7 +192,8 @@ def harness(folder, text_file, scratch):
     }
     results = lm_eval.simple_evaluate(
         "hf",
-        {"pretrained": folder, "trust_remote_code": True},
+        # Its logits cache misaligns two windows of a batch that hold the same text.
+        {"pretrained": folder, "trust_remote_code": True, "logits_cache": False},
         tasks=[task],
         task_manager=lm_eval.tasks.TaskManager(include_defaults=False),
         device="cpu",

@@ -40,6 +40,7 @@ def written(name):
         {**zoo.HYBRID, "residual": "full_attnres"},
         {"pattern": ["kda", "mla"]},
         {**zoo.HYBRID, "tie_embeddings": True},
+        {"pattern": ["kda"]},
         {"pattern": ["gqa"]},
         {"pattern": ["gqa", "mla"], "moe": None},
         {**zoo.DENSE_GQA, "mixers.gqa.rope": None},

@@ -61,6 +61,11 @@ def test_an_edited_config_outranks_our_record(case, tmp_path):
     assert open_model(folder).config.mixers["gqa"].rope.theta == 77
 
 
+def test_a_cpu_computes_in_float32(make_case):
+    trained = make_case(zoo.model_config({"dtype": "bfloat16"}))
+    assert kimijax.load(trained.run).dtype == kimijax.load(trained.folder).dtype == np.float32
+
+
 def test_config_saved_on_windows(copy, case):
     file = copy("llama-plain") / "config.json"
     file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-8-sig"))

@@ -52,7 +52,7 @@ CORNERS = {
         "moe": None,
         "mixers.mla.rope": zoo.YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
     },
-    "kimi_linear-only-kda": {"pattern": ["kda"], "mixers.kda.conv_size": 1, "moe": None},
+    "kimi_linear-dense-one-tap": {**zoo.HYBRID, "mixers.kda.conv_size": 1, "moe": None},
     "kimi_linear-only-mla": {"mixers.mla.rope": None, "mixers.mla.shared_dim": 3},
     "llama-llama3": {**zoo.DENSE_GQA, "mixers.gqa.rope": zoo.LLAMA3, "mixers.gqa.group_size": 4},
     "kimijax-only-kda-tied": {
@@ -79,7 +79,7 @@ def test_corners_compute_and_generate(name, make_case, assert_parity, pytorch):
 
 
 @pytest.mark.slow
-@hypothesis.settings(max_examples=10, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=25, phases=[hypothesis.Phase.generate])
 @hypothesis.given(config=architectures(most_layers=3))
 def test_any_architecture_exports(config, make_case, assert_parity):
     drawn = make_case(config)

@@ -56,7 +56,7 @@ class _Latent(Family):
         return len(dense) <= 1 and len(sparse) <= 1 and order == sorted(order) and can_route
 
     def _write_layers(self, config: ModelConfig) -> Raw:
-        [mla] = mixers_of(config, MLAConfig) or [MLAConfig()]
+        [mla] = mixers_of(config, MLAConfig)
         [mlp] = feed_forwards_of(config, MLPConfig) or [MLPConfig(hidden=config.width)]
         [moe] = feed_forwards_of(config, MoEConfig) or [MoEConfig(experts=2, top_k=1, hidden=8)]
         # transformers' default, grouped matmuls, raises unless rows are multiples of 16 bytes.
@@ -142,10 +142,11 @@ class KimiLinear(_Latent):
     dialect = 1
 
     def computes(self, config: ModelConfig) -> bool:
-        # The class accepts settings for RoPE and for tied embeddings, and ignores both.
-        ignored = config.tie_embeddings or any(mla.rope for mla in mixers_of(config, MLAConfig))
-        ordinary = is_ordinary(config, KDAConfig, MLAConfig)
-        return ordinary and not ignored and self._has_feed_forwards(config)
+        # The class ignores RoPE and tied embeddings, and raises if no layer is MLA.
+        mlas = mixers_of(config, MLAConfig)
+        if not mlas or config.tie_embeddings or any(mla.rope for mla in mlas):
+            return False
+        return is_ordinary(config, KDAConfig, MLAConfig) and self._has_feed_forwards(config)
 
     def _write(self, config: ModelConfig) -> Raw:
         [kda] = mixers_of(config, KDAConfig) or [KDAConfig()]

@@ -38,7 +38,6 @@ class Llama(Family):
         }
 
     def _read(self, fields: Fields) -> Raw:
-        fields.expect(rope_interleaved=False)
         heads = fields.size("num_attention_heads")
         kv_heads = fields.size("num_key_value_heads", default=heads)
         if heads % kv_heads:

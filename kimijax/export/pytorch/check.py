@@ -48,10 +48,10 @@ class Routing:
 def check(folder: str, expected_file: str) -> dict[str, Any]:
     expected = np.load(expected_file)
     # The only code in the folder is the model file that kimijax has just put there.
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, trust_remote_code=True, output_loading_info=True
     )
-    routing = Routing()
+    (model, loading), routing = loaded, Routing()
     for number, layer in enumerate(model.model.layers):
         if f"choices.{number}" in expected:
             routing.watch(layer.mlp.gate, expected[f"choices.{number}"], expected[f"ties.{number}"])

@@ -4,9 +4,12 @@ Each layer is a token mixer (KDA, MLA or GQA) and a feed-forward (dense or a mix
 joined by plain residuals or by Attention Residuals. Shapes: B batch, T time, H heads, D width.
 """
 
+# ruff: noqa: RUF012 (transformers reads lists and dicts from class attributes)
+
 import math
+from dataclasses import field
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,10 +36,10 @@ class KimijaxConfig(PreTrainedConfig):
     vocab_size: int = 257
     hidden_size: int = 64
     num_hidden_layers: int = 0
-    mixers: dict | None = None
-    mixer_order: list | None = None
-    feed_forwards: dict | None = None
-    feed_forward_order: list | None = None
+    mixers: dict = field(default_factory=dict)
+    mixer_order: list = field(default_factory=list)
+    feed_forwards: dict = field(default_factory=dict)
+    feed_forward_order: list = field(default_factory=list)
     layer_types: list | None = None
     attn_res_sublayers: int | None = None
     rms_norm_eps: float = 1e-5
@@ -333,7 +336,7 @@ class MoE(nn.Module):
 # With Attention Residuals (arXiv 2603.15031) it holds the embedding, then each block's sum.
 
 
-def mixing_weights(config: KimijaxConfig) -> tuple[nn.Linear, RMSNorm] | tuple[None, None]:
+def mixing_weights(config: KimijaxConfig) -> tuple[nn.Linear | None, RMSNorm | None]:
     """One reader's query and key norm."""
     if not config.attn_res_sublayers:
         return None, None
@@ -403,9 +406,9 @@ class KimijaxPreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
-    _no_split_modules: ClassVar = ["Layer"]
-    _skip_keys_device_placement: ClassVar = ["cache"]
-    _keep_in_fp32_modules_strict: ClassVar = ["e_score_correction_bias", "A_log", "dt_bias"]
+    _no_split_modules = ["Layer"]
+    _skip_keys_device_placement = ["cache"]
+    _keep_in_fp32_modules_strict = ["e_score_correction_bias", "A_log", "dt_bias"]
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -455,7 +458,7 @@ class KimijaxModel(KimijaxPreTrainedModel):
 
 
 class KimijaxForCausalLM(KimijaxPreTrainedModel, GenerationMixin):
-    _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: KimijaxConfig) -> None:
         super().__init__(config)
