@@ -49,7 +49,8 @@ def _mixture(
     top_k = choices.shape[-1]
     route = order // top_k, slots.reshape(-1, top_k)
     rows = _spread(x.reshape(-1, x.shape[-1]), *route)
-    hidden = jax.nn.silu(grouped_matmul(rows, gate, sizes)) * grouped_matmul(rows, up, sizes)
+    gates, ups = jnp.split(grouped_matmul(rows, jnp.concatenate([gate, up], -1), sizes), 2, -1)
+    hidden = jax.nn.silu(gates) * ups
     rows = grouped_matmul(weights.ravel()[order, None] * hidden, down, sizes)
     return _collect(rows, *route).reshape(1, *x.shape)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from kimijax import sharding
 from kimijax.models.language_model import Output
 
-_TOKENS_AT_ONCE = 256
+_TOKENS_AT_ONCE = 512
 
 
 def token_losses(output: Output, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:

@@ -27,4 +27,6 @@ def grouped_matmul(
     )
     run = dispatch.choose("grouped_matmul", backend, _BACKENDS)
     dtype = jnp.result_type(x, w)
+    if not len(x):
+        return jnp.zeros((0, w.shape[-1]), dtype)
     return run(jnp.asarray(x, dtype), jnp.asarray(w, dtype), group_sizes.astype(jnp.int32))

@@ -3,62 +3,56 @@
 `lax.ragged_dot` is no substitute: off TPU its cost grows with groups times rows.
 """
 
-from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-Carry = TypeVar("Carry")
+from pallas_kernels.blocks import matmul
 
-
-def _tile_rows(rows: int, groups: int) -> int:
-    """A little over the mean group, so that a balanced group takes a single tile."""
-    return min(rows, 16 * (rows * 9 // (groups * 8 * 16) + 1))
+_TILES_AT_ONCE = 8  # one batched product keeps the cores busier than eight small ones
 
 
-def _over_tiles(
-    visit: Callable[[Carry, Int[Array, ""], Int[Array, ""], Bool[Array, "tile 1"]], Carry],
-    carry: Carry,
-    group_sizes: Int[Array, " E"],
-    rows: int,
-) -> Carry:
-    """Fold `visit(carry, group, first row, which rows to use)` over the occupied tiles."""
-    if rows == 0:
-        return carry
-    tile = _tile_rows(rows, len(group_sizes))
-    ends = jnp.minimum(jnp.cumsum(group_sizes), rows)
+class _Tiling(NamedTuple):
+    """Only the first `rounds` hold rows. A tile's spare places name a row that does not exist."""
 
-    def step(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
-        done, carry = state
-        group = jnp.sum(ends <= done)
-        stop = jnp.minimum(done + tile, ends[group])
-        first = jnp.minimum(done, rows - tile)
-        row = first + jnp.arange(tile)[:, None]
-        return stop, visit(carry, group, first, (done <= row) & (row < stop))
-
-    start = jnp.zeros((), ends.dtype)
-    return jax.lax.while_loop(lambda state: state[0] < ends[-1], step, (start, carry))[1]
+    groups: Int[Array, "most_rounds tiles"]
+    rows: Int[Array, "most_rounds tiles tile"]
+    rounds: Int[Array, ""]
 
 
-def _take(x: Float[Array, "M K"], first: Array, used: Array) -> Float[Array, "tile K"]:
-    return jax.lax.dynamic_slice_in_dim(x, first, len(used))
+def _tiling(group_sizes: Int[Array, " E"], rows: int) -> _Tiling:
+    groups = len(group_sizes)
+    # About half the mean group, so part-filled tiles waste about a quarter; and enough tiles for
+    # several rounds, so the last round wastes little.
+    mean_group = rows // max(groups, 2 * _TILES_AT_ONCE)
+    tile = min(max(2 ** mean_group.bit_length() // 4, 8), 1024)
+    most_rounds = -(-(rows // tile + groups) // _TILES_AT_ONCE)
+    index = jnp.arange(most_rounds * _TILES_AT_ONCE).reshape(most_rounds, -1)
+    counts = -(-group_sizes // tile)
+    row_ends, tile_ends = jnp.cumsum(group_sizes), jnp.cumsum(counts)
+    group = jnp.sum(tile_ends[:-1] <= index[..., None], axis=-1)
+    first = (row_ends - group_sizes)[group] + tile * (index - (tile_ends - counts)[group])
+    row = first[..., None] + jnp.arange(tile)
+    row = jnp.where(row < row_ends[group][..., None], row, rows)
+    return _Tiling(group, row, -(-tile_ends[-1] // _TILES_AT_ONCE))
 
 
-def _put(out: Float[Array, "M N"], tile: Array, first: Array, used: Array) -> Float[Array, "M N"]:
-    tile = jnp.where(used, tile, _take(out, first, used))
-    return jax.lax.dynamic_update_slice_in_dim(out, tile, first, 0)
+def _take(x: Float[Array, "M K"], rows: Int[Array, "tiles tile"]) -> Float[Array, "tiles tile K"]:
+    return x.at[rows].get(mode="fill", fill_value=0)
 
 
 @jax.custom_vjp
 def grouped_matmul(
     x: Float[Array, "M K"], w: Float[Array, "E K N"], group_sizes: Int[Array, " E"]
 ) -> Float[Array, "M N"]:
-    def visit(out: Array, group: Array, first: Array, used: Array) -> Array:
-        return _put(out, _take(x, first, used) @ w[group], first, used)
+    groups, rows, rounds = _tiling(group_sizes, len(x))
 
-    return _over_tiles(visit, jnp.zeros((len(x), w.shape[-1]), x.dtype), group_sizes, len(x))
+    def visit(i: Array, out: Array) -> Array:
+        return out.at[rows[i]].set(_take(x, rows[i]) @ w[groups[i]], mode="drop")
+
+    return jax.lax.fori_loop(0, rounds, visit, jnp.zeros((len(x), w.shape[-1]), x.dtype))
 
 
 def _forward(x: Array, w: Array, group_sizes: Array) -> tuple[Array, tuple[Array, ...]]:
@@ -67,19 +61,16 @@ def _forward(x: Array, w: Array, group_sizes: Array) -> tuple[Array, tuple[Array
 
 def _backward(saved: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, None]:
     x, w, group_sizes = saved
-    exact = jnp.promote_types(w.dtype, jnp.float32)
+    groups, rows, rounds = _tiling(group_sizes, len(x))
 
-    def visit(
-        grads: tuple[Array, Array], group: Array, first: Array, used: Array
-    ) -> tuple[Array, Array]:
+    def visit(i: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
         d_x, d_w = grads
-        x_tile, d_tile = (jnp.where(used, _take(array, first, used), 0) for array in (x, d_out))
-        d_matrix = d_w[group] + jnp.matmul(x_tile.T, d_tile, preferred_element_type=exact)
-        d_w = jax.lax.dynamic_update_index_in_dim(d_w, d_matrix, group, 0)
-        return _put(d_x, d_tile @ w[group].T, first, used), d_w
+        d_tiles = _take(d_out, rows[i])
+        d_x = d_x.at[rows[i]].set(d_tiles @ w[groups[i]].mT, mode="drop")
+        return d_x, d_w.at[groups[i]].add(matmul(_take(x, rows[i]).mT, d_tiles))
 
-    zeros = jnp.zeros_like(x), jnp.zeros_like(w, exact)
-    d_x, d_w = _over_tiles(visit, zeros, group_sizes, len(x))
+    zeros = jnp.zeros_like(x), jnp.zeros_like(w, jnp.promote_types(w.dtype, jnp.float32))
+    d_x, d_w = jax.lax.fori_loop(0, rounds, visit, zeros)
     return d_x, d_w.astype(w.dtype), None
 
 

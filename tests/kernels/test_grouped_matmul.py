@@ -8,6 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pallas_kernels import grouped_matmul
+from pallas_kernels.grouped_matmul.xla import _tiling
 
 ROWS = 100
 
@@ -45,10 +46,9 @@ def test_fewer_rows_than_a_tile(rows):
 
 
 def test_the_work_does_not_grow_with_the_number_of_groups():
-    from pallas_kernels.grouped_matmul.xla import _over_tiles
-
     def rows_multiplied(groups):
         sizes = np.random.default_rng(0).multinomial(8192, np.ones(groups) / groups)
-        return _over_tiles(lambda n, group, first, used: n + len(used), 0, sizes, 8192)
+        tiling = _tiling(sizes, 8192)
+        return tiling.rounds * tiling.rows[0].size
 
     assert all(rows_multiplied(groups) < 2 * 8192 for groups in (4, 32, 256))
