@@ -1,6 +1,8 @@
 """Moonshot AI's Kimi stack in JAX. Importing this package imports nothing heavy."""
 
+import importlib.util
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,3 +19,10 @@ def load(path: str | Path, *, trust_plugins: bool = False) -> "LanguageModel":
     from kimijax.export import open_model
 
     return open_model(path, trust_plugins=trust_plugins).model()
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`kimijax.optim` and the other parts are imported when first used."""
+    if name.startswith("_") or importlib.util.find_spec(f"{__name__}.{name}") is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import glob
 import json
 import math
 import os
@@ -76,14 +77,21 @@ def is_vacant(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `path` only if the block finishes. Never overwrites."""
+    """A scratch folder that becomes `path` only if the block finishes. Never overwrites.
+
+    It first frees the disk of what killed attempts at the same path left behind.
+    """
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists and is not empty. Choose another with --out.")
     path = path.resolve()
+    for lock in list(path.parent.glob(f".{glob.escape(path.name)}.????????.partial/.lock")):
+        with contextlib.suppress(UserError), exclusive(lock.parent):  # its writer may be alive
+            shutil.rmtree(lock.parent, ignore_errors=True)
     scratch = _scratch_beside(path)
-    scratch.mkdir()
     try:
-        yield scratch
+        with exclusive(scratch):
+            yield scratch
+        (scratch / ".lock").unlink(missing_ok=True)
         scratch.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

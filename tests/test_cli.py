@@ -49,3 +49,7 @@ def test_a_mistake_is_one_line_and_no_traceback():
 def test_imports_stay_light(module, unwanted):
     loaded = python("-c", f"import sys, {module}; print(*sys.modules)").stdout.split()
     assert module in loaded and not unwanted & set(loaded)
+
+
+def test_the_parts_are_reachable_from_the_package():
+    assert python("-c", "import kimijax; kimijax.optim.muon_clip").returncode == 0

@@ -1,9 +1,6 @@
 """From a config to a corpus: through the cache, or through a folder that `prepare` wrote."""
 
-import contextlib
-import glob
 import logging
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -22,7 +19,7 @@ from kimijax.data.shards import FORMAT_VERSION, open_shards, write_shards
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.data.tokenizer_files import load_tokenizer
 from kimijax.errors import UserError
-from kimijax.files import atomic_folder, cache_dir, exclusive, read_record, write_record
+from kimijax.files import atomic_folder, cache_dir, read_record, write_record
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +60,7 @@ def prepare_corpus(config: DataConfig, out: Path) -> Corpus:
     texts = _raw_texts(config)
     for text in texts:
         stamp(text.sources)  # A wrong path should not wait for the sources before it.
-    with _building(out) as folder:
+    with atomic_folder(out) as folder:
         size = bpe_size(config.tokenizer)
         tokenizer = _train(texts, size) if size else load_tokenizer(config.tokenizer)
         tokenizer.save(folder)
@@ -140,22 +137,9 @@ def _cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            with _building(folder) as scratch:
+            with atomic_folder(folder) as scratch:
                 build(scratch)
     return folder
-
-
-@contextlib.contextmanager
-def _building(folder: Path) -> Iterator[Path]:
-    """`atomic_folder`, which first frees the disk of what killed attempts left behind."""
-    folder_pattern = f".{glob.escape(folder.resolve().name)}.????????.partial"
-    for lock in list(folder.resolve().parent.glob(f"{folder_pattern}/.lock")):
-        with contextlib.suppress(UserError), exclusive(lock.parent):  # Its writer may be alive.
-            shutil.rmtree(lock.parent, ignore_errors=True)
-    with atomic_folder(folder) as scratch:
-        with exclusive(scratch):
-            yield scratch
-        (scratch / ".lock").unlink(missing_ok=True)
 
 
 def _train(texts: Mapping[SplitText, float], vocab_size: int) -> Tokenizer:
