@@ -36,7 +36,7 @@ def fork_point(fork: Fork, config: RunConfig, corpus: Corpus) -> Path:
             f"train.fork: {fork.run} is a different run: {'; '.join(changes.values())}. "
             "To start from its weights alone, use `init`."
         )
-    if fork.step > config.train.steps or _rates(trunk.config(), fork) != _rates(config, fork):
+    if fork.step >= config.train.steps or _rates(trunk.config(), fork) != _rates(config, fork):
         raise UserError(
             f"train.fork: the two runs part before step {fork.step}. Fork before either cools down."
         )

@@ -56,6 +56,8 @@ class _Trainer:
         self.rows = config.train.batch_size // config.train.microbatches
         sharding.check_divisible("train.batch_size / train.microbatches", [self.rows], "batch")
         sharding.check_divisible("train.seq_len", [config.train.seq_len], "time")
+        for tracker in config.train.trackers:
+            metrics.library(tracker)
         self.model = LanguageModel.outline(config.model, jax.sharding.get_mesh())
         self.stepper = Stepper(config, self.model)
         self.plan = plan(config)
@@ -149,11 +151,8 @@ class _Trainer:
                 self._review(report, lr)
                 show(self.step, float(report.loss))
                 stopping = stop.is_set()
-                if (
-                    stopping
-                    or self._due(settings.checkpoint_every)
-                    or self.step in settings.keep_steps
-                ):
+                keeping = self.step in settings.keep_steps
+                if stopping or keeping or self._due(settings.checkpoint_every):
                     self._save()
                 if stopping:
                     raise KeyboardInterrupt

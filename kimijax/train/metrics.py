@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol
 
 from kimijax.config import digest
@@ -40,10 +41,17 @@ def _scalars(values: Mapping[str, Any]) -> dict[str, float]:
     return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
 
+def library(tracker: str) -> ModuleType:
+    """Import what a tracker needs, or say how to install it."""
+    module = {"tensorboard": "tensorboardX"}.get(tracker, tracker)
+    return require(module, extra=tracker, purpose="train.trackers")
+
+
 class TensorBoard:
     def __init__(self, folder: Path, config: RunConfig, step: int) -> None:
-        library = require("tensorboardX", extra="tensorboard", purpose="train.trackers")
-        self._writer = library.SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        self._writer = library("tensorboard").SummaryWriter(
+            str(folder / "tensorboard"), purge_step=step + 1
+        )
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         for name, value in _scalars(values).items():
@@ -57,8 +65,7 @@ class WeightsAndBiases:
     """Takes its account, project and mode from W&B's own environment variables."""
 
     def __init__(self, folder: Path, config: RunConfig, step: int) -> None:
-        library = require("wandb", extra="wandb", purpose="train.trackers")
-        self._run = library.init(
+        self._run = library("wandb").init(
             project=os.environ.get("WANDB_PROJECT", "kimijax"),
             id=digest([config.identity(), str(folder.resolve())]),
             name=folder.name,
