@@ -15,6 +15,6 @@ arms:
   kimi: {}
 rungs: [32, 48, 64, 96]
 tokens_per_param: 4
-rates:  # from experiments/quickstart_rates
+rates:  # from experiments/quickstart/rates.yaml
   mla_adamw: {lr: 0.00594, params: 124000, exponent: -0.341}
   kimi: {lr: 0.00598, params: 135000, exponent: -0.327}
