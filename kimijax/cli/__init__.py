@@ -2,6 +2,7 @@
 
 import io
 import logging
+import signal
 import sys
 
 import typer
@@ -35,6 +36,7 @@ def main() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app()
     except UserError as error:

@@ -1,6 +1,5 @@
 """`kimijax ladder`: run or resume a study, fit it and write the report."""
 
-import signal
 import sys
 
 from kimijax.cli import common
@@ -24,7 +23,6 @@ def ladder(
 
     study = load_study(config, common.overrides_from(settings, data))
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         outcome = run_study(study, out)
     except KeyboardInterrupt:

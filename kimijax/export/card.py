@@ -33,11 +33,14 @@ model = AutoModelForCausalLM.from_pretrained(folder{trust})
 
 {verification}
 
+To reproduce that figure, load with `dtype="float32"`.
+
 ## Set-up
 
 {setup}"""
 
 _GENERATION = """\
+# To have a special token's spelling read as that token, pass split_special_tokens=False.
 tokenizer = AutoTokenizer.from_pretrained(folder{trust})
 inputs = tokenizer("Once upon a time", return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0]))

@@ -121,6 +121,8 @@ class SavedHuggingFace(SavedModel):
     def _check(self, tensors: list[Tensor]) -> None:
         advice = "config.json and the weights do not belong together. Download the model again."
         left = dict(self._stored)
+        if any(name.endswith("experts.gate_up_proj") for name in left):
+            advice = "its experts are fused. Save it again with save_original_format=True."
 
         def take(name: str, *shapes: tuple[int, ...]) -> Stored:
             if (stored := left.pop(self._canonical(name), None)) is None:

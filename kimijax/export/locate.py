@@ -17,6 +17,11 @@ def open_model(path: str | Path, *, trust_plugins: bool = False) -> SavedModel:
         return SavedHuggingFace(folder, folder.resolve().name)
     if isinstance(path, str) and is_hub_name(path):
         return SavedHuggingFace(download(path), path)
+    if (folder / "study.json").is_file():
+        raise UserError(
+            f"{path} is a study. Give one of its runs: the `run` column of its results.csv names "
+            "their folders."
+        )
     problem = "has neither a run.json nor a config.json" if folder.is_dir() else "is no folder"
     raise UserError(
         f"{path} {problem}. Give a run folder, a Hugging Face folder, or a Hub name as OWNER/NAME."

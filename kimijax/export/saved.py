@@ -101,10 +101,14 @@ class SavedRun(SavedModel):
 
 
 def _find_origin(folder: RunFolder) -> Origin | None:
-    """Follow `init` back to an imported model, as far as those folders still exist."""
+    """Follow `init` back to an imported model, as far as those folders still exist.
+
+    Its token ids mean nothing to a run that brought a tokenizer where it had none.
+    """
     seen = set()
+    has_tokenizer = (folder.path / "tokenizer").is_dir()
     while (path := folder.path.resolve()) not in seen and folder.record():
-        if (path / _ORIGIN).is_file():
+        if (path / _ORIGIN).is_file() and (path / "tokenizer").is_dir() == has_tokenizer:
             return Origin(**read_record(path / _ORIGIN, version=FORMAT_VERSION))
         seen.add(path)
         folder = RunFolder(folder.raw_config().get("init") or path)

@@ -1,5 +1,6 @@
 """The checks that keep one run from writing into, or building on, a different one."""
 
+import logging
 from pathlib import Path
 
 from kimijax.config import Raw, leaves
@@ -8,6 +9,8 @@ from kimijax.errors import UserError
 from kimijax.files import is_vacant
 from kimijax.train.config import Fork, RunConfig
 from kimijax.train.folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 def check_same_run(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
@@ -56,7 +59,9 @@ def init_point(init: str, corpus: Corpus) -> Path:
             f"init: {init} is not a run folder. Convert a Hugging Face model with `kimijax import`."
         )
     tokenizer = source.tokenizer()
-    if tokenizer and tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+    if tokenizer is None:
+        logger.warning("warning: %s has no tokenizer. Check that data.tokenizer is its own.", init)
+    elif tokenizer.fingerprint != corpus.tokenizer.fingerprint:
         raise UserError(
             f"init: {init} uses another tokenizer than the data. "
             f"Set data.tokenizer={source.path / 'tokenizer'}"

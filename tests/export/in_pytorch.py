@@ -85,6 +85,18 @@ def generation(folder):
 
 
 @torch.no_grad()
+def other_ways_to_call(folder):
+    """Prompt lookup proposes tokens and takes them back; `return_dict=False` gives a tuple."""
+    model = load(folder)
+    prompt = torch.arange(model.config.vocab_size).repeat(2)[None, :-3]  # every token has a sequel
+    options = {"max_new_tokens": 6, "min_new_tokens": 6}
+    guessed = model.generate(prompt, prompt_lookup_num_tokens=3, **options)
+    assert guessed.tolist() == model.generate(prompt, **options).tolist()
+    loss, _ = model(prompt, labels=prompt, return_dict=False, use_cache=False)
+    return bool(loss == model(prompt, labels=prompt).loss)
+
+
+@torch.no_grad()
 def padding_and_packing(folder):
     model = load(folder)
     long, short = tokens_for(model, 61).split([40, 21])

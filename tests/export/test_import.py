@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import kimijax
 from kimijax import params
+from kimijax.data import load_tokenizer
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model, score_model, shards, tensors
 from kimijax.train import RunFolder, load_run_config, train
@@ -196,6 +197,20 @@ def test_a_folder_without_a_tokenizer(copy, case, tmp_path):
     zoo.assert_same_weights(kimijax.load(tmp_path / "out"), case("llama-plain").weights)
     with pytest.raises(UserError, match="has no tokenizer"):
         score_model(tmp_path / "run")
+
+
+def test_token_ids_follow_a_tokenizer_that_training_brought(copy, tmp_path):
+    folder = copy("llama-plain")
+    (folder / "tokenizer.json").unlink()
+    zoo.edit_json(folder / "config.json", {"eos_token_id": 2})
+    import_model(folder, tmp_path / "imported")
+    shutil.copytree(
+        tmp_path / "imported", tmp_path / "run", ignore=shutil.ignore_patterns("origin*")
+    )
+    run = RunFolder(tmp_path / "run")
+    run.write_setup(RunFolder(tmp_path / "imported").config(), load_tokenizer("bytes"))
+    export_model(run.path, tmp_path / "out", verified=False)
+    assert zoo.read_json(tmp_path / "out/config.json")["eos_token_id"] == 256
 
 
 def test_hub_names(copy, monkeypatch, tmp_path):

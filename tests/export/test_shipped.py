@@ -16,6 +16,10 @@ def test_generate_with_a_cache(name, case, pytorch):
     assert pytorch("generation", case(name).folder)
 
 
+def test_prompt_lookup_and_tuple_outputs(shipped, pytorch):
+    assert pytorch("other_ways_to_call", shipped)
+
+
 def test_padding_packing_and_continuing_change_nothing(shipped, pytorch):
     assert all(error < 1e-4 for error in pytorch("padding_and_packing", shipped))
 

@@ -19,6 +19,7 @@ from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig,
 from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
 
 CHUNK = 32
 LATENT_EPS = 1e-6  # of MLA's two inner norms, whatever rms_norm_eps says
@@ -265,10 +266,16 @@ class KDA(nn.Module):
         g = -self.A_log.float().exp().view(-1, 1, 1) * split_heads(step, s.heads)
         g = g.masked_fill(context.positions[:, None, :, None] == 0, -math.inf)  # forget it all
         beta = split_heads(self.b_proj(x).float().sigmoid(), s.heads)
-        y, state = delta_rule(state, l2_norm(q) * s.head_dim**-0.5, l2_norm(k), v, g, beta)
-        if cache is not None:
-            cache.update_recurrent_state(state, self.index)
-        y = self.o_norm(y).transpose(1, 2).flatten(2).to(x.dtype)
+        inputs = l2_norm(q) * s.head_dim**-0.5, l2_norm(k), v, g, beta
+        # Speculative decoding may take tokens back, and then needs the state after each one.
+        stepwise = cache is not None and cache.layers[self.index].record_past
+        outputs = []
+        for piece in zip(*(z.split(1 if stepwise else x.shape[1], 2) for z in inputs), strict=True):
+            y, state = delta_rule(state, *piece)
+            outputs.append(y)
+            if cache is not None:
+                cache.update_recurrent_state(state, self.index)
+        y = self.o_norm(torch.cat(outputs, 2)).transpose(1, 2).flatten(2).to(x.dtype)
         return self.o_proj(y * self.g_b_proj(self.g_a_proj(x)).sigmoid())
 
 
@@ -430,6 +437,7 @@ class KimijaxModel(KimijaxPreTrainedModel):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_init()
 
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -441,6 +449,8 @@ class KimijaxModel(KimijaxPreTrainedModel):
         output_hidden_states: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
+        if kwargs.get("output_attentions") or kwargs.get("output_router_logits"):
+            raise ValueError("This model returns neither attention maps nor router logits.")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = kwargs.get("past_key_values") if cache is None else cache  # its older name
         if use_cache is None:
@@ -466,6 +476,7 @@ class KimijaxForCausalLM(KimijaxPreTrainedModel, GenerationMixin):
         self.lm_head = linear(config.hidden_size, config.vocab_size)
         self.post_init()
 
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -478,6 +489,7 @@ class KimijaxForCausalLM(KimijaxPreTrainedModel, GenerationMixin):
         logits_to_keep: int = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
+        kwargs["return_dict"] = True
         out = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs
         )
