@@ -6,6 +6,7 @@ import importlib.util
 import json
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -122,6 +123,8 @@ def _describe(problem: Mapping[str, Any]) -> str:
     path = [str(part) for part in problem["loc"]]
     if problem["type"] == "missing":
         message = "is required. Add it."
+    elif problem["type"] == "too_short":
+        message = f"needs at least {problem['ctx']['min_length']} valid entries. Add one."
     elif problem["type"] != "value_error":
         message = f"{problem['msg']}, but got {problem['input']!r}."
     elif isinstance(cause := problem["ctx"]["error"], _UnknownKeyError):
@@ -183,7 +186,9 @@ class _Loader(yaml.SafeLoader):
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     problem = f"{key.value!r} is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        None, None, problem, key.start_mark, note="Keep one."
+                    )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -207,9 +212,8 @@ def parse_yaml(text: str, source: str | Path) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f"{source}, line {mark.line + 1}" if mark else source
         problem = getattr(error, "problem", error)
-        raise UserError(
-            f"{where}: not valid YAML: {problem}. Indent with spaces, and close every bracket."
-        ) from None
+        advice = getattr(error, "note", None) or "Indent with spaces, and close every bracket."
+        raise UserError(f"{where}: not valid YAML: {problem}. {advice}") from None
 
 
 def to_yaml(raw: Mapping[str, Any]) -> str:
@@ -283,6 +287,11 @@ def load_plugins(paths: Iterable[str | Path]) -> None:
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
-        except BaseException:
+        except Exception as error:
             del sys.modules[name]
-            raise
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f", line {frame.lineno}" for frame in frames if frame.filename == spec.origin]
+            raise UserError(
+                f"plugins: {path}{''.join(lines[-1:])}: {type(error).__name__}: {error}. "
+                "Correct the plugin."
+            ) from error

@@ -29,7 +29,7 @@ Stats = dict[str, Stat]
 Two names have effects: `max_logit` [heads] feeds QK-Clip, and `aux_loss` joins the loss.
 """
 
-_REDUCTIONS = {"max": jnp.max, "sum": jnp.sum, "mean": jnp.mean}
+_REDUCTIONS: dict[str, Any] = {"max": jnp.max, "sum": jnp.sum, "mean": jnp.mean}
 
 
 def under(path: str, stats: Stats) -> Stats:

@@ -91,3 +91,9 @@ def test_a_section_with_no_kind_has_its_default_kind():
     raw = {"model": read_config("tiny")["model"], "optimizer": {"schedule": {"warmup_steps": 3}}}
     optimizer = validate(RunConfig, raw).optimizer
     assert (optimizer.kind, optimizer.schedule.kind) == ("muon_clip", "wsd")
+
+
+def test_a_broken_plugin_is_named_with_its_line(tmp_path):
+    (tmp_path / "broken.py").write_text("\nimport no_such_module\n")
+    with pytest.raises(UserError, match=r"broken\.py, line 2: ModuleNotFoundError"):
+        load_run_config("tiny", {"plugins": [str(tmp_path / "broken.py")]})

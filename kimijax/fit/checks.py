@@ -14,6 +14,7 @@ from kimijax.fit.shared import SharedFit
 _UNMATCHED_FLOPS = 1.05
 _DIVERGED = 1.5
 _FEW_RUNGS = 5
+_UNEVEN_GAIN = 10
 _NARROW_RANGE = 100
 
 
@@ -72,6 +73,32 @@ def warnings(fit: SharedFit, baseline: str) -> Iterator[str]:
     yield from _short_ladder(fit.rows)
     yield from _rising(fit.rows)
     yield from _outliers(fit)
+
+
+def without_a_fit(rows: list[Row], baseline: str) -> Iterator[str]:
+    """What can be said when no curve fits: how the arms differ point by point."""
+    points = grouped(rows, lambda row: (row.result.arm, row.size, row.branch))
+    means = {point: np.mean([row.result.loss for row in own]) for point, own in points.items()}
+    for arm in dict.fromkeys(row.result.arm for row in rows if row.result.arm != baseline):
+        gaps = [
+            loss - means[baseline, size, branch]
+            for (name, size, branch), loss in means.items()
+            if name == arm and (baseline, size, branch) in means
+        ]
+        if gaps:
+            yield (
+                f"{arm} has the lower loss at {sum(gap < 0 for gap in gaps)} of {len(gaps)} points "
+                f"shared with {baseline} (differences from {min(gaps):+.3g} to {max(gaps):+.3g})."
+            )
+    yield from _rising(rows)
+
+
+def uneven_gain(arm: str, by_rung: list[float]) -> Iterator[str]:
+    if by_rung and max(by_rung) > _UNEVEN_GAIN * min(by_rung):
+        yield (
+            f"The multiplier of {arm} differs over {_UNEVEN_GAIN}-fold between rungs, so one "
+            "number describes it badly. Read the rungs' intervals and the trend."
+        )
 
 
 def _fairness(arm: str, rows: list[Row], baseline: list[Row]) -> Iterator[str]:

@@ -106,8 +106,11 @@ def compare(results: Iterable[Result], baseline: str, *, floor: float | None = N
     """
     usable, warnings = _usable(list(results), baseline)
     rows = place(usable)
-    curve = _choose_curve(rows, baseline, floor)
-    constant = fit_shared(rows, [row.result.flops for row in rows], baseline, curve)
+    try:
+        curve = _choose_curve(rows, baseline, floor)
+        constant = fit_shared(rows, [row.result.flops for row in rows], baseline, curve)
+    except UserError as error:
+        raise UserError(" ".join([str(error), *checks.without_a_fit(rows, baseline)])) from None
     drifting = _with_drift(constant, baseline)
     try:
         timed = _against_time(rows, baseline, curve)
@@ -117,6 +120,8 @@ def compare(results: Iterable[Result], baseline: str, *, floor: float | None = N
     arms = dict.fromkeys(result.arm for result in usable if result.arm != baseline)
     verdicts = {arm: _verdict(arm, baseline, constant, drifting, timed) for arm in arms}
     warnings.extend(checks.warnings(drifting, baseline))
+    for arm, verdict in verdicts.items():
+        warnings.extend(checks.uneven_gain(arm, [rung.multiplier for rung in verdict.rungs]))
     return Comparison(baseline, verdicts, warnings, constant, drifting)
 
 

@@ -185,8 +185,8 @@ def _fit(form: _Form, least_squares: bool, warnings: list[str]) -> Law:
     for power in form.powers:
         if values[power.exponent] < 1e-4:
             raise UserError(
-                f"Loss does not fall as {power.variable} grows, so no scaling law fits. "
-                "Check the loss column, and leave out diverged runs."
+                f"Loss does not fall as {power.variable} grows, other things being equal, so this "
+                "law does not fit. Leave out diverged runs, or try --law power."
             )
 
     fitted = terms.loss(best)[0]

@@ -61,3 +61,9 @@ def parse_number(text: str, decimal: DecimalMark | None) -> float:
             "Name the decimal mark with --decimal . or --decimal ,"
         )
     return values[0]
+
+
+def unit_of(header: str, cell: str) -> float:
+    """The scale that a header such as "Params (M)" gives a cell that has no suffix of its own."""
+    unit = re.search(r"[(\[]\s*([kKMBGT]|[bB]n)\s*[)\]]\s*$", header)
+    return 10.0 ** _SUFFIXES[unit[1].lower()] if unit and not cell.strip()[-1:].isalpha() else 1.0

@@ -14,7 +14,7 @@ import numpy as np
 
 from kimijax.errors import UserError, suggest
 from kimijax.fit.cells import Cells, read_cells
-from kimijax.fit.numbers import DecimalMark, decimal_marks, parse_number
+from kimijax.fit.numbers import DecimalMark, decimal_marks, parse_number, unit_of
 from kimijax.fit.results import Result, is_positive
 
 _NAMES = {
@@ -59,7 +59,7 @@ class Table:
 
 
 def read_table(
-    path: Path,
+    path: str | Path,
     *,
     columns: Mapping[str, str] | None = None,
     where: Iterable[str] = (),
@@ -69,6 +69,7 @@ def read_table(
 
     Of params, tokens and flops, a missing one is derived from the other two as C = 6 N D.
     """
+    path = Path(path)
     columns = {_key(ours): theirs for ours, theirs in (columns or {}).items()}
     for name in columns.keys() - _NAMES.keys():
         raise UserError(f"--column {name}: no such column is read. {suggest(name, _NAMES)}")
@@ -181,12 +182,11 @@ class _NumberReader:
         marks = self._marks_in(index) or self._all_marks
         if not marks and self.cells.separator != ";" and "," not in row[index]:
             marks = {"."}
+        mark = self._decimal or (min(marks) if len(marks) == 1 else None)
+        column = self.cells.header[index]
         try:
-            return parse_number(
-                row[index], self._decimal or (min(marks) if len(marks) == 1 else None)
-            )
+            return parse_number(row[index], mark) * unit_of(column, row[index])
         except ValueError as error:
-            column = self.cells.header[index]
             raise UserError(f"{self.path}, line {line}, column {column!r}: {error}") from None
 
     def _marks_in(self, index: int) -> set[DecimalMark]:

@@ -73,7 +73,7 @@ class ExtraRuns:
 
 @dataclass(frozen=True)
 class Verdict(Gain):
-    """The multiplier in FLOPs, averaged over the ladder, and all that qualifies it."""
+    """The multiplier in FLOPs that fits the whole ladder best, and all that qualifies it."""
 
     outcome: Outcome
     sentence: str
@@ -90,7 +90,7 @@ class Verdict(Gain):
         if self.rungs:
             each = ", ".join(f"{rung.rung}: {times(rung.multiplier)}" for rung in self.rungs)
             lines.append(f"By rung: {each}.")
-        lines.append(str(self.trend or "There are too few rungs for a trend with scale."))
+        lines.append(str(self.trend or "These rungs cannot support a trend with scale."))
         if self.extra_runs:
             lines.append(self.extra_runs.sentence)
         return lines
@@ -109,4 +109,6 @@ def times(factor: float) -> str:
     """A factor, with enough digits to show which side of 1 it is on."""
     if not 0.1 <= factor < 10:
         return f"{factor:.3g}x"
-    return f"{factor:.3f}x" if abs(factor - 1) < 0.02 else f"{factor:.2f}x"
+    distance = abs(factor - 1)
+    digits = 2 if distance >= 0.02 else 4 if 0 < distance < 0.001 else 3
+    return f"{factor:.{digits}f}x"

@@ -48,7 +48,8 @@ def scale_by_muon(
         automatic = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
         arrays, structure = jax.tree.flatten(updates)
         results = _orthogonalize_all(arrays, dtype or automatic)
-        return structure.unflatten([rms * math.sqrt(max(x.shape[-2:])) * x for x in results])
+        scaled = [rms * math.sqrt(max(x.shape[-2:])) * x for x in results]
+        return jax.tree.unflatten(structure, scaled)
 
     return optax.chain(optax.trace(momentum, nesterov=True), optax.stateless(directions))
 

@@ -61,5 +61,5 @@ def _column_factors(
 ) -> Float[Array, "... 1 columns"]:
     shrink = threshold / jnp.maximum(max_logits, threshold)
     channels, exponents = zip(*clip.slices, strict=True)
-    factors = jnp.power(shrink[..., None], np.repeat(np.float32(exponents), channels))
+    factors = jnp.power(shrink[..., None], np.repeat(exponents, channels).astype(np.float32))
     return factors.reshape(*max_logits.shape[:-1], 1, -1)

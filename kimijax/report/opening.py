@@ -141,8 +141,9 @@ def _design(study: Study) -> str:
     seeds = collections.Counter((run.arm, run.rung, run.budget) for run in ladder).values()
     fewest, most = min(seeds, default=0), max(seeds, default=0)
     parts = [words.count(len(study.arms), "arm"), words.count(len(study.rungs), "rung")]
-    if len(study.budgets) > 1:
-        parts.append(words.count(len(study.budgets), "budget"))
+    per_rung = collections.Counter(rung for rung, _ in {(run.rung, run.budget) for run in ladder})
+    if (budgets := max(per_rung.values(), default=0)) > 1:
+        parts.append(words.count(budgets, "budget"))
     parts.append(f"{fewest} to {most} seeds" if fewest < most else words.count(most, "seed"))
     sizes = [run.params for run in ladder]
     span = f"{words.compact(min(sizes, default=0))} to {words.compact(max(sizes, default=0))}"

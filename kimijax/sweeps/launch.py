@@ -11,7 +11,7 @@ from typing import Protocol
 
 _GUARD = Path(__file__).with_name("guard.py")
 _SECONDS_TO_CHECKPOINT = 30
-_SPEED_OF_A_CORE = 10e9
+_SPEED_OF_A_CORE = 20e9
 _SPEED_OF_AN_ACCELERATOR = 100e12
 
 

@@ -15,6 +15,8 @@ from kimijax.sweeps.held_out import check_predictions
 from kimijax.sweeps.runs import Ledger, Run
 from kimijax.sweeps.tuning import Curve
 
+_UNPREDICTED = "The top rung ran without a prediction: the rungs below it supported no fit."
+
 
 @dataclass(frozen=True)
 class StudyOutcome:
@@ -36,6 +38,8 @@ class StudyOutcome:
             self.comparison.summary() if self.comparison else f"No verdict. {verdict['no_fit']}"
         )
         lines = [*self._table, "", judged]
+        if _UNPREDICTED in verdict["warnings"]:
+            lines.append(f"Warning: {_UNPREDICTED}")
         sections = {
             "Each change": verdict["shares"],
             "Held-out rung": verdict["held_out"],
@@ -96,6 +100,8 @@ def conclude(ledger: Ledger) -> StudyOutcome:
         "isoflop": laws.isoflop(design, found),
         "failures": failures,
     }
+    if design.held_out and verdict["complete"] and not verdict["held_out"]:
+        verdict["warnings"].append(_UNPREDICTED)
     return StudyOutcome(ledger.folder, comparison, failures, verdict, _table(design, found))
 
 

@@ -11,8 +11,10 @@ from kimijax.train import RunConfig
 
 def without_unused_plugins(config: RunConfig) -> RunConfig:
     """Leave out each plugin that defines kinds, if the config uses none of them."""
+    # By name, since a plugin that the user has also imported defines each class twice.
+    used_names = {cls.__qualname__ for part in _parts(config) for cls in type(part).__mro__}
     defining = {cls.__module__ for cls in _subclasses(Component)}
-    used = {cls.__module__ for part in _parts(config) for cls in type(part).__mro__}
+    used = {cls.__module__ for cls in _subclasses(Component) if cls.__qualname__ in used_names}
     # `load_plugins` ends a module's name with the digest of its source.
     unused = {module.rpartition("_")[2] for module in defining - used}
     needed = [file for file in config.plugins if digest(read_text(Path(file))) not in unused]

@@ -6,6 +6,7 @@ in length. Blocks above a causal diagonal are skipped. Arrays here are laid out
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +77,7 @@ def _backward(
     d_out = (cotangents[0] / total).astype(v.dtype)
     d_mean = jnp.sum(d_out.astype(exact) * out, -1, keepdims=True)
 
-    def visit_column(d_q: Array, column: Array) -> tuple[Array, tuple[Array, Array]]:
+    def visit_column(d_q: Array, column: Array) -> tuple[Array, Any]:
         def visit_row(row: Array, grads: _Triple) -> _Triple:
             d_q, d_k, d_v = grads
             logits = _logits(q[row], k[column], ids, row, column, scale, causal)

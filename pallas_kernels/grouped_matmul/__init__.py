@@ -1,12 +1,14 @@
 """Each run of rows times its own matrix: the expert computation of a mixture of experts."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import dispatch
 from pallas_kernels.grouped_matmul import reference, xla
 
-_BACKENDS = {"reference": reference.grouped_matmul, "xla": xla.grouped_matmul}
+_BACKENDS: dict[str, Any] = {"reference": reference.grouped_matmul, "xla": xla.grouped_matmul}
 
 
 def grouped_matmul(

@@ -268,7 +268,7 @@ class KDA(nn.Module):
         beta = split_heads(self.b_proj(x).float().sigmoid(), s.heads)
         inputs = l2_norm(q) * s.head_dim**-0.5, l2_norm(k), v, g, beta
         # Speculative decoding may take tokens back, and then needs the state after each one.
-        stepwise = cache is not None and cache.layers[self.index].record_past
+        stepwise = cache is not None and getattr(cache.layers[self.index], "record_past", False)
         outputs = []
         for piece in zip(*(z.split(1 if stepwise else x.shape[1], 2) for z in inputs), strict=True):
             y, state = delta_rule(state, *piece)
