@@ -1,9 +1,11 @@
 """Keeps every test on the CPU, off the user's cache, and repeatable."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import hypothesis
@@ -16,6 +18,9 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{os.environ['KIMIJAX_CACHE'
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 # The two test workers already fill a small machine; more threads only wait for each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+if threading.current_thread() is threading.main_thread():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

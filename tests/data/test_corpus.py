@@ -92,7 +92,7 @@ def test_rows_do_not_depend_on_batch_size_or_on_where_a_run_starts(corpus):
 
 @pytest.mark.parametrize("step", [3, 10**12])
 def test_the_global_batch_is_the_same_for_any_number_of_processes(corpus, step):
-    """A run saved by two processes resumes on one or four (maxtext issue 1760)."""
+    """A run saved by two processes resumes on one or four."""
 
     def global_batch(count, start):
         settings = {"seed": 0, "batch_size": 8, "seq_len": 16, "start_step": start}
@@ -111,7 +111,7 @@ def test_a_batch_must_divide_among_processes(corpus):
 
 
 def test_the_shuffle_is_no_linear_map():
-    """A random permutation has n (1 - 1/e) distinct steps, give or take 80 (marin issue 1803)."""
+    """A random permutation has n (1 - 1/e) distinct steps, give or take 80."""
     steps = np.diff(order(65536)) % 65536
     assert len(set(steps)) == pytest.approx(41_427, abs=400)
 

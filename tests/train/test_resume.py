@@ -38,7 +38,7 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(
     assert kill_when(start(config_file, tmp_path), reached(2), signal.SIGTERM) == 130
     assert folder.checkpoint_steps()[-1] == folder.metrics()[-1]["step"]
     assert kill_when(start(config_file, tmp_path), saving, signal.SIGKILL) == -signal.SIGKILL
-    assert kill_when(start(config_file, tmp_path), reached(23), signal.SIGHUP) == -signal.SIGHUP
+    assert kill_when(start(config_file, tmp_path), reached(23), signal.SIGALRM) == -signal.SIGALRM
     with folder.metrics_file.open("a") as file:
         file.write('{"step": 99, "lo')
     assert start(config_file, tmp_path, "train.checkpoint_every=7").wait() == 0
