@@ -50,7 +50,7 @@ def extra_runs(
     advice = (
         f"To settle it, run {seeds} more seed{'s' * (seeds > 1)} of both arms on "
         f"rung{'s' * (count > 1)} {', '.join(map(str, rungs))}: {flops:.2g} FLOPs, "
-        f"{100 * flops / spent:.3g}% of their cost so far. That has about an {_POWER:.0%} chance "
+        f"{flops / spent:.2g} times their cost so far. That has about an {_POWER:.0%} chance "
         "if the gain there is as estimated."
     )
     return ExtraRuns(seeds, rungs, flops, advice)

@@ -63,3 +63,15 @@ def test_stats_combine_by_their_own_rule(reduction, expected):
     for count, value in enumerate(values):
         streamed = absorb(streamed, {"x": Stat(value, reduction)}, count)
     assert streamed["x"].value == combine({"x": Stat(values, reduction)})["x"].value == expected
+
+
+@pytest.mark.parametrize("preset", ["kimi-k2", "kimi-linear"])
+def test_a_released_models_step_traces_at_full_size(preset):
+    config = load_run_config(preset, {"model.dtype": "bfloat16"})
+    with jax.set_mesh(sharding.single_device()):
+        stepper = Stepper(config, LanguageModel.outline(config.model))
+        ids, weights = (jax.ShapeDtypeStruct((2, 1, 4096), dtype) for dtype in ("int32", "float32"))
+        before = stepper.outline()
+        after, _ = jax.eval_shape(stepper.step, before, Batch(ids, ids, ids, ids, weights), 1e-4)
+    same = jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), before, after)
+    assert jax.tree.all(same)
