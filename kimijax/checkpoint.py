@@ -13,7 +13,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from kimijax.errors import UserError
-from kimijax.params import dotted
+from kimijax.params import by_path
 
 _CHUNK_BYTES = 2**25
 
@@ -23,13 +23,9 @@ def steps_in(folder: Path) -> list[int]:
     return sorted(int(entry.name) for entry in folder.glob("*") if entry.name.isdigit())
 
 
-def _by_path(tree: Any) -> dict[str, Any]:
-    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
 def restore(folder: Path, item: str, outline: Any) -> Any:
     """Read one item of a step's folder into a tree of `ShapeDtypeStruct`s, placed as they say."""
-    wanted = _by_path(outline)
+    wanted = by_path(outline)
     if not wanted:
         return outline
     path = (folder / item).resolve()
@@ -67,7 +63,7 @@ class Writer:
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
     def save(self, step: int, progress: dict[str, Any], **trees: Any) -> None:
-        items = {name: _by_path(tree) for name, tree in trees.items()}
+        items = {name: by_path(tree) for name, tree in trees.items()}
         arrays = {
             name: ocp.args.StandardSave(item, save_args=jax.tree.map(_chunking, item))
             for name, item in items.items()

@@ -24,7 +24,7 @@ _PRESETS = Path(str(importlib.resources.files("kimijax") / "presets"))
 
 # When a section changes kind, this key lists the settings it inherited. The new kind keeps those
 # it knows and drops the rest, so `optimizer.kind=adamw` keeps the learning rate.
-_INHERITED = "_inherited"
+INHERITED = "_inherited"
 
 
 class Config(pydantic.BaseModel):
@@ -38,7 +38,7 @@ class Config(pydantic.BaseModel):
         if not isinstance(raw, Mapping):
             return raw
         known = cls.model_fields
-        for key in raw.keys() - known.keys() - {_INHERITED, *raw.get(_INHERITED, ())}:
+        for key in raw.keys() - known.keys() - {INHERITED, *raw.get(INHERITED, ())}:
             raise _UnknownKeyError(str(key), suggest(str(key), known))
         settings = {key: value for key, value in raw.items() if key in known}
         for key, value in settings.items():
@@ -155,8 +155,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Raw:
     for path, value in changes.items():
         key, _, rest = str(path).partition(".")
         merged[key] = _merge_value(key, merged.get(key), {rest: value} if rest else value)
-        if key != _INHERITED and _INHERITED in merged:
-            merged[_INHERITED] = [name for name in merged[_INHERITED] if name != key]
+        if key != INHERITED and INHERITED in merged:
+            merged[INHERITED] = [name for name in merged[INHERITED] if name != key]
     return merged
 
 
@@ -173,7 +173,7 @@ def _merge_value(key: str, old: Any, new: Any) -> Any:
     if not isinstance(old, Mapping):
         old = {"kind": old} if isinstance(old, str) else {}
     if "kind" in new and new["kind"] != old.get("kind", new["kind"]):
-        old = {**old, _INHERITED: list(old)}
+        old = {**old, INHERITED: list(old)}
     return merge(old, new)
 
 
@@ -266,19 +266,19 @@ def read_config(name: str | Path, near: Path = Path(), _children: tuple[Path, ..
     return merge(base, raw)
 
 
-def _plugin_module(path: str | Path) -> str:
+def plugin_module(path: str | Path) -> str:
     return f"kimijax_plugin_{digest(read_text(Path(path)))}"
 
 
 def plugin_is_loaded(path: str | Path) -> bool:
     """Whether this process has already run a file with the same content."""
-    return _plugin_module(path) in sys.modules
+    return plugin_module(path) in sys.modules
 
 
 def load_plugins(paths: Iterable[str | Path]) -> None:
     """Run the Python files that define a user's own kinds, each at most once."""
     for path in map(Path, paths):
-        name = _plugin_module(path)
+        name = plugin_module(path)
         if name in sys.modules:
             continue
         spec = importlib.util.spec_from_file_location(name, path)

@@ -123,6 +123,11 @@ def dotted(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
+def by_path(tree: Any) -> dict[str, Any]:
+    """A pytree's leaves by dotted path."""
+    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
 def variables(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
     """A module's variables by dotted path."""
     leaves = jax.tree.leaves_with_path(module, is_leaf=lambda x: isinstance(x, nnx.Variable))

@@ -1,7 +1,8 @@
 """Options and output that all verbs share."""
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,6 +40,23 @@ def overrides_from(settings: list[str] | None, data: list[str] | None) -> dict[s
 
     sources = {"data.sources": [{"path": path} for path in data]} if data else {}
     return sources | parse_overrides(settings or [])
+
+
+def leave_accelerators_alone() -> None:
+    """A process that has touched an accelerator keeps it, and a trainer may need it."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
+@contextlib.contextmanager
+def resumable() -> Iterator[None]:
+    """Around work that survives being interrupted."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped. The same command carries on from here.", file=sys.stderr)
+        sys.exit(130)
 
 
 def emit(result: Mapping[str, Any], summary: str, as_json: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kimijax.cli.common import JsonOption, OutOption, TrustOption, emit
+from kimijax.cli.common import JsonOption, OutOption, TrustOption, emit, leave_accelerators_alone
 
 
 class Dtype(enum.StrEnum):
@@ -36,7 +36,7 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder for PyTorch and verify it. It goes into exports/NAME by default."""
-    _leave_accelerators_alone()
+    leave_accelerators_alone()
     from kimijax.export import export_model
 
     result = export_model(
@@ -63,7 +63,7 @@ def import_(
     as_json: JsonOption = False,
 ) -> None:
     """Turn a Hugging Face model into a run folder. It goes into runs/NAME by default."""
-    _leave_accelerators_alone()
+    leave_accelerators_alone()
     from kimijax.export import import_model
 
     out = out or Path("runs", Path(path).resolve().name)
@@ -74,10 +74,3 @@ def import_(
         f"Train them further with: kimijax train {config} --data TEXT --out DIR"
     )
     emit(dataclasses.asdict(result), summary, as_json)
-
-
-def _leave_accelerators_alone() -> None:
-    """Converting needs only host memory, and a run may be using the devices."""
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")

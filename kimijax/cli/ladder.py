@@ -14,20 +14,13 @@ def ladder(
     as_json: JsonOption = False,
 ) -> None:
     """Run or resume a study (arms x rungs x seeds), fit it and write the report."""
-    import jax
-
-    # The trainers need the accelerator, and a process that has touched one keeps it.
-    jax.config.update("jax_platforms", "cpu")
-
+    common.leave_accelerators_alone()
     from kimijax.sweeps import load_study, run_study
 
     study = load_study(config, common.overrides_from(settings, data))
 
-    try:
+    with common.resumable():
         outcome = run_study(study, out)
-    except KeyboardInterrupt:
-        print("Stopped. The same command carries on from here.", file=sys.stderr)
-        sys.exit(130)
     common.emit(outcome.to_raw(), outcome.summary(), as_json)
 
     from kimijax.report import write_report

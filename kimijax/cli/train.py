@@ -22,11 +22,8 @@ def train(
     reuse_cpu_memory()
     run = training.load_run_config(config, common.overrides_from(settings, data))
     out = out or Path("runs") / Path(config).stem
-    try:
+    with common.resumable():
         record = training.train(run, out)
-    except KeyboardInterrupt:
-        print("Stopped. The same command carries on from here.", file=sys.stderr)
-        sys.exit(130)
     if record.status == "finished":
         outcome = f"held-out loss {record.loss:.4f}, {record.bits_per_byte:.3f} bits per byte"
     else:

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from kimijax.optim.roles import Roles, by_path
+from kimijax.optim.roles import Roles, checked_roles
 from kimijax.params import Clip, dotted
 
 
@@ -20,7 +20,7 @@ def qk_clip(roles: Roles, threshold: float = 100.0) -> optax.GradientTransformat
     `max_logits`: for each `Clip.source`, the largest logit of each head over the whole batch.
     Leading axes there match the leading axes of a stacked weight.
     """
-    clips = {name: role.clip for name, role in by_path(roles).items() if role.clip}
+    clips = {name: role.clip for name, role in checked_roles(roles).items() if role.clip}
 
     def update(
         updates: optax.Updates,

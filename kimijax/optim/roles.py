@@ -7,15 +7,15 @@ import jax
 import optax
 
 from kimijax.errors import suggest
-from kimijax.params import Role, dotted
+from kimijax.params import Role, by_path, dotted
 
 Roles = Any
 """`Role`s in a tree shaped like the parameters, or in a dict by dotted path. It may be partial:
 an array that is left out is a "matrix" if it has two axes or more, and a "gain" if not."""
 
 
-def by_path(roles: Roles) -> dict[str, Role]:
-    found = {dotted(path): role for path, role in jax.tree.leaves_with_path(roles)}
+def checked_roles(roles: Roles) -> dict[str, Role]:
+    found = by_path(roles)
     for name, role in found.items():
         if not isinstance(role, Role):
             raise TypeError(f'roles: {name} is {role!r}. Give a Role, such as Role("embedding").')
@@ -24,9 +24,9 @@ def by_path(roles: Roles) -> dict[str, Role]:
 
 def map_roles(function: Callable[[Role], Any], roles: Roles, params: optax.Params) -> Any:
     """A tree shaped like `params` that holds `function(role)`."""
-    given = by_path(roles)
-    names = [dotted(path) for path, _ in jax.tree.leaves_with_path(params)]
-    for name in given.keys() - set(names):
+    given = checked_roles(roles)
+    names = by_path(params).keys()
+    for name in given.keys() - names:
         raise ValueError(f"roles: there is no parameter {name!r}. {suggest(name, names)}")
 
     def visit(path: tuple[Any, ...], array: jax.Array) -> Any:

@@ -6,10 +6,11 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
+from kimijax.fit.layout import grouped
 from kimijax.report import canvas, words
 from kimijax.report.canvas import Look
 from kimijax.report.page import Chart
-from kimijax.report.study import Run, Study, grouped
+from kimijax.report.study import Run, Study
 from kimijax.report.verdict_charts import COMPUTE
 
 MOST_ARMS = 6

@@ -1,7 +1,7 @@
 """A study as its folder describes it, whether or not it has ended."""
 
 import statistics
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -15,7 +15,6 @@ from kimijax.report.logs import RunLog
 
 _VERSION = 1
 
-Key = TypeVar("Key", bound=Hashable)
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -98,13 +97,6 @@ class Study:
         budget = f", {run.budget}" if len(self.budgets) > 1 else ""
         rate = f", lr {run.lr:g}" if run.purpose == "tuning" and run.lr else ""
         return f"{run.arm} at {run.rung}, seed {run.seed}{budget}{rate}"
-
-
-def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
-    groups: dict[Key, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(key(run), []).append(run)
-    return groups
 
 
 def read_study(folder: Path) -> Study:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kimijax.fit.layout import grouped
 from kimijax.report import (
     canvas,
     common_sections,
@@ -15,7 +16,7 @@ from kimijax.report import (
 )
 from kimijax.report.page import Chart, Page, Point, Section
 from kimijax.report.progress import Progress
-from kimijax.report.study import Run, Study, grouped
+from kimijax.report.study import Run, Study
 from kimijax.report.training_charts import Trace
 
 

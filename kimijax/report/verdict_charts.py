@@ -9,12 +9,13 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from kimijax.fit.layout import grouped
 from kimijax.fit.verdict import Gain, Verdict
 from kimijax.report import canvas, words
 from kimijax.report.canvas import Look
 from kimijax.report.findings import Band
 from kimijax.report.page import Chart
-from kimijax.report.study import Run, Study, grouped
+from kimijax.report.study import Run, Study
 
 COMPUTE = "Training compute (FLOPs)"
 _MULTIPLIER = "Compute multiplier"

@@ -1,11 +1,9 @@
 """Which plugins a run needs, so that editing or adding one redoes only the runs that use it."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from kimijax.config import Component, Config, digest
-from kimijax.files import read_text
+from kimijax.config import Component, Config, plugin_module
 from kimijax.train import RunConfig
 
 
@@ -15,9 +13,7 @@ def without_unused_plugins(config: RunConfig) -> RunConfig:
     used_names = {cls.__qualname__ for part in _parts(config) for cls in type(part).__mro__}
     defining = {cls.__module__ for cls in _subclasses(Component)}
     used = {cls.__module__ for cls in _subclasses(Component) if cls.__qualname__ in used_names}
-    # `load_plugins` ends a module's name with the digest of its source.
-    unused = {module.rpartition("_")[2] for module in defining - used}
-    needed = [file for file in config.plugins if digest(read_text(Path(file))) not in unused]
+    needed = [file for file in config.plugins if plugin_module(file) not in defining - used]
     return config.override({"plugins": needed})
 
 

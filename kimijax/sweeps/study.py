@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self, TypeVar
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from kimijax.config import Config, Raw, leaves, locate, merge, read_config, validate
+from kimijax.config import INHERITED, Config, Raw, leaves, locate, merge, read_config, validate
 from kimijax.errors import UserError, suggest
 from kimijax.train import RunConfig
 
@@ -48,7 +48,7 @@ def _as_overrides(raw: Any) -> Any:
     """Drop what `merge` notes about a change of kind: it holds for whole configs only."""
     if not isinstance(raw, Mapping):
         return raw
-    return {key: _as_overrides(item) for key, item in raw.items() if key != "_inherited"}
+    return {key: _as_overrides(item) for key, item in raw.items() if key != INHERITED}
 
 
 class WithOverrides(Config):

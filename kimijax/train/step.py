@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
@@ -85,7 +84,7 @@ class Stepper:
     def _step(self, state: State, batch: Batch, lr: Float[Array, ""]) -> tuple[State, Report]:
         model = params.with_arrays(self._model, state.weights)
         trainable = self._trainable(state.weights)
-        loss, grads, reported = self._accumulate(model, batch)
+        loss, grads, reported = self._accumulate(model, trainable, batch)
         squares = {name: jnp.sum(g**2, range(1, g.ndim)) for name, g in grads.items()}
         if limit := self._config.train.grad_clip:
             norm = jnp.sqrt(sum(x.sum() for x in squares.values()))
@@ -94,15 +93,15 @@ class Stepper:
             grads, state.optimizer, trainable, max_logits=stats.named(reported, "max_logit")
         )
         weights = state.weights | optax.apply_updates(trainable, updates)
-        return State(weights | model.updated_buffers(reported), optimizer), Report(
-            loss, squares, reported
-        )
+        weights |= model.updated_buffers(reported)
+        return State(weights, optimizer), Report(loss, squares, reported)
 
-    def _accumulate(self, model: LanguageModel, batch: Batch) -> tuple[Array, Weights, Stats]:
+    def _accumulate(
+        self, model: LanguageModel, trainable: Weights, batch: Batch
+    ) -> tuple[Array, Weights, Stats]:
         """The loss and gradient of the whole batch, however it is split."""
         count = len(batch.tokens)
         total_weight = jnp.maximum(batch.weights.sum(), 1e-9)
-        trainable = params.arrays(model, nnx.Param)
 
         def objective(trainable: Weights, microbatch: Batch) -> tuple[Array, tuple[Array, Stats]]:
             summed, reported = self._loss(params.with_arrays(model, trainable), microbatch)
