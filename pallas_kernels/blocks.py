@@ -1,7 +1,13 @@
 """Cutting sequences into blocks of tokens, and multiplying those blocks."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Shaped
 
 
 def split(

@@ -2,27 +2,32 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
 
 import jax
+
+from pallas_kernels import backends
+from pallas_kernels.backends import Interpret, Kernel
 
 Backend = Literal["auto", "reference", "xla", "tpu", "gpu"]
 
 logger = logging.getLogger(__name__)
 
 
-def choose(
-    op: str, backend: str, available: Mapping[str, Callable[..., Any]]
-) -> Callable[..., Any]:
+def choose(op: str, backend: str, interpret: Interpret, arrays: Sequence[Any]) -> Kernel:
     """The named back end, or for "auto" the fastest. A named one never falls back."""
+    if backend not in get_args(Backend):
+        choices = ", ".join(map(repr, get_args(Backend)))
+        raise ValueError(f"{op} has no back end {backend!r}. Choose from: {choices}.")
     if backend == "auto":
         backend = "xla"
         _log_once(op, backend)
-    if backend not in available:
-        choices = ", ".join(repr(name) for name in ("auto", *available))
-        raise ValueError(f"{op} has no back end {backend!r}. Choose from: {choices}.")
-    return available[backend]
+    if backend in backends.PALLAS and (
+        reason := backends.unavailable(backend) or backends.module(op, backend).unsupported(*arrays)
+    ):
+        raise ValueError(f"{op} cannot use the {backend} back end: {reason}.")
+    return backends.load(op, backend, interpret)
 
 
 @functools.cache

@@ -1,13 +1,17 @@
 """Softmax attention that also reports each head's largest logit, which QK-Clip needs."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
 
 from pallas_kernels import dispatch
-from pallas_kernels.attention import reference, xla
+from pallas_kernels.backends import Interpret
 
-_BACKENDS = {"reference": reference.attention, "xla": xla.attention}
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 
 def attention(
@@ -18,7 +22,7 @@ def attention(
     causal: bool = True,
     segment_ids: Int[Array, "B T"] | None = None,
     backend: dispatch.Backend = "auto",
-    interpret: bool = False,
+    interpret: Interpret = False,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, " H"]]:
     """softmax(scale * q k^T) v. Each of the G key heads serves H / G adjacent query heads.
 
@@ -38,15 +42,15 @@ def attention(
         v=(v, "B T G V"),
         segment_ids=(segment_ids, "B T"),
     )
-    run = dispatch.choose("attention", backend, _BACKENDS)
-    share, rest = divmod(q.shape[2], k.shape[2])
-    if rest:
+    if q.shape[2] % k.shape[2]:
         raise ValueError(f"attention: {k.shape[2]} key heads must divide {q.shape[2]} query heads.")
-    if share > 1:
-        k, v = (jnp.repeat(x, share, axis=2) for x in (k, v))
-    if segment_ids is None:
-        segment_ids = jnp.zeros(q.shape[:2], jnp.int32)
+    dtype = jnp.result_type(q, k, v, float)
+    arrays = (
+        *(jnp.asarray(x, dtype) for x in (q, k, v)),
+        None if segment_ids is None else jnp.asarray(segment_ids, jnp.int32),
+    )
+    run = dispatch.choose("attention", backend, interpret, arrays)
     if scale is None:
         scale = q.shape[-1] ** -0.5
-    out, max_logits = run(q, k, v, segment_ids, scale, causal)
-    return out, jax.lax.stop_gradient(max_logits)
+    out, max_logits = run(*arrays, scale=scale, causal=causal)
+    return out.astype(jnp.result_type(v, float)), jax.lax.stop_gradient(max_logits)

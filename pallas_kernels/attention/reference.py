@@ -1,18 +1,28 @@
 """Attention with the whole matrix of logits in memory: the definition."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 
 def attention(
     q: Float[Array, "B T H D"],
-    k: Float[Array, "B T H D"],
-    v: Float[Array, "B T H V"],
-    segment_ids: Int[Array, "B T"],
+    k: Float[Array, "B T G D"],
+    v: Float[Array, "B T G V"],
+    segment_ids: Int[Array, "B T"] | None,
+    *,
     scale: float,
     causal: bool,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, " H"]]:
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    if segment_ids is None:
+        segment_ids = jnp.zeros(q.shape[:2], jnp.int32)
     exact = jnp.promote_types(q.dtype, jnp.float32)
     logits = scale * jnp.einsum("bthd,bshd->bhts", q.astype(exact), k.astype(exact))
     visible = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]

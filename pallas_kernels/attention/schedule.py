@@ -1,7 +1,13 @@
 """Which blocks of logits a mask hides, wholly or in part."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Int
 
 
 def visibility(

@@ -5,49 +5,63 @@ in length. Blocks above a causal diagonal are skipped. Arrays here are laid out
 [block, batch, head, token, channel].
 """
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
 
-from pallas_kernels import blocks
+from pallas_kernels import blocks, chips
 
-_Triple = tuple[Array, Array, Array]
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
+
+_Triple = tuple[jax.Array, jax.Array, jax.Array]
+
+
+class _Ids(NamedTuple):
+    segment: Array
+    real: Array  # not padding
 
 
 def attention(
     q: Float[Array, "B T H D"],
-    k: Float[Array, "B T H D"],
-    v: Float[Array, "B T H V"],
-    segment_ids: Int[Array, "B T"],
+    k: Float[Array, "B T G D"],
+    v: Float[Array, "B T G V"],
+    segment_ids: Int[Array, "B T"] | None,
+    *,
     scale: float,
     causal: bool,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, " H"]]:
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    if segment_ids is None:
+        segment_ids = jnp.zeros(q.shape[:2], jnp.int32)
     length = q.shape[1]
-    size = min(length, 128 if jax.default_backend() == "cpu" else 512)
-    # Padding forms a segment of its own, so each row of logits has a visible entry.
-    ids = blocks.split(segment_ids.astype(jnp.int32)[..., None], size, jnp.iinfo(jnp.int32).min)
+    size = min(length, 128 if chips.traced_for()[0] == "cpu" else 512)
+    tokens = segment_ids[..., None], jnp.ones((1, length, 1), bool)
+    ids = _Ids(*(blocks.split(x, size) for x in tokens))
     q, k, v = (blocks.split(x, size) for x in (q, k, v))
     out, row_max = _attend(q, k, v, ids, scale, causal)
     return blocks.join(out, length), blocks.join(row_max, length).max(axis=(0, 1))
 
 
 def _logits(
-    q: Array, k: Array, ids: Array, row: Array, column: Array, scale: float, causal: bool
+    q: Array, k: Array, ids: _Ids, row: Array, column: Array, scale: float, causal: bool
 ) -> Float[Array, "B H size size"]:
     """One block of scaled logits, with hidden pairs far below any real logit."""
     logits = scale * blocks.matmul(q, k.mT)
-    visible = ids[row][..., :, None] == ids[column][..., None, :]
+    visible = ids.segment[row][..., :, None] == ids.segment[column][..., None, :]
+    visible &= ids.real[column][..., None, :]
     if causal:
         visible &= (column < row) | jnp.tri(q.shape[-2], dtype=bool)
     return jnp.where(visible, logits, jnp.finfo(logits.dtype).min / 2)
 
 
 def _forward(
-    q: Array, k: Array, v: Array, ids: Array, scale: float, causal: bool
-) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    q: Array, k: Array, v: Array, ids: _Ids, scale: float, causal: bool
+) -> tuple[tuple[Array, Array], tuple[Any, ...]]:
     exact = jnp.promote_types(q.dtype, jnp.float32)
 
     def attend(row: Array) -> _Triple:
@@ -69,7 +83,7 @@ def _forward(
 
 
 def _backward(
-    scale: float, causal: bool, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
+    scale: float, causal: bool, saved: tuple[Any, ...], cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array, Array, None]:
     q, k, v, ids, out, total, peak = saved
     exact = total.dtype
@@ -101,7 +115,7 @@ def _backward(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def _attend(
-    q: Array, k: Array, v: Array, ids: Array, scale: float, causal: bool
+    q: Array, k: Array, v: Array, ids: _Ids, scale: float, causal: bool
 ) -> tuple[Array, Array]:
     return _forward(q, k, v, ids, scale, causal)[0]
 

@@ -1,14 +1,16 @@
 """Each run of rows times its own matrix: the expert computation of a mixture of experts."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
 
 from pallas_kernels import dispatch
-from pallas_kernels.grouped_matmul import reference, xla
+from pallas_kernels.backends import Interpret
 
-_BACKENDS: dict[str, Any] = {"reference": reference.grouped_matmul, "xla": xla.grouped_matmul}
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 
 def grouped_matmul(
@@ -16,7 +18,7 @@ def grouped_matmul(
     w: Float[Array, "E K N"],
     group_sizes: Int[Array, " E"],
     backend: dispatch.Backend = "auto",
-    interpret: bool = False,
+    interpret: Interpret = False,
 ) -> Float[Array, "M N"]:
     """Multiply the first `group_sizes[0]` rows by `w[0]`, the next run by `w[1]`, and so on.
 
@@ -27,8 +29,7 @@ def grouped_matmul(
     dispatch.check_shapes(
         "grouped_matmul", x=(x, "M K"), w=(w, "E K N"), group_sizes=(group_sizes, "E")
     )
-    run = dispatch.choose("grouped_matmul", backend, _BACKENDS)
     dtype = jnp.result_type(x, w)
-    if not len(x):
-        return jnp.zeros((0, w.shape[-1]), dtype)
-    return run(jnp.asarray(x, dtype), jnp.asarray(w, dtype), group_sizes.astype(jnp.int32))
+    arrays = jnp.asarray(x, dtype), jnp.asarray(w, dtype), group_sizes.astype(jnp.int32)
+    run = dispatch.choose("grouped_matmul", backend, interpret, arrays)
+    return run(*arrays) if len(x) else jnp.zeros((0, w.shape[-1]), dtype)

@@ -1,7 +1,13 @@
 """Every row against every matrix, keeping the pairs that belong together: the definition."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 
 def grouped_matmul(

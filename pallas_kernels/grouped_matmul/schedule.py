@@ -4,10 +4,14 @@ Tiles lie on a fixed grid, so rows are never moved or padded. A tile that severa
 is visited once for each (MegaBlocks, arXiv 2211.15841).
 """
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Int
 
 
 class Visits(NamedTuple):

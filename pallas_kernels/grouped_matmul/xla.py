@@ -3,13 +3,17 @@
 `lax.ragged_dot` is no substitute: off TPU its cost grows with groups times rows.
 """
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
 
 from pallas_kernels.blocks import matmul
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 _TILES_AT_ONCE = 8  # one batched product keeps the cores busier than eight small ones
 

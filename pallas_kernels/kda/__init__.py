@@ -1,25 +1,31 @@
 """Kimi Delta Attention: the gated delta rule with a decay for each key channel."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
 
 from pallas_kernels import dispatch
-from pallas_kernels.kda import reference, xla
+from pallas_kernels.backends import Interpret
 
-_BACKENDS = {"reference": reference.kda, "xla": xla.kda}
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 
 def kda(
     q: Float[Array, "B T H K"],
     k: Float[Array, "B T H K"],
     v: Float[Array, "B T H V"],
-    g: Float[Array, "B T H K"],
+    g: Float[Array, "B T H K"] | Float[Array, "B T H"],
     beta: Float[Array, "B T H"],
     scale: float | None = None,
     initial_state: Float[Array, "B H K V"] | None = None,
     segment_ids: Int[Array, "B T"] | None = None,
     backend: dispatch.Backend = "auto",
-    interpret: bool = False,
+    interpret: Interpret = False,
+    *,
+    g_min: float | None = None,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
     """Equation 1 of Kimi Linear (arXiv 2510.26692), for each head:
 
@@ -27,11 +33,12 @@ def kda(
         o_t = scale * S_t^T q_t
 
     Args:
-        g: the log decay, at most 0. Minus infinity forgets everything.
+        g: the log decay, at most 0, of each channel or each head. Minus infinity forgets all.
         scale: K ** -0.5 by default.
         initial_state: zero by default. It belongs to each row's first segment.
         segment_ids: the state is cleared wherever the id changes.
         interpret: runs a Pallas back end on a CPU. Other back ends ignore it.
+        g_min: a promise that no g is lower, which lets a kernel take a faster path.
 
     Returns:
         The outputs in `v`'s dtype, and the final state in at least float32.
@@ -41,21 +48,23 @@ def kda(
         q=(q, "B T H K"),
         k=(k, "B T H K"),
         v=(v, "B T H V"),
-        g=(g, "B T H K"),
+        g=(g, "B T H" if g.ndim == 3 else "B T H K"),
         beta=(beta, "B T H"),
         initial_state=(initial_state, "B H K V"),
         segment_ids=(segment_ids, "B T"),
     )
-    run = dispatch.choose("kda", backend, _BACKENDS)
+    if g_min is not None and not g_min <= 0:
+        raise ValueError(f"kda: g_min bounds a log decay, so it is at most 0, not {g_min}.")
     batch, _, heads, key_dim = k.shape
-    dtype = jnp.promote_types(v.dtype, jnp.float32)
+    dtype = jnp.result_type(q, k, v, float)
+    exact = jnp.promote_types(dtype, jnp.float32)
     if initial_state is None:
-        initial_state = jnp.zeros((batch, heads, key_dim, v.shape[-1]), dtype)
-    if scale is None:
-        scale = key_dim**-0.5
-    g = g.astype(dtype)
-    if segment_ids is not None:
-        previous = jnp.concatenate([segment_ids[:, :1], segment_ids[:, :-1]], axis=1)
-        g = jnp.where((segment_ids == previous)[..., None, None], g, -jnp.inf)
-    out, state = run(q, k, v, g, beta.astype(dtype), initial_state.astype(dtype))
-    return (scale * out).astype(v.dtype), state
+        initial_state = jnp.zeros((batch, heads, key_dim, v.shape[-1]), exact)
+    arrays = (
+        *(jnp.asarray(x, dtype) for x in (q, k, v)),
+        *(jnp.asarray(x, exact) for x in (g[..., None] if g.ndim == 3 else g, beta, initial_state)),
+        None if segment_ids is None else jnp.asarray(segment_ids, jnp.int32),
+    )
+    run = dispatch.choose("kda", backend, interpret, arrays)
+    out, state = run(*arrays, scale=key_dim**-0.5 if scale is None else scale, g_min=g_min)
+    return out.astype(jnp.result_type(v, float)), state

@@ -13,14 +13,21 @@ both finite and accurate. The same halvings invert I + beta Akk by block substit
 stable for repeated keys.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float
 
-from pallas_kernels import blocks
+from pallas_kernels import blocks, chips
 from pallas_kernels.blocks import matmul
+from pallas_kernels.kda.reference import forget_at_boundaries
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Int
 
 _FORGET = -1e4  # exp gives exactly 0 here, and unlike minus infinity it survives a product with 0
 
@@ -29,21 +36,25 @@ def kda(
     q: Float[Array, "B T H K"],
     k: Float[Array, "B T H K"],
     v: Float[Array, "B T H V"],
-    g: Float[Array, "B T H K"],
+    g: Float[Array, "B T H #K"],
     beta: Float[Array, "B T H"],
     state: Float[Array, "B H K V"],
+    segment_ids: Int[Array, "B T"] | None,
+    *,
+    scale: float,
+    g_min: float | None = None,
     chunk: int | None = None,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
     """`chunk` is a power of two. The defaults for a CPU are the fastest measured."""
     if chunk is None:
-        chunk = 64 if jax.default_backend() != "cpu" else 16 if k.shape[-1] > 32 else 8
-    g = jnp.maximum(g, _FORGET)
+        chunk = 64 if chips.traced_for()[0] != "cpu" else 16 if k.shape[-1] > 32 else 8
+    g = jnp.maximum(forget_at_boundaries(g, segment_ids), _FORGET)
     # Padding neither decays nor writes, so it leaves the state as it is.
     chunks = [blocks.split(x, chunk) for x in (q, k, v, g, beta[..., None])]
     policy = jax.checkpoint_policies.save_only_these_names("kda_pairs")
     step = jax.checkpoint(_step, policy=policy, prevent_cse=False)
     state, out = jax.lax.scan(step, state, chunks)
-    return blocks.join(out, q.shape[1]), state
+    return (scale * blocks.join(out, q.shape[1])).astype(v.dtype), state
 
 
 def _step(

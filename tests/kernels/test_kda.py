@@ -85,7 +85,9 @@ def toy(v, beta, g, run=kda):
     ].ravel()
 
 
-in_one_chunk = jax.jit(functools.partial(chunked, state=jnp.zeros((1, 1, 2, 1)), chunk=64))
+in_one_chunk = jax.jit(
+    functools.partial(chunked, state=jnp.zeros((1, 1, 2, 1)), segment_ids=None, scale=1.0, chunk=64)
+)
 
 
 @pytest.mark.parametrize("g", [-3.0, -5.0, -20.0])

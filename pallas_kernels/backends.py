@@ -1,0 +1,56 @@
+"""Loading a back end: the module `<op>/<name>.py`, which holds a function named after the op.
+
+All back ends of an op take the same arrays and options. One written in Pallas also takes `tiles`
+and `interpret`, and its module offers `Tiles`, the `CANDIDATES` worth timing, and
+`unsupported(*arrays)`, which says why it cannot take those shapes or dtypes, if it cannot.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+
+OPS = ("kda", "attention", "grouped_matmul")
+PORTABLE = ("reference", "xla")
+PALLAS = ("tpu", "gpu")
+
+Kernel = Callable[..., Any]
+# True, or the parameters of a strict interpreter: `InterpretParams` or `InterpretGPUParams`.
+Interpret = Any
+
+_OLDEST_JAX_FOR_GPU = (0, 12, 1)
+
+
+def module(op: str, backend: str) -> ModuleType:
+    return importlib.import_module(f"pallas_kernels.{op}.{backend}")
+
+
+def unavailable(backend: str) -> str | None:
+    """Why this installation cannot run a back end at all."""
+    if backend == "gpu" and jax.__version_info__ < _OLDEST_JAX_FOR_GPU:
+        oldest = ".".join(map(str, _OLDEST_JAX_FOR_GPU))
+        return f"it needs jax {oldest} or later (Python 3.12), and this is jax {jax.__version__}"
+    return None
+
+
+def load(op: str, backend: str, interpret: Interpret = False, tiles: Any = None) -> Kernel:
+    """A back end's function, needing only the op's arrays and options."""
+    source = module(op, backend)
+    if backend in PORTABLE:
+        return getattr(source, op)
+    return functools.partial(
+        getattr(source, op),
+        tiles=source.Tiles() if tiles is None else tiles,
+        interpret=_interpreter(backend, interpret),
+    )
+
+
+def _interpreter(backend: str, interpret: Interpret) -> Interpret:
+    if backend == "tpu":
+        return interpret or False
+    from jax.experimental.pallas import mosaic_gpu
+
+    return mosaic_gpu.InterpretGPUParams() if interpret is True else interpret or None

@@ -1,0 +1,52 @@
+"""What each accelerator can do, by its maker's data sheet, and which one code is traced for."""
+
+from typing import NamedTuple
+
+import jax
+
+_GIB = 2**30
+
+
+class Chip(NamedTuple):
+    """Figures for one JAX device. That is one chip, except that a TPU7x chip is two devices."""
+
+    name: str
+    platform: str
+    flops: float  # dense bfloat16, per second
+    memory: int  # bytes of HBM
+    bandwidth: float  # of HBM, in bytes per second
+    kinds: tuple[str, ...]  # how JAX's `device_kind` begins
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("v4", "tpu", 275e12, 32 * _GIB, 1.2e12, ("TPU v4",)),
+        Chip("v5e", "tpu", 197e12, 16 * _GIB, 0.819e12, ("TPU v5 lite", "TPU v5e")),
+        Chip("v5p", "tpu", 459e12, 95 * _GIB, 2.765e12, ("TPU v5",)),
+        Chip("v6e", "tpu", 918e12, 32 * _GIB, 1.64e12, ("TPU v6 lite", "TPU v6e")),
+        Chip("tpu7x", "tpu", 2307e12 / 2, 96 * _GIB, 7.38e12 / 2, ("TPU7x",)),
+        Chip("a100-40gb", "gpu", 312e12, 40 * _GIB, 1.555e12, ("NVIDIA A100",)),
+        Chip("a100", "gpu", 312e12, 80 * _GIB, 2.039e12, ("NVIDIA A100-SXM4-80GB",)),
+        Chip("a100-pcie", "gpu", 312e12, 80 * _GIB, 1.935e12, ("NVIDIA A100 80GB",)),
+        Chip("h100", "gpu", 989e12, 85 * 10**9, 3.35e12, ("NVIDIA H100",)),
+        Chip("h100-pcie", "gpu", 756e12, 85 * 10**9, 2.0e12, ("NVIDIA H100 PCIe",)),
+        Chip("h100-nvl", "gpu", 835e12, 100 * 10**9, 3.9e12, ("NVIDIA H100 NVL",)),
+        Chip("h200", "gpu", 989e12, 150 * 10**9, 4.8e12, ("NVIDIA H200",)),
+        Chip("h200-nvl", "gpu", 835e12, 150 * 10**9, 4.8e12, ("NVIDIA H200 NVL",)),
+        Chip("b200", "gpu", 2250e12, 191 * 10**9, 7.7e12, ("NVIDIA B200",)),
+    )
+}
+
+
+def find(device_kind: str) -> Chip | None:
+    """The chip that JAX calls `device_kind`, if it is a known one."""
+    by_kind = {kind: chip for chip in CHIPS.values() for kind in chip.kinds}
+    matches = [kind for kind in by_kind if device_kind.startswith(kind)]
+    return by_kind[max(matches, key=len)] if matches else None
+
+
+def traced_for() -> tuple[str, str]:
+    """The platform and kind of the current mesh's devices, which may be absent, or the default."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
+    return device.platform, device.device_kind

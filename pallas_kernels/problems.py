@@ -1,0 +1,224 @@
+"""Calls of each op at given sizes, with inputs like a model's, for checking and for timing."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.backends import Kernel
+
+TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
+
+Arrays = dict[str, Any]
+
+
+def _array(dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def size_in_bytes(arrays: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem(abc.ABC):
+    op: ClassVar[str]
+    arguments: ClassVar[tuple[str, ...]]
+    results: ClassVar[tuple[str, ...]]
+
+    dtype: str = "bfloat16"
+
+    @abc.abstractmethod
+    def shapes(self) -> Arrays:
+        """The arguments, and under the name "d_x" the cotangent of each result x that has one."""
+
+    @abc.abstractmethod
+    def _shape_noise(self, noise: Arrays, rng: np.random.Generator) -> Arrays:
+        """Those inputs that are not plain Gaussian noise."""
+
+    @abc.abstractmethod
+    def flops(self) -> tuple[int, int]:
+        """The least arithmetic of the forward pass, and of both passes."""
+
+    def options(self) -> dict[str, Any]:
+        return {}
+
+    def draw(self, seed: int = 0) -> Arrays:
+        rng, shapes = np.random.default_rng(seed), self.shapes()
+        noise = {name: rng.standard_normal(x.shape, np.float32) for name, x in shapes.items()}
+        inputs = noise | self._shape_noise(noise, rng)
+        return {name: inputs[name].astype(x.dtype) for name, x in shapes.items()}
+
+    def positional(self, inputs: Arrays) -> list[Any]:
+        return [inputs.get(name) for name in self.arguments]
+
+    def forward(self, kernel: Kernel, inputs: Arrays) -> Arrays:
+        results = kernel(*self.positional(inputs), **self.options())
+        return dict(zip(self.results, jax.tree.leaves(results), strict=True))
+
+    def both_passes(self, kernel: Kernel, inputs: Arrays) -> Arrays:
+        """The results, and under the name "d_x" the gradient of each real argument x."""
+
+        def run(reals: Arrays) -> tuple[Arrays, Arrays]:
+            results = self.forward(kernel, inputs | reals)
+            return {name: x for name, x in results.items() if f"d_{name}" in inputs}, results
+
+        outputs, pull_back, results = jax.vjp(run, self._reals(inputs), has_aux=True)
+        (gradients,) = pull_back({name: inputs[f"d_{name}"] for name in outputs})
+        return results | {f"d_{name}": x for name, x in gradients.items()}
+
+    def traffic(self) -> tuple[int, int]:
+        """The least bytes moved by the forward pass, and by both: each pass reads its inputs."""
+        shapes = self.shapes()
+        inputs = size_in_bytes(self._reals(shapes))
+        outputs = size_in_bytes([shapes.get(f"d_{name}") for name in self.results])
+        return inputs + outputs, 3 * inputs + 2 * outputs
+
+    def _reals(self, inputs: Arrays) -> Arrays:
+        given = {name: inputs[name] for name in self.arguments if name in inputs}
+        return {name: x for name, x in given.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Sequences(Problem):
+    batch: int = 1
+    length: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    packed: bool = False
+
+    def _tokens(self, heads: int, channels: int) -> jax.ShapeDtypeStruct:
+        return _array(self.dtype, self.batch, self.length, heads, channels)
+
+    def _segments(self) -> Arrays:
+        return {"segment_ids": _array("int32", self.batch, self.length)} if self.packed else {}
+
+    def _shape_noise(self, noise: Arrays, rng: np.random.Generator) -> Arrays:
+        """About four documents to a row."""
+        starts = rng.random((self.batch, self.length)) < 3 / self.length
+        return {"segment_ids": np.cumsum(starts, axis=1)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KDA(_Sequences):
+    op = "kda"
+    arguments = ("q", "k", "v", "g", "beta", "state", "segment_ids")
+    results = ("out", "final_state")
+
+    per_head: bool = False
+    g_min: float | None = None
+
+    def shapes(self) -> Arrays:
+        keys, values = (self._tokens(self.heads, size) for size in (self.key_dim, self.value_dim))
+        state = _array("float32", self.batch, self.heads, self.key_dim, self.value_dim)
+        return self._segments() | {
+            "q": keys,
+            "k": keys,
+            "v": values,
+            "g": _array("float32", *keys.shape[:3], 1 if self.per_head else self.key_dim),
+            "beta": _array("float32", *keys.shape[:3]),
+            "state": state,
+            "d_out": values,
+            "d_final_state": state,
+        }
+
+    def options(self) -> dict[str, Any]:
+        return {"scale": self.key_dim**-0.5, "g_min": self.g_min}
+
+    def _shape_noise(self, noise: Arrays, rng: np.random.Generator) -> Arrays:
+        """Unit keys, and channels that remember for between one token and a thousand."""
+        rates = 10 ** rng.uniform(-3, 0, noise["g"].shape[2:]).astype(np.float32)
+        return super()._shape_noise(noise, rng) | {
+            "k": noise["k"] / np.linalg.norm(noise["k"], axis=-1, keepdims=True),
+            "g": np.maximum(
+                -rates * noise["g"] ** 2, -np.inf if self.g_min is None else self.g_min
+            ),
+            "beta": 1 / (1 + np.exp(-noise["beta"])),
+        }
+
+    def flops(self) -> tuple[int, int]:
+        """The recurrence multiplies by the state three times a token: to recall, write and read."""
+        forward = 6 * self.batch * self.length * self.heads * self.key_dim * self.value_dim
+        return forward, 3 * forward
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Attention(_Sequences):
+    op = "attention"
+    arguments = ("q", "k", "v", "segment_ids")
+    results = ("out", "max_logits")
+
+    queries_per_key: int = 1
+    causal: bool = True
+
+    def shapes(self) -> Arrays:
+        key_heads = self.heads // self.queries_per_key
+        return self._segments() | {
+            "q": self._tokens(self.heads, self.key_dim),
+            "k": self._tokens(key_heads, self.key_dim),
+            "v": self._tokens(key_heads, self.value_dim),
+            "d_out": self._tokens(self.heads, self.value_dim),
+        }
+
+    def options(self) -> dict[str, Any]:
+        return {"scale": self.key_dim**-0.5, "causal": self.causal}
+
+    def flops(self) -> tuple[int, int]:
+        """Two products for each visible pair of one document, and four more for the gradients."""
+        pairs = self.length * (self.length + 1) // 2 if self.causal else self.length**2
+        forward = 2 * self.batch * self.heads * pairs * (self.key_dim + self.value_dim)
+        return forward, 3 * forward
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedMatmul(Problem):
+    op = "grouped_matmul"
+    arguments = ("x", "w", "group_sizes")
+    results = ("y",)
+
+    rows: int
+    groups: int
+    in_dim: int
+    out_dim: int
+
+    def shapes(self) -> Arrays:
+        return {
+            "x": _array(self.dtype, self.rows, self.in_dim),
+            "w": _array(self.dtype, self.groups, self.in_dim, self.out_dim),
+            "group_sizes": _array("int32", self.groups),
+            "d_y": _array(self.dtype, self.rows, self.out_dim),
+        }
+
+    def _shape_noise(self, noise: Arrays, rng: np.random.Generator) -> Arrays:
+        """Loads that differ by about a quarter, as under a balanced router."""
+        return {
+            "w": noise["w"] * self.in_dim**-0.5,
+            "group_sizes": rng.multinomial(self.rows, rng.dirichlet(np.full(self.groups, 16))),
+        }
+
+    def flops(self) -> tuple[int, int]:
+        forward = 2 * self.rows * self.in_dim * self.out_dim
+        return forward, 3 * forward
+
+
+def errors(found: Arrays, expected: Arrays) -> dict[str, float]:
+    """Each array's relative error, in its largest entry or in its norm, whichever is worse.
+
+    A gradient can vanish, as that of a decay that forgets everything does. So none counts as
+    smaller than a hundredth of the largest. Anything not finite is infinitely wrong.
+    """
+    exact = {name: np.asarray(x, np.float64) for name, x in expected.items()}
+    gradients = [name for name in exact if name.startswith("d_")]
+    worst = dict.fromkeys(exact, 0.0)
+    for size in (lambda x: np.abs(x).max(), lambda x: np.sqrt(np.mean(x**2))):
+        floor = max((size(exact[name]) for name in gradients), default=0) / 100
+        for name, x in exact.items():
+            unit = max(size(x), floor if name in gradients else 0, 1e-30)
+            error = size(np.asarray(found[name], np.float64) - x) / unit
+            worst[name] = max(worst[name], float(error)) if np.isfinite(error) else math.inf
+    return worst

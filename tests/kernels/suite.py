@@ -1,0 +1,99 @@
+"""What the tests of all back ends share."""
+
+import functools
+import importlib.util
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import backends, problems, targets
+
+
+def require(reason):
+    """What a laptop lacks is skipped there. CI has everything."""
+    if reason:
+        (pytest.fail if os.environ.get("KIMIJAX_CI") == "1" else pytest.skip)(reason)
+
+
+def require_backend(op, backend):
+    require(backends.unavailable(backend))
+    if not importlib.util.find_spec(f"pallas_kernels.{op}.{backend}"):
+        pytest.skip("not written yet")
+
+
+def require_compiler(hardware):
+    try:
+        targets.devices(hardware)
+    except targets.MissingCompilerError as error:
+        require(str(error))
+
+
+def strict(backend):
+    """An interpreter that fills new memory with NaN, and raises on a race or a stray index."""
+    from jax.experimental.pallas import mosaic_gpu, tpu
+
+    if backend == "gpu":
+        return mosaic_gpu.InterpretGPUParams(detect_races=True)
+    return tpu.InterpretParams(detect_races=True, random_seed=0, num_cores_or_threads=2)
+
+
+@functools.cache
+def _program(problem, backend, tiles):
+    kernel = backends.load(problem.op, backend, strict(backend), tiles)
+    return jax.jit(functools.partial(problem.both_passes, kernel))
+
+
+def run(problem, backend, inputs, tiles=None):
+    """Values and gradients, compiled once for each problem."""
+    require_backend(problem.op, backend)
+    try:
+        return jax.device_get(_program(problem, backend, tiles)(inputs))
+    except Exception:
+        jax.experimental.pallas.tpu.reset_tpu_interpret_mode_state()
+        raise
+
+
+def in_float64(problem, inputs):
+    with jax.enable_x64():
+        wide = {
+            name: x.astype(np.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x
+            for name, x in inputs.items()
+        }
+        return run(problem, "reference", wide)
+
+
+def assert_close(problem, found, inputs):
+    expected = in_float64(problem, inputs)
+    for name, x in found.items():
+        like = inputs.get(name[2:] if name.startswith("d_") else f"d_{name}", np.float32())
+        assert (x.shape, x.dtype) == (expected[name].shape, like.dtype), name
+    errors = problems.errors(found, expected)
+    assert max(errors.values()) <= problems.TOLERANCE[problem.dtype], errors
+
+
+def assert_matches_reference(problem, backend, inputs, tiles=None):
+    found = run(problem, backend, inputs, tiles)
+    assert_close(problem, found, inputs)
+    return found
+
+
+def edited(inputs, **changes):
+    """The inputs with some replaced, in the same shapes and dtypes."""
+    return inputs | {
+        name: np.broadcast_to(x, inputs[name].shape).astype(inputs[name].dtype)
+        for name, x in changes.items()
+    }
+
+
+def cases(quick, slow):
+    """Named problems as parameters. Tests select them with, say, -k "tpu and kda and bf16"."""
+    return [
+        pytest.param(problem, id=name, marks=[pytest.mark.slow] * (name in slow))
+        for name, problem in (quick | slow).items()
+    ]
+
+
+every_backend = pytest.mark.parametrize("backend", ["xla", "tpu", "gpu"])

@@ -1,0 +1,62 @@
+"""Every back end of the grouped matmul against the definition in float64."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pallas_kernels.problems import GroupedMatmul
+from tests.kernels import suite
+from tests.kernels.suite import assert_matches_reference, edited, every_backend
+
+BF16 = GroupedMatmul(rows=600, groups=4, in_dim=256, out_dim=128)
+FP32 = GroupedMatmul(rows=600, groups=4, in_dim=64, out_dim=96, dtype="float32")
+
+SHAPES = suite.cases(
+    quick={"bf16": BF16, "fp32": FP32},
+    slow={
+        "one-row": GroupedMatmul(rows=1, groups=1, in_dim=7, out_dim=3),
+        "many-groups": GroupedMatmul(rows=40, groups=24, in_dim=96, out_dim=64),
+        "wide": GroupedMatmul(rows=130, groups=2, in_dim=1100, out_dim=700),
+    },
+)
+
+HARD = {
+    "no-rows": [0, 0, 0, 0],
+    "all-first": [600, 0, 0, 0],
+    "all-last": [0, 0, 0, 600],
+    "on-tiles": [128, 0, 128, 256],
+    "beside-tiles": [127, 2, 126, 258],
+    "mostly-spare": [1, 1, 0, 1],
+}
+
+
+def assert_ignores_spare_rows(problem, backend, sizes):
+    inputs = problem.draw(1)
+    spare = np.arange(problem.rows)[:, None] >= sum(sizes)
+    poisoned = {name: np.where(spare, np.nan, inputs[name]) for name in ("x", "d_y")}
+    found = suite.run(problem, backend, edited(inputs, group_sizes=sizes, **poisoned))
+    suite.assert_close(problem, found, edited(inputs, group_sizes=sizes))
+    assert not found["y"][sum(sizes) :].any() and not found["d_x"][sum(sizes) :].any()
+    assert not found["d_w"][np.equal(sizes, 0)].any()
+
+
+@every_backend
+@pytest.mark.parametrize("problem", SHAPES)
+def test_values_and_gradients(problem, backend):
+    assert_matches_reference(problem, backend, problem.draw())
+
+
+@every_backend
+@pytest.mark.parametrize("hard", HARD)
+@pytest.mark.parametrize("problem", suite.cases({"bf16": BF16}, {"fp32": FP32}))
+def test_hard_group_sizes(problem, hard, backend):
+    assert_ignores_spare_rows(problem, backend, HARD[hard])
+
+
+@pytest.mark.slow
+@every_backend
+@settings(max_examples=6)
+@given(ends=st.lists(st.integers(0, BF16.rows), min_size=4, max_size=4))
+def test_any_group_sizes(backend, ends):
+    assert_ignores_spare_rows(BF16, backend, np.diff(sorted(ends), prepend=0))

@@ -1,0 +1,106 @@
+"""Every back end of KDA against the recurrence in float64."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from pallas_kernels.problems import KDA
+from tests.kernels import suite
+from tests.kernels.suite import assert_matches_reference, edited, every_backend
+
+BF16 = KDA(length=150, heads=2, key_dim=128, value_dim=128, packed=True)
+FP32 = KDA(length=150, heads=1, key_dim=24, value_dim=16, packed=True, dtype="float32")
+BOUNDED = dataclasses.replace(BF16, heads=1, g_min=-5.0)
+BOUNDED_FP32 = dataclasses.replace(FP32, g_min=-5.0)
+TIME = np.arange(150)
+
+SHAPES = suite.cases(
+    quick={"bf16": BF16, "fp32": FP32, "bounded-bf16": BOUNDED},
+    slow={
+        "bounded-fp32": BOUNDED_FP32,
+        "per-head": KDA(batch=2, length=70, heads=3, key_dim=16, value_dim=64, per_head=True),
+        "long-unpacked": KDA(length=640, heads=1, key_dim=64, value_dim=64, g_min=-1000.0),
+        "one-token": KDA(length=1, heads=1, key_dim=2, value_dim=1, dtype="float32"),
+        "wide": KDA(length=64, heads=1, key_dim=192, value_dim=256),
+    },
+)
+
+
+def spikes(g):
+    """Slow decay beside a few huge steps, which a running sum of g would round away."""
+    return np.where(np.random.default_rng(0).random(g.shape) < 0.05, -1e4, g)
+
+
+HARD = {
+    "no-decay": lambda x: {"g": 0, "segment_ids": 0},
+    "decay-5": lambda x: {"g": -5},
+    "decay-20": lambda x: {"g": -20},
+    "spikes": lambda x: {"g": spikes(x["g"])},
+    "infinite": lambda x: {"g": np.choose(TIME[:, None, None] % 3, [x["g"], -1e30, -np.inf])},
+    "repeated-keys": lambda x: {"k": x["k"][:, :1], "g": 0, "beta": 1, "segment_ids": 0},
+    "zero-keys": lambda x: {"k": x["k"] * (TIME % 2)[:, None, None], "beta": TIME[:, None] % 3 > 0},
+    "boundaries-on-chunks": lambda x: {"segment_ids": np.digitize(TIME, [1, 63, 64, 128, 149])},
+    "ids-return": lambda x: {"segment_ids": TIME // 2 % 2 * -7},
+}
+
+
+@every_backend
+@pytest.mark.parametrize("problem", SHAPES)
+def test_values_and_gradients(problem, backend):
+    assert_matches_reference(problem, backend, problem.draw())
+
+
+@every_backend
+@pytest.mark.parametrize("hard", HARD)
+@pytest.mark.parametrize("problem", suite.cases({"fp32": FP32}, {"bf16": BF16}))
+def test_hard_inputs(problem, hard, backend):
+    inputs = problem.draw(1)
+    assert_matches_reference(problem, backend, edited(inputs, **HARD[hard](inputs)))
+
+
+@every_backend
+@pytest.mark.parametrize("hard", ["decay-5", "spikes", "repeated-keys", "boundaries-on-chunks"])
+@pytest.mark.parametrize("problem", suite.cases({"bf16": BOUNDED}, {"fp32": BOUNDED_FP32}))
+def test_hard_inputs_at_a_promised_bound(problem, hard, backend):
+    inputs = problem.draw(2)
+    inputs = edited(inputs, **HARD[hard](inputs))
+    assert_matches_reference(problem, backend, edited(inputs, g=inputs["g"].clip(problem.g_min)))
+
+
+def toy(backend, v, beta, g, segment_ids=0):
+    """q = k = [1, 0, ...] throughout, from a zero state. Returns the outputs without the scale."""
+    key, v = np.eye(FP32.key_dim)[0], np.resize(v, len(TIME))[:, None, None]
+    changes = {"q": key, "k": key, "v": v, "g": g, "beta": beta, "segment_ids": segment_ids}
+    found = assert_matches_reference(FP32, backend, edited(FP32.draw(), state=0, **changes))
+    return found["out"][0, :, 0, 0] / FP32.options()["scale"]
+
+
+@every_backend
+@pytest.mark.parametrize("g", [-2.0, -3.0, -5.0, -20.0])
+def test_strong_decay_does_not_overflow_a_chunk(g, backend):
+    fade = 0.5 * np.exp(g)
+    expected = 0.5 * (1 - fade ** (TIME + 1)) / (1 - fade)
+    np.testing.assert_allclose(toy(backend, 1, 0.5, g), expected, rtol=1e-4)
+
+
+@every_backend
+def test_repeated_keys_without_decay_recall_the_last_value(backend):
+    np.testing.assert_allclose(toy(backend, TIME + 1, 1, 0), TIME + 1, rtol=1e-4)
+
+
+@every_backend
+def test_the_state_is_cleared_between_documents(backend):
+    out = toy(backend, [1, 1, 0, 0], 0.5, 0, segment_ids=TIME // 2)
+    np.testing.assert_allclose(out, np.resize([0.5, 0.75, 0, 0], len(TIME)), rtol=1e-4)
+
+
+@every_backend
+def test_no_gradient_crosses_a_boundary(backend):
+    inputs, later = FP32.draw(3), TIME >= 77
+    inputs = edited(inputs, segment_ids=later, d_out=inputs["d_out"] * later[:, None, None])
+    found = suite.run(FP32, backend, inputs)
+    assert not found["d_state"].any()
+    for name in ("d_q", "d_k", "d_v", "d_beta"):
+        assert not found[name][:, ~later].any(), name
+    assert np.abs(found["d_g"][:, :78]).max() <= 1e-4 * np.abs(found["d_g"]).max()
