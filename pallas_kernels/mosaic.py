@@ -1,11 +1,15 @@
 """What the TPU kernels share."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
+
+Ref: TypeAlias = Any  # a kernel's view of a buffer
 
 LANES = 128
 SUBLANES = 16  # rows of bfloat16 in one register; float32 has half as many
@@ -31,6 +35,17 @@ def dot(
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     axes = ((over[0],), (over[1],)), ((), ())
     return jax.lax.dot_general(a, b, axes, precision, preferred_element_type=jnp.float32)
+
+
+def for_each_slice(size: int, step: int, body: Callable[[pl.Slice], None]) -> None:
+    """Cover `size` with slices of `step`, in a loop that the compiler does not unroll."""
+    count, rest = divmod(size, step)
+    if count == 1:
+        body(pl.ds(0, step))
+    elif count:
+        pl.loop(0, count)(lambda i: body(pl.ds(pl.multiple_of(i * step, step), step)))
+    if rest:
+        body(pl.ds(size - rest, rest))
 
 
 def round_up(size: int, multiple: int) -> int:
