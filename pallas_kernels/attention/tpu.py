@@ -5,17 +5,21 @@ size is padded, and a query's statistics are sums down a column, which cost leas
 transposition into the operations that make and use the arrays.
 """
 
+from __future__ import annotations
+
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tpu_backward, tpu_forward
 from pallas_kernels.attention.tpu_blocks import Plan
 from pallas_kernels.mosaic import LANES, SUBLANES, round_up
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 
 class Tiles(NamedTuple):

@@ -5,18 +5,22 @@ dV = P^T dO, dK = scale * dS^T Q and dQ = scale * dS K.
 dK and dV stay on chip for a whole span of keys, summed over the query heads that share them.
 """
 
+from __future__ import annotations
+
 import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Int
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention.tpu_blocks import COMPILER_PARAMS, Plan, Strips, Walk, with_logits
 from pallas_kernels.mosaic import Ref
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 
 class _Gradients(NamedTuple):

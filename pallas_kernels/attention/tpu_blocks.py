@@ -4,19 +4,23 @@ The grid is [batch, key head, span of keys, query head of that key head, step]. 
 block from a list that leaves out hidden blocks, so those are neither fetched nor computed.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Int
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import schedule
 from pallas_kernels.mosaic import LANES, Ref
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Int
 
 _HIDDEN, _PARTLY_VISIBLE, _VISIBLE = range(3)
 
@@ -125,7 +129,7 @@ class Walk:
 
 COMPILER_PARAMS = mosaic.compiler_params(*["parallel"] * 3, *["arbitrary"] * 2)
 
-Strips = list[tuple[slice, Callable[[], Float[Array, "keys strip"]]]]
+Strips = list[tuple[slice, Callable[[], jax.Array]]]
 
 
 def with_logits(

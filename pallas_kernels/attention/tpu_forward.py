@@ -1,16 +1,21 @@
 """The forward attention kernel: an online softmax over the blocks of keys that queries see."""
 
+from __future__ import annotations
+
 import functools
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Int
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention.tpu_blocks import COMPILER_PARAMS, Plan, Strips, Walk, with_logits
 from pallas_kernels.mosaic import Ref
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
 
 
 @functools.partial(jax.jit, static_argnames="plan")

@@ -5,20 +5,24 @@ only a window of the tile: the smallest that holds the group's rows. A panel of 
 whole sum, so it is fetched once per group and the forward pass needs no accumulator.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import mosaic
 from pallas_kernels.grouped_matmul import schedule
 from pallas_kernels.grouped_matmul.schedule import Visits
 from pallas_kernels.mosaic import LANES, SUBLANES, Ref, round_up
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Int
 
 
 class Tiles(NamedTuple):
