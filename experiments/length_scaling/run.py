@@ -10,7 +10,8 @@ from kimijax import params
 from kimijax.data.batches import pack
 from kimijax.models import LanguageModel
 from kimijax.train import load_run_config, process
-from kimijax.train.step import Stepper, to_devices
+from kimijax.train.feed import to_devices
+from kimijax.train.step import Stepper
 
 LENGTHS, ROUNDS = (1024, 10_240), 7
 

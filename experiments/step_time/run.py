@@ -37,7 +37,8 @@ def our_step(preset: str, overrides: dict[str, Any] | None = None) -> Work:
     from kimijax.data.batches import pack
     from kimijax.models import LanguageModel
     from kimijax.train import load_run_config, process
-    from kimijax.train.step import Stepper, to_devices
+    from kimijax.train.feed import to_devices
+    from kimijax.train.step import Stepper
 
     process.reuse_cpu_memory()
     process.use_compile_cache()

@@ -18,9 +18,10 @@ from kimijax.models import LanguageModel
 from kimijax.train import claim, diagnostics, metrics, process
 from kimijax.train.config import RunConfig
 from kimijax.train.evaluate import Score, evaluate
+from kimijax.train.feed import to_devices
 from kimijax.train.folder import RunFolder, RunRecord
 from kimijax.train.planning import plan
-from kimijax.train.step import Report, State, Stepper, to_devices
+from kimijax.train.step import Report, State, Stepper
 
 logger = logging.getLogger(__name__)
 

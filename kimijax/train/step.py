@@ -9,7 +9,7 @@ import optax
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
-from kimijax import params, sharding, stats
+from kimijax import params, stats
 from kimijax.data import Batch
 from kimijax.models import LanguageModel
 from kimijax.models.loss import summed_loss
@@ -38,12 +38,6 @@ def next_token_loss(model: LanguageModel, batch: Batch) -> tuple[Float[Array, ""
     output = model(batch.tokens, batch.segment_ids)
     targets, weights = jnp.asarray(batch.targets), jnp.asarray(batch.weights)
     return summed_loss(output, targets, weights), output.stats
-
-
-def to_devices(batch: Batch, microbatches: int = 1) -> Batch:
-    """Place a batch on the current mesh, as [microbatch, row, time]."""
-    batch = Batch(*(x.reshape(microbatches, -1, x.shape[-1]) for x in batch))
-    return jax.device_put(batch, sharding.spec("_ batch time"))
 
 
 class Stepper:

@@ -13,7 +13,8 @@ from kimijax.optim.newton_schulz import orthogonalize
 from kimijax.sharding import MeshConfig
 from kimijax.testing import check_mixer
 from kimijax.train import load_run_config
-from kimijax.train.step import Stepper, to_devices
+from kimijax.train.feed import to_devices
+from kimijax.train.step import Stepper
 
 SMALL = {
     "model": {"vocab_size": 20, "width": 16, "layers": 2, "pattern": ["kda", "mla"]},

@@ -8,7 +8,8 @@ from kimijax.data import Batch
 from kimijax.models import LanguageModel
 from kimijax.stats import Stat, absorb, combine
 from kimijax.train import load_run_config
-from kimijax.train.step import Stepper, to_devices
+from kimijax.train.feed import to_devices
+from kimijax.train.step import Stepper
 
 ONE_LAYER = {
     "model": {"vocab_size": 20, "width": 16, "layers": 1, "pattern": ["mla"], "dense_layers": 0},

@@ -1,0 +1,40 @@
+"""Which rows of a batch this process reads, and how they reach its devices on the current mesh."""
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from kimijax import sharding
+from kimijax.data import Batch
+
+
+def _own_pieces() -> tuple[list[int], int]:
+    """The pieces of a microbatch that this process's devices hold, and how many there are."""
+    mesh = jax.sharding.get_mesh()
+    placement = NamedSharding(mesh, sharding.spec("batch"))
+    (length,) = placement.shard_shape((mesh.size,))
+    held = placement.addressable_devices_indices_map((mesh.size,)).values()
+    return sorted({(index[0].start or 0) // length for index in held if index}), mesh.size // length
+
+
+def own_rows(batch_size: int, microbatches: int = 1) -> list[int]:
+    pieces, count = _own_pieces()
+    return np.arange(batch_size).reshape(microbatches, count, -1)[:, pieces].ravel().tolist()
+
+
+def to_devices(batch: Batch, microbatches: int = 1) -> Batch:
+    """From each process's `own_rows` to the whole batch, as [microbatch, row, time]."""
+    pieces, count = _own_pieces()
+    placement = NamedSharding(jax.sharding.get_mesh(), sharding.spec("_ batch time"))
+
+    def place(x: np.ndarray) -> jax.Array:
+        x = x.reshape(microbatches, len(pieces), -1, x.shape[-1])
+        rows, time = x.shape[2:]
+
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index
+            return x[:, pieces.index((index[1].start or 0) // rows), :, index[2]]
+
+        return jax.make_array_from_callback((microbatches, count * rows, time), placement, shard)
+
+    return Batch._make(map(place, batch))
