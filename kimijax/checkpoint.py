@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
+from kimijax import hosts
 from kimijax.errors import UserError
 from kimijax.params import by_path
 
@@ -53,14 +54,20 @@ def _chunking(array: jax.Array) -> ocp.SaveArgs:
 
 
 class Writer:
-    """Saves in the background while training goes on. Only one may work in a folder."""
+    """Saves in the background while training goes on. Only one may work in a folder.
+
+    With several processes, each makes every call, and writes the shards that it holds.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
+        hosts.by_first(self._clear_up)
+        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def _clear_up(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         for unfinished in (*self._folder.glob("*-tmp*"), *self._folder.glob("*.discarded")):
             shutil.rmtree(unfinished)
-        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
 
     def save(self, step: int, progress: dict[str, Any], **trees: Any) -> None:
         items = {name: by_path(tree) for name, tree in trees.items()}
@@ -75,10 +82,14 @@ class Writer:
     def finished_steps(self) -> list[int]:
         """Waits for a save in progress."""
         self._orbax.wait_until_finished()
-        return steps_in(self._folder)
+        return hosts.by_first(lambda: steps_in(self._folder))
 
     def keep_only(self, steps: Collection[int]) -> None:
-        for step in set(self.finished_steps()) - set(steps):
+        unwanted = set(self.finished_steps()) - set(steps)
+        hosts.by_first(lambda: self._discard(unwanted))
+
+    def _discard(self, steps: Collection[int]) -> None:
+        for step in steps:
             # Renamed first, so that a kill cannot leave half a checkpoint under a valid name.
             shutil.rmtree((self._folder / str(step)).rename(self._folder / f"{step}.discarded"))
 

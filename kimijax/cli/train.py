@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from kimijax.cli import common
+from kimijax.cli import common, processes
 from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, OutOption, SetOption
 
 
@@ -13,22 +13,29 @@ def train(
     settings: SetOption = None,
     data: DataOption = None,
     out: OutOption = None,
+    coordinator: processes.CoordinatorOption = None,
+    process_count: processes.ProcessesOption = None,
+    process_id: processes.ProcessIdOption = None,
+    distributed: processes.DistributedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run or resume one run. It goes into runs/NAME unless --out says otherwise."""
+    from kimijax import hosts
     from kimijax import train as training
     from kimijax.train.process import reuse_cpu_memory
 
     reuse_cpu_memory()
-    run = training.load_run_config(config, common.overrides_from(settings, data))
     out = out or Path("runs") / Path(config).stem
-    with common.resumable():
+    with common.resumable(), processes.joined(coordinator, process_count, process_id, distributed):
+        with hosts.together():
+            run = training.load_run_config(config, common.overrides_from(settings, data))
         record = training.train(run, out)
     if record.status == "finished":
         outcome = f"held-out loss {record.loss:.4f}, {record.bits_per_byte:.3f} bits per byte"
     else:
         outcome = f"{record.reason}. Lower optimizer.lr or warm up for longer, in a new --out"
     summary = f"{out}: {record.status} at step {record.step}: {outcome}"
-    common.emit({"out": out, **dataclasses.asdict(record)}, summary, as_json)
+    if hosts.is_first():
+        common.emit({"out": out, **dataclasses.asdict(record)}, summary, as_json)
     if record.status != "finished":
         sys.exit(1)

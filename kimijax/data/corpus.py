@@ -62,8 +62,9 @@ class Corpus:
         seq_len: int,
         start_step: int = 0,
         shard: tuple[int, int] = (0, 1),
+        rows: Sequence[int] | None = None,
     ) -> Iterator[Batch]:
-        """Endless batches, or with `shard=(index, count)` one process's rows of each.
+        """Endless batches, or part of each: some `rows`, or an even `shard=(index, count)`.
 
         The seed fixes one sequence of rows, and step s takes the s-th `batch_size` of them. So the
         step is all the state there is. Rows are read on demand, with no threads or workers.
@@ -74,12 +75,12 @@ class Corpus:
                 f"train.batch_size: {batch_size} rows do not divide among {count} processes. "
                 f"Choose a multiple of {count}."
             )
-        rows = self._rows(seed, seq_len)
+        all_rows = self._rows(seed, seq_len)
         size = batch_size // count
+        wanted = range(index * size, (index + 1) * size) if rows is None else rows
 
         def batch_at(step: int) -> Batch:
-            first = step * batch_size + index * size
-            windows = np.stack([rows[row] for row in range(first, first + size)])
+            windows = np.stack([all_rows[step * batch_size + row] for row in wanted])
             return pack(windows, self.tokenizer.eos_id)
 
         return map(batch_at, itertools.count(start_step))

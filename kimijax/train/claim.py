@@ -1,19 +1,74 @@
 """The checks that keep one run from writing into, or building on, a different one."""
 
+import contextlib
+import dataclasses
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
+from jax.sharding import Mesh
+
+from kimijax import hosts
 from kimijax.config import Raw, leaves
 from kimijax.data import Corpus
 from kimijax.errors import UserError
-from kimijax.files import is_vacant
+from kimijax.files import exclusive, is_vacant
 from kimijax.train.config import Fork, RunConfig
-from kimijax.train.folder import RunFolder
+from kimijax.train.folder import RunFolder, RunRecord
 
 logger = logging.getLogger(__name__)
 
 
-def check_same_run(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
+def check_same_everywhere(config: RunConfig, corpus: Corpus, mesh: Mesh) -> None:
+    """Refuse processes that were started differently: they would wait for each other for ever."""
+    if idle := set(range(hosts.count())) - {device.process_index for device in mesh.devices.flat}:
+        raise UserError(
+            f"mesh: its {mesh.size} devices leave out process {min(idle)}. "
+            "Leave mesh.data unset, or start fewer processes."
+        )
+    settings = config.to_raw() | {"plugins": config.identity()["plugins"]}
+    first, *others = hosts.gather(dict(leaves(settings | {"data": corpus.fingerprint})))
+    for index, other in enumerate(others, 1):
+        for key in sorted(first.keys() | other.keys()):
+            if first.get(key) != other.get(key):
+                raise UserError(
+                    f"{key} is {first.get(key)!r} in process 0 and {other.get(key)!r} in process "
+                    f"{index}. Give every process the same config and the same text."
+                )
+
+
+@contextlib.contextmanager
+def held(folder: RunFolder, config: RunConfig, corpus: Corpus) -> Iterator[RunRecord | None]:
+    """Hold the folder for this run. Yields its record, if the run has already ended."""
+    with contextlib.ExitStack() as stack:
+
+        def take() -> Raw | None:
+            _check_same_run(folder, config, corpus)
+            stack.enter_context(exclusive(folder.path))
+            _check_same_run(folder, config, corpus)  # another run may have come first
+            record = folder.record()
+            return dataclasses.asdict(record) if record and record.status != "running" else None
+
+        ended = hosts.by_first(take)
+        with hosts.together():
+            if not (folder.path / ".lock").exists():
+                raise UserError(
+                    f"{folder.path} is not the folder that process 0 writes to. Give every process "
+                    "the same --out, on a shared file system or in a bucket."
+                )
+        yield RunRecord(**ended) if ended else None
+
+
+def starting_point(folder: RunFolder, config: RunConfig, corpus: Corpus) -> tuple[str, bool] | None:
+    """The checkpoint to start from, if any, and whether to take more than its weights."""
+    if folder.checkpoint_steps():
+        return str(folder.latest_checkpoint()), True
+    if config.train.fork:
+        return str(_fork_point(config.train.fork, config, corpus)), True
+    return (str(_init_point(config.init, corpus)), False) if config.init else None
+
+
+def _check_same_run(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
     """Refuse a folder that holds anything but this very run."""
     advice = "Choose another folder with --out."
     if (record := folder.record()) is None:
@@ -28,7 +83,7 @@ def check_same_run(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None
         )
 
 
-def fork_point(fork: Fork, config: RunConfig, corpus: Corpus) -> Path:
+def _fork_point(fork: Fork, config: RunConfig, corpus: Corpus) -> Path:
     """The checkpoint to fork from, if this run would have reached that very state by itself."""
     trunk = RunFolder(fork.run)
     changes = _changes(trunk, config, corpus)
@@ -51,7 +106,7 @@ def fork_point(fork: Fork, config: RunConfig, corpus: Corpus) -> Path:
     return trunk.checkpoints / str(fork.step)
 
 
-def init_point(init: str, corpus: Corpus) -> Path:
+def _init_point(init: str, corpus: Corpus) -> Path:
     """The checkpoint to take starting weights from, if they know this corpus's tokens."""
     source = RunFolder(init)
     if source.record() is None:

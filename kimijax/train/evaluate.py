@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kimijax import stats
+from kimijax import hosts, stats
 from kimijax.data import Batch
 from kimijax.models import LanguageModel
 from kimijax.models.loss import token_losses
@@ -38,12 +38,12 @@ def _losses(
 def evaluate(
     model: LanguageModel, batches: Iterable[Batch], token_bytes: Int[np.ndarray, " vocab"]
 ) -> Score:
-    """Score the targets that have weight, in bounded memory."""
+    """Score the targets that have weight, in bounded memory. Each process gives whole batches."""
     nats = text_nats = tokens = size = 0.0
     reported: Stats = {}
     for count, batch in enumerate(batches):
         losses, latest = jax.device_get(
-            _losses(model, batch.tokens, batch.targets, batch.segment_ids)
+            hosts.whole(_losses(model, batch.tokens, batch.targets, batch.segment_ids))
         )
         weights, sizes = batch.weights.astype(np.float64), token_bytes[batch.targets]
         nats += np.sum(weights * losses)

@@ -1,24 +1,26 @@
 """The training loop. Its whole state is a checkpoint, so it can be killed at any moment."""
 
+import collections
 import contextlib
 import logging
 import math
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from kimijax import checkpoint, params, sharding
+from kimijax import checkpoint, hosts, params, sharding
 from kimijax.data import Batch, Corpus, open_corpus
-from kimijax.files import exclusive
 from kimijax.models import LanguageModel
 from kimijax.train import claim, diagnostics, metrics, process
 from kimijax.train.config import RunConfig
 from kimijax.train.evaluate import Score, evaluate
-from kimijax.train.feed import to_devices
+from kimijax.train.feed import own_rows, to_devices
 from kimijax.train.folder import RunFolder, RunRecord
 from kimijax.train.planning import plan
 from kimijax.train.step import Report, State, Stepper
@@ -29,22 +31,36 @@ logger = logging.getLogger(__name__)
 def train(config: RunConfig, out: str | Path) -> RunRecord:
     """Run or resume a run in the folder `out`. One that has ended is returned as it is.
 
-    A stop signal saves a checkpoint, then raises KeyboardInterrupt.
+    A stop signal saves a checkpoint, then raises KeyboardInterrupt. After
+    `jax.distributed.initialize`, every process makes this call, and they train together.
     """
     process.use_compile_cache()
     mesh = config.mesh.build()
-    corpus = open_corpus(config.data_for_init())
-    config = config.fitted_to(corpus.tokenizer)
-    if config.init:
-        config = config.override({"init": str(Path(config.init).expanduser().resolve())})
-    folder = RunFolder(out)
-    claim.check_same_run(folder, config, corpus)
+    with hosts.together():
+        corpus = open_corpus(config.data_for_init())
+        config = config.fitted_to(corpus.tokenizer)
+        if config.init:
+            config = config.override({"init": str(Path(config.init).expanduser().resolve())})
+        folder = RunFolder(out)
+    claim.check_same_everywhere(config, corpus, mesh)
     with jax.set_mesh(mesh):
         trainer = _Trainer(config, corpus, folder)
-        with exclusive(folder.path):
-            claim.check_same_run(folder, config, corpus)  # another process may have come first
-            record = folder.record()
-            return record if record and record.status != "running" else trainer.run()
+        with claim.held(folder, config, corpus) as ended:
+            return ended or trainer.run()
+
+
+class _Outcome(NamedTuple):
+    """A step that the devices have finished. `stop` is whether any process was asked to."""
+
+    report: Report
+    lr: float
+    stop: bool
+    ended_at: float
+
+
+def _await_step(results: tuple[Report, jax.Array], lr: float) -> _Outcome:
+    report, stops = jax.device_get(results)
+    return _Outcome(report, lr, bool(stops.any()), time.perf_counter())
 
 
 class _DivergedError(Exception):
@@ -57,8 +73,6 @@ class _Trainer:
         self.rows = config.train.batch_size // config.train.microbatches
         sharding.check_divisible("train.batch_size / train.microbatches", [self.rows], "batch")
         sharding.check_divisible("train.seq_len", [config.train.seq_len], "time")
-        for tracker in config.train.trackers:
-            metrics.library(tracker)
         self.model = LanguageModel.outline(config.model, jax.sharding.get_mesh())
         self.stepper = Stepper(config, self.model)
         self.plan = plan(config)
@@ -66,23 +80,21 @@ class _Trainer:
 
     def run(self) -> RunRecord:
         # All that bad input can break comes before the first write.
+        hosts.by_first(lambda: metrics.check_installed(self.config.train.trackers))
         self.state, rows = self._restore()
-        self._compile()
+        with hosts.together():
+            self._compile()
         with contextlib.ExitStack() as stack:
+            stop = stack.enter_context(process.deferred_stop())
             self._record("running")
-            self.folder.write_setup(self.config, self.corpus.tokenizer)
-            self.log = metrics.JsonLines(self.folder.metrics_file, rows)
-            self.trackers: list[metrics.Tracker] = [self.log]
-            for name in self.config.train.trackers:
-                self.trackers.append(
-                    metrics.TRACKERS[name](self.folder.path, self.config, self.step)
-                )
+            hosts.by_first(lambda: self.folder.write_setup(self.config, self.corpus.tokenizer))
+            with hosts.together():
+                self.journal = metrics.Journal(self.folder, self.config, self.step, rows)
+                stack.callback(self.journal.close)
             self.writer = checkpoint.Writer(self.folder.checkpoints)
             stack.callback(self.writer.close)
-            for tracker in self.trackers:
-                stack.callback(tracker.close)
             try:
-                score = self._train()
+                score = self._train(stop)
             except _DivergedError as error:
                 reason, first_bad = error.args
                 self.writer.keep_only(range(first_bad))
@@ -93,25 +105,22 @@ class _Trainer:
     def _restore(self) -> tuple[State, list[dict[str, Any]]]:
         """The state to go on from, and the rows of metrics that led to it."""
         config, outline = self.config, self.stepper.outline()
-        if self.folder.checkpoint_steps():
-            source = self.folder.latest_checkpoint()
-        elif config.train.fork:
-            source = claim.fork_point(config.train.fork, config, self.corpus)
-        elif config.init:
-            source = claim.init_point(config.init, self.corpus)
-            return self.stepper.start(checkpoint.restore(source, "weights", outline.weights)), []
-        else:
+        start = hosts.by_first(lambda: claim.starting_point(self.folder, config, self.corpus))
+        if start is None:
             model = LanguageModel.create(config.model, config.seed, jax.sharding.get_mesh())
             return self.stepper.start(params.arrays(model)), []
+        source, resumes = Path(start[0]), start[1]
+        if not resumes:
+            return self.stepper.start(checkpoint.restore(source, "weights", outline.weights)), []
         self.step, self.seconds = int(source.name), checkpoint.restore_progress(source)["seconds"]
         logger.info("Going on from %s", source)
         state = State(*(checkpoint.restore(source, *item) for item in outline._asdict().items()))
-        rows = RunFolder(source.parents[1]).metrics()
+        with hosts.together():
+            rows = RunFolder(source.parents[1]).metrics() if hosts.is_first() else []
         # An evaluation follows its step's checkpoint, so it is done again.
         return state, [row for row in rows if row["step"] + ("eval_loss" in row) <= self.step]
 
     def _compile(self) -> None:
-        settings = self.config.train
         logger.info("%s parameters; compiling the step", f"{self.plan.params_total:,}")
         if (epochs := self.corpus.epochs(self.plan.tokens)) > 1:
             logger.warning(
@@ -119,45 +128,74 @@ class _Trainer:
                 "loss and bends a scaling law. Add text with --data, or train less.",
                 epochs,
             )
-        batch = to_devices(next(self._batches()), settings.microbatches)
-        self.compiled_step = self.stepper.step.lower(self.state, batch, np.float32(0)).compile()
+        self.batches = self._batches()
+        self.batch = next(self.batches)
+        step = self.stepper.step.lower(self.state, self.batch, np.float32(0))
+        self.compiled_step = step.compile()
 
     def _batches(self) -> Iterator[Batch]:
         settings = self.config.train
-        return self.corpus.train_batches(
+        microbatches = settings.batch_size // self.rows
+        batches = self.corpus.train_batches(
             seed=self.config.seed,
             batch_size=settings.batch_size,
             seq_len=settings.seq_len,
             start_step=self.step,
+            rows=own_rows(settings.batch_size, microbatches),
         )
+        return (to_devices(batch, microbatches) for batch in batches)
 
-    def _train(self) -> Score:
-        settings, optimizer = self.config.train, self.config.optimizer
-        batches = (to_devices(batch, settings.microbatches) for batch in self._batches())
-        batch = next(batches)
+    def _train(self, stop: threading.Event) -> Score:
+        settings = self.config.train
         self.logged = self.step, self.seconds
-        with (
-            process.deferred_stop() as stop,
-            process.progress_bar(self.step, settings.steps) as show,
-        ):
+        with process.progress_bar(self.step, settings.steps) as show:
             while self.step < settings.steps:
                 if self.step and self.step % settings.eval_every == 0:
                     self._evaluate()
-                lr = optimizer.lr * optimizer.schedule.factor(self.step, settings.steps)
-                began = time.perf_counter()
-                self.state, report = self.compiled_step(self.state, batch, np.float32(lr))
-                batch = next(batches)  # while the devices work
-                report = jax.device_get(report)
-                self.step, self.seconds = self.step + 1, self.seconds + time.perf_counter() - began
-                self._review(report, lr)
-                show(self.step, float(report.loss))
-                stopping = stop.is_set()
+                stopping = self._run_steps(self._next_pause(), stop, show)
                 keeping = self.step in settings.keep_steps
                 if stopping or keeping or self._due(settings.checkpoint_every):
                     self._save()
                 if stopping:
                     raise KeyboardInterrupt
-        return self._evaluate()
+            return self._evaluate()
+
+    def _next_pause(self) -> int:
+        """The next step after which there is more to do than to log it."""
+        settings = self.config.train
+        cadences = settings.eval_every, settings.checkpoint_every
+        pauses = [(self.step // every + 1) * every for every in cadences]
+        pauses += [settings.steps, *settings.keep_steps]
+        return min(step for step in pauses if step > self.step)
+
+    def _run_steps(
+        self, until: int, stop: threading.Event, show: Callable[[int, float], None]
+    ) -> bool:
+        """Train up to a step, or until a process is asked to stop, which gives True.
+
+        The devices never wait for the host: each step is queued before the last one is reviewed.
+        A thread waits for the results meanwhile, so that steps are timed by when they end.
+        """
+        settings, optimizer = self.config.train, self.config.optimizer
+        queued: collections.deque[Future[_Outcome]] = collections.deque()
+        stopping, clock = False, time.perf_counter()
+        with ThreadPoolExecutor(1) as waiter:
+            while True:
+                while (
+                    len(queued) < 2 and (step := self.step + len(queued)) < until and not stopping
+                ):
+                    lr = optimizer.lr * optimizer.schedule.factor(step, settings.steps)
+                    self.state, report = self.compiled_step(self.state, self.batch, np.float32(lr))
+                    results = hosts.whole((report, hosts.flags(stop.is_set())))
+                    queued.append(waiter.submit(_await_step, results, lr))
+                    self.batch = next(self.batches)
+                if not queued:
+                    return stopping
+                outcome = queued.popleft().result()
+                self.step, self.seconds = self.step + 1, self.seconds + outcome.ended_at - clock
+                stopping, clock = stopping or outcome.stop, outcome.ended_at
+                self._review(outcome.report, outcome.lr)
+                show(self.step, float(outcome.report.loss))
 
     def _due(self, every: int) -> bool:
         return self.step % every == 0 or self.step == self.config.train.steps
@@ -171,7 +209,8 @@ class _Trainer:
             tokens_per_step = self.plan.tokens // self.config.train.steps
             speed = tokens_per_step * (self.step - self.logged[0]) / (self.seconds - self.logged[1])
             self.logged = self.step, self.seconds
-            self._write(
+            self.journal.write(
+                self.step,
                 **diagnostics.summarise(report, self.config),
                 lr=lr,
                 tokens=tokens_per_step * self.step,
@@ -189,21 +228,17 @@ class _Trainer:
         )
         model = params.with_arrays(self.model, self.state.weights)
         score = evaluate(model, batches, self.corpus.tokenizer.token_bytes)
-        self._write(eval_loss=score.loss, bits_per_byte=score.bits_per_byte)
+        self.journal.write(self.step, eval_loss=score.loss, bits_per_byte=score.bits_per_byte)
         if not math.isfinite(score.loss):
             raise _DivergedError(f"held-out loss {score.loss}", self.step)
         by_depth = diagnostics.by_depth(score.stats, self.config.model)
-        self.folder.write_diagnostics({"step": self.step, **by_depth})
+        hosts.by_first(lambda: self.folder.write_diagnostics({"step": self.step, **by_depth}))
         return score
-
-    def _write(self, **values: Any) -> None:
-        for tracker in self.trackers:
-            tracker.write(self.step, values)
 
     def _save(self) -> None:
         # The previous checkpoint stays until a later step has shown that this one is sound.
         self.writer.keep_only({*self.writer.finished_steps()[-1:], *self.config.train.keep_steps})
-        self.log.sync()
+        hosts.by_first(self.journal.sync)
         self.writer.save(self.step, {"seconds": self.seconds}, **self.state._asdict())
         self._record("running")
 
@@ -224,5 +259,5 @@ class _Trainer:
             device=f"{devices.size} x {devices.flat[0].device_kind}",
             **outcome,
         )
-        self.folder.write_record(record)
+        hosts.by_first(lambda: self.folder.write_record(record))
         return record

@@ -6,10 +6,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
+from kimijax import hosts
 from kimijax.config import digest
 from kimijax.errors import require
 from kimijax.files import to_json, write_atomic
 from kimijax.train.config import RunConfig
+from kimijax.train.folder import RunFolder
 
 
 class Tracker(Protocol):
@@ -41,7 +43,7 @@ def _scalars(values: Mapping[str, Any]) -> dict[str, float]:
     return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
 
-def library(tracker: str) -> ModuleType:
+def _library(tracker: str) -> ModuleType:
     """Import what a tracker needs, or say how to install it."""
     module = {"tensorboard": "tensorboardX"}.get(tracker, tracker)
     return require(module, extra=tracker, purpose="train.trackers")
@@ -49,7 +51,7 @@ def library(tracker: str) -> ModuleType:
 
 class TensorBoard:
     def __init__(self, folder: Path, config: RunConfig, step: int) -> None:
-        self._writer = library("tensorboard").SummaryWriter(
+        self._writer = _library("tensorboard").SummaryWriter(
             str(folder / "tensorboard"), purge_step=step + 1
         )
 
@@ -65,7 +67,7 @@ class WeightsAndBiases:
     """Takes its account, project and mode from W&B's own environment variables."""
 
     def __init__(self, folder: Path, config: RunConfig, step: int) -> None:
-        self._run = library("wandb").init(
+        self._run = _library("wandb").init(
             project=os.environ.get("WANDB_PROJECT", "kimijax"),
             id=digest([config.identity(), str(folder.resolve())]),
             name=folder.name,
@@ -86,3 +88,33 @@ TRACKERS: dict[str, Callable[[Path, RunConfig, int], Tracker]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
 }
+
+
+def check_installed(trackers: Iterable[str]) -> None:
+    for tracker in trackers:
+        _library(tracker)
+
+
+class Journal:
+    """All the places that a run's metrics go to. In any process but the first, there are none."""
+
+    def __init__(
+        self, folder: RunFolder, config: RunConfig, step: int, rows: Iterable[Mapping[str, Any]]
+    ) -> None:
+        self._trackers: list[Tracker] = []
+        if hosts.is_first():
+            self._lines = JsonLines(folder.metrics_file, rows)
+            others = [TRACKERS[name](folder.path, config, step) for name in config.train.trackers]
+            self._trackers = [self._lines, *others]
+
+    def write(self, step: int, **values: Any) -> None:
+        for tracker in self._trackers:
+            tracker.write(step, values)
+
+    def sync(self) -> None:
+        if self._trackers:
+            self._lines.sync()
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.close()

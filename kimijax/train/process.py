@@ -14,6 +14,7 @@ import jax
 from rich import progress
 from rich.console import Console
 
+from kimijax import hosts
 from kimijax.files import cache_dir
 
 logger = logging.getLogger(__name__)
@@ -50,11 +51,14 @@ def reuse_cpu_memory() -> None:
 
 @contextlib.contextmanager
 def deferred_stop() -> Iterator[threading.Event]:
-    """Turn the first stop signal into an event, so there is time to save. The second interrupts."""
+    """Turn stop signals into an event, so there is time to save.
+
+    Only a further Ctrl-C interrupts, because schedulers repeat their warnings.
+    """
     asked = threading.Event()
 
     def handle(number: int, frame: FrameType | None) -> None:
-        if asked.is_set():
+        if asked.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         asked.set()
 
@@ -79,7 +83,7 @@ def progress_bar(start: int, steps: int) -> Iterator[Callable[[int, float], None
         "left",
         console=console,
         refresh_per_second=2,
-        disable=not console.is_terminal,
+        disable=not (console.is_terminal and hosts.is_first()),
     )
     task = bar.add_task("starting", total=steps, completed=start)
     logged_at, logged_step = time.monotonic(), start

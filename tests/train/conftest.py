@@ -46,3 +46,24 @@ def history():
         return [{k: v for k, v in row.items() if not k.endswith("per_second")} for row in kept]
 
     return rows
+
+
+@pytest.fixture(scope="session")
+def small_file(config_file):
+    """One plain layer, for tests that must compile steps of their own."""
+    settings = {
+        "extends": str(config_file),
+        "model": {"width": 16, "layers": 1, "pattern": ["mla"], "moe": None, "residual": "plain"},
+        "model.remat": "none",
+        "optimizer": {"kind": "adamw", "lr": 0.003},
+        "train": {"steps": 200, "batch_size": 8, "eval_every": 20, "checkpoint_every": 20},
+    }
+    config_file.with_name("small.yaml").write_text(to_yaml(settings))
+    return config_file.with_name("small.yaml")
+
+
+@pytest.fixture(scope="session")
+def small_run(small_file, tmp_path_factory):
+    folder = RunFolder(tmp_path_factory.mktemp("small"))
+    train(load_run_config(small_file), folder.path)
+    return folder

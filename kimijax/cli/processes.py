@@ -1,0 +1,60 @@
+"""The options that make a command one of several processes."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from kimijax.errors import UserError
+
+CoordinatorOption = Annotated[
+    str | None,
+    typer.Option(
+        "--coordinator",
+        metavar="HOST:PORT",
+        envvar="KIMIJAX_COORDINATOR",
+        help="With several processes, where process 0 listens for the others.",
+    ),
+]
+ProcessesOption = Annotated[
+    int | None,
+    typer.Option(
+        "--processes", min=1, metavar="N", envvar="KIMIJAX_PROCESSES", help="How many there are."
+    ),
+]
+ProcessIdOption = Annotated[
+    int | None,
+    typer.Option(
+        "--process-id", min=0, metavar="I", envvar="KIMIJAX_PROCESS_ID", help="Which this one is."
+    ),
+]
+DistributedOption = Annotated[
+    bool,
+    typer.Option("--distributed", help="Let JAX find the others: on a TPU pod, Slurm or MPI."),
+]
+
+
+@contextlib.contextmanager
+def joined(
+    coordinator: str | None, processes: int | None, process_id: int | None, distributed: bool
+) -> Iterator[None]:
+    """Work with the other processes, if the options name any. Only the first logs."""
+    from kimijax import hosts
+
+    options = {"--coordinator": coordinator, "--processes": processes, "--process-id": process_id}
+    given = [name for name, value in options.items() if value is not None]
+    if distributed and given:
+        raise UserError(f"--distributed finds the processes itself. Leave out it or {given[0]}.")
+    if distributed:
+        hosts.discover()
+    elif coordinator is not None and processes is not None and process_id is not None:
+        hosts.join(coordinator, processes, process_id)
+    elif given:
+        missing = " and ".join(name for name in options if name not in given)
+        raise UserError(f"{given[0]} needs {missing} too. For one process, give none of them.")
+    if not hosts.is_first():
+        logging.getLogger("kimijax").setLevel(logging.ERROR)
+    with hosts.leaving_together():
+        yield

@@ -1,0 +1,171 @@
+"""Several processes in one run: how they meet, agree and leave.
+
+All of them run the same code, so they make the calls below in the same order. With one process,
+each call does the obvious thing and nothing distributed happens.
+"""
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from kimijax.errors import UserError
+
+T = TypeVar("T")
+
+# One process may tokenize for hours while the rest wait. A dead one is noticed by its heartbeat.
+_PATIENCE_MS = 7 * 24 * 3600 * 1000
+_PARTING_MS = 10_000
+_rounds = itertools.count()
+
+
+def join(coordinator: str, processes: int, process_id: int) -> None:
+    """Meet the other processes at HOST:PORT, where process 0 listens. Nothing is detected."""
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise UserError(f"--coordinator {coordinator}: write it as HOST:PORT, such as node0:8476.")
+    if not 0 <= process_id < processes:
+        raise UserError(f"--process-id {process_id}: number the processes 0 to {processes - 1}.")
+    if process_id == 0:
+        _check_bindable(host, int(port))
+    _initialize(
+        coordinator_address=coordinator,
+        coordinator_bind_address=coordinator,
+        num_processes=processes,
+        process_id=process_id,
+        cluster_detection_method="deactivate",
+    )
+
+
+def discover() -> None:
+    """Let JAX find the other processes: on a TPU pod, under Slurm or under MPI."""
+    try:
+        _initialize()
+    except ValueError as error:
+        raise UserError(
+            f"--distributed: JAX found no cluster here ({error}) "
+            "Give --coordinator, --processes and --process-id instead."
+        ) from error
+
+
+def _check_bindable(host: str, port: int) -> None:
+    """JAX crashes on an address that it cannot listen on."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), port), family=family).close()
+    except OSError as error:
+        raise UserError(
+            f"--coordinator {host}:{port}: process 0 cannot listen there ({error.strerror}). "
+            "Give an address of its machine, with a free port."
+        ) from error
+
+
+def _initialize(**settings: Any) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
+    jax.distributed.initialize(**settings)
+    jax.devices()  # The back ends meet too, and wait for each other only briefly.
+
+
+def _service() -> Any:
+    """JAX's key-value store. Unlike a collective, it needs no device and can wait for long."""
+    from jax._src.distributed import global_state
+
+    return global_state.client
+
+
+def count() -> int:
+    return jax.process_count() if jax.distributed.is_initialized() else 1
+
+
+def is_first() -> bool:
+    return count() == 1 or jax.process_index() == 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's JSON value, in their order."""
+    if count() == 1:
+        return [value]
+    name, service = f"kimijax/{next(_rounds)}", _service()
+    service.key_value_set(f"{name}/{jax.process_index()}", json.dumps(value))
+    service.wait_at_barrier(name, _PATIENCE_MS)
+    found = dict(service.key_value_dir_get(name))
+    return [json.loads(found[f"{name}/{index}"]) for index in range(count())]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Bad input or an interruption in any process ends the block in all of them.
+
+    Inside, the processes must not wait for each other.
+    """
+    try:
+        yield
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        gather(str(error))
+        raise
+    for index, problem in enumerate(gather(None)):
+        if problem is not None:
+            raise UserError(f"process {index}: {problem}") if problem else KeyboardInterrupt
+
+
+def by_first(action: Callable[[], T]) -> T:
+    """Run something in process 0 alone. All get its JSON result, or its error."""
+    with together():
+        result: Any = action() if is_first() else None
+    return gather(result)[0]
+
+
+def flags(raised: bool) -> jax.Array:
+    """This process's flag on each of its devices in the current mesh. No process waits."""
+    mesh = jax.sharding.get_mesh()
+    placement = NamedSharding(mesh, jax.P(mesh.axis_names))
+    return jax.make_array_from_callback((mesh.size,), placement, lambda _: np.array([raised]))
+
+
+def whole(tree: T) -> T:
+    """Small arrays of one mesh, copied so that every process can read all of each."""
+    if count() == 1:
+        return tree
+    return _replicate(tree, NamedSharding(jax.tree.leaves(tree)[0].sharding.mesh, jax.P()))
+
+
+_replicate = jax.jit(jax.sharding.reshard, static_argnums=1)
+
+
+@contextlib.contextmanager
+def leaving_together() -> Iterator[None]:
+    """Around all of a command's work. A process that fails alone exits at once.
+
+    Otherwise it would wait for the rest to exit, while they wait for it in a collective.
+    """
+    try:
+        yield
+    except BaseException as error:
+        if count() > 1:
+            try:
+                _service().wait_at_barrier("kimijax/parting", _PARTING_MS)
+            except jax.errors.JaxRuntimeError:
+                _leave_alone(error)
+        raise
+
+
+def _leave_alone(error: BaseException) -> NoReturn:
+    expected = isinstance(error, UserError | OSError | KeyboardInterrupt)
+    logging.getLogger(__name__).error(
+        "error: process %d stops, and the others will follow: %s\n"
+        "Start them all again to go on from the last checkpoint.",
+        jax.process_index(),
+        str(error) or "interrupted",
+        exc_info=None if expected else error,
+    )
+    sys.stdout.flush()
+    os._exit(130 if isinstance(error, KeyboardInterrupt) else 1)
