@@ -35,8 +35,8 @@ def visits(
     With `visit_empty`, a group without rows gets one visit, in which `start == end`.
     """
     tiles = -(-rows // tile_rows)
-    edges = jnp.cumsum(jnp.pad(group_sizes.clip(0, rows), (1, 0)), dtype=jnp.int32).clip(0, rows)
-    starts, ends = edges[:-1], edges[1:]
+    bounds = edges(group_sizes, rows)
+    starts, ends = bounds[:-1], bounds[1:]
     first_tiles = starts // tile_rows
     counts = jnp.where(starts < ends, -(-ends // tile_rows) - first_tiles, int(visit_empty))
     done = jnp.cumsum(counts, dtype=jnp.int32)
@@ -51,3 +51,8 @@ def visits(
     tile = jnp.minimum(index + shift, tiles - 1)
     start, end = ((x - tile * tile_rows).clip(0, tile_rows) for x in (start, end))
     return Visits(group, tile, start, end, done[-1:])
+
+
+def edges(group_sizes: Int[Array, " E"], rows: int) -> Int[Array, " E+1"]:
+    """Where each group starts, and where the last ends. Groups are cut off at `rows`."""
+    return jnp.cumsum(jnp.pad(group_sizes.clip(0, rows), (1, 0)), dtype=jnp.int32).clip(0, rows)
