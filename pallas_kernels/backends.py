@@ -7,6 +7,7 @@ and `interpret`, and its module offers `Tiles`, the `CANDIDATES` worth timing, a
 
 import functools
 import importlib
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,10 @@ Kernel = Callable[..., Any]
 Interpret = Any
 
 _OLDEST_JAX_FOR_GPU = (0, 12, 1)
+_WRITTEN_FOR = {
+    "tpu": (r"^TPU(?! v[234]\b)", "TPU v5e and later"),
+    "gpu": (r"^NVIDIA G?H\d{2,3}", "Hopper GPUs"),
+}
 
 
 def module(op: str, backend: str) -> ModuleType:
@@ -34,6 +39,12 @@ def unavailable(backend: str) -> str | None:
         oldest = ".".join(map(str, _OLDEST_JAX_FOR_GPU))
         return f"it needs jax {oldest} or later (Python 3.12), and this is jax {jax.__version__}"
     return None
+
+
+def unfit(backend: str, device_kind: str) -> str | None:
+    """Why a Pallas back end is not for this kind of device."""
+    pattern, wanted = _WRITTEN_FOR[backend]
+    return None if re.search(pattern, device_kind) else f"it is for {wanted}, not for {device_kind}"
 
 
 def load(op: str, backend: str, interpret: Interpret = False, tiles: Any = None) -> Kernel:

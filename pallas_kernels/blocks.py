@@ -28,5 +28,7 @@ def join(
 
 
 def matmul(a: Float[Array, "... M K"], b: Float[Array, "... K N"]) -> Float[Array, "... M N"]:
-    """A product that accumulates, and is returned, in at least float32."""
-    return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+    """A product that accumulates in at least float32, and never rounds its operands."""
+    exact = jnp.promote_types(a.dtype, jnp.float32)
+    precision = "highest" if a.dtype == exact else None
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=exact)

@@ -48,5 +48,7 @@ def find(device_kind: str) -> Chip | None:
 
 def traced_for() -> tuple[str, str]:
     """The platform and kind of the current mesh's devices, which may be absent, or the default."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
     return device.platform, device.device_kind

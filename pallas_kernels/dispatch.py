@@ -1,38 +1,123 @@
 """Choosing a back end, and checking arguments before one is traced."""
 
+import contextlib
 import functools
+import importlib.util
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import jax
 
-from pallas_kernels import backends
+from pallas_kernels import backends, chips, first_use, problems
 from pallas_kernels.backends import Interpret, Kernel
 
 Backend = Literal["auto", "reference", "xla", "tpu", "gpu"]
 
+_VARIABLE = "PALLAS_KERNELS_BACKEND"
+_FEWEST_TOKENS = 16  # in a shorter sequence, a kernel's block would be nearly all padding
+
 logger = logging.getLogger(__name__)
+_meaning_of_auto = jax.make_user_context(None)  # part of the key of jit's cache
 
 
-def choose(op: str, backend: str, interpret: Interpret, arrays: Sequence[Any]) -> Kernel:
-    """The named back end, or for "auto" the fastest. A named one never falls back."""
+def use(backend: Backend, interpret: Interpret = False) -> contextlib.AbstractContextManager[None]:
+    """Inside this context, `backend="auto"` means the given back end."""
+    _check_name("use", backend)
+    return _meaning_of_auto((backend, interpret))
+
+
+def run(op: str, backend: str, interpret: Interpret, *arrays: Any, **options: Any) -> Any:
+    """Call the named back end, or for "auto" the fastest. A named one never falls back."""
+    _check_name(op, backend)
+    if backend == "auto" and _meaning_of_auto.value:
+        backend, interpret = _meaning_of_auto.value
+    elif backend == "auto":
+        backend = os.environ.get(_VARIABLE) or "auto"
+        _check_name(_VARIABLE, backend)
+    if not all(x.size for x in arrays if x is not None):  # nothing to compute, or to tile
+        kernel = backends.load(op, "reference")
+    elif backend in backends.PORTABLE:
+        kernel = backends.load(op, backend)
+    elif backend == "auto":
+        kernel = _automatic(op, interpret, arrays, options)
+    else:
+        kernel = _named(op, backend, interpret, arrays, options)
+    return kernel(*arrays, **options)
+
+
+def _check_name(owner: str, backend: str) -> None:
     if backend not in get_args(Backend):
         choices = ", ".join(map(repr, get_args(Backend)))
-        raise ValueError(f"{op} has no back end {backend!r}. Choose from: {choices}.")
-    if backend == "auto":
-        backend = "xla"
-        _log_once(op, backend)
-    if backend in backends.PALLAS and (
-        reason := backends.unavailable(backend) or backends.module(op, backend).unsupported(*arrays)
-    ):
+        raise ValueError(f"{owner} has no back end {backend!r}. Choose from: {choices}.")
+
+
+def _automatic(
+    op: str, interpret: Interpret, arrays: Sequence[Any], options: Mapping[str, Any]
+) -> Kernel:
+    def xla(level: int, why: str) -> Kernel:
+        _log_once(level, f"{op}: using the xla back end{why}")
+        return backends.load(op, "xla")
+
+    backend, kind = chips.traced_for()
+    if backend not in backends.PALLAS:
+        return xla(logging.INFO, "")
+    if reason := backends.unfit(backend, kind) or _refusal(op, backend, arrays):
+        return xla(logging.INFO, f", not {backend}: {reason}")
+    if op != "grouped_matmul" and arrays[0].shape[1] < _FEWEST_TOKENS:
+        return xla(logging.INFO, f" for fewer than {_FEWEST_TOKENS} tokens")
+    kernel, failure = _checked(op, backend, interpret, arrays, options)
+    if failure:
+        return xla(logging.WARNING, f", WHICH IS SLOWER. {failure}")
+    _log_once(logging.INFO, f"{op}: using the {backend} back end")
+    return kernel
+
+
+def _named(
+    op: str, backend: str, interpret: Interpret, arrays: Sequence[Any], options: Mapping[str, Any]
+) -> Kernel:
+    platform, kind = chips.traced_for()
+    # A trace on a CPU may yet be lowered for other hardware, as `jax.export` does.
+    exportable = platform == "cpu" and any(isinstance(x, jax.core.Tracer) for x in arrays)
+    if reason := _refusal(op, backend, arrays):
         raise ValueError(f"{op} cannot use the {backend} back end: {reason}.")
-    return backends.load(op, backend, interpret)
+    if not (interpret or exportable) and (reason := backends.unfit(backend, kind)):
+        raise ValueError(
+            f"{op} cannot use the {backend} back end: {reason}. "
+            'Pass backend="auto", or interpret=True to run it slowly on a CPU.'
+        )
+    kernel, failure = _checked(op, backend, interpret, arrays, options)
+    if failure:
+        _log_once(logging.WARNING, f"{op}: running as asked, but DO NOT TRUST IT. {failure}")
+    return kernel
+
+
+def _refusal(op: str, backend: str, arrays: Sequence[Any]) -> str | None:
+    if not importlib.util.find_spec(f"pallas_kernels.{op}.{backend}"):
+        return "it is not written yet"
+    return backends.unavailable(backend) or backends.module(op, backend).unsupported(*arrays)
+
+
+def _checked(
+    op: str, backend: str, interpret: Interpret, arrays: Sequence[Any], options: Mapping[str, Any]
+) -> tuple[Kernel, str | None]:
+    """A kernel with its tuned tiles and, if its device is really here, why not to trust it."""
+    device = jax.local_devices()[0]
+    if interpret or chips.traced_for() != (backend, device.device_kind):
+        return backends.load(op, backend, interpret), None
+    tiles, failure = first_use.settle(problems.posed_by(op, arrays, options), backend)
+    if failure:
+        failure = (
+            f"The {backend} kernel failed its check on this {device.device_kind}: {failure}. "
+            "To check again, run `kimijax doctor`."
+        )
+    return backends.load(op, backend, tiles=tiles), failure
 
 
 @functools.cache
-def _log_once(op: str, backend: str) -> None:
-    logger.info("%s: using the %s back end", op, backend)
+def _log_once(level: int, message: str) -> None:
+    logger.log(level, message)
 
 
 def check_shapes(op: str, **arguments: tuple[jax.Array | None, str]) -> None:

@@ -3,7 +3,8 @@
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,19 @@ def _array(dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
 
 def size_in_bytes(arrays: Any) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def widened(inputs: Arrays, dtype: Any) -> Arrays:
+    return {name: x.astype(dtype) if _is_real(x) else x for name, x in inputs.items()}
+
+
+def _is_real(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _at_most(size: int, most: int) -> int:
+    """Rounding up to a power of two keeps the number of different checks small."""
+    return min(2 ** (size - 1).bit_length(), most)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +57,14 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def flops(self) -> tuple[int, int]:
         """The least arithmetic of the forward pass, and of both passes."""
+
+    @abc.abstractmethod
+    def shrunk(self) -> Self:
+        """A cheap problem that takes the same path through a kernel, over several blocks."""
+
+    @abc.abstractmethod
+    def harden(self, inputs: Arrays, rng: np.random.Generator) -> Arrays:
+        """The inputs, changed to values that kernels are known to get wrong."""
 
     def options(self) -> dict[str, Any]:
         return {}
@@ -79,8 +101,7 @@ class Problem(abc.ABC):
         return inputs + outputs, 3 * inputs + 2 * outputs
 
     def _reals(self, inputs: Arrays) -> Arrays:
-        given = {name: inputs[name] for name in self.arguments if name in inputs}
-        return {name: x for name, x in given.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+        return {name: x for name, x in inputs.items() if name in self.arguments and _is_real(x)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,11 +156,23 @@ class KDA(_Sequences):
         rates = 10 ** rng.uniform(-3, 0, noise["g"].shape[2:]).astype(np.float32)
         return super()._shape_noise(noise, rng) | {
             "k": noise["k"] / np.linalg.norm(noise["k"], axis=-1, keepdims=True),
-            "g": np.maximum(
-                -rates * noise["g"] ** 2, -np.inf if self.g_min is None else self.g_min
-            ),
+            "g": np.maximum(-rates * noise["g"] ** 2, self._lowest),
             "beta": 1 / (1 + np.exp(-noise["beta"])),
         }
+
+    def shrunk(self) -> Self:
+        heads, length = math.gcd(self.heads, 8), _at_most(self.length, 700)
+        return dataclasses.replace(self, batch=min(self.batch, 2), heads=heads, length=length)
+
+    def harden(self, inputs: Arrays, rng: np.random.Generator) -> Arrays:
+        """Half the tokens forget as much as is allowed, in some channels."""
+        g = inputs["g"]
+        steep = (rng.random(g.shape[2:]) < 0.3) & (np.arange(self.length) % 96 < 48)[:, None, None]
+        return inputs | {"g": np.where(steep, np.float32(self._lowest), g)}
+
+    @property
+    def _lowest(self) -> float:
+        return -np.inf if self.g_min is None else self.g_min
 
     def flops(self) -> tuple[int, int]:
         """The recurrence multiplies by the state three times a token: to recall, write and read."""
@@ -167,6 +200,14 @@ class Attention(_Sequences):
 
     def options(self) -> dict[str, Any]:
         return {"scale": self.key_dim**-0.5, "causal": self.causal}
+
+    def shrunk(self) -> Self:
+        heads, length = min(self.heads, 2 * self.queries_per_key), _at_most(self.length, 2300)
+        return dataclasses.replace(self, batch=min(self.batch, 2), heads=heads, length=length)
+
+    def harden(self, inputs: Arrays, rng: np.random.Generator) -> Arrays:
+        """Every logit is negative, so that one of padding would be the largest."""
+        return inputs | {"q": -abs(inputs["q"]), "k": abs(inputs["k"])}
 
     def flops(self) -> tuple[int, int]:
         """Two products for each visible pair of one document, and four more for the gradients."""
@@ -201,9 +242,37 @@ class GroupedMatmul(Problem):
             "group_sizes": rng.multinomial(self.rows, rng.dirichlet(np.full(self.groups, 16))),
         }
 
+    def shrunk(self) -> Self:
+        rows, groups = _at_most(self.rows, 2300), min(self.groups, 4)
+        in_dim, out_dim = (min(size, 2048 + size % 1024) for size in (self.in_dim, self.out_dim))
+        return dataclasses.replace(self, rows=rows, groups=groups, in_dim=in_dim, out_dim=out_dim)
+
+    def harden(self, inputs: Arrays, rng: np.random.Generator) -> Arrays:
+        """One group is empty, and the rows that it leaves spare hold NaN."""
+        sizes, x = inputs["group_sizes"].copy(), inputs["x"].copy()
+        sizes[rng.integers(self.groups)] = 0
+        x[sizes.sum() :] = np.nan
+        return inputs | {"group_sizes": sizes, "x": x}
+
     def flops(self) -> tuple[int, int]:
         forward = 2 * self.rows * self.in_dim * self.out_dim
         return forward, 3 * forward
+
+
+def posed_by(op: str, arrays: Sequence[Any], options: Mapping[str, Any]) -> Problem:
+    """The problem that a call to a back end poses."""
+    dtype = arrays[0].dtype.name
+    if op == "grouped_matmul":
+        rows, (groups, in_dim, out_dim) = arrays[0].shape[0], arrays[1].shape
+        return GroupedMatmul(dtype=dtype, rows=rows, groups=groups, in_dim=in_dim, out_dim=out_dim)
+    q, k, v, *_, segment_ids = arrays
+    shared: dict[str, Any] = dict(
+        zip(("batch", "length", "heads", "key_dim"), q.shape, strict=True)
+    )
+    shared |= {"dtype": dtype, "value_dim": v.shape[-1], "packed": segment_ids is not None}
+    if op == "kda":
+        return KDA(**shared, per_head=arrays[3].shape[-1] == 1, g_min=options["g_min"])
+    return Attention(**shared, queries_per_key=q.shape[2] // k.shape[2], causal=options["causal"])
 
 
 def errors(found: Arrays, expected: Arrays) -> dict[str, float]:

@@ -21,7 +21,14 @@ MODELS: dict[str, Problem] = {
 }
 
 SMALL_RUNG: dict[str, Problem] = {
-    "small kda": KDA(batch=4, length=256, heads=4, key_dim=32, value_dim=32, packed=True),
-    "small mla": Attention(batch=4, length=256, heads=4, key_dim=24, value_dim=16, packed=True),
+    "small kda": KDA(batch=4, length=256, heads=4, key_dim=32, value_dim=32),
+    "small mla": Attention(batch=4, length=256, heads=4, key_dim=24, value_dim=16),
     "small experts": GroupedMatmul(rows=2048, groups=8, in_dim=64, out_dim=96),
+}
+
+# Small enough for an interpreter.
+TINY: dict[str, Problem] = {
+    "tiny kda": KDA(length=100, heads=1, key_dim=32, value_dim=32, packed=True),
+    "tiny attention": Attention(length=150, heads=1, key_dim=24, value_dim=16, packed=True),
+    "tiny experts": GroupedMatmul(rows=150, groups=3, in_dim=64, out_dim=96),
 }

@@ -99,7 +99,7 @@ def _require(name: str, *any_of: str) -> None:
     if not any(importlib.util.find_spec(module) for module in any_of):
         raise MissingCompilerError(
             f"Compiling for {name} needs {any_of[0]}, which is not installed. "
-            "On x86-64 Linux, run: pip install 'kimijax[compile]'"
+            "In the kimijax checkout, on x86-64 Linux, run: pip install '.[compile]'"
         )
 
 

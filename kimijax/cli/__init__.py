@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from kimijax.cli import convert, evaluate, fit, ladder, plan, prepare, report, train
+from kimijax.cli import convert, doctor, evaluate, fit, ladder, plan, prepare, report, train
 from kimijax.errors import UserError
 
 app = typer.Typer(
@@ -26,16 +26,17 @@ app.command()(report.report)
 app.command()(convert.export)
 app.command("import")(convert.import_)
 app.command("eval")(evaluate.evaluate)
+app.command()(doctor.doctor)
 
 
 def main() -> None:
     """Run a verb. A mistake in the input ends in one message and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an arm's name, in an ASCII terminal
-    logger = logging.getLogger("kimijax")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    for logger in map(logging.getLogger, ("kimijax", "pallas_kernels")):
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app()

@@ -49,8 +49,8 @@ def attention(
         *(jnp.asarray(x, dtype) for x in (q, k, v)),
         None if segment_ids is None else jnp.asarray(segment_ids, jnp.int32),
     )
-    run = dispatch.choose("attention", backend, interpret, arrays)
-    if scale is None:
-        scale = q.shape[-1] ** -0.5
-    out, max_logits = run(*arrays, scale=scale, causal=causal)
+    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    out, max_logits = dispatch.run(
+        "attention", backend, interpret, *arrays, scale=scale, causal=causal
+    )
     return out.astype(jnp.result_type(v, float)), jax.lax.stop_gradient(max_logits)

@@ -30,4 +30,4 @@ def attention(
         visible = jnp.tril(visible)
     logits = jnp.where(visible, logits, -jnp.inf)
     out = jnp.einsum("bhts,bshv->bthv", jax.nn.softmax(logits), v.astype(exact))
-    return out.astype(v.dtype), logits.max(axis=(0, 2, 3))
+    return out.astype(v.dtype), logits.max(axis=(0, 2, 3), initial=-jnp.inf)

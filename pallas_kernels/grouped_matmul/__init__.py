@@ -31,5 +31,4 @@ def grouped_matmul(
     )
     dtype = jnp.result_type(x, w)
     arrays = jnp.asarray(x, dtype), jnp.asarray(w, dtype), group_sizes.astype(jnp.int32)
-    run = dispatch.choose("grouped_matmul", backend, interpret, arrays)
-    return run(*arrays) if len(x) else jnp.zeros((0, w.shape[-1]), dtype)
+    return dispatch.run("grouped_matmul", backend, interpret, *arrays)

@@ -54,7 +54,8 @@ def grouped_matmul(
     groups, rows, rounds = _tiling(group_sizes, len(x))
 
     def visit(i: Array, out: Array) -> Array:
-        return out.at[rows[i]].set(_take(x, rows[i]) @ w[groups[i]], mode="drop")
+        tiles = matmul(_take(x, rows[i]), w[groups[i]])
+        return out.at[rows[i]].set(tiles.astype(x.dtype), mode="drop")
 
     return jax.lax.fori_loop(0, rounds, visit, jnp.zeros((len(x), w.shape[-1]), x.dtype))
 
@@ -70,7 +71,7 @@ def _backward(saved: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, Non
     def visit(i: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
         d_x, d_w = grads
         d_tiles = _take(d_out, rows[i])
-        d_x = d_x.at[rows[i]].set(d_tiles @ w[groups[i]].mT, mode="drop")
+        d_x = d_x.at[rows[i]].set(matmul(d_tiles, w[groups[i]].mT).astype(x.dtype), mode="drop")
         return d_x, d_w.at[groups[i]].add(matmul(_take(x, rows[i]).mT, d_tiles))
 
     zeros = jnp.zeros_like(x), jnp.zeros_like(w, jnp.promote_types(w.dtype, jnp.float32))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import jax
 import jax.numpy as jnp
 
 from pallas_kernels import dispatch
@@ -53,7 +54,7 @@ def kda(
         initial_state=(initial_state, "B H K V"),
         segment_ids=(segment_ids, "B T"),
     )
-    if g_min is not None and not g_min <= 0:
+    if g_min is not None and not (g_min := float(g_min)) <= 0:
         raise ValueError(f"kda: g_min bounds a log decay, so it is at most 0, not {g_min}.")
     batch, _, heads, key_dim = k.shape
     dtype = jnp.result_type(q, k, v, float)
@@ -65,6 +66,9 @@ def kda(
         *(jnp.asarray(x, exact) for x in (g[..., None] if g.ndim == 3 else g, beta, initial_state)),
         None if segment_ids is None else jnp.asarray(segment_ids, jnp.int32),
     )
-    run = dispatch.choose("kda", backend, interpret, arrays)
-    out, state = run(*arrays, scale=key_dim**-0.5 if scale is None else scale, g_min=g_min)
+    if scale is None:
+        scale = key_dim**-0.5
+    elif isinstance(scale, jax.Array):  # it may be traced, and kernels take a constant
+        arrays, scale = ((scale * arrays[0]).astype(dtype), *arrays[1:]), 1.0
+    out, state = dispatch.run("kda", backend, interpret, *arrays, scale=scale, g_min=g_min)
     return out.astype(jnp.result_type(v, float)), state

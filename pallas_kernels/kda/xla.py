@@ -23,7 +23,6 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_kernels import blocks, chips
-from pallas_kernels.blocks import matmul
 from pallas_kernels.kda.reference import forget_at_boundaries
 
 if TYPE_CHECKING:
@@ -61,6 +60,8 @@ def _step(
     state: Float[Array, "B H K V"], chunk: list[Float[Array, "B H n _"]]
 ) -> tuple[Float[Array, "B H K V"], Float[Array, "B H n V"]]:
     q, k, v, g, beta = (x.astype(state.dtype) for x in chunk)
+    # Inputs that are already rounded can bear an accelerator's rounding of float32 operands.
+    matmul = blocks.matmul if chunk[0].dtype == state.dtype else jnp.matmul
     size = q.shape[-2]
     upto = np.tri(size, dtype=bool)
     from_start, to_end, to_cut = (_decay(spans, g) for spans in (upto, ~upto, _to_cut(size)))
@@ -100,12 +101,8 @@ def _decay(
 ) -> Float[Array, "B H *rows K"]:
     """The decay over each span of tokens."""
     rows = spans.reshape(-1, spans.shape[-1]).astype(g.dtype)
-    sums = _precise(jnp.broadcast_to(rows, (*g.shape[:2], *rows.shape)), g)
+    sums = blocks.matmul(jnp.broadcast_to(rows, (*g.shape[:2], *rows.shape)), g)
     return jnp.exp(sums).reshape(*g.shape[:2], *spans.shape[:-1], -1)
-
-
-def _precise(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
 def _solve(lower: Float[Array, "B H n n"], rhs: Float[Array, "B H n V"]) -> Float[Array, "B H n V"]:
@@ -116,11 +113,11 @@ def _solve(lower: Float[Array, "B H n n"], rhs: Float[Array, "B H n V"]) -> Floa
     )
     inverse = jnp.eye(size) - finest
     for block in coarser:
-        inverse -= _precise(inverse, _precise(block, inverse))
+        inverse -= blocks.matmul(inverse, blocks.matmul(block, inverse))
     inverse = checkpoint_name(inverse, "kda_pairs")
     return jax.lax.custom_linear_solve(
-        lambda x: x + matmul(lower, x),
+        lambda x: x + blocks.matmul(lower, x),
         rhs,
-        solve=lambda _, y: matmul(inverse, y),
-        transpose_solve=lambda _, y: matmul(inverse.mT, y),
+        solve=lambda _, y: blocks.matmul(inverse, y),
+        transpose_solve=lambda _, y: blocks.matmul(inverse.mT, y),
     )

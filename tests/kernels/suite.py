@@ -1,15 +1,17 @@
 """What the tests of all back ends share."""
 
+import contextlib
 import functools
 import importlib.util
+import logging
 import os
+import socket
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import backends, problems, targets
+from pallas_kernels import backends, chips, dispatch, first_use, problems, targets
 
 
 def require(reason):
@@ -58,11 +60,7 @@ def run(problem, backend, inputs, tiles=None):
 
 def in_float64(problem, inputs):
     with jax.enable_x64():
-        wide = {
-            name: x.astype(np.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x
-            for name, x in inputs.items()
-        }
-        return run(problem, "reference", wide)
+        return run(problem, "reference", problems.widened(inputs, np.float64))
 
 
 def assert_close(problem, found, inputs):
@@ -86,6 +84,33 @@ def edited(inputs, **changes):
         name: np.broadcast_to(x, inputs[name].shape).astype(inputs[name].dtype)
         for name, x in changes.items()
     }
+
+
+def restart():
+    """Forget what a new process would not know."""
+    first_use.settle.cache_clear()
+    dispatch._log_once.cache_clear()
+
+
+def pose_as_tpu(monkeypatch, cache):
+    monkeypatch.setenv("KIMIJAX_CACHE", str(cache))
+    monkeypatch.setattr(chips, "traced_for", lambda: ("tpu", "cpu"))
+    monkeypatch.setattr(backends, "unfit", lambda backend, kind: None)
+    restart()
+
+
+@contextlib.contextmanager
+def listening(caplog):
+    """The command line, which other tests run in this process, keeps the log from the root."""
+    logger = logging.getLogger("pallas_kernels")
+    with pytest.MonkeyPatch.context() as patch, caplog.at_level(logging.INFO, logger.name):
+        patch.setattr(logger, "propagate", True)
+        yield
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def cases(quick, slow):

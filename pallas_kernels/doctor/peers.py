@@ -1,0 +1,173 @@
+"""Other people's kernels for the same work. Each is given its inputs in the layout it prefers."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.doctor import timing
+from pallas_kernels.doctor.timing import Variant, Work
+from pallas_kernels.problems import KDA, Arrays, Attention, GroupedMatmul, Problem
+
+
+class Call(NamedTuple):
+    """A JAX peer's forward pass, and what turns a problem's inputs into that pass's inputs."""
+
+    forward: Callable[[Arrays], Arrays]
+    arrange: Callable[[Arrays], Arrays] = dict
+
+    def both_passes(self, inputs: Arrays) -> Arrays:
+        reals = {
+            name: x
+            for name, x in inputs.items()
+            if jnp.issubdtype(x.dtype, jnp.floating) and not name.startswith("d_")
+        }
+        results, pull_back = jax.vjp(lambda reals: self.forward(inputs | reals), reals)
+        (gradients,) = pull_back({name: inputs[f"d_{name}"] for name in results})
+        return results | {f"d_{name}": x for name, x in gradients.items()}
+
+
+class Peer(NamedTuple):
+    name: str
+    package: str
+    op: str
+    platforms: tuple[str, ...]
+    build: Callable[..., Call | tuple[Work, Work]]
+    settings: tuple[Any, ...] = (None,)  # block sizes: a peer too is timed at its best
+
+    def variants(self, problem: Problem) -> list[Variant]:
+        def prepare(setting: Any) -> tuple[Work, Work]:
+            built = self.build(problem, *[setting] * (setting is not None))
+            if not isinstance(built, Call):
+                return built
+            arrays = built.arrange(timing.inputs(problem))
+            return timing.jitted(built.forward, built.both_passes, arrays)
+
+        return [
+            Variant(str(each or ""), functools.partial(prepare, each)) for each in self.settings
+        ]
+
+
+def megablox(problem: GroupedMatmul, most: tuple[int, ...], interpret: bool = False) -> Call:
+    from jax.experimental.pallas.ops.tpu.megablox import gmm
+
+    def tile(size: int, most: int) -> int:
+        """An even share if there is one, since a ragged last tile is wasted work."""
+        return max((t for t in range(128, most + 1, 128) if size % t == 0), default=128)
+
+    def tiling(*sizes: int) -> tuple[int, ...]:
+        return tuple(map(tile, sizes, most))
+
+    def forward(inputs: Arrays) -> Arrays:
+        x, w, sizes = problem.positional(inputs)
+        return {"y": gmm(x, w, sizes, x.dtype, tiling, interpret=interpret)}
+
+    return Call(forward)
+
+
+def splash(problem: Attention, block: int, interpret: bool = False) -> Call:
+    from jax.experimental.pallas.ops.tpu import splash_attention as source
+
+    names = "block_q", "block_kv", "block_q_dkv", "block_kv_dkv"
+    blocks = dict.fromkeys(names, min(block, problem.length))
+    mask = (source.CausalMask if problem.causal else source.FullMask)((problem.length,) * 2)
+    kernel = source.make_splash_mha_single_device(
+        source.MultiHeadMask([mask] * problem.heads),
+        block_sizes=source.BlockSizes(**blocks, use_fused_bwd_kernel=True),
+        interpret=interpret,
+    )
+
+    def forward(inputs: Arrays) -> Arrays:
+        q = inputs["q"] * problem.options()["scale"]
+        return {"out": jax.vmap(kernel)(q, inputs["k"], inputs["v"])}
+
+    return Call(forward, lambda inputs: {name: x.swapaxes(1, 2) for name, x in inputs.items()})
+
+
+def cudnn(problem: Attention) -> Call:
+    attend = functools.partial(
+        jax.nn.dot_product_attention, is_causal=problem.causal, implementation="cudnn"
+    )
+    return Call(lambda inputs: {"out": attend(*(inputs[name] for name in "qkv"))})
+
+
+def tokamax_kda(problem: KDA, implementation: str = "mosaic") -> Call:
+    from tokamax.ops import kimi_delta_attention
+
+    def forward(inputs: Arrays) -> Arrays:
+        *tokens, state, _ = problem.positional(inputs)
+        results = kimi_delta_attention(
+            *tokens, initial_state=state, output_final_state=True, implementation=implementation
+        )
+        return dict(zip(problem.results, results, strict=True))
+
+    def arrange(inputs: Arrays) -> Arrays:
+        """Heads come first, and a state has an axis of documents."""
+        return {
+            name: x[:, None] if name.endswith("state") else jnp.moveaxis(x, 2, 0)
+            for name, x in inputs.items()
+        }
+
+    return Call(forward, arrange)
+
+
+def tokamax_attention(problem: Attention) -> Call:
+    from tokamax import dot_product_attention
+
+    attend = functools.partial(dot_product_attention, is_causal=problem.causal)
+    return Call(lambda inputs: {"out": attend(*(inputs[name] for name in "qkv"))})
+
+
+def tokamax_ragged_dot(problem: GroupedMatmul) -> Call:
+    from tokamax import ragged_dot
+
+    return Call(lambda inputs: {"y": ragged_dot(*problem.positional(inputs))})
+
+
+def chunk_kda(problem: KDA, device: str = "cuda") -> tuple[Work, Work]:
+    """flash-linear-attention runs in PyTorch, in the GPU memory that JAX leaves."""
+    import torch
+    from fla.ops import kda as source
+
+    tensors = {
+        name: torch.tensor(x.astype(np.float32)).to(device, getattr(torch, x.dtype.name))
+        for name, x in timing.inputs(problem).items()
+    }
+    *tokens, state = leaves = [tensors[name].requires_grad_() for name in problem.arguments[:-1]]
+    cotangents = [tensors[f"d_{name}"] for name in problem.results]
+    options = {"initial_state": state, "output_final_state": True}
+    if problem.g_min is not None:
+        options["safe_gate"] = True
+
+    def work(backward: bool, times: int) -> None:
+        for _ in range(times):
+            with torch.set_grad_enabled(backward):
+                results = source.chunk_kda(*tokens, **options)
+            if backward:
+                torch.autograd.grad(results, leaves, cotangents)
+        torch.get_device_module(device).synchronize()
+
+    return functools.partial(work, False), functools.partial(work, True)
+
+
+_MEGABLOX_TILES = (512, 1024, 1024), (256, 1152, 1152), (512, 512, 512)
+
+PEERS = (
+    Peer("flash-linear-attention", "fla", "kda", ("gpu",), chunk_kda),
+    Peer("tokamax", "tokamax", "kda", ("tpu",), tokamax_kda),
+    Peer("splash", "jax", "attention", ("tpu",), splash, (1024, 512)),
+    Peer("cudnn", "jax", "attention", ("gpu",), cudnn),
+    Peer("tokamax", "tokamax", "attention", ("tpu", "gpu"), tokamax_attention),
+    Peer("megablox", "jax", "grouped_matmul", ("tpu",), megablox, _MEGABLOX_TILES),
+    Peer("tokamax", "tokamax", "grouped_matmul", ("tpu", "gpu"), tokamax_ragged_dot),
+)
+
+
+def installed(op: str, platform: str) -> list[Peer]:
+    rivals = (peer for peer in PEERS if peer.op == op and platform in peer.platforms)
+    return [peer for peer in rivals if importlib.util.find_spec(peer.package)]

@@ -1,0 +1,162 @@
+"""Which back end a call gets, and what the front ends do to its arguments."""
+
+import dataclasses
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+import pallas_kernels
+from pallas_kernels import backends, first_use, problems, sizes
+from tests.kernels import suite
+
+MATMUL = sizes.TINY["tiny experts"]
+H100 = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
+V6E = AbstractDevice("TPU v6 lite", 1, "tpu")
+
+every_op = pytest.mark.parametrize("problem", sizes.TINY.values(), ids=lambda each: each.op)
+
+
+@pytest.fixture(autouse=True)
+def log(caplog, monkeypatch):
+    suite.restart()
+    monkeypatch.setattr(first_use, "settle", lambda *_: pytest.fail("no device is here to check"))
+    with suite.listening(caplog):
+        yield caplog
+
+
+def call(problem, inputs, **options):
+    arrays = [inputs[name] for name in problem.arguments if name not in ("state", "segment_ids")]
+    return getattr(pallas_kernels, problem.op)(*arrays, **options)
+
+
+def absent(device, size=1):
+    mesh = AbstractMesh((size,), ("x",), (AxisType.Explicit,), abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def takes_pallas(problem, device, **options):
+    with absent(device):
+        text = str(jax.make_jaxpr(lambda x: call(problem, x, **options))(problem.shapes()))
+    return f"{problem.op}_forward" in text
+
+
+@every_op
+@pytest.mark.parametrize("device", [V6E, H100], ids=["tpu", "gpu"])
+def test_auto_takes_the_kernel_of_absent_hardware(problem, device, log):
+    suite.require_backend(problem.op, device.platform)
+    assert takes_pallas(problem, device)
+    assert log.messages == [f"{problem.op}: using the {device.platform} back end"]
+
+
+def test_auto_sees_the_hardware_inside_shard_map(log):
+    def local(inputs):
+        return call(MATMUL, inputs)
+
+    with absent(V6E, size=4):
+        sharded = jax.shard_map(local, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+        assert "pallas_call" in str(jax.make_jaxpr(sharded)(MATMUL.shapes()))
+
+
+@pytest.mark.parametrize(
+    ("problem", "device", "reason"),
+    [
+        (MATMUL, None, "xla back end"),
+        (
+            MATMUL,
+            AbstractDevice("NVIDIA A100-SXM4-80GB", 108, "gpu"),
+            "Hopper GPUs, not for NVIDIA",
+        ),
+        (MATMUL, AbstractDevice("NVIDIA B200", 148, "gpu"), "Hopper GPUs"),
+        (MATMUL, AbstractDevice("TPU v3", 1, "tpu"), "v5e and later"),
+        (dataclasses.replace(MATMUL, dtype="float16"), V6E, "not float16"),
+        (dataclasses.replace(sizes.TINY["tiny attention"], length=1), V6E, "fewer than 16 tokens"),
+    ],
+)
+def test_auto_says_why_it_takes_xla(problem, device, reason, log):
+    assert not takes_pallas(problem, device)
+    assert reason in log.text
+
+
+def test_an_old_jax_has_no_gpu_back_end(monkeypatch, log):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert not takes_pallas(MATMUL, H100)
+    assert "needs jax 0.12.1" in log.text
+    with pytest.raises(ValueError, match=r"needs jax 0\.12\.1"):
+        takes_pallas(MATMUL, H100, backend="gpu")
+
+
+def test_a_named_back_end_runs_or_raises():
+    with pytest.raises(ValueError, match=r"not for cpu.*interpret=True"):
+        call(MATMUL, MATMUL.draw(), backend="tpu")
+    with pytest.raises(ValueError, match="not for NVIDIA H100"):
+        takes_pallas(MATMUL, H100, backend="tpu")
+    with pytest.raises(ValueError, match="not float16"):
+        takes_pallas(dataclasses.replace(MATMUL, dtype="float16"), V6E, backend="tpu")
+    with pytest.raises(ValueError, match="no back end 'triton'"):
+        call(MATMUL, MATMUL.draw(), backend="triton")
+    assert takes_pallas(MATMUL, None, backend="tpu"), "it may yet be exported for a TPU"
+
+
+def test_use_changes_auto_even_for_a_function_that_was_already_traced():
+    function = jax.jit(lambda inputs: call(MATMUL, inputs))
+
+    def is_pallas(function):
+        return "pallas_call" in str(function.trace(MATMUL.shapes()).jaxpr)
+
+    assert not is_pallas(function)
+    with pallas_kernels.use("tpu", interpret=True):
+        assert is_pallas(function)
+        assert not is_pallas(jax.jit(lambda inputs: call(MATMUL, inputs, backend="xla")))
+    assert not is_pallas(function)
+
+
+def test_the_environment_can_turn_the_kernels_off(monkeypatch):
+    monkeypatch.setenv("PALLAS_KERNELS_BACKEND", "xla")
+    assert not takes_pallas(MATMUL, V6E)
+    monkeypatch.setenv("PALLAS_KERNELS_BACKEND", "off")
+    with pytest.raises(ValueError, match="PALLAS_KERNELS_BACKEND has no back end 'off'"):
+        takes_pallas(MATMUL, V6E)
+
+
+@pytest.mark.parametrize("backend", backends.PALLAS)
+def test_interpret_runs_a_kernel_on_a_cpu(backend):
+    suite.require_backend(MATMUL.op, backend)
+    inputs = MATMUL.draw()
+    found, expected = (
+        {"y": jax.jit(lambda x, name=name: call(MATMUL, x, backend=name, interpret=True))(inputs)}
+        for name in (backend, "reference")
+    )
+    assert problems.errors(found, expected)["y"] <= problems.TOLERANCE["bfloat16"]
+
+
+@every_op
+def test_a_call_is_recognised_as_the_problem_it_came_from(problem):
+    arrays = problem.positional(problem.shapes())
+    assert problems.posed_by(problem.op, arrays, problem.options()) == problem
+
+
+@every_op
+def test_mixed_dtypes_are_promoted(problem):
+    suite.require_backend(problem.op, "tpu")
+    shapes, first = problem.shapes(), problem.arguments[0]
+    shapes[first] = shapes[first].update(dtype=jnp.float32)
+    traced = jax.jit(lambda x: call(problem, x, backend="tpu")).trace(shapes)
+    out = jax.tree.leaves(traced.out_info)[0]
+    assert out.dtype == (jnp.float32 if problem is MATMUL else jnp.bfloat16)
+
+
+def test_an_empty_sequence_leaves_the_state_alone():
+    x, state = np.zeros((1, 0, 1, 2), np.float32), np.ones((1, 1, 2, 2), np.float32)
+    out, after = pallas_kernels.kda(x, x, x, x, x[..., 0], initial_state=state)
+    assert out.shape == x.shape and (after == state).all()
+    assert pallas_kernels.attention(x, x, x)[1] == -np.inf
+
+
+def test_the_pick_is_logged_once(log):
+    for _ in range(2):
+        takes_pallas(MATMUL, V6E)
+    assert [record.levelno for record in log.records] == [logging.INFO]
