@@ -15,7 +15,7 @@ import pydantic
 import yaml
 
 from kimijax.errors import UserError, suggest
-from kimijax.files import read_text
+from kimijax.files import is_url, read_text
 
 Raw = dict[str, Any]
 """A config as written, before validation."""
@@ -259,7 +259,7 @@ def read_config(name: str | Path, near: Path = Path(), _children: tuple[Path, ..
     if plugins := raw.get("plugins"):
         names = plugins if isinstance(plugins, list) else [plugins]
         raw["plugins"] = [str((path.parent / str(name)).resolve()) for name in names]
-    if isinstance(raw.get("init"), str):
+    if isinstance(raw.get("init"), str) and not is_url(raw["init"]):
         raw["init"] = str((path.parent / Path(raw["init"]).expanduser()).resolve())
     parent = raw.pop("extends", None)
     base = read_config(str(parent), path.parent, (*_children, path.resolve())) if parent else {}

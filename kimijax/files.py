@@ -6,15 +6,18 @@ import glob
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 
-from kimijax.errors import UserError
+from kimijax.errors import UserError, require
+
+LOCK = ".lock"
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -22,6 +25,41 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+
+def is_url(path: str | Path) -> bool:
+    return bool(re.match(r"\w\w+://", str(path)))
+
+
+def is_remote(path: str | Path) -> bool:
+    """Whether this is in a Google Cloud Storage bucket."""
+    return str(path).startswith("gs://")
+
+
+def as_path(path: str | Path) -> Path:
+    """A local path, or for gs:// its counterpart from etils. `Path` would drop a slash."""
+    if not is_url(path):
+        return Path(path).expanduser()
+    if not re.match(r"gs://\w", str(path)):
+        raise UserError(f"{path}: give a local path, or one that begins with gs://BUCKET.")
+    require("gcsfs", extra="gcs", purpose=str(path))
+    import fsspec.config
+    from etils import epath
+
+    # By default, listings are remembered, and would miss what other processes write.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return cast(Path, epath.Path(path))
+
+
+def local_path(path: str | Path, what: str) -> Path:
+    """A path for something that object storage cannot hold."""
+    if is_url(path):
+        raise UserError(f"{path}: {what} must be on a file system. Give a local or shared path.")
+    return Path(path).expanduser()
+
+
+def absolute(path: Path) -> Path:
+    return path if is_remote(path) else path.resolve()
 
 
 def cache_dir() -> Path:
@@ -42,7 +80,9 @@ def read_text(path: Path) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
-        raise UserError(f"{path}: {error.strerror}. Check the path.") from error
+        raise UserError(
+            f"{path}: {error.strerror or 'it cannot be read'}. Check the path."
+        ) from error
     try:
         text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError:
@@ -57,10 +97,14 @@ def _scratch_beside(path: Path) -> Path:
 
 def write_atomic(path: Path, content: str | bytes) -> None:
     """Replace a file in one step: a reader, or a crash, sees the old content or the new."""
+    content = content.encode() if isinstance(content, str) else content
+    if is_remote(path):  # An object appears whole or not at all.
+        path.write_bytes(content)
+        return
     scratch = _scratch_beside(path)
     try:
         with scratch.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
@@ -72,7 +116,11 @@ def is_vacant(folder: Path) -> bool:
     """Whether a folder is absent or holds nothing but hidden files."""
     if not folder.exists():
         return True
-    return folder.is_dir() and all(entry.name.startswith(".") for entry in folder.iterdir())
+    if not folder.is_dir():
+        return False
+    visible = (entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    # In a bucket, a folder that was made by hand lists itself.
+    return all(is_remote(entry) and not entry.exists() for entry in visible)
 
 
 @contextlib.contextmanager
@@ -84,14 +132,14 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists and is not empty. Choose another with --out.")
     path = path.resolve()
-    for lock in list(path.parent.glob(f".{glob.escape(path.name)}.????????.partial/.lock")):
+    for lock in list(path.parent.glob(f".{glob.escape(path.name)}.????????.partial/{LOCK}")):
         with contextlib.suppress(UserError), exclusive(lock.parent):  # its writer may be alive
             shutil.rmtree(lock.parent, ignore_errors=True)
     scratch = _scratch_beside(path)
     try:
         with exclusive(scratch):
             yield scratch
-        (scratch / ".lock").unlink(missing_ok=True)
+        (scratch / LOCK).unlink(missing_ok=True)
         scratch.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -101,17 +149,21 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 def exclusive(folder: Path) -> Iterator[None]:
     """Hold a folder against other processes. The lock ends with the process, however it dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock")
+    lock = filelock.FileLock(folder / LOCK)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        raise UserError(
-            f"{folder} is in use by another process. Wait for it, or choose another --out."
-        ) from None
+        raise in_use(folder) from None
     try:
         yield
     finally:
         lock.release()
+
+
+def in_use(folder: Path) -> UserError:
+    return UserError(
+        f"{folder} is in use by another process. Wait for it, or choose another --out."
+    )
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -128,7 +180,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return str(value) if isinstance(value, Path) else value
+    return str(value) if isinstance(value, os.PathLike) else value
 
 
 def write_record(path: Path, record: Mapping[str, Any], *, version: int) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from kimijax.errors import UserError
 
@@ -30,16 +30,16 @@ _rounds = itertools.count()
 
 def join(coordinator: str, processes: int, process_id: int) -> None:
     """Meet the other processes at HOST:PORT, where process 0 listens. Nothing is detected."""
-    host, _, port = coordinator.rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
-        raise UserError(f"--coordinator {coordinator}: write it as HOST:PORT, such as node0:8476.")
+    _host_and_port(coordinator)
     if not 0 <= process_id < processes:
         raise UserError(f"--process-id {process_id}: number the processes 0 to {processes - 1}.")
+    # On some machines their own name means loopback, so JAX's variable may name a wider address.
+    listen_at = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator
     if process_id == 0:
-        _check_bindable(host, int(port))
+        _check_bindable(listen_at)
     _initialize(
         coordinator_address=coordinator,
-        coordinator_bind_address=coordinator,
+        coordinator_bind_address=listen_at,
         num_processes=processes,
         process_id=process_id,
         cluster_detection_method="deactivate",
@@ -57,14 +57,24 @@ def discover() -> None:
         ) from error
 
 
-def _check_bindable(host: str, port: int) -> None:
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise UserError(f"--coordinator {address}: write it as HOST:PORT, such as node0:8476.")
+    return host.strip("[]"), int(port)
+
+
+def _check_bindable(address: str) -> None:
     """JAX crashes on an address that it cannot listen on."""
+    host, port = _host_and_port(address)
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = ""  # JAX falls back to IPv4 too
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host.strip("[]"), port), family=family).close()
+        socket.create_server((host, port), family=family).close()
     except OSError as error:
         raise UserError(
-            f"--coordinator {host}:{port}: process 0 cannot listen there ({error.strerror}). "
+            f"--coordinator: process 0 cannot listen at {address} ({error.strerror}). "
             "Give an address of its machine, with a free port."
         ) from error
 
@@ -88,6 +98,14 @@ def count() -> int:
 
 def is_first() -> bool:
     return count() == 1 or jax.process_index() == 0
+
+
+def check_all_used(mesh: Mesh) -> None:
+    if idle := set(range(count())) - {device.process_index for device in mesh.devices.flat}:
+        raise UserError(
+            f"mesh: its {mesh.size} devices leave out process {min(idle)}. "
+            "Leave mesh.data unset, or start fewer processes."
+        )
 
 
 def gather(value: T) -> list[T]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kimijax.files import to_json
+from kimijax.files import local_path, to_json
 
 ConfigArgument = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A preset's name or a YAML file.")
@@ -25,7 +25,19 @@ DataOption = Annotated[
         help="Text, JSON Lines or Parquet files, folders, globs or prepared shards. Repeatable.",
     ),
 ]
-OutOption = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Where to write.")]
+OutOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--out",
+        metavar="DIR",
+        parser=lambda out: local_path(out, "this command's --out"),
+        help="Where to write.",
+    ),
+]
+RunOutOption = Annotated[
+    str | None,
+    typer.Option("--out", metavar="DIR", help="Where to write: a folder, or gs://BUCKET/PATH."),
+]
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object; the rest goes to standard error.")
 ]

@@ -8,7 +8,14 @@ from typing import Annotated
 
 import typer
 
-from kimijax.cli.common import JsonOption, OutOption, TrustOption, emit, leave_accelerators_alone
+from kimijax.cli.common import (
+    JsonOption,
+    OutOption,
+    RunOutOption,
+    TrustOption,
+    emit,
+    leave_accelerators_alone,
+)
 
 
 class Dtype(enum.StrEnum):
@@ -58,7 +65,7 @@ def import_(
     path: Annotated[
         str, typer.Argument(metavar="HF_DIR", help="A Hugging Face folder or a Hub name.")
     ],
-    out: OutOption = None,
+    out: RunOutOption = None,
     dtype: DtypeOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -66,7 +73,7 @@ def import_(
     leave_accelerators_alone()
     from kimijax.export import import_model
 
-    out = out or Path("runs", Path(path).resolve().name)
+    out = out or str(Path("runs", Path(path).resolve().name))
     result = import_model(path, out, dtype=dtype.value if dtype else None)
     config = shlex.quote(str(result.out / "config.yaml"))
     summary = (

@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
+from kimijax.cli import processes
 from kimijax.cli.common import JsonOption, TrustOption, emit
 from kimijax.cli.convert import ModelArgument
+from kimijax.errors import UserError
 
 TextOption = Annotated[
     list[str] | None,
@@ -24,6 +26,10 @@ LengthOption = Annotated[
     int | None,
     typer.Option("--seq-len", min=1, metavar="N", help="The window. By default, as in training."),
 ]
+MeshOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="mesh.AXIS=N", help="Split the model over devices. Repeatable."),
+]
 
 
 def evaluate(
@@ -32,22 +38,36 @@ def evaluate(
     text_field: FieldOption = "text",
     seq_len: LengthOption = None,
     trust_plugins: TrustOption = False,
+    settings: MeshOption = None,
+    coordinator: processes.CoordinatorOption = None,
+    process_count: processes.ProcessesOption = None,
+    process_id: processes.ProcessIdOption = None,
+    distributed: processes.DistributedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Score a checkpoint on text: loss, perplexity and bits per byte."""
-    from kimijax.config import validate
+    from kimijax import hosts
+    from kimijax.config import merge, parse_overrides, validate
     from kimijax.data import Source
     from kimijax.export import score_model
+    from kimijax.sharding import MeshConfig
     from kimijax.train.process import use_compile_cache
 
     use_compile_cache()
     sources = [
         validate(Source, {"path": p, "text_field": text_field}, "--data") for p in data or []
     ]
-    score = score_model(path, sources, seq_len=seq_len, trust_plugins=trust_plugins)
+    changes = merge({}, parse_overrides(settings or []))
+    sizes = validate(MeshConfig, changes.pop("mesh", {}), "--set mesh")
+    if changes:
+        raise UserError(f"--set {min(changes)}: eval takes only the mesh, as in mesh.fsdp=4.")
+    with processes.joined(coordinator, process_count, process_id, distributed):
+        mesh = sizes.build() if settings or hosts.count() > 1 else None
+        score = score_model(path, sources, seq_len=seq_len, trust_plugins=trust_plugins, mesh=mesh)
     summary = (
         f"loss {score.loss:.4f}, perplexity {score.perplexity:.4g}, "
         f"{score.bits_per_byte:.4f} bits per byte "
         f"({score.tokens:,} tokens, {score.bytes:,} bytes, windows of {score.seq_len})"
     )
-    emit(dataclasses.asdict(score), summary, as_json)
+    if hosts.is_first():
+        emit(dataclasses.asdict(score), summary, as_json)

@@ -1,12 +1,12 @@
 """`kimijax prepare`: tokenize raw text once, into shards."""
 
 import shlex
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kimijax.cli.common import JsonOption, SetOption, emit
+from kimijax.files import local_path
 
 PathsArgument = Annotated[
     list[str],
@@ -15,7 +15,7 @@ PathsArgument = Annotated[
         help="Text, JSON Lines or Parquet files, folders, globs or hf://datasets/OWNER/NAME.",
     ),
 ]
-FolderOption = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where to write.")]
+FolderOption = Annotated[str, typer.Option("--out", metavar="DIR", help="Where to write.")]
 TokenizerOption = Annotated[
     str,
     typer.Option(
@@ -28,7 +28,7 @@ TokenizerOption = Annotated[
 
 def prepare(
     paths: PathsArgument,
-    out: FolderOption = Path("prepared"),
+    out: FolderOption = "prepared",
     tokenizer: TokenizerOption = "bytes",
     settings: SetOption = None,
     as_json: JsonOption = False,
@@ -37,15 +37,16 @@ def prepare(
     from kimijax.config import merge, parse_overrides, validate
     from kimijax.data import DataConfig, prepare_corpus
 
+    folder = local_path(out, "prepared shards")
     raw = {"sources": [{"path": path} for path in paths], "tokenizer": tokenizer}
     # Settings are spelled as in a run's config, where they lie under `data`, or without that.
     changes = {k.removeprefix("data."): v for k, v in parse_overrides(settings or []).items()}
     if (text_field := changes.pop("text_field", None)) is not None:
         raw["sources"] = [{"path": path, "text_field": text_field} for path in paths]
-    corpus = prepare_corpus(validate(DataConfig, merge(raw, changes)), out)
+    corpus = prepare_corpus(validate(DataConfig, merge(raw, changes)), folder)
 
     result = {
-        "out": out,
+        "out": folder,
         "train_tokens": corpus.train_tokens,
         "held_out_tokens": corpus.held_out_tokens,
         "vocab_size": corpus.tokenizer.vocab_size,
@@ -54,6 +55,6 @@ def prepare(
     summary = (
         f"Wrote {corpus.train_tokens:,} training and {corpus.held_out_tokens:,} held-out tokens "
         f"(vocabulary {corpus.tokenizer.vocab_size:,}, fingerprint {corpus.fingerprint}).\n"
-        f"Train on them with: --data {shlex.quote(str(out))}"
+        f"Train on them with: --data {shlex.quote(str(folder))}"
     )
     emit(result, summary, as_json)

@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 
 from kimijax.cli import common, processes
-from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, OutOption, SetOption
+from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, RunOutOption, SetOption
 
 
 def train(
     config: ConfigArgument,
     settings: SetOption = None,
     data: DataOption = None,
-    out: OutOption = None,
+    out: RunOutOption = None,
     coordinator: processes.CoordinatorOption = None,
     process_count: processes.ProcessesOption = None,
     process_id: processes.ProcessIdOption = None,
@@ -25,7 +25,7 @@ def train(
     from kimijax.train.process import reuse_cpu_memory
 
     reuse_cpu_memory()
-    out = out or Path("runs") / Path(config).stem
+    out = out or str(Path("runs", Path(config).stem))
     with common.resumable(), processes.joined(coordinator, process_count, process_id, distributed):
         with hosts.together():
             run = training.load_run_config(config, common.overrides_from(settings, data))

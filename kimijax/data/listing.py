@@ -12,6 +12,7 @@ from kimijax.data import formats
 from kimijax.data.config import PYTHON, Source
 from kimijax.data.python_corpus import python_files
 from kimijax.errors import UserError
+from kimijax.files import local_path
 
 _HUB_PATH = re.compile(
     r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<inside>.*))?"
@@ -26,7 +27,9 @@ def list_files(source: Source) -> Iterator[Path]:
         return python_files()
     if source.path.startswith("hf://"):
         return _local_files(*_download(source.path), name=source.path)
-    return _local_files(Path(), str(Path(source.path).expanduser()), name=source.path)
+    return _local_files(
+        Path(), str(local_path(source.path, "text or prepared shards")), name=source.path
+    )
 
 
 def stamp(sources: Sequence[Source]) -> str:

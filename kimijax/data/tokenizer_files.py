@@ -7,11 +7,12 @@ from typing import Any
 
 import tokenizers
 
+from kimijax.buckets import local_copy
 from kimijax.data.config import BYTES
 from kimijax.data.kimi_tokenizer import read_tiktoken
 from kimijax.data.tokenizer import EOS, ByteTokenizer, Tokenizer
 from kimijax.errors import UserError
-from kimijax.files import read_text
+from kimijax.files import as_path, is_remote, read_text
 
 _VOCABULARIES = ("tokenizer.json", "tiktoken.model")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
@@ -22,6 +23,7 @@ _KEPT_FILES = (
     "special_tokens_map.json",
     "tiktoken.model",
 )
+_FETCHED = (*_VOCABULARIES, *_SETTINGS, *_KEPT_FILES)
 _USUAL_EOS = (EOS, "<|end_of_text|>", "[EOS]", "</s>", "<eos>", "[SEP]")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _CHOICES = "Give bytes, bpe:N, a tokenizer.json, a tiktoken.model, their folder or a Hub name."
@@ -46,7 +48,11 @@ def load_tokenizer(spec: str | Path) -> Tokenizer:
 
 
 def _locate(spec: str | Path) -> Path:
-    path = Path(spec).expanduser()
+    path = as_path(spec)
+    if is_remote(path) and path.suffix in (".json", ".model"):
+        path = local_copy(path.parent, {path.name, *_FETCHED}) / path.name
+    elif is_remote(path):
+        path = local_copy(path, _FETCHED)
     if path.is_file():
         return path
     if not path.is_dir():
@@ -66,8 +72,7 @@ def _download(name: str) -> Path:
     import huggingface_hub
 
     try:
-        wanted = [*_VOCABULARIES, *_SETTINGS, *_KEPT_FILES]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_FETCHED)))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         raise UserError(
             f"tokenizer {name} is no file or folder, and the Hub did not give it "

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kimijax.buckets import new_folder
 from kimijax.config import Raw, validate
 from kimijax.data import Tokenizer
 from kimijax.data.tokenizer import ByteTokenizer
@@ -25,7 +26,15 @@ from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel
 from kimijax.export.slices import SliceWriter
 from kimijax.export.tensors import Precision, Tensor, in_storage_order, weight_shapes
 from kimijax.export.verify import Verification, verify
-from kimijax.files import atomic_folder, to_json, write_atomic, write_record
+from kimijax.files import (
+    as_path,
+    atomic_folder,
+    is_remote,
+    local_path,
+    to_json,
+    write_atomic,
+    write_record,
+)
 from kimijax.train import RunConfig, RunFolder, RunRecord, plan
 
 logger = logging.getLogger(__name__)
@@ -63,7 +72,7 @@ def export_model(
 
     If PyTorch disagrees with JAX, the folder is set aside under another name and this raises.
     """
-    out = Path(out).expanduser()
+    out = local_path(out, "an export")
     saved = open_model(path, trust_plugins=trust_plugins)
     family, tokenizer = family_for(saved.config), saved.tokenizer()
     precision = dtype or saved.exact_precision()
@@ -95,7 +104,7 @@ def export_model(
 
 def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None = None) -> Imported:
     """Write a run folder whose config.yaml trains the model further."""
-    out = Path(out).expanduser()
+    out = as_path(out)
     if RunFolder(path).record():
         raise UserError(f"{path} is a run folder already. To train from it, set init={path}")
     saved = open_model(path)
@@ -107,7 +116,7 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
     config = validate(RunConfig, {"init": ".", "model": saved.config.to_raw(), **settings})
     size = plan(config)
     tensors = family_for(saved.config).tensors(saved.config)
-    with atomic_folder(out) as scratch:
+    with new_folder(out) as scratch:
         folder = RunFolder(scratch)
         item = folder.checkpoints / "0" / "weights"
         _check_room(scratch, tensors, precision)
@@ -135,7 +144,7 @@ def _stream(saved: SavedModel, tensors: list[Tensor]) -> Iterator[tuple[Tensor, 
 def _check_room(folder: Path, tensors: list[Tensor], precision: Precision) -> None:
     """A conversion can take hours, so a disk that is too small should be known at once."""
     needed = sum(math.prod(t.shape) * t.dtype(precision).itemsize for t in tensors)
-    if needed > (free := shutil.disk_usage(folder).free) > 0:
+    if not is_remote(folder) and needed > (free := shutil.disk_usage(folder).free) > 0:
         raise UserError(
             f"The weights take {needed / 1e9:.1f} GB in {precision}, but {folder.parent} has "
             f"{free / 1e9:.1f} GB free. Choose another --out, or --dtype bfloat16."

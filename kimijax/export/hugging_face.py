@@ -5,13 +5,13 @@ import math
 import re
 from pathlib import Path
 
-import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from kimijax import params
 from kimijax.config import validate
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import UserError
+from kimijax.export.assemble import assemble
 from kimijax.export.families import Family, family_of
 from kimijax.export.fields import Fields, read_json
 from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel
@@ -178,16 +178,5 @@ class SavedHuggingFace(SavedModel):
         is_there = any((self.folder / name).is_file() for name in _VOCABULARIES)
         return load_tokenizer(self.folder) if is_there else None
 
-    def model(self) -> LanguageModel:
-        model = self._outline()
-        by_path: dict[str, list[Tensor]] = {}
-        for tensor in self._own.values():
-            by_path.setdefault(tensor.path, []).append(tensor)
-        weights = {}
-        for path, outline in params.arrays(model).items():
-            array = np.empty(outline.shape, np.float32)
-            for tensor in by_path[path]:
-                for rows in tensor.bands():
-                    array[tensor.region(rows)] = tensor.oriented(self.read(tensor, rows))
-            weights[path] = jax.device_put(array, outline.sharding)
-        return params.with_arrays(model, weights)
+    def model(self, mesh: Mesh | None = None) -> LanguageModel:
+        return assemble(self._outline(mesh), self._own.values(), self.read)

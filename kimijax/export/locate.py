@@ -5,14 +5,19 @@ from pathlib import Path
 from kimijax.errors import UserError
 from kimijax.export.hugging_face import SavedHuggingFace, download, is_hub_name
 from kimijax.export.saved import SavedModel, SavedRun
+from kimijax.files import as_path, is_remote
 from kimijax.train import RunFolder
 
 
 def open_model(path: str | Path, *, trust_plugins: bool = False) -> SavedModel:
     """A run folder, a Hugging Face folder or a Hub name. No weights are read yet."""
-    folder = Path(path).expanduser()
+    folder = as_path(path)
     if RunFolder(folder).record():
         return SavedRun(RunFolder(folder), trust_plugins)
+    if is_remote(folder):
+        raise UserError(
+            f"{path} has no run.json. Give a run folder; a Hugging Face folder must be local."
+        )
     if (folder / "config.json").is_file():
         return SavedHuggingFace(folder, folder.resolve().name)
     if isinstance(path, str) and is_hub_name(path):

@@ -6,6 +6,7 @@ import functools
 from pathlib import Path
 
 import numpy as np
+from jax.sharding import Mesh
 
 from kimijax import checkpoint, params
 from kimijax.config import Raw
@@ -13,7 +14,7 @@ from kimijax.data import Tokenizer
 from kimijax.export.families import family_for
 from kimijax.export.slices import SliceReader
 from kimijax.export.tensors import Precision, Tensor, weight_shapes
-from kimijax.files import read_record, write_record
+from kimijax.files import absolute, read_record, write_record
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.train import RunFolder
 
@@ -48,8 +49,8 @@ class SavedModel(abc.ABC):
     def tokenizer(self) -> Tokenizer | None: ...
 
     @abc.abstractmethod
-    def model(self) -> LanguageModel:
-        """The whole model, with float32 weights."""
+    def model(self, mesh: Mesh | None = None) -> LanguageModel:
+        """The model, with float32 weights. On a mesh, a process reads only its devices' shards."""
 
     @abc.abstractmethod
     def read(self, tensor: Tensor, rows: slice) -> np.ndarray:
@@ -58,10 +59,10 @@ class SavedModel(abc.ABC):
     @abc.abstractmethod
     def dtype(self, tensor: Tensor) -> np.dtype: ...
 
-    def _outline(self) -> LanguageModel:
+    def _outline(self, mesh: Mesh | None) -> LanguageModel:
         """A CPU computes in float32, even for a model that was trained in bfloat16."""
         dtype = "float32" if self.config.dtype == "float32" else "auto"
-        return LanguageModel.outline(self.config.override({"dtype": dtype}))
+        return LanguageModel.outline(self.config.override({"dtype": dtype}), mesh)
 
     def exact_precision(self) -> Precision:
         """The smaller of the two precisions, if it loses nothing."""
@@ -77,7 +78,7 @@ class SavedRun(SavedModel):
         self.folder = folder
         self.run = folder.config(trust_plugins=trust_plugins)
         self.checkpoint = folder.latest_checkpoint()
-        self.name = folder.path.resolve().name
+        self.name = absolute(folder.path).name
         self.config, self.seq_len = self.run.model, self.run.train.seq_len
         self.origin = _find_origin(folder)
 
@@ -88,8 +89,8 @@ class SavedRun(SavedModel):
     def tokenizer(self) -> Tokenizer | None:
         return self.folder.tokenizer()
 
-    def model(self) -> LanguageModel:
-        model = self._outline()
+    def model(self, mesh: Mesh | None = None) -> LanguageModel:
+        model = self._outline(mesh)
         weights = checkpoint.restore(self.checkpoint, "weights", params.arrays(model))
         return params.with_arrays(model, weights)
 
@@ -107,7 +108,7 @@ def _find_origin(folder: RunFolder) -> Origin | None:
     """
     seen = set()
     has_tokenizer = (folder.path / "tokenizer").is_dir()
-    while (path := folder.path.resolve()) not in seen and folder.record():
+    while (path := absolute(folder.path)) not in seen and folder.record():
         if (path / _ORIGIN).is_file() and (path / "tokenizer").is_dir() == has_tokenizer:
             return Origin(**read_record(path / _ORIGIN, version=FORMAT_VERSION))
         seen.add(path)

@@ -7,9 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Int
 
+from kimijax import hosts, sharding
 from kimijax.data import Batch, Source, Tokenizer, open_corpus, read_documents
 from kimijax.data.formats import is_prepared
 from kimijax.errors import UserError
@@ -47,20 +50,26 @@ def score_model(
     *,
     seq_len: int | None = None,
     trust_plugins: bool = False,
+    mesh: Mesh | None = None,
 ) -> Evaluation:
     """Score every token of the sources. Without any, score a run's held-out text as it did."""
-    saved = open_model(path, trust_plugins=trust_plugins)
-    tokenizer = saved.tokenizer()
-    if tokenizer is None:
-        place = Path(path, "tokenizer") if isinstance(saved, SavedRun) else path
-        raise UserError(f"{path} has no tokenizer. Put the model's tokenizer.json in {place}.")
-    seq_len = seq_len or saved.seq_len
-    if sources:
-        batches = _rolling_batches(sources, saved, tokenizer, seq_len)
-    else:
-        batches = _held_out_batches(saved, seq_len)
-    first = next(batches)  # bad text should not have to wait for the weights
-    score = evaluate(saved.model(), itertools.chain([first], batches), tokenizer.token_bytes)
+    mesh = mesh or sharding.single_device()
+    hosts.check_all_used(mesh)
+    with hosts.together():
+        saved = open_model(path, trust_plugins=trust_plugins)
+        tokenizer = saved.tokenizer()
+        if tokenizer is None:
+            place = saved.folder.path / "tokenizer" if isinstance(saved, SavedRun) else path
+            raise UserError(f"{path} has no tokenizer. Put the model's tokenizer.json in {place}.")
+        seq_len = seq_len or saved.seq_len
+        with jax.set_mesh(mesh):
+            sharding.check_divisible("--seq-len", [seq_len], "time")
+        if sources:
+            batches = _rolling_batches(sources, saved, tokenizer, seq_len, mesh.size)
+        else:
+            batches = _held_out_batches(saved, seq_len, mesh.size)
+        first = next(batches)  # bad text should not have to wait for the weights
+    score = evaluate(saved.model(mesh), itertools.chain([first], batches), tokenizer.token_bytes)
     with np.errstate(over="ignore"):
         perplexity = float(np.exp(score.loss))
     return Evaluation(
@@ -68,7 +77,7 @@ def score_model(
     )
 
 
-def _held_out_batches(saved: SavedModel, seq_len: int) -> Iterator[Batch]:
+def _held_out_batches(saved: SavedModel, seq_len: int, devices: int) -> Iterator[Batch]:
     if not isinstance(saved, SavedRun) or not (record := saved.folder.record()) or not record.steps:
         raise UserError(f"{saved.name} has no held-out text of its own. Give some with --data.")
     corpus = open_corpus(
@@ -77,12 +86,12 @@ def _held_out_batches(saved: SavedModel, seq_len: int) -> Iterator[Batch]:
     if corpus.fingerprint != record.data_fingerprint:
         logger.warning("warning: the text has changed since %s was trained on it.", saved.name)
     train = saved.run.train
-    rows = min(train.batch_size // train.microbatches, max(_BATCH_TOKENS // seq_len, 1))
+    rows = devices * min(train.batch_size, max(_BATCH_TOKENS // seq_len, 1))
     return corpus.eval_batches(batch_size=rows, seq_len=seq_len, max_tokens=train.eval_tokens)
 
 
 def _rolling_batches(
-    sources: Sequence[Source], saved: SavedModel, tokenizer: Tokenizer, seq_len: int
+    sources: Sequence[Source], saved: SavedModel, tokenizer: Tokenizer, seq_len: int, devices: int
 ) -> Iterator[Batch]:
     for source in sources:
         if is_prepared(Path(source.path).expanduser()):
@@ -100,7 +109,7 @@ def _rolling_batches(
                 )
             yield from rolling_windows(tokens, seq_len)
 
-    return packed(windows(), max(_BATCH_TOKENS // seq_len, 1), seq_len)
+    return packed(windows(), devices * max(_BATCH_TOKENS // seq_len, 1), seq_len)
 
 
 def rolling_windows(tokens: Int[np.ndarray, " length"], seq_len: int) -> Iterator[Window]:

@@ -9,9 +9,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 
+from kimijax.buckets import kvstore
 from kimijax.errors import UserError
 from kimijax.export.fields import read_json
 from kimijax.export.tensors import Precision, Shape, Tensor
+from kimijax.files import absolute
 
 # Few threads and a small cache of decoded chunks, so that memory does not grow with the machine.
 _LIMITS = {
@@ -19,10 +21,6 @@ _LIMITS = {
     "data_copy_concurrency": {"limit": 2},
     "file_io_concurrency": {"limit": 2},
 }
-
-
-def _files(folder: Path) -> dict[str, str]:
-    return {"driver": "file", "path": f"{folder.resolve()}/"}
 
 
 def _damaged(folder: Path, cause: object) -> UserError:
@@ -38,7 +36,7 @@ class SliceReader:
         metadata = read_json(folder / "_METADATA")
         if (count := len(metadata.get("tree_metadata", ()))) != len(shapes):
             raise _damaged(folder, f"it holds {count} arrays, not {len(shapes)}")
-        store: Any = _files(folder)
+        store: Any = kvstore(folder)
         if metadata.get("use_ocdbt"):
             store = {"driver": "ocdbt", "base": store}
         driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
@@ -79,7 +77,7 @@ def _save_stand_ins(folder: Path, paths: Iterable[str]) -> None:
     logging.getLogger("absl").addFilter(is_news)
     try:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as orbax:
-            orbax.save(folder.resolve(), args=ocp.args.PyTreeSave(stand_ins))
+            orbax.save(absolute(folder), args=ocp.args.PyTreeSave(stand_ins))
     finally:
         logging.getLogger("absl").removeFilter(is_news)
 
@@ -103,7 +101,7 @@ class SliceWriter:
             chunk = (1,) * len(tensor.index) + (band[::-1] if tensor.transposed else band)
             spec = {
                 "driver": "zarr",
-                "kvstore": _files(folder / path),
+                "kvstore": kvstore(folder / path),
                 "metadata": {"chunks": chunk, "compressor": None},
                 "store_data_equal_to_fill_value": True,
             }

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import logging
 import math
@@ -12,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -20,11 +22,13 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from kimijax import params
+from kimijax.export.assemble import assemble
 from kimijax.export.families import family_for
+from kimijax.export.fields import read_json
 from kimijax.export.saved import SavedModel
-from kimijax.export.tensors import Precision, weight_shapes
+from kimijax.export.tensors import Precision, Tensor, weight_shapes
 from kimijax.layers import MoEConfig
-from kimijax.models import LanguageModel
+from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
 
 logger = logging.getLogger(__name__)
@@ -45,7 +49,7 @@ _INSTALL = "To verify, run pip install '.[torch]' in the kimijax checkout and ex
 class Verification:
     """`routings` counts one token's choice of experts in one layer."""
 
-    status: Literal["verified", "not verified", "failed"]
+    status: Literal["verified", "partly verified", "not verified", "failed"]
     reason: str | None = None
     logit_error: float | None = None
     tolerance: float | None = None
@@ -55,21 +59,75 @@ class Verification:
     versions: str | None = None
 
     def summary(self) -> str:
-        if self.status != "verified":
+        if self.status in ("not verified", "failed"):
             outcome = "verification failed" if self.status == "failed" else self.status
             return f"{outcome}: {self.reason}"
         experts = f"; {self.routings} expert choices agree, near ties ({self.near_ties}) aside"
+        part = f" ({self.reason})" if self.reason else ""
         return (
-            f"verified with {self.versions}: float32 logits at {self.positions} positions differ "
-            f"from JAX's by at most {self.logit_error:.1e}{experts if self.routings else ''}"
+            f"{self.status}{part} with {self.versions}: float32 logits at {self.positions} "
+            f"positions differ from JAX's by at most {self.logit_error:.1e}"
+            f"{experts if self.routings else ''}"
         )
 
 
 def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verification:
-    if obstacle := _obstacle(saved):
+    """Compare the whole model, or else as many of its first layers as memory holds."""
+    if obstacle := _obstacle():
         return Verification("not verified", obstacle)
+    free, needed = free_memory(), _memory_needed(saved.config)
+    if needed <= free:
+        return _compare(expectation(as_written(saved, precision)), folder)
+    lack = f"all would take {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} GB are free"
+    fitting = list(itertools.takewhile(lambda c: _memory_needed(c) <= free, _beginnings(saved)))
+    if not fitting:
+        return Verification("not verified", lack)
+    result = _verify_beginning(saved, fitting[-1], folder, precision)
+    if result.status != "verified":
+        return result
+    reason = f"the first {fitting[-1].layers} of {saved.config.layers} layers, as {lack}"
+    return dataclasses.replace(result, status="partly verified", reason=reason)
+
+
+def _memory_needed(config: ModelConfig) -> int:
+    """Each side may hold the float32 weights twice as it loads, and JAX may not give all back."""
+    return 3 * 4 * sum(map(math.prod, weight_shapes(config).values())) + 2**30
+
+
+def _beginnings(saved: SavedModel) -> Iterator[ModelConfig]:
+    """The model cut off after ever more layers, where its PyTorch class can express that."""
+    whole, family = saved.config, family_for(saved.config)
+    for layers in range(1, whole.layers):
+        with contextlib.suppress(UserError):
+            short = whole.override({"layers": layers, "last_mixer": None, "dtype": "float32"})
+            if family.computes(short):
+                yield short
+
+
+def _verify_beginning(
+    saved: SavedModel, short: ModelConfig, folder: Path, precision: Precision
+) -> Verification:
+    """PyTorch reads the very files of the export, under a config.json with fewer layers."""
+    family = family_for(saved.config)
+    whole = {tensor.name: tensor for tensor in family.tensors(saved.config)}
+
+    def read(tensor: Tensor, rows: slice) -> np.ndarray:
+        return saved.read(whole[tensor.name], rows).astype(tensor.dtype(precision))
+
+    expected = expectation(assemble(LanguageModel.outline(short), family.tensors(short), read))
+    with tempfile.TemporaryDirectory() as view:
+        for file in folder.iterdir():
+            if file.name != "config.json":
+                Path(view, file.name).symlink_to(file.resolve())
+        settings = read_json(folder / "config.json") | family.write(short)
+        Path(view, "config.json").write_text(json.dumps(settings))
+        return _compare(expected, Path(view), left_out=range(short.layers, saved.config.layers))
+
+
+def _compare(
+    expected: dict[str, np.ndarray], folder: Path, left_out: range = range(0)
+) -> Verification:
     logger.info("Verifying in PyTorch")
-    expected = expectation(as_written(saved, precision))
     with tempfile.TemporaryDirectory() as scratch:
         given, result = Path(scratch, "expected.npz"), Path(scratch, "result.json")
         np.savez(given, allow_pickle=False, **expected)
@@ -82,7 +140,10 @@ def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verificatio
             errors="replace",
         )
         if process.returncode == 0:
-            return judge(json.loads(result.read_text()), expected["logits"])
+            found = json.loads(result.read_text())
+            unused = tuple(f"model.layers.{number}." for number in left_out)
+            found["unloaded"] = [name for name in found["unloaded"] if not name.startswith(unused)]
+            return judge(found, expected["logits"])
     last_words = process.stderr.strip().rpartition("\n")[2]
     if process.returncode == _CANNOT_IMPORT:
         return Verification("not verified", f"PyTorch does not import ({last_words}). {_INSTALL}")
@@ -154,7 +215,7 @@ def near_ties(scores: Float[np.ndarray, "... E"], moe: MoEConfig) -> Bool[np.nda
     return is_close(merit, moe.top_groups) | is_close(offered, moe.top_k)
 
 
-def _obstacle(saved: SavedModel) -> str | None:
+def _obstacle() -> str | None:
     """Why verification cannot run here, if it cannot."""
     try:
         has_torch = importlib.util.find_spec("torch") is not None
@@ -165,10 +226,6 @@ def _obstacle(saved: SavedModel) -> str | None:
         return f"PyTorch or transformers is not installed. {_INSTALL}"
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRANSFORMERS:
         return f"transformers {version} is too old. {_INSTALL}"
-    # Each side may hold the float32 weights twice while it loads, and JAX may not give all back.
-    needed = 3 * 4 * sum(map(math.prod, weight_shapes(saved.config).values())) + 2**30
-    if needed > (free := free_memory()):
-        return f"that takes about {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} GB are free"
     return None
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from kimijax import hosts
+from kimijax import buckets, hosts
 from kimijax.config import Raw, leaves
 from kimijax.data import Corpus
 from kimijax.errors import UserError
-from kimijax.files import exclusive, is_vacant
+from kimijax.files import LOCK, is_vacant
 from kimijax.train.config import Fork, RunConfig
 from kimijax.train.folder import RunFolder, RunRecord
 
@@ -21,11 +21,7 @@ logger = logging.getLogger(__name__)
 
 def check_same_everywhere(config: RunConfig, corpus: Corpus, mesh: Mesh) -> None:
     """Refuse processes that were started differently: they would wait for each other for ever."""
-    if idle := set(range(hosts.count())) - {device.process_index for device in mesh.devices.flat}:
-        raise UserError(
-            f"mesh: its {mesh.size} devices leave out process {min(idle)}. "
-            "Leave mesh.data unset, or start fewer processes."
-        )
+    hosts.check_all_used(mesh)
     settings = config.to_raw() | {"plugins": config.identity()["plugins"]}
     first, *others = hosts.gather(dict(leaves(settings | {"data": corpus.fingerprint})))
     for index, other in enumerate(others, 1):
@@ -44,14 +40,14 @@ def held(folder: RunFolder, config: RunConfig, corpus: Corpus) -> Iterator[RunRe
 
         def take() -> Raw | None:
             _check_same_run(folder, config, corpus)
-            stack.enter_context(exclusive(folder.path))
+            stack.enter_context(buckets.exclusive(folder.path))
             _check_same_run(folder, config, corpus)  # another run may have come first
             record = folder.record()
             return dataclasses.asdict(record) if record and record.status != "running" else None
 
         ended = hosts.by_first(take)
         with hosts.together():
-            if not (folder.path / ".lock").exists():
+            if not (folder.path / LOCK).exists():
                 raise UserError(
                     f"{folder.path} is not the folder that process 0 writes to. Give every process "
                     "the same --out, on a shared file system or in a bucket."

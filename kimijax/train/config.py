@@ -6,10 +6,20 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
 
-from kimijax.config import Config, Raw, digest, load_plugins, merge, read_config, validate
+from kimijax.buckets import local_copy, reaching
+from kimijax.config import (
+    Config,
+    Raw,
+    digest,
+    load_plugins,
+    merge,
+    parse_yaml,
+    read_config,
+    validate,
+)
 from kimijax.data import DataConfig, Tokenizer
 from kimijax.errors import UserError
-from kimijax.files import read_text
+from kimijax.files import as_path, is_remote, is_url, read_text
 from kimijax.models import ModelConfig
 from kimijax.optim.config import MuonClipConfig, OptimizerConfig
 from kimijax.sharding import MeshConfig
@@ -18,6 +28,13 @@ from kimijax.sharding import MeshConfig
 class Fork(Config):
     run: str
     step: PositiveInt
+
+
+class Profile(Config):
+    """Trace `steps` steps, once `start` are done."""
+
+    start: NonNegativeInt = 10
+    steps: PositiveInt = 3
 
 
 class TrainConfig(Config):
@@ -44,6 +61,7 @@ class TrainConfig(Config):
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     keep_steps: tuple[PositiveInt, ...] = ()
     fork: Fork | None = None
+    profile: Profile | None = None
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:
@@ -64,6 +82,7 @@ _EXECUTION: dict[str, Any] = {
         "trackers",
         "keep_steps",
         "fork",
+        "profile",
     },
 }
 
@@ -87,7 +106,7 @@ class RunConfig(Config):
 
     def data_for_init(self) -> DataConfig:
         """`data`, with the tokenizer of the starting weights in place of the default one."""
-        inherited = Path(self.init or "") / "tokenizer"
+        inherited = as_path(self.init or "") / "tokenizer"
         if self.init and inherited.is_dir() and self.data.tokenizer == DataConfig().tokenizer:
             return self.data.override({"tokenizer": str(inherited)})
         return self.data
@@ -103,9 +122,30 @@ class RunConfig(Config):
         return self.override({"model.vocab_size": size})
 
 
+def read_settings(name: str | Path) -> Raw:
+    """`read_config`, for a file in a bucket too. Its plugins are fetched, but not run."""
+    if not is_remote(name):
+        return read_config(name)
+    path = as_path(name)
+
+    def beside(other: str) -> Path:
+        return as_path(other) if is_url(other) or other.startswith("/") else path.parent / other
+
+    with reaching(path):
+        raw = merge({}, parse_yaml(read_text(path), path) or {})
+    if isinstance(raw.get("init"), str):
+        raw["init"] = str(beside(raw["init"]))
+    if plugins := raw.get("plugins"):
+        sources = map(beside, plugins if isinstance(plugins, list) else [plugins])
+        raw["plugins"] = [str(local_copy(f.parent, [f.name]) / f.name) for f in sources]
+    if parent := raw.pop("extends", None):
+        return merge(read_config(parent), raw)
+    return raw
+
+
 def load_run_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:
     """Read a preset or a YAML file, run the plugins that it lists, and validate it."""
-    raw = merge(read_config(name), overrides or {})
+    raw = merge(read_settings(name), overrides or {})
     if "rungs" in raw:
         raise UserError(f"{name} describes a study, not one run. Use: kimijax ladder {name}")
     if isinstance(raw.get("plugins"), str):

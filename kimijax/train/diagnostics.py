@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from kimijax import stats
 from kimijax.models import ModelConfig
@@ -11,6 +12,7 @@ from kimijax.models.stack import places
 from kimijax.stats import Stats
 from kimijax.train.config import RunConfig
 from kimijax.train.step import Report
+from pallas_kernels import chips
 
 
 def grad_norm(report: Report) -> float:
@@ -35,6 +37,15 @@ def summarise(report: Report, config: RunConfig) -> dict[str, Any]:
     if auxiliary := stats.named(report.stats, "aux_loss"):
         row["aux_loss"] = float(sum(value.sum() for value in auxiliary.values()))
     row["layer_grad_norms"] = _layer_grad_norms(report, config.model)
+    return row
+
+
+def speeds(tokens_per_second: float, flops_per_token: float, mesh: Mesh) -> dict[str, float]:
+    """On a known chip, `mfu` is the model's FLOPs as a share of the devices' bfloat16 peak."""
+    flops = tokens_per_second * flops_per_token
+    row = {"tokens_per_second": tokens_per_second, "flops_per_second": flops}
+    if chip := chips.find(mesh.devices.flat[0].device_kind):
+        row["mfu"] = flops / (chip.flops * mesh.size)
     return row
 
 

@@ -2,18 +2,27 @@
 
 import dataclasses
 import json
+import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
 from jax.sharding import Mesh
 
-from kimijax import checkpoint, params
-from kimijax.config import Raw, load_plugins, plugin_is_loaded, read_config, to_yaml, validate
+from kimijax import buckets, checkpoint, params
+from kimijax.config import Raw, load_plugins, plugin_is_loaded, to_yaml, validate
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import UserError
-from kimijax.files import atomic_folder, read_record, read_text, write_atomic, write_record
+from kimijax.files import (
+    as_path,
+    atomic_folder,
+    is_remote,
+    read_record,
+    read_text,
+    write_atomic,
+    write_record,
+)
 from kimijax.models import LanguageModel
-from kimijax.train.config import RunConfig
+from kimijax.train.config import RunConfig, read_settings
 
 FORMAT_VERSION = 1
 """Of the whole folder, checkpoints included."""
@@ -48,15 +57,18 @@ class RunRecord:
 
 
 class RunFolder:
+    """On a file system, or at gs://BUCKET/PATH."""
+
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = as_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.metrics_file = self.path / "metrics.jsonl"
 
     def record(self) -> RunRecord | None:
         """None if no run has started here."""
-        if not (self.path / "run.json").exists():
-            return None
+        with buckets.reaching(self.path):
+            if not (self.path / "run.json").exists():
+                return None
         return RunRecord(**read_record(self.path / "run.json", version=FORMAT_VERSION))
 
     def raw_config(self) -> Raw:
@@ -66,7 +78,7 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no run.json. "
                 "Give the folder that `kimijax train` wrote."
             )
-        return read_config(self.path / "config.yaml")
+        return read_settings(self.path / "config.yaml")
 
     def config(self, *, trust_plugins: bool = False) -> RunConfig:
         raw = self.raw_config()
@@ -129,7 +141,11 @@ class RunFolder:
         copies = [f"plugins/{number}.py" for number in range(len(config.plugins))]
         for file, copy in zip(config.plugins, copies, strict=True):
             write_atomic(self.path / copy, Path(file).read_bytes())
-        if tokenizer and not (self.path / "tokenizer").exists():
+        if tokenizer and is_remote(self.path):
+            with tempfile.TemporaryDirectory() as local:
+                tokenizer.save(Path(local))
+                buckets.upload(Path(local), self.path / "tokenizer")
+        elif tokenizer and not (self.path / "tokenizer").exists():
             with atomic_folder(self.path / "tokenizer") as scratch:
                 tokenizer.save(scratch)
         write_atomic(self.path / "config.yaml", to_yaml(config.to_raw() | {"plugins": copies}))

@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ import numpy as np
 
 from kimijax import checkpoint, hosts, params, sharding
 from kimijax.data import Batch, Corpus, open_corpus
+from kimijax.files import absolute, as_path
 from kimijax.models import LanguageModel
 from kimijax.train import claim, diagnostics, metrics, process
 from kimijax.train.config import RunConfig
@@ -40,7 +41,7 @@ def train(config: RunConfig, out: str | Path) -> RunRecord:
         corpus = open_corpus(config.data_for_init())
         config = config.fitted_to(corpus.tokenizer)
         if config.init:
-            config = config.override({"init": str(Path(config.init).expanduser().resolve())})
+            config = config.override({"init": str(absolute(as_path(config.init)))})
         folder = RunFolder(out)
     claim.check_same_everywhere(config, corpus, mesh)
     with jax.set_mesh(mesh):
@@ -77,6 +78,8 @@ class _Trainer:
         self.stepper = Stepper(config, self.model)
         self.plan = plan(config)
         self.step, self.seconds = 0, 0.0
+        profile = config.train.profile
+        self.profiled = range(profile.start, profile.start + profile.steps) if profile else range(0)
 
     def run(self) -> RunRecord:
         # All that bad input can break comes before the first write.
@@ -88,19 +91,17 @@ class _Trainer:
             stop = stack.enter_context(process.deferred_stop())
             self._record("running")
             hosts.by_first(lambda: self.folder.write_setup(self.config, self.corpus.tokenizer))
-            with hosts.together():
-                self.journal = metrics.Journal(self.folder, self.config, self.step, rows)
-                stack.callback(self.journal.close)
+            self.journal = stack.enter_context(metrics.Journal(self.folder, self.config))
+            hosts.by_first(lambda: self.journal.open(self.step, rows))
             self.writer = checkpoint.Writer(self.folder.checkpoints)
             stack.callback(self.writer.close)
             try:
                 score = self._train(stop)
             except _DivergedError as error:
                 reason, first_bad = error.args
-                self.writer.keep_only(range(first_bad))
-                return self._record("diverged", reason=reason)
-            self.writer.keep_only({self.step, *self.config.train.keep_steps})
-            return self._record("finished", loss=score.loss, bits_per_byte=score.bits_per_byte)
+                return self._end("diverged", range(first_bad), reason=reason)
+            kept = {self.step, *self.config.train.keep_steps}
+            return self._end("finished", kept, loss=score.loss, bits_per_byte=score.bits_per_byte)
 
     def _restore(self) -> tuple[State, list[dict[str, Any]]]:
         """The state to go on from, and the rows of metrics that led to it."""
@@ -109,14 +110,14 @@ class _Trainer:
         if start is None:
             model = LanguageModel.create(config.model, config.seed, jax.sharding.get_mesh())
             return self.stepper.start(params.arrays(model)), []
-        source, resumes = Path(start[0]), start[1]
+        source, resumes = as_path(start[0]), start[1]
         if not resumes:
             return self.stepper.start(checkpoint.restore(source, "weights", outline.weights)), []
         self.step, self.seconds = int(source.name), checkpoint.restore_progress(source)["seconds"]
         logger.info("Going on from %s", source)
         state = State(*(checkpoint.restore(source, *item) for item in outline._asdict().items()))
         with hosts.together():
-            rows = RunFolder(source.parents[1]).metrics() if hosts.is_first() else []
+            rows = RunFolder(source.parent.parent).metrics() if hosts.is_first() else []
         # An evaluation follows its step's checkpoint, so it is done again.
         return state, [row for row in rows if row["step"] + ("eval_loss" in row) <= self.step]
 
@@ -148,11 +149,17 @@ class _Trainer:
     def _train(self, stop: threading.Event) -> Score:
         settings = self.config.train
         self.logged = self.step, self.seconds
-        with process.progress_bar(self.step, settings.steps) as show:
+        tracing, traced = contextlib.ExitStack(), False
+        with tracing, process.progress_bar(self.step, settings.steps) as show:
             while self.step < settings.steps:
                 if self.step and self.step % settings.eval_every == 0:
                     self._evaluate()
+                if self.step in self.profiled and not traced:
+                    tracing.enter_context(self.journal.trace())
+                    traced = True
                 stopping = self._run_steps(self._next_pause(), stop, show)
+                if self.step not in self.profiled:
+                    tracing.close()
                 keeping = self.step in settings.keep_steps
                 if stopping or keeping or self._due(settings.checkpoint_every):
                     self._save()
@@ -165,7 +172,7 @@ class _Trainer:
         settings = self.config.train
         cadences = settings.eval_every, settings.checkpoint_every
         pauses = [(self.step // every + 1) * every for every in cadences]
-        pauses += [settings.steps, *settings.keep_steps]
+        pauses += [settings.steps, *settings.keep_steps, self.profiled.start, self.profiled.stop]
         return min(step for step in pauses if step > self.step)
 
     def _run_steps(
@@ -214,8 +221,7 @@ class _Trainer:
                 **diagnostics.summarise(report, self.config),
                 lr=lr,
                 tokens=tokens_per_step * self.step,
-                tokens_per_second=speed,
-                flops_per_second=speed * self.plan.flops_per_token,
+                **diagnostics.speeds(speed, self.plan.flops_per_token, jax.sharding.get_mesh()),
             )
         if not healthy:
             reason = f"loss {report.loss:.4g} (limit {limit:.4g}), gradient norm {norm:.4g}"
@@ -241,6 +247,13 @@ class _Trainer:
         hosts.by_first(self.journal.sync)
         self.writer.save(self.step, {"seconds": self.seconds}, **self.state._asdict())
         self._record("running")
+
+    def _end(self, status: str, kept: Collection[int], **outcome: Any) -> RunRecord:
+        """The record comes last, because nothing is mended in a run that has ended."""
+        self.writer.keep_only(kept)
+        self.writer.finished_steps()
+        hosts.by_first(self.journal.sync)
+        return self._record(status, **outcome)
 
     def _record(self, status: Any, **outcome: Any) -> RunRecord:
         devices = jax.sharding.get_mesh().devices

@@ -1,12 +1,15 @@
 """Where metrics go: always metrics.jsonl, and on request TensorBoard or Weights & Biases."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
-from kimijax import hosts
+import jax
+
+from kimijax import buckets, hosts
 from kimijax.config import digest
 from kimijax.errors import require
 from kimijax.files import to_json, write_atomic
@@ -95,26 +98,37 @@ def check_installed(trackers: Iterable[str]) -> None:
         _library(tracker)
 
 
-class Journal:
-    """All the places that a run's metrics go to. In any process but the first, there are none."""
+class Journal(contextlib.ExitStack):
+    """All that a run reports as it goes. In any process but the first, it goes nowhere."""
 
-    def __init__(
-        self, folder: RunFolder, config: RunConfig, step: int, rows: Iterable[Mapping[str, Any]]
-    ) -> None:
+    def __init__(self, folder: RunFolder, config: RunConfig) -> None:
+        super().__init__()
+        self._folder, self._config = folder, config
         self._trackers: list[Tracker] = []
-        if hosts.is_first():
-            self._lines = JsonLines(folder.metrics_file, rows)
-            others = [TRACKERS[name](folder.path, config, step) for name in config.train.trackers]
-            self._trackers = [self._lines, *others]
+
+    def open(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+        """For the first process to call."""
+        self._place, self._send = self.enter_context(buckets.outbox(self._folder.path))
+        self._lines = JsonLines(self._place / self._folder.metrics_file.name, rows)
+        self._add(self._lines)
+        for name in self._config.train.trackers:
+            self._add(TRACKERS[name](self._place, self._config, step))
+
+    def _add(self, tracker: Tracker) -> None:
+        self.callback(tracker.close)
+        self._trackers.append(tracker)
 
     def write(self, step: int, **values: Any) -> None:
         for tracker in self._trackers:
             tracker.write(step, values)
 
     def sync(self) -> None:
-        if self._trackers:
-            self._lines.sync()
+        """For the first process to call."""
+        self._lines.sync()
+        self._send()
 
-    def close(self) -> None:
-        for tracker in self._trackers:
-            tracker.close()
+    def trace(self) -> contextlib.AbstractContextManager[Any]:
+        """Profile a block, on the first process's devices."""
+        if not hosts.is_first():
+            return contextlib.nullcontext()
+        return jax.profiler.trace(self._place / "profile")

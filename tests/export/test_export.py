@@ -96,6 +96,15 @@ def test_says_not_verified(obstacle, case, monkeypatch, tmp_path):
     assert "not verified" in (tmp_path / "out/README.md").read_text()
 
 
+@pytest.mark.slow
+def test_a_model_too_large_for_memory_is_verified_by_its_first_layers(case, monkeypatch, tmp_path):
+    source = case("kimijax-everything")
+    monkeypatch.setattr(verify, "free_memory", lambda: verify._memory_needed(source.config) - 1)
+    result = export_model(source.run, tmp_path / "out", dtype="bfloat16").verification
+    assert result.status == "partly verified" and result.logit_error < 1e-4 and result.routings
+    assert f"first {source.config.layers - 1} of {source.config.layers} layers" in result.summary()
+
+
 def test_streams_in_bands_chunks_and_shards(case, assert_parity, monkeypatch, tmp_path):
     source = case("kimijax-everything")
     monkeypatch.setattr(tensors, "BAND_ELEMENTS", 250)

@@ -43,7 +43,7 @@ def history():
 
     def rows(path):
         kept = RunFolder(path).metrics()
-        return [{k: v for k, v in row.items() if not k.endswith("per_second")} for row in kept]
+        return [{k: v for k, v in row.items() if not k.endswith(("second", "mfu"))} for row in kept]
 
     return rows
 

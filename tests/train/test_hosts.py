@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import pytest
@@ -14,36 +15,48 @@ import pytest
 from kimijax import hosts
 from kimijax.cli.processes import joined
 from kimijax.errors import UserError
-from kimijax.files import exclusive
+from kimijax.export import score_model
 from kimijax.train import RunFolder
+from tests.train import fake_gcs
 
 DEADLINE = 600  # seconds, after which a process counts as hung
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
 @pytest.fixture
-def start(small_file):
-    """`start(out, ...)` gives a process for each folder. None outlives the test."""
+def python():
+    """Starts Python. No process outlives the test."""
     started = []
 
-    def start(*outs, settings=(), devices=1, only_last=(), **environment):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    def python(*arguments, devices, **environment):
         environment = os.environ | environment | {"JAX_NUM_CPU_DEVICES": str(devices)}
-        for number, out in enumerate(outs):
-            own = [*settings, *(only_last if number == len(outs) - 1 else ())]
-            command = [sys.executable, "-m", "kimijax", "train", small_file, "--out", out, "--json"]
-            command += [part for setting in own for part in ("--set", setting)]
-            if len(outs) > 1:
-                command += ["--coordinator", coordinator, "--processes", str(len(outs))]
-                environment["KIMIJAX_PROCESS_ID"] = str(number)
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            started.append(subprocess.Popen(command, env=environment, **pipes))
-        return started[-len(outs) :]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen([sys.executable, *arguments], env=environment, **pipes))
+        return started[-1]
 
-    yield start
+    yield python
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
+
+
+@pytest.fixture
+def start(python, small_file):
+    """Starts `kimijax train` as a pair of processes, or as one."""
+
+    def start(out, *settings, pair=True, devices=1):
+        command = ["-m", "kimijax", "train", small_file, "--out", out, "--json"]
+        command += [f"--set={setting}" for setting in settings]
+        if not pair:
+            return [python(*command, devices=devices)]
+        command += ["--coordinator", free_address(), "--processes", "2"]
+        return [python(*command, devices=devices, KIMIJAX_PROCESS_ID=number) for number in "01"]
+
+    return start
 
 
 def ends(processes):
@@ -69,10 +82,8 @@ def losses(folder):
 
 @pytest.mark.slow
 def test_two_processes_are_stopped_then_killed_and_one_carries_on(start, small_run, tmp_path):
-    folder, cache = RunFolder(tmp_path / "run"), str(tmp_path / "cache")
-    pair = {"devices": 2, "settings": ["mesh={fsdp: 2, tensor: 2}", "train.microbatches=2"]}
-
-    processes = start(folder.path, folder.path, **pair)
+    folder = RunFolder(tmp_path)
+    processes = start(folder.path, "mesh={fsdp: 2, tensor: 2}", "train.microbatches=2", devices=2)
     wait_for(folder.metrics, processes)
     processes[1].send_signal(signal.SIGUSR1)
     codes, _, errors = ends(processes)
@@ -81,43 +92,36 @@ def test_two_processes_are_stopped_then_killed_and_one_carries_on(start, small_r
     assert folder.checkpoint_steps()[-1] == stopped_at
     assert folder.record().device == "4 x cpu"
 
-    processes = start(folder.path, folder.path, settings=["mesh.fsdp=2"], KIMIJAX_CACHE=cache)
+    processes = start(folder.path, "mesh.fsdp=2")
     wait_for(lambda: folder.metrics()[-1]["step"] > (stopped_at // 20 + 2) * 20, processes)
     processes[1].kill()
     codes, _, errors = ends(processes)
     assert codes[0] != 0 and codes[1] == -signal.SIGKILL
     assert stopped_at < folder.checkpoint_steps()[-1] < small_run.record().steps
-    assert len(list(tmp_path.glob("cache/shards/*/shards.json"))) == 1
 
-    assert ends(start(folder.path))[0] == [0]
+    assert ends(start(folder.path, pair=False))[0] == [0]
     assert len(folder.metrics()) == len(small_run.metrics())
     assert losses(folder) == pytest.approx(losses(small_run), abs=1e-3)
 
 
 @pytest.mark.slow
-def test_what_one_process_finds_ends_them_all(start, small_run, tmp_path):
-    def refusals(*outs, **options):
-        codes, _, errors = ends(start(*outs, **options))
-        assert codes == [1, 1] and "Traceback" not in "".join(errors), errors
-        return errors
-
-    with exclusive(tmp_path / "busy"):
-        assert all("in use" in error for error in refusals(tmp_path / "busy", tmp_path / "busy"))
-    assert all("same --out" in error for error in refusals(tmp_path / "one", tmp_path / "other"))
-    errors = refusals(tmp_path / "run", tmp_path / "run", only_last=["seed=1"])
-    assert all("seed is 0 in process 0 and 1 in process 1" in error for error in errors)
-
-    codes, outputs, errors = ends(start(small_run.path, small_run.path))
-    assert codes == [0, 0], errors
-    assert json.loads(outputs[0])["loss"] == small_run.record().loss and not outputs[1]
+def test_processes_share_batches_refusals_and_weights(python, small_file, small_run, tmp_path):
+    script, coordinator = Path(__file__).with_name("in_two_processes.py"), free_address()
+    paths = small_file, small_run.path, tmp_path
+    codes, _, errors = ends([python(script, coordinator, n, *paths, devices=2) for n in "01"])
+    assert codes == [0, 0], "\n".join(errors)
 
 
 @pytest.mark.slow
-def test_processes_diverge_together(start, tmp_path):
-    settings = ["mesh.fsdp=2", "train.max_loss=1"]
-    codes, outputs, errors = ends(start(tmp_path, tmp_path, settings=settings))
-    assert codes == [1, 1] and "Traceback" not in "".join(errors), errors
-    assert json.loads(outputs[0])["status"] == "diverged" and not outputs[1]
+def test_two_processes_train_into_a_bucket_and_the_first_reports(start, monkeypatch):
+    pytest.importorskip("google.auth")
+    out = f"gs://{fake_gcs.BUCKET}/pair"
+    with fake_gcs.serving(monkeypatch):
+        settings = "mesh.fsdp=2", "train.steps=6", "train.checkpoint_every=2"
+        codes, outputs, errors = ends(start(out, *settings))
+        assert codes == [0, 0], errors
+        assert not outputs[1] and RunFolder(out).checkpoint_steps() == [6]
+        assert score_model(out).loss == pytest.approx(json.loads(outputs[0])["loss"], abs=1e-5)
 
 
 @pytest.fixture
@@ -151,6 +155,15 @@ def test_bad_options_are_refused_before_any_contact(initialize, options, message
     with pytest.raises(UserError, match=message), joined(*options):
         pass
     assert initialize == []
+
+
+def test_finding_no_cluster_is_explained(monkeypatch):
+    def initialize():
+        raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    with pytest.raises(UserError, match="found no cluster"):
+        hosts.discover()
 
 
 def test_a_port_in_use_is_explained(initialize):

@@ -12,6 +12,7 @@ from kimijax.errors import UserError
 from kimijax.files import exclusive
 from kimijax.train import RunFolder, load_run_config, train
 from kimijax.train.evaluate import evaluate
+from pallas_kernels import chips
 
 
 def contents(folder):
@@ -118,6 +119,18 @@ def test_repeating_data_is_announced_and_trackers_get_the_metrics(config, tmp_pa
     record = train(config.override(changes | {"train.trackers": ["tensorboard"]}), tmp_path / "run")
     assert record.epochs > 1 and "repeats its data" in caplog.text
     assert b"eval_loss" in next(tmp_path.glob("run/tensorboard/events*")).read_bytes()
+
+
+def test_a_known_chip_gives_mfu_and_a_profile_changes_nothing(
+    finished, config, history, tmp_path, monkeypatch
+):
+    assert "mfu" not in finished.metrics()[0]
+    monkeypatch.setitem(chips.CHIPS, "cpu", chips.Chip("cpu", "cpu", 1e12, 1, 1.0, ("cpu",)))
+    train(config.override({"train.profile": {"start": 9, "steps": 2}}), tmp_path)
+    row = RunFolder(tmp_path).metrics()[0]
+    assert row["mfu"] == pytest.approx(row["flops_per_second"] / 1e12)
+    assert len(list(tmp_path.glob("profile/plugins/profile/*/*.xplane.pb"))) == 1
+    assert history(tmp_path) == history(finished.path)
 
 
 def test_a_damaged_checkpoint_is_a_clear_error(finished, tmp_path):

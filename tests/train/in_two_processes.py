@@ -1,0 +1,89 @@
+"""What test_hosts.py checks from inside two processes of two devices each, which start only once.
+
+Usage: in_two_processes.py COORDINATOR PROCESS_ID CONFIG FINISHED_RUN SCRATCH
+"""
+
+import contextlib
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import kimijax
+from kimijax import hosts, params
+from kimijax.data import Batch, open_corpus, store
+from kimijax.errors import UserError
+from kimijax.export import score_model
+from kimijax.files import exclusive
+from kimijax.sharding import MeshConfig
+from kimijax.train import RunFolder, load_run_config, train
+from kimijax.train.feed import own_rows, to_devices
+
+
+def check_shares():
+    everything = np.arange(16 * 4, dtype=np.int32).reshape(16, 4)
+    for sizes, rows in [({"data": 4}, 8), ({"fsdp": 2, "context": 2}, 8), ({"context": 4}, 16)]:
+        for microbatches in (1, 2):
+            with jax.set_mesh(MeshConfig(**sizes).build()):
+                own = everything[own_rows(16, microbatches)]
+                placed = to_devices(Batch(*[own] * 5), microbatches).tokens
+            assert len(own) == rows and placed.shape == (microbatches, 16 // microbatches, 4)
+            for shard in placed.addressable_shards:
+                expected = everything.reshape(placed.shape)[shard.index]
+                np.testing.assert_array_equal(shard.data, expected)
+
+
+def check_tokenizing_once(config, scratch):
+    with (
+        mock.patch.dict("os.environ", KIMIJAX_CACHE=str(scratch / "cache")),
+        mock.patch.object(store, "write_shards", wraps=store.write_shards) as write_shards,
+    ):
+        hosts.gather("both are ready")
+        open_corpus(config.data)
+    assert sum(hosts.gather(write_shards.call_count)) == 1
+
+
+def check_refusals(config, scratch, number):
+    holder = exclusive(scratch / "busy") if number == 0 else contextlib.nullcontext()
+    with holder, pytest.raises(UserError, match="in use by another process"):
+        train(config, scratch / "busy")
+    with pytest.raises(UserError, match="same --out"):
+        train(config, scratch / f"private-{number}")
+    for changes, message in [
+        ({"seed": number}, "seed is 0 in process 0 and 1 in process 1"),
+        ({"data.sources": str(scratch / "absent")} if number else {}, "absent: no such file"),
+        ({"mesh.data": 2}, "process"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train(config.override(changes), scratch / "refused")
+    assert not (scratch / "refused").exists()
+
+
+def check_divergence(config, scratch):
+    split = {"mesh": {"fsdp": 2, "tensor": 2}, "train.microbatches": 2}
+    record = train(config.override(split | {"train.max_loss": 1}), scratch / "diverged")
+    assert (record.status, record.step) == ("diverged", 1)
+
+
+def check_reading(config, finished):
+    assert train(config, finished.path) == finished.record()
+    score = score_model(finished.path, mesh=MeshConfig(fsdp=4).build())
+    assert score.loss == pytest.approx(finished.record().loss, abs=1e-5)
+    head = params.arrays(kimijax.load(finished.path, mesh={"fsdp": 4}))["head"]
+    assert sum(shard.data.size for shard in head.addressable_shards) == head.size // 2
+
+
+if __name__ == "__main__":
+    coordinator, number = sys.argv[1], int(sys.argv[2])
+    config_file, finished, scratch = map(Path, sys.argv[3:])
+    hosts.join(coordinator, 2, number)
+    config = load_run_config(config_file)
+    with hosts.leaving_together():
+        check_shares()
+        check_tokenizing_once(config, scratch)
+        check_refusals(config, scratch, number)
+        check_divergence(config, scratch)
+        check_reading(config, RunFolder(finished))
