@@ -26,11 +26,11 @@ class Tiles(NamedTuple):
     """Upper limits, in tokens: each shrinks to fit the sequence and the on-chip memory."""
 
     block: int = 1024  # the side of a square of logits, which is fetched or skipped as a whole
-    strip: int = 256  # queries whose logits are computed together
+    strip: int = 512  # queries whose logits are computed together
     span: int = 16384  # keys whose gradients stay on chip together
 
 
-CANDIDATES = (Tiles(), Tiles(block=512), Tiles(strip=512))
+CANDIDATES = (Tiles(), Tiles(block=512), Tiles(strip=256))
 
 _WIDEST_HEAD = 1024
 

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention.tpu_blocks import COMPILER_PARAMS, Plan, Strips, Walk, with_logits
+from pallas_kernels.attention.tpu_blocks import COMPILER_PARAMS, Plan, Walk, for_each_strip
 from pallas_kernels.mosaic import Ref
 
 if TYPE_CHECKING:
@@ -106,19 +106,17 @@ def _kernel(
         d_mean[...] = jnp.sum(d_mixed[...].astype(jnp.float32) * out[...], axis=0, keepdims=True)
         sums.q[...] = jnp.zeros_like(sums.q)
 
-    def accumulate(strips: Strips) -> None:
-        values = v[...].T
-        for strip, get_logits in strips:
-            weights = plan.exp(get_logits() - peaks[:, strip])
-            seen = len(weights)
-            d_weights = mosaic.dot(values[:seen], d_mixed[:, strip])
-            d_logits = (weights * (d_weights - d_mean[:, strip])).astype(q.dtype)
-            keys = pl.ds(first_key, seen)
-            sums.v[:, keys] += mosaic.dot(d_mixed[:, strip], weights.astype(v.dtype), over=(1, 1))
-            sums.k[:, keys] += mosaic.dot(q[:, strip], d_logits, over=(1, 1))
-            sums.q[:, strip] += mosaic.dot(k[:, :seen], d_logits)
+    def accumulate(strip: slice, logits: Float[Array, "keys strip"]) -> None:
+        weights = plan.exp(logits - peaks[:, strip])
+        seen = len(weights)
+        d_weights = mosaic.dot(v[:, :seen], d_mixed[:, strip], over=(0, 0))
+        d_logits = (weights * (d_weights - d_mean[:, strip])).astype(q.dtype)
+        keys = pl.ds(first_key, seen)
+        sums.v[:, keys] += mosaic.dot(d_mixed[:, strip], weights.astype(v.dtype), over=(1, 1))
+        sums.k[:, keys] += mosaic.dot(q[:, strip], d_logits, over=(1, 1))
+        sums.q[:, strip] += mosaic.dot(k[:, :seen], d_logits)
 
-    with_logits(plan, step, q, k, ids, accumulate)
+    for_each_strip(plan, step, q, k, ids, accumulate)
 
     @pl.when(step.last)
     def _() -> None:

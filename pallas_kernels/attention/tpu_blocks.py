@@ -7,6 +7,7 @@ block from a list that leaves out hidden blocks, so those are neither fetched no
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -129,13 +130,16 @@ class Walk:
 
 COMPILER_PARAMS = mosaic.compiler_params(*["parallel"] * 3, *["arbitrary"] * 2)
 
-Strips = list[tuple[slice, Callable[[], jax.Array]]]
 
-
-def with_logits(
-    plan: Plan, step: Step, q: Ref, k: Ref, ids: tuple[Ref, ...], body: Callable[[Strips], None]
+def for_each_strip(
+    plan: Plan,
+    step: Step,
+    q: Ref,
+    k: Ref,
+    ids: tuple[Ref, ...],
+    body: Callable[[slice, Float[Array, "keys strip"]], None],
 ) -> None:
-    """Give `body` the strips of queries in this step's block, each with a way to get its logits.
+    """Call `body` with each strip of queries in this step's block, and the strip's logits.
 
     Logits are unscaled, with keys down the rows and -inf where hidden. On the diagonal a strip
     has only the keys up to its own. Each kind of block gets its own code, so most need no mask.
@@ -162,7 +166,12 @@ def with_logits(
 
         starts = range(0, plan.block, plan.strip)
         strips = [slice(start, min(start + plan.strip, plan.block)) for start in starts]
-        body([(strip, functools.partial(logits, strip)) for strip in strips])
+        # One strip ahead, or the compiler leaves the matrix unit idle during the softmax.
+        ready = logits(strips[0])
+        for strip, following in itertools.pairwise(strips):
+            current, ready = ready, logits(following)
+            body(strip, current)
+        body(strips[-1], ready)
 
     partly = step.kind == _PARTLY_VISIBLE
     if plan.causal:

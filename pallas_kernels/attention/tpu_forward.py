@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention.tpu_blocks import COMPILER_PARAMS, Plan, Strips, Walk, with_logits
+from pallas_kernels.attention.tpu_blocks import COMPILER_PARAMS, Plan, Walk, for_each_strip
 from pallas_kernels.mosaic import Ref
 
 if TYPE_CHECKING:
@@ -69,17 +69,16 @@ def _kernel(
         totals[...] = jnp.zeros_like(totals)
         mixed[...] = jnp.zeros_like(mixed)
 
-    def absorb(strips: Strips) -> None:
-        for strip, get_logits in strips:
-            logits, old_peak = get_logits(), peaks[:, strip]
-            peak = jnp.maximum(old_peak, logits.max(axis=0, keepdims=True))
-            weights, fade = plan.exp(logits - peak), plan.exp(old_peak - peak)
-            peaks[:, strip] = peak
-            totals[:, strip] = fade * totals[:, strip] + weights.sum(axis=0, keepdims=True)
-            added = mosaic.dot(v[:, : len(logits)], weights.astype(v.dtype))
-            mixed[:, strip] = fade * mixed[:, strip] + added
+    def absorb(strip: slice, logits: Float[Array, "keys strip"]) -> None:
+        old_peak = peaks[:, strip]
+        peak = jnp.maximum(old_peak, logits.max(axis=0, keepdims=True))
+        weights, fade = plan.exp(logits - peak), plan.exp(old_peak - peak)
+        peaks[:, strip] = peak
+        totals[:, strip] = fade * totals[:, strip] + weights.sum(axis=0, keepdims=True)
+        added = mosaic.dot(v[:, : len(logits)], weights.astype(v.dtype))
+        mixed[:, strip] = fade * mixed[:, strip] + added
 
-    with_logits(plan, step, q, k, ids, absorb)
+    for_each_strip(plan, step, q, k, ids, absorb)
 
     @pl.when(step.last)
     def _() -> None:
