@@ -24,6 +24,18 @@ VMEM_LIMIT = 60 * 2**20
 VMEM_FOR_BUFFERS = 48 * 2**20
 
 
+def matrix_unit_side() -> int:
+    """Of the chip in the current mesh. It steers tiling only, so without a mesh a guess will do."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return 128 if device and device.device_kind.startswith("TPU v5") else 256
+
+
+def cores() -> int:
+    """How many cores share the parallel axes of a grid: two on v5p."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device and device.num_cores) or 1
+
+
 def compiler_params(*semantics: Any) -> pltpu.CompilerParams:
     """Each axis of the grid is "parallel", which two cores may share, or "arbitrary"."""
     return pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=VMEM_LIMIT)

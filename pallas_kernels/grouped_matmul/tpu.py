@@ -35,9 +35,9 @@ class Tiles(NamedTuple):
 
 CANDIDATES = (Tiles(), Tiles(columns=1280), Tiles(window=256), Tiles(rows=1024, window=256))
 
-# The compiler unrolls a product. Starting one costs some 250 cycles, and compiling it takes time
-# in proportion to its size, so larger products become loops over strips.
-_MULTIPLIES_PER_STRIP = 2**30
+# The compiler unrolls a product, and takes time in proportion. Large ones become loops over strips
+# of some 5,000 cycles, of which 250 go on starting. The keys are sides of the matrix unit.
+_MULTIPLIES_PER_STRIP = {128: 2**28, 256: 5 * 2**28}
 
 
 def unsupported(
@@ -58,7 +58,8 @@ def grouped_matmul(
     interpret: Any,
 ) -> Float[Array, "M N"]:
     if x.dtype == jnp.float32:  # six passes through the matrix unit hide the cost of small tiles
-        tiles = tiles._replace(rows=tiles.window)
+        side = mosaic.matrix_unit_side()
+        tiles = tiles._replace(rows=side, window=side)
     tiles = tiles._replace(rows=min(tiles.rows, round_up(len(x), SUBLANES)))
     return _grouped_matmul(x, w, group_sizes, tiles, interpret)
 
@@ -97,7 +98,7 @@ def _product(
     """Each group's rows times its matrix, or its matrix `transposed`."""
     length, depth = x.shape
     width = w.shape[1 if transposed else 2]
-    rows, columns = tiles.rows, _cut(width, tiles.columns)
+    rows, columns = tiles.rows, _cut(width, min(tiles.columns, width // mosaic.cores()))
     while _product_bytes(rows, depth, columns, x.dtype) > mosaic.VMEM_FOR_BUFFERS:
         if columns > max(rows, LANES):
             columns = _cut(width, columns - 1)
@@ -174,15 +175,18 @@ def _weight_gradient(
 ) -> Float[Array, "E K N"]:
     """x^T d_y over each group's rows. A block of the result stays on chip until its group ends."""
     sides = x.shape[1], d_y.shape[1]
-    height, width = (_cut(side, tiles.columns) for side in sides)
+    height = _cut(sides[0], tiles.columns)
+    width = _cut(sides[1], min(tiles.columns, sides[1] // mosaic.cores()))
     while _gradient_bytes(tiles.rows, height, width, x.dtype) > mosaic.VMEM_FOR_BUFFERS:
         if height > width:
             height = _cut(sides[0], height - 1)
         else:
             width = _cut(sides[1], width - 1)
     visits = schedule.visits(group_sizes, len(x), tiles.rows, visit_empty=True)
+    # Rows are what this product sums over, and a shorter sum than the matrix unit's is no faster.
+    window = round_up(tiles.window, mosaic.matrix_unit_side())
     return pl.pallas_call(
-        functools.partial(_gradient_kernel, window=tiles.window),
+        functools.partial(_gradient_kernel, window=window),
         jax.ShapeDtypeStruct((len(group_sizes), *sides), x.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
@@ -246,17 +250,18 @@ def _between(rows: pl.Slice, start: Any, end: Any, width: int) -> Bool[Array, "r
 def _for_each_strip(size: int, factor: Ref, body: Callable[[pl.Slice], None]) -> None:
     """Cover `size` columns with strips, each of which `body` multiplies by all of `factor`."""
     passes = 6 if factor.dtype == jnp.float32 else 1
-    limit = _MULTIPLIES_PER_STRIP // (passes * factor.shape[0] * factor.shape[1])
-    mosaic.for_each_slice(size, _cut(size, max(limit, 2 * LANES)), body)
+    side = mosaic.matrix_unit_side()
+    limit = _MULTIPLIES_PER_STRIP[side] // (passes * factor.shape[0] * factor.shape[1])
+    mosaic.for_each_slice(size, _cut(size, max(limit, side)), body)
 
 
 def _cut(size: int, limit: int) -> int:
     """The length, at most `limit`, of the pieces that cover `size` with the least waste."""
-    if size <= limit:
+    if size <= max(limit, LANES):
         return size
 
-    def cost(piece: int) -> int:  # the matrix unit is 256 wide since v6e; each piece has a price
-        return pl.cdiv(size, piece) * (round_up(piece, 2 * LANES) + LANES // 2)
+    def cost(piece: int) -> int:  # the columns multiplied, and a price for starting each piece
+        return pl.cdiv(size, piece) * (round_up(piece, mosaic.matrix_unit_side()) + LANES // 2)
 
     return min(range(LANES, max(limit, LANES) + 1, LANES), key=cost)
 
