@@ -8,15 +8,18 @@ others (the consumers) multiply them. The interpreter finishes each product at o
 check two rules: wait for a stage before multiplying it, and for the product before releasing it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-import jax
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Shaped
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Shaped
 
 Ref = Any
 Parts = Sequence[Any]  # of a matrix in shared memory or, for a left operand, in registers
@@ -47,12 +50,15 @@ def count_parts(dtype: Any) -> int:
     return jnp.dtype(dtype).itemsize // 2
 
 
-def stack_parts(x: Float[Array, "*shape"]) -> Float[Array, "parts *shape"]:
-    """The parts of an array, made outside a kernel."""
+def stack_parts(x: Float[Array, "*shape"], count: int = 2) -> Float[Array, "parts *shape"]:
+    """The parts of an array, made outside a kernel: `count` of float32, or bfloat16 as it is."""
     if x.dtype == jnp.bfloat16:
         return x[None]
-    high = lax.reduce_precision(x, 8, 7)  # XLA may drop a cast to bfloat16 and back
-    return jnp.stack([high, x - high]).astype(jnp.bfloat16)
+    parts = []
+    for _ in range(count):
+        parts.append(lax.reduce_precision(x, 8, 7))  # XLA may drop a cast to bfloat16 and back
+        x -= parts[-1]
+    return jnp.stack(parts).astype(jnp.bfloat16)
 
 
 def split(x: Float[Array, "M N"], count: int) -> Parts:
@@ -134,7 +140,7 @@ class Ring(NamedTuple):
     released: Ref
 
     @classmethod
-    def of(cls, *buffers: Any, consumers: int) -> "Ring":
+    def of(cls, *buffers: Any, consumers: int) -> Ring:
         """The scratch type."""
         stages, copies = buffers[0].shape[0], sum(buffer.shape[1] for buffer in buffers)
         filled = plgpu.Barrier(num_arrivals=copies, num_barriers=stages)
@@ -182,44 +188,59 @@ def write(value: Float[Array, "64 N"], staging: Ref, copy: Callable[[Ref, Any], 
         )
 
 
-def specialize(
-    produce: Callable[[], None], consume: Callable[[Array], None], consumers: int
-) -> None:
-    """Give each warpgroup its role. `consume` is told which consumer it is."""
-    warpgroup = lax.axis_index("warpgroup")
-    crowded = consumers > 1  # three warpgroups start with only 168 registers a thread
+class Crew(NamedTuple):
+    """The warpgroups of a block. A consumer that is `alone` does the producer's work as it goes."""
 
-    @pl.when(warpgroup < consumers)
-    def _() -> None:
-        if crowded:
-            plgpu.set_max_registers(240, action="increase")
-        consume(warpgroup)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    consumers: int
+    alone: bool
 
-    @pl.when(warpgroup == consumers)
-    def _() -> None:
-        if crowded:
-            plgpu.set_max_registers(24, action="decrease")
-        produce()
+    @classmethod
+    def of(cls, consumers: int, interpret: Any) -> Crew:
+        """The interpreter gets several warpgroups only when it is to look for races between them.
 
+        They wait for each other on XLA's threads, and hang unless there are four: on a smaller
+        machine, set PJRT_NPROC=4.
+        """
+        alone = interpret is not None and not interpret.detect_races
+        return cls(1 if alone else consumers, alone)
 
-def kernel(
-    body: Callable[..., None], *, name: str, grid: dict[str, int], consumers: int, **options: Any
-) -> Callable[..., Any]:
-    """`plgpu.kernel` for a body that calls `specialize`. The last axis of `grid` runs fastest."""
-    settings = plgpu.CompilerParams(
-        approx_math=True,
-        lowering_semantics=plgpu.LoweringSemantics.Lane,
-        reduction_scratch_bytes=0,  # a row lies within one warp
-    )
-    call = plgpu.kernel(
-        body,
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
-        num_threads=consumers + 1,
-        thread_name="warpgroup",
-        kernel_name=name,
-        compiler_params=settings,
-        **options,
-    )
-    return jax.named_call(call, name=name)
+    def run(self, produce: Callable[[], None], consume: Callable[[Array], None]) -> None:
+        """Give each warpgroup its role. `consume` is told which consumer it is."""
+        warpgroup = lax.axis_index("warpgroup")
+        crowded = self.consumers > 1  # three warpgroups start with only 168 registers a thread
+
+        def as_consumer() -> None:
+            if crowded:
+                plgpu.set_max_registers(240, action="increase")
+            consume(warpgroup)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        def as_producer() -> None:
+            if crowded:
+                plgpu.set_max_registers(24, action="decrease")
+            produce()
+
+        if self.alone:
+            as_consumer()
+        else:
+            lax.cond(warpgroup < self.consumers, as_consumer, as_producer)
+
+    def kernel(
+        self, body: Callable[..., None], *, name: str, grid: dict[str, int], **options: Any
+    ) -> Callable[..., Any]:
+        """`plgpu.kernel` for a body that calls `run`. The last axis of `grid` runs fastest."""
+        settings = plgpu.CompilerParams(
+            approx_math=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            reduction_scratch_bytes=0,  # a row lies within one warp
+        )
+        return plgpu.kernel(
+            body,
+            grid=tuple(grid.values()),
+            grid_names=tuple(grid),
+            num_threads=self.consumers + (not self.alone),
+            thread_name="warpgroup",
+            kernel_name=name,
+            compiler_params=settings,
+            **options,
+        )

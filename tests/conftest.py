@@ -18,6 +18,8 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{os.environ['KIMIJAX_CACHE'
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 # The two test workers already fill a small machine; more threads only wait for each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The warpgroups of an interpreted GPU kernel wait for each other on XLA's threads.
+os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 4)))
 # A background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 if threading.current_thread() is threading.main_thread():
     signal.signal(signal.SIGINT, signal.default_int_handler)

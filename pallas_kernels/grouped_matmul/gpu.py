@@ -5,23 +5,25 @@ its next tile overlap the end of this one. Each of two consumers holds 64 rows o
 Operands are read where they lie: a transpose is only another way to read shared memory.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
 
 from pallas_kernels import hopper
 from pallas_kernels.grouped_matmul import schedule
-from pallas_kernels.hopper import ALIGNMENT, ROWS, Parts, Ref, Ring
+from pallas_kernels.hopper import ALIGNMENT, ROWS, Crew, Parts, Ref, Ring
 
-_CONSUMERS = 2
-_HEIGHT = _CONSUMERS * ROWS  # of a tile of the result
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
+
 _DEPTH = 64  # terms of the sum in one step
 _SLABS = 2
 _BAND = 8  # rows of tiles that advance together, and so share operands in the L2 cache
@@ -75,6 +77,16 @@ def _backward(
 _matmul.defvjp(_forward, _backward)
 
 
+class _Job(NamedTuple):
+    """One tile of a result, as one warpgroup sees it."""
+
+    steps: Array
+    idle: Array  # this consumer's 64 rows are all spare
+    sources: Callable[[Array], tuple[Parts, Parts]]  # of a step, in global memory
+    operands: Callable[[Array, Ref, Ref], tuple[Parts, Parts]]  # of a step, from its buffers
+    copy: Callable[[Ref, Array], None]  # see `hopper.write`
+
+
 def _rows_times_weights(
     x: Float[Array, "M K"],
     w: Float[Array, "E _ _"],
@@ -85,32 +97,23 @@ def _rows_times_weights(
     transposed: bool,
 ) -> Float[Array, "M N"]:
     """x w, or x w^T. The rows past the last group form one more, whose sums have no terms."""
+    crew = Crew.of(2, interpret)
     groups, width = len(w), w.shape[1 if transposed else 2]
-    columns = min(tiles.columns, width)
+    height, columns = crew.consumers * ROWS, min(tiles.columns, width)
     across, depth = pl.cdiv(width, columns), x.shape[1] // _DEPTH
-    table, down = _row_tiles(edges, len(x))
+    table, down = _row_tiles(edges, len(x), height)
 
     def body(x: Ref, w: Ref, table: Ref, down: Ref, y: Ref, ring: Ring, staging: Ref) -> None:
-        def read(row: Array) -> tuple[Array, ...]:
+        def job(row: Array, column: Array, consumer: Array) -> _Job:
             group, top, start, end = (table[row, i] for i in range(4))
-            return group, top, start, end, jnp.where(group < groups, jnp.int32(depth), 0)
+            own_top = top + consumer * ROWS
+            start, end = jnp.maximum(start - own_top, 0), jnp.minimum(end - own_top, ROWS)
 
-        def produce(row: Array, column: Array, first: Array) -> Array:
-            group, top, _, _, steps = read(row)
-
-            @pl.loop(0, steps)
-            def _(i: Array) -> None:
-                terms, outputs = pl.ds(i * _DEPTH, _DEPTH), pl.ds(column * columns, columns)
+            def sources(step: Array) -> tuple[Parts, Parts]:
+                terms, outputs = pl.ds(step * _DEPTH, _DEPTH), pl.ds(column * columns, columns)
                 window = (outputs, terms) if transposed else (terms, outputs)
-                rows = hopper.unstack(x, pl.ds(top, _HEIGHT), terms)
-                ring.fill(first + i, rows, hopper.unstack(w, group, *window))
-
-            return first + steps
-
-        def consume(consumer: Array, row: Array, column: Array, first: Array) -> Array:
-            _, top, start, end, steps = read(row)
-            top += consumer * ROWS
-            start, end = jnp.maximum(start - top, 0), jnp.minimum(end - top, ROWS)
+                rows = hopper.unstack(x, pl.ds(top, height), terms)
+                return rows, hopper.unstack(w, group, *window)
 
             def operands(_: Array, rows: Ref, weights: Ref) -> tuple[Parts, Parts]:
                 a, b = hopper.unstack(rows, pl.ds(consumer * ROWS, ROWS)), hopper.unstack(weights)
@@ -118,33 +121,22 @@ def _rows_times_weights(
 
             def copy(slab: Ref, offset: Array) -> None:
                 outputs = pl.ds(column * columns + offset, slab.shape[1])
-                _copy_rows(slab, start, end, lambda i, size: y.at[pl.ds(top + i, size), outputs])
+                _copy_rows(slab, start, end, lambda i, n: y.at[pl.ds(own_top + i, n), outputs])
 
-            @pl.when(start < end)
-            def _() -> None:
-                total = _sum_products(ring, first, steps, columns, operands)
-                hopper.write(total, staging.at[consumer], copy)
+            steps = jnp.where(group < groups, jnp.int32(depth), 0)
+            return _Job(steps, start >= end, sources, operands, copy)
 
-            @pl.loop(first, first + jnp.where(start < end, 0, steps))
-            def _(step: Array) -> None:
-                ring.wait(step)
-                ring.release(step)
+        _work(crew, job, down[0], across, columns, ring, staging)
 
-            return first + steps
-
-        _for_each_tile(down[0], across, produce, consume)
-
-    x_parts = hopper.stack_parts(x)
     weights = (columns, _DEPTH) if transposed else (_DEPTH, columns)
-    return hopper.kernel(
+    return crew.kernel(
         body,
         name="grouped_matmul_dx" if transposed else "grouped_matmul_forward",
         grid={"block": min(tiles.blocks, len(table) * across)},
-        consumers=_CONSUMERS,
         out_type=jax.ShapeDtypeStruct((len(x), width), x.dtype),
-        scratch_types=_scratch(x.dtype, tiles.stages, (_HEIGHT, _DEPTH), weights),
+        scratch_types=_scratch(crew, x.dtype, tiles.stages, (height, _DEPTH), weights),
         interpret=interpret,
-    )(x_parts, hopper.stack_parts(w), table, down)
+    )(hopper.stack_parts(x), hopper.stack_parts(w), table, down)
 
 
 def _weight_gradient(
@@ -155,39 +147,29 @@ def _weight_gradient(
     interpret: Any,
 ) -> Float[Array, "E K N"]:
     """x^T d_y over each group's rows. One block sums a whole tile, so nothing is added twice."""
-    shape = groups, height, width = len(edges) - 1, x.shape[1], d_y.shape[1]
-    columns = min(tiles.columns, width)
-    down, across = pl.cdiv(height, _HEIGHT), pl.cdiv(width, columns)
+    crew = Crew.of(2, interpret)
+    shape = groups, channels, width = len(edges) - 1, x.shape[1], d_y.shape[1]
+    height, columns = crew.consumers * ROWS, min(tiles.columns, width)
+    down, across = pl.cdiv(channels, height), pl.cdiv(width, columns)
 
     def body(x: Ref, d_y: Ref, edges: Ref, d_w: Ref, ring: Ring, staging: Ref, met: Ref) -> None:
-        def read(row: Array) -> tuple[Array, ...]:
+        def job(row: Array, column: Array, consumer: Array) -> _Job:
             group, row = hopper.divide(row, down)
             start, end = edges[group], edges[group + 1]
-            return group, row * _HEIGHT, start, end, *_cover(start, end, _DEPTH)
+            top, steps = _cover(start, end, _DEPTH)
 
-        def produce(row: Array, column: Array, first: Array) -> Array:
-            _, channel, _, _, top, steps = read(row)
+            def sources(step: Array) -> tuple[Parts, Parts]:
+                terms = pl.ds(top + step * _DEPTH, _DEPTH)
+                inputs = hopper.unstack(x, terms, pl.ds(row * height, height))
+                return inputs, hopper.unstack(d_y, terms, pl.ds(column * columns, columns))
 
-            @pl.loop(0, steps)
-            def _(i: Array) -> None:
-                terms = pl.ds(top + i * _DEPTH, _DEPTH)
-                inputs = hopper.unstack(x, terms, pl.ds(channel, _HEIGHT))
-                outputs = hopper.unstack(d_y, terms, pl.ds(column * columns, columns))
-                ring.fill(first + i, inputs, outputs)
-
-            return first + steps
-
-        def consume(consumer: Array, row: Array, column: Array, first: Array) -> Array:
-            group, channel, start, end, top, steps = read(row)
-
-            def operands(i: Array, inputs: Ref, outputs: Ref) -> tuple[Parts, Parts]:
-                low, high = start - top - i * _DEPTH, end - top - i * _DEPTH
+            def operands(step: Array, inputs: Ref, outputs: Ref) -> tuple[Parts, Parts]:
+                low, high = start - top - step * _DEPTH, end - top - step * _DEPTH
 
                 @pl.when((low > 0) | (high < _DEPTH))
                 def _() -> None:
-                    # Clearing one operand would do, but for 0 * NaN.
-                    for part in (*hopper.unstack(inputs), *hopper.unstack(outputs)):
-                        _keep_rows(part, low, high, consumer)
+                    for buffer in (inputs, outputs):  # one would do, but for 0 * NaN
+                        _keep_rows(buffer, low, high, consumer, crew.consumers)
                     plgpu.commit_smem()
                     plgpu.barrier_arrive(met)
                     plgpu.barrier_wait(met)
@@ -196,26 +178,79 @@ def _weight_gradient(
                 return hopper.transpose(a), hopper.unstack(outputs)
 
             def copy(slab: Ref, offset: Array) -> None:
-                rows = pl.ds(channel + consumer * ROWS, ROWS)
+                rows = pl.ds(row * height + consumer * ROWS, ROWS)
                 outputs = pl.ds(column * columns + offset, slab.shape[1])
                 plgpu.copy_smem_to_gmem(slab, d_w.at[group, rows, outputs])
 
-            total = _sum_products(ring, first, steps, columns, operands)
-            hopper.write(total, staging.at[consumer], copy)
-            return first + steps
+            return _Job(steps, jnp.bool(False), sources, operands, copy)
 
-        _for_each_tile(jnp.int32(groups * down), across, produce, consume)
+        _work(crew, job, jnp.int32(groups * down), across, columns, ring, staging)
 
-    scratch = _scratch(x.dtype, tiles.stages, (_DEPTH, _HEIGHT), (_DEPTH, columns))
-    return hopper.kernel(
+    scratch = _scratch(crew, x.dtype, tiles.stages, (_DEPTH, height), (_DEPTH, columns))
+    return crew.kernel(
         body,
         name="grouped_matmul_dw",
         grid={"block": min(tiles.blocks, groups * down * across)},
-        consumers=_CONSUMERS,
         out_type=jax.ShapeDtypeStruct(shape, x.dtype),
-        scratch_types=[*scratch, plgpu.Barrier(num_arrivals=_CONSUMERS)],
+        scratch_types=[*scratch, plgpu.Barrier(num_arrivals=crew.consumers)],
         interpret=interpret,
     )(hopper.stack_parts(x), hopper.stack_parts(d_y), edges)
+
+
+def _work(
+    crew: Crew,
+    job_at: Callable[[Array, Array, Array], _Job],
+    down: Array,
+    across: int,
+    columns: int,
+    ring: Ring,
+    staging: Ref,
+) -> None:
+    """Deal the `down` x `across` tiles out to the blocks, and compute this block's."""
+    block, blocks = lax.axis_index("block"), lax.axis_size("block")
+    turns, _ = hopper.divide(down * across - block + blocks - 1, blocks)
+
+    def for_each_job(role: Callable[[_Job, Array, Array], None], consumer: Array) -> None:
+        def turn(i: Array, first: Array) -> Array:
+            band, place = hopper.divide(block + i * blocks, _BAND * across)
+            column, row = hopper.divide(place, jnp.minimum(down - band * _BAND, _BAND))
+            job = job_at(band * _BAND + row, column, consumer)
+            role(job, first, consumer)
+            return first + job.steps
+
+        lax.fori_loop(0, turns, turn, jnp.int32(0))
+
+    def produce(job: _Job, first: Array, _: Array) -> None:
+        pl.loop(0, job.steps)(lambda i: ring.fill(first + i, *job.sources(i)))
+
+    def consume(job: _Job, first: Array, consumer: Array) -> None:
+        def sum_products(accumulator: Ref) -> Array:
+            """A product starts before the last has finished, so stages are released one late."""
+
+            @pl.loop(0, job.steps)
+            def _(i: Array) -> None:
+                if crew.alone:
+                    ring.fill(first + i, *job.sources(i))
+                hopper.multiply(accumulator, *job.operands(i, *ring.wait(first + i)))
+                plgpu.wgmma_wait(1)
+                pl.when(i > 0)(lambda: ring.release(first + i - 1))
+
+            return accumulator[...]
+
+        def compute() -> None:
+            total = pl.run_scoped(sum_products, plgpu.ACC((ROWS, columns), jnp.float32))
+            pl.when(job.steps > 0)(lambda: ring.release(first + job.steps - 1))
+            hopper.write(total, staging.at[consumer], job.copy)
+
+        def keep_up() -> None:
+            @pl.loop(first, first + job.steps)
+            def _(step: Array) -> None:
+                ring.wait(step)
+                ring.release(step)
+
+        lax.cond(job.idle, keep_up, compute)
+
+    crew.run(lambda: for_each_job(produce, jnp.int32(0)), functools.partial(for_each_job, consume))
 
 
 def _cover(start: Array, end: Array, size: int) -> tuple[Array, Array]:
@@ -226,71 +261,28 @@ def _cover(start: Array, end: Array, size: int) -> tuple[Array, Array]:
 
 
 def _row_tiles(
-    edges: Int[Array, " E+1"], rows: int
+    edges: Int[Array, " E+1"], rows: int, height: int
 ) -> tuple[Int[Array, "most 4"], Int[Array, " 1"]]:
     """For each row of tiles: its group, its top, and the group's start and end. Also their count.
 
     Tiles begin with their group rather than on a fixed grid, so only its last is partly empty.
     """
     starts, ends = edges, jnp.append(edges[1:], jnp.int32(rows))
-    tops, counts = _cover(starts, ends, _HEIGHT)
+    tops, counts = _cover(starts, ends, height)
     done = jnp.cumsum(counts, dtype=jnp.int32)
-    most = (rows + len(edges) * (ALIGNMENT + _HEIGHT - 2)) // _HEIGHT
+    most = (rows + len(edges) * (ALIGNMENT + height - 2)) // height
     index = jnp.arange(most, dtype=jnp.int32)
     group = jnp.sum(done[:-1] <= index[:, None], axis=1, dtype=jnp.int32)
-    top = (tops - (done - counts) * _HEIGHT)[group] + index * _HEIGHT
+    top = (tops - (done - counts) * height)[group] + index * height
     return jnp.stack([group, top, starts[group], ends[group]], axis=1), done[-1:]
 
 
-def _scratch(dtype: Any, stages: int, *shapes: tuple[int, int]) -> list[Any]:
-    parts = hopper.count_parts(dtype)
-    room = hopper.SHARED_BYTES - _CONSUMERS * _SLABS * hopper.SLAB_BYTES
+def _scratch(crew: Crew, dtype: Any, stages: int, *shapes: tuple[int, int]) -> list[Any]:
+    consumers, parts = crew.consumers, hopper.count_parts(dtype)
+    room = hopper.SHARED_BYTES - consumers * _SLABS * hopper.SLAB_BYTES
     stages = min(stages, room // sum(2 * parts * rows * columns for rows, columns in shapes))
     buffers = (hopper.tile(stages, parts, *shape) for shape in shapes)
-    return [Ring.of(*buffers, consumers=_CONSUMERS), hopper.slabs(_CONSUMERS, _SLABS, dtype)]
-
-
-def _for_each_tile(
-    down: Array, across: int, produce: Callable[..., Array], consume: Callable[..., Array]
-) -> None:
-    """Deal tiles out to the blocks. A role takes a tile's first step and returns the next one's."""
-    block, blocks = lax.axis_index("block"), lax.axis_size("block")
-    turns, _ = hopper.divide(down * across - block + blocks - 1, blocks)
-
-    def run(role: Callable[..., Array]) -> None:
-        def turn(i: Array, step: Array) -> Array:
-            band, place = hopper.divide(block + i * blocks, _BAND * across)
-            column, row = hopper.divide(place, jnp.minimum(down - band * _BAND, _BAND))
-            return role(band * _BAND + row, column, step)
-
-        lax.fori_loop(0, turns, turn, jnp.int32(0))
-
-    hopper.specialize(
-        lambda: run(produce), lambda index: run(functools.partial(consume, index)), _CONSUMERS
-    )
-
-
-def _sum_products(
-    ring: Ring,
-    first: Array,
-    steps: Array,
-    columns: int,
-    operands: Callable[..., tuple[Parts, Parts]],
-) -> Float[Array, "64 columns"]:
-    """Each step's product starts before the last has finished, so stages are released one late."""
-
-    def run(accumulator: Ref) -> Array:
-        @pl.loop(0, steps)
-        def _(i: Array) -> None:
-            hopper.multiply(accumulator, *operands(i, *ring.wait(first + i)))
-            plgpu.wgmma_wait(1)
-            pl.when(i > 0)(lambda: ring.release(first + i - 1))
-
-        return accumulator[...]
-
-    total = pl.run_scoped(run, plgpu.ACC((ROWS, columns), jnp.float32))
-    pl.when(steps > 0)(lambda: ring.release(first + steps - 1))
-    return total
+    return [Ring.of(*buffers, consumers=consumers), hopper.slabs(consumers, _SLABS, dtype)]
 
 
 def _copy_rows(slab: Ref, start: Array, end: Array, target: Callable[[Array, int], Ref]) -> None:
@@ -304,12 +296,14 @@ def _copy_rows(slab: Ref, start: Array, end: Array, target: Callable[[Array, int
         pl.when(count & size != 0)(copy)
 
 
-def _keep_rows(matrix: Ref, start: Array, end: Array, consumer: Array) -> None:
-    """Clear the rows outside [start, end), in this consumer's share of the columns."""
-    squares, _ = hopper.divide(matrix.shape[1] // ROWS - consumer + _CONSUMERS - 1, _CONSUMERS)
+def _keep_rows(buffer: Ref, start: Array, end: Array, consumer: Array, consumers: int) -> None:
+    """Clear the rows outside [start, end), in this consumer's share of the 64 x 64 squares."""
+    parts, _, width = buffer.shape
+    squares, _ = hopper.divide(parts * width // ROWS - consumer + consumers - 1, consumers)
 
     @pl.loop(0, squares)
     def _(i: Array) -> None:
-        square = matrix.at[:, pl.ds((consumer + i * _CONSUMERS) * ROWS, ROWS)]
+        column, part = hopper.divide(consumer + i * consumers, parts)
+        square = buffer.at[part, :, pl.ds(column * ROWS, ROWS)]
         rows = hopper.iota(square.shape, 0)
         square[...] = jnp.where((start <= rows) & (rows < end), square[...], 0)
