@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import chips
 from pallas_kernels.blocks import matmul
+from pallas_kernels.grouped_matmul import xla_slices
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -47,10 +49,15 @@ def _take(x: Float[Array, "M K"], rows: Int[Array, "tiles tile"]) -> Float[Array
     return x.at[rows].get(mode="fill", fill_value=0)
 
 
-@jax.custom_vjp
 def grouped_matmul(
     x: Float[Array, "M K"], w: Float[Array, "E K N"], group_sizes: Int[Array, " E"]
 ) -> Float[Array, "M N"]:
+    on_cpu = chips.traced_for()[0] == "cpu"
+    return (_gathered if on_cpu else xla_slices.grouped_matmul)(x, w, group_sizes)
+
+
+@jax.custom_vjp
+def _gathered(x: Array, w: Array, group_sizes: Array) -> Array:
     groups, rows, rounds = _tiling(group_sizes, len(x))
 
     def visit(i: Array, out: Array) -> Array:
@@ -61,7 +68,7 @@ def grouped_matmul(
 
 
 def _forward(x: Array, w: Array, group_sizes: Array) -> tuple[Array, tuple[Array, ...]]:
-    return grouped_matmul(x, w, group_sizes), (x, w, group_sizes)
+    return _gathered(x, w, group_sizes), (x, w, group_sizes)
 
 
 def _backward(saved: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, None]:
@@ -79,4 +86,4 @@ def _backward(saved: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, Non
     return d_x, d_w.astype(w.dtype), None
 
 
-grouped_matmul.defvjp(_forward, _backward)
+_gathered.defvjp(_forward, _backward)

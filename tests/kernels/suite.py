@@ -6,12 +6,15 @@ import importlib.util
 import logging
 import os
 import socket
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 from pallas_kernels import backends, chips, dispatch, first_use, problems, targets
+
+XLA_OFF_CPU = "xla-off-cpu"
 
 
 def require(reason):
@@ -22,7 +25,9 @@ def require(reason):
 
 def require_backend(op, backend):
     require(backends.unavailable(backend))
-    if not importlib.util.find_spec(f"pallas_kernels.{op}.{backend}"):
+    if backend in backends.PALLAS and not importlib.util.find_spec(
+        f"pallas_kernels.{op}.{backend}"
+    ):
         pytest.skip("not written yet")
 
 
@@ -44,8 +49,15 @@ def strict(backend):
 
 @functools.cache
 def _program(problem, backend, tiles):
-    kernel = backends.load(problem.op, backend, strict(backend), tiles)
-    return jax.jit(functools.partial(problem.both_passes, kernel))
+    if backend != XLA_OFF_CPU:
+        kernel = backends.load(problem.op, backend, strict(backend), tiles)
+        return jax.jit(functools.partial(problem.both_passes, kernel))
+
+    def with_an_accelerators_blocks(inputs):
+        with mock.patch.object(chips, "traced_for", lambda: ("gpu", "any")):
+            return problem.both_passes(backends.load(problem.op, "xla"), inputs)
+
+    return jax.jit(with_an_accelerators_blocks)
 
 
 def run(problem, backend, inputs, tiles=None):

@@ -60,3 +60,8 @@ def test_hard_group_sizes(problem, hard, backend):
 @given(ends=st.lists(st.integers(0, BF16.rows), min_size=4, max_size=4))
 def test_any_group_sizes(backend, ends):
     assert_ignores_spare_rows(BF16, backend, np.diff(sorted(ends), prepend=0))
+
+
+@pytest.mark.parametrize("hard", HARD)
+def test_xla_as_it_runs_on_an_accelerator(hard):
+    assert_ignores_spare_rows(FP32, suite.XLA_OFF_CPU, HARD[hard])
