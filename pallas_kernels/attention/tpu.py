@@ -8,10 +8,12 @@ transposition into the operations that make and use the arrays.
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import tpu_backward, tpu_forward
@@ -32,7 +34,8 @@ class Tiles(NamedTuple):
 
 CANDIDATES = (Tiles(), Tiles(block=512), Tiles(strip=256))
 
-_WIDEST_HEAD = 1024
+_WIDEST_HEAD = 512
+_LONGEST_LIST = 2**17  # of blocks of logits: half the scalar memory
 
 
 def unsupported(
@@ -43,6 +46,8 @@ def unsupported(
 ) -> str | None:
     if max(q.shape[-1], v.shape[-1]) > _WIDEST_HEAD:
         return f"heads wider than {_WIDEST_HEAD} do not fit in on-chip memory"
+    if _smallest_block(q.shape[1], segment_ids) > Tiles().block:
+        return f"the blocks of {q.shape[0]} x {q.shape[1]} tokens are too many to list on chip"
     return mosaic.unsupported_dtype(q.dtype)
 
 
@@ -60,7 +65,11 @@ def attention(
     if scale <= 0:  # the kernels take maxima before they scale
         q, scale = q * (-1 if scale else 0), -scale or 1.0
     length = q.shape[1]
-    block, span = _fit(tiles, length, q.shape[-1] + v.shape[-1], q.dtype)
+    # Float32 takes six passes through the matrix unit, which hide the cost of small blocks.
+    block = tiles.block // 4 if q.dtype == jnp.float32 else tiles.block
+    block = _even_out(length, max(block, _smallest_block(length, segment_ids)), LANES)
+    longest_span = _longest_span(block, q.shape[-1] + v.shape[-1], q.dtype)
+    span = _even_out(length, min(tiles.span, longest_span), block)
     plan = Plan(length, block, tiles.strip, span, scale, causal, interpret)
     padding = (0, 0), (0, -length % block), (0, 0), (0, 0)
     q, k, v = (jnp.pad(x, padding).transpose(0, 2, 3, 1) for x in (q, k, v))
@@ -69,20 +78,22 @@ def attention(
     return out.transpose(0, 3, 1, 2)[:, :length], max_logits
 
 
-def _fit(tiles: Tiles, length: int, channels: int, dtype: Any) -> tuple[int, int]:
-    """A block and a span of blocks that share the sequence evenly, so that little is padding."""
-    # Float32 takes six passes through the matrix unit, which hide the cost of small blocks.
-    block = tiles.block // 4 if dtype == jnp.float32 else tiles.block
-    blocks = -(-length // block)
-    block = round_up(-(-length // blocks), LANES)
-    blocks = -(-length // block)
-    # A block of each of q, k, v, out, d_out and d_q, twice over; a float32 sum and two buffers
-    # for each key of the span.
+def _smallest_block(length: int, segment_ids: Int[Array, "B T"] | None) -> int:
+    lists = 1 if segment_ids is None else segment_ids.shape[0]
+    return round_up(pl.cdiv(length, max(math.isqrt(_LONGEST_LIST // lists), 1)), LANES)
+
+
+def _longest_span(block: int, channels: int, dtype: Any) -> int:
+    """Each key takes a float32 sum and two buffers, in the room that the blocks leave."""
     channels = round_up(channels, SUBLANES)
     room = mosaic.VMEM_FOR_BUFFERS - 8 * dtype.itemsize * channels * block
-    span = min(tiles.span, room // ((4 + 2 * dtype.itemsize) * channels))
-    spans = -(-blocks // max(span // block, 1))
-    return block, -(-blocks // spans) * block
+    return room // ((4 + 2 * dtype.itemsize) * channels)
+
+
+def _even_out(length: int, limit: int, multiple: int) -> int:
+    """The size of the fewest equal pieces that cover `length`, so that little is padding."""
+    pieces = pl.cdiv(length, max(limit - limit % multiple, multiple))
+    return round_up(pl.cdiv(length, pieces), multiple)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
