@@ -283,6 +283,5 @@ def _store(ref: Ref, x: Float[Array, "H CHUNK _"], heads: pl.Slice) -> None:
     if ref.ndim == 3:
         ref[heads] = x
         return
-    sums = jnp.broadcast_to(x.sum(-1, keepdims=True), (heads.size, CHUNK, LANES))
     for n in range(heads.size):
-        ref[pl.ds(heads.start + n, 1)] = sums[n].T[:1]
+        ref[pl.ds(heads.start + n, 1)] = x[n].T.sum(0, keepdims=True)

@@ -11,12 +11,14 @@ The state is held transposed, so that a decay runs along its rows as it does alo
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 
 from pallas_kernels.kda import tpu_pairs
 from pallas_kernels.kda.tpu_pairs import CHUNK, REGISTER, halves, index, product
+from pallas_kernels.mosaic import LANES
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -32,7 +34,7 @@ class Chunk(NamedTuple):
     k: Rows
     v: Values
     g: Rows
-    beta: Rows
+    beta: Rows  # the same in every channel; its gradient is the sum of the channels
 
 
 def advance(
@@ -41,13 +43,14 @@ def advance(
     """The outputs, the next state and their pull-back. Products take operands of `dtype`."""
     q, k, v, g, beta = chunk
     w = beta * k
-    decayed, undo_decay = tpu_pairs.decay(q, k, w, g, ages, dtype, g_min)
+    parts, undo_decay = tpu_pairs.decay(q, k, w, g, ages, dtype, g_min)
+    decayed = parts[CHUNK]
     kept = jnp.exp(decayed.total[:, :1])
     diagonal = index(-2) == index(-1)
-    qw = jnp.where(diagonal, _inner(q, w), decayed.qw)
-    inverse = _invert(decayed.kw, dtype, block)
+    qw = jnp.where(diagonal, jnp.sum(q * w, -1, keepdims=True), decayed.qw)
     readers = jnp.concatenate([decayed.q, decayed.k], 1)
     read, recalled = halves(product(readers, state, dtype, (1, 1)))
+    inverse = _invert(parts, dtype, block)
     error = product(inverse, v - recalled, dtype)
     out = read + product(qw, error, dtype)
     following = kept * state + product(error, decayed.w, dtype, (0, 0))
@@ -73,28 +76,31 @@ def advance(
         dg += kept * jnp.sum(state * d_following, 1, keepdims=True)
         d_state = kept * d_following + product(d_read, readers, dtype, (0, 0))
         # w . dw equals error . dv, in which less cancels, so that is used where beta can divide it.
-        scalar = beta[..., :1]
-        d_beta = jnp.where(scalar > 1e-6, _inner(error, dv) / scalar, _inner(dw, k))
+        strength = beta[..., :LANES]
+        d_beta = jnp.where(strength > 1e-6, _fold(error * dv) / strength, _fold(dw * k))
         return Chunk(dq + d_diagonal * w, dk + dw * beta, dv, dg, d_beta), d_state
 
     return out, following, pull_back
 
 
-def _inner(a: Rows, b: Rows) -> Float[Array, "H CHUNK 1"]:
-    return jnp.sum(a * b, -1, keepdims=True)
+def _fold(x: Float[Array, "H CHUNK _"]) -> Float[Array, "H CHUNK LANES"]:
+    """Channels with the same sum."""
+    return reduce(jnp.add, jnp.split(x, x.shape[-1] // LANES, -1))
 
 
-def _invert(lower: Square, dtype: Any, block: int) -> Square:
-    """(I + lower)^-1 for a strictly lower triangle, which stays stable for repeated keys.
+def _invert(parts: dict[int, tpu_pairs.Parts], dtype: Any, block: int) -> Square:
+    """(I + KW)^-1, in a way that stays stable for repeated keys.
 
     The diagonal blocks lie side by side, so that they fill whole registers. Those of `block` rows
-    are solved by substitution, and then doubled: [[A, 0], [-B lower A, B]] from inverses A and B.
+    are solved by substitution, and then doubled: [[A, 0], [-B KW A, B]] from inverses A and B.
+    Each step reads the smallest parts that hold its pairs, so it need not wait for the others.
     """
-    inverse, size = _substitute(_side_by_side(lower, block, below=0)), block
+    inverse, size = _substitute(_side_by_side(parts[block].kw, block, below=0)), block
     while size < CHUNK:
         earlier = index(-1, size) & size == 0
         across = index(-2) // size - index(-1) // size
-        half = product(_side_by_side(lower, size, below=1), _spread(inverse, across == 0), dtype)
+        between = _side_by_side(parts[2 * size].kw, size, below=1)
+        half = product(between, _spread(inverse, across == 0), dtype)
         corner = product(jnp.where(earlier, 0.0, inverse), _spread(half, across == 1), dtype)
         rows = [jnp.where(earlier, inverse, 0.0), jnp.where(earlier, -corner, inverse)]
         inverse, size = jnp.concatenate(rows, 1), 2 * size

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     Rows = Float[Array, "H CHUNK K"]
     Square = Float[Array, "H CHUNK CHUNK"]
     Ages = Int[Array, "1 CHUNK K"]  # how many tokens of its document come before each token
+    ToTokens = Callable[["Gradient"], tuple[Rows, Rows, Rows, Rows]]
 
 CHUNK = mosaic.LANES
 REGISTER = 8  # rows of float32
@@ -71,15 +72,15 @@ def index(axis: int, rows: int = CHUNK, columns: int = CHUNK) -> Int[Array, "1 r
 
 def decay(
     q: Rows, k: Rows, w: Rows, g: Rows, ages: Ages, dtype: Any, g_min: float | None
-) -> tuple[Parts, Callable[[Gradient], tuple[Rows, Rows, Rows, Rows]]]:
-    """The whole chunk as one part. The pull-back gives the gradients of q, k, w and g."""
+) -> tuple[dict[int, Parts], ToTokens]:
+    """The parts by their size, and the pull-back from the whole chunk to q, k, w and g."""
     if g_min is not None and g_min * _RUN >= -_RANGE:
         size, (parts, to_tokens) = _RUN, _runs(q, k, w, g, ages, dtype)
     else:
         size, (parts, to_tokens) = 1, _tokens(q, k, w, g, ages)
-    splits = []
+    by_size, splits = {size: parts}, []
     while size < CHUNK:
-        parts, split = _join(parts, size, dtype)
+        by_size[2 * size], split = _join(by_size[size], size, dtype)
         splits.append(split)
         size *= 2
 
@@ -88,12 +89,10 @@ def decay(
             d = split(d)
         return to_tokens(d)
 
-    return parts, pull_back
+    return by_size, pull_back
 
 
-def _tokens(
-    q: Rows, k: Rows, w: Rows, g: Rows, ages: Ages
-) -> tuple[Parts, Callable[[Gradient], tuple[Rows, Rows, Rows, Rows]]]:
+def _tokens(q: Rows, k: Rows, w: Rows, g: Rows, ages: Ages) -> tuple[Parts, ToTokens]:
     """Parts of one token."""
     g = jnp.where(ages == 0, -jnp.inf, g)
     kept = jnp.exp(g)
@@ -105,9 +104,7 @@ def _tokens(
     return Parts(q * kept, k * kept, w, g, no_pairs, no_pairs), pull_back
 
 
-def _runs(
-    q: Rows, k: Rows, w: Rows, g: Rows, ages: Ages, dtype: Any
-) -> tuple[Parts, Callable[[Gradient], tuple[Rows, Rows, Rows, Rows]]]:
+def _runs(q: Rows, k: Rows, w: Rows, g: Rows, ages: Ages, dtype: Any) -> tuple[Parts, ToTokens]:
     """Parts of `_RUN` tokens, for a decay so bounded that exp(G_i) exp(-G_j) stays in range."""
     place = index(-2, columns=g.shape[-1]) % _RUN
     behind = jnp.minimum(place, ages)  # the tokens before this one, in its run and its document
