@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -56,5 +57,18 @@ def joined(
         raise UserError(f"{given[0]} needs {missing} too. For one process, give none of them.")
     if not hosts.is_first():
         logging.getLogger("kimijax").setLevel(logging.ERROR)
-    with hosts.leaving_together():
+    muffled = _output_to_stderr() if hosts.count() > 1 else contextlib.nullcontext()
+    with hosts.leaving_together(), muffled:
         yield
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The libraries that connect devices print from C++, which would spoil `--json`."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -22,6 +22,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from kimijax import params
+from kimijax.errors import UserError
 from kimijax.export.assemble import assemble
 from kimijax.export.families import family_for
 from kimijax.export.fields import read_json

@@ -12,8 +12,14 @@ from kimijax.export import export_model, import_model, tensors
 from tests.export import zoo
 
 
+@pytest.mark.slow
 @pytest.mark.four_devices
-def test_every_format_is_read_shard_by_shard(tmp_path, monkeypatch):
+def test_models_load_and_score_on_a_mesh(tmp_path, monkeypatch):
+    check_every_format_is_read_shard_by_shard(tmp_path, monkeypatch)
+    check_eval_gives_the_same_score(tmp_path / "eval")
+
+
+def check_every_format_is_read_shard_by_shard(tmp_path, monkeypatch):
     config = zoo.model_config(zoo.CASES["kimijax-everything"])
     weights = zoo.random_weights(config)
     zoo.save_run(tmp_path / "run", config, weights)
@@ -27,9 +33,7 @@ def test_every_format_is_read_shard_by_shard(tmp_path, monkeypatch):
         assert held < 0.55 * sum(x.size for x in weights.values())
 
 
-@pytest.mark.slow
-@pytest.mark.four_devices
-def test_eval_gives_the_same_score_on_a_mesh(tmp_path):
+def check_eval_gives_the_same_score(tmp_path):
     zoo.save_run(tmp_path / "run", zoo.model_config(zoo.CASES["llama-plain"] | {"layers": 1}))
     (tmp_path / "text.txt").write_text("One text, on one device and on four. " * 9)
 
