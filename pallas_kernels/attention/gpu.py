@@ -129,7 +129,7 @@ def _backward(
     d_means = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)[:, :length].mT
     run = functools.partial(
         sweep,
-        statistics=[hopper.pad(jnp.stack([log_totals, d_means]), MOST_TOKENS)],
+        statistics=[hopper.pad(jnp.stack([log_totals, -d_means]), MOST_TOKENS)],
         mask=Mask(ids, length, causal),
         block=ROWS,
         stages=tiles.backward_stages,
@@ -203,7 +203,7 @@ def _outputs(own: Consumer, out: Ref, peaks: Ref, log_totals: Ref, *, scale: flo
 def _query_gradient(own: Consumer, statistics: Ref, d_q: Ref, *, scale: float) -> None:
     """d_q = scale * d_logits k, where d_logits = weights * (d_out v^T - d_mean)."""
     (q, d_out), (keys, values) = own.held, own.rings
-    log_total, d_mean = (
+    log_total, minus_d_mean = (
         plgpu.load(x, layout=hopper.PER_ROW, optimized=False)
         for x in hopper.unstack(own.row_of(statistics))
     )
@@ -214,7 +214,7 @@ def _query_gradient(own: Consumer, statistics: Ref, d_q: Ref, *, scale: float) -
         weights = jnp.exp2(logits * (scale * _LOG2_E) - hopper.spread(log_total, logits.shape, 0))
         d_weights = hopper.product(d_out, hopper.transpose(hopper.unstack(*values.wait(step))))
         values.release(step)
-        d_logits = weights * (d_weights - hopper.spread(d_mean, logits.shape, 0))
+        d_logits = weights * (d_weights + hopper.spread(minus_d_mean, logits.shape, 0))
         total = hopper.add_product(total, hopper.split(d_logits, len(d_out)), k[:2])
         keys.release(step)
         return total
@@ -224,28 +224,27 @@ def _query_gradient(own: Consumer, statistics: Ref, d_q: Ref, *, scale: float) -
 
 def _key_gradients(own: Consumer, *results: Ref, scale: float, wanted: str) -> None:
     """d_k = scale * d_logits^T q and d_v = weights^T d_out, or the one that is `wanted`."""
-    (k, v), (queries, d_outs, statistics) = own.held, own.rings
+    (k, v), (ring,) = own.held, own.rings
+    dtype = results[0].dtype
 
     def visit(step: Array, hide: Hide, totals: dict[str, Array]) -> dict[str, Array]:
         totals = dict(totals)
-        q = hopper.unstack(*queries.wait(step))
+        q, d_out, (log_total, minus_d_mean) = map(hopper.unstack, ring.wait(step))
         logits = hide(hopper.product(k, hopper.transpose(q)))
-        log_total, d_mean = hopper.unstack(*statistics.wait(step))
 
         def per_query(ref: Ref) -> Array:
             return hopper.spread(plgpu.load(ref, layout=hopper.PER_COLUMN), logits.shape, 1)
 
-        weights = hopper.split(jnp.exp2(logits * (scale * _LOG2_E) - per_query(log_total)), len(v))
-        d_out = hopper.unstack(*d_outs.wait(step))
+        # In bfloat16, weights take half the registers, and there are none to spare.
+        weights = jnp.exp2(logits * (scale * _LOG2_E) - per_query(log_total)).astype(dtype)
         if "v" in wanted:
-            totals["v"] = hopper.add_product(totals["v"], weights, d_out)
+            totals["v"] = hopper.add_product(totals["v"], hopper.split(weights, len(v)), d_out)
         if "k" in wanted:
-            centred = hopper.add_product(-per_query(d_mean), v, hopper.transpose(d_out))
-            d_logits = hopper.split(hopper.join(weights) * centred, len(v))
+            centred = hopper.add_product(per_query(minus_d_mean), v, hopper.transpose(d_out))
+            d_logits = hopper.split(weights * centred.astype(dtype), len(v))
             totals["k"] = hopper.add_product(totals["k"], d_logits, q[:2])
         plgpu.commit_smem()
-        for ring in own.rings:
-            ring.release(step)
+        ring.release(step)
         return totals
 
     refs = dict(zip(wanted, results, strict=True))

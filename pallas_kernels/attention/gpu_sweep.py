@@ -7,7 +7,7 @@ stream, leaving out those that the mask hides and putting first those that it cu
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
 from pallas_kernels.attention import schedule
-from pallas_kernels.hopper import ROWS, Crew, Parts, Ref, Ring
+from pallas_kernels.hopper import ROWS, Crew, Ref, Ring
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -52,24 +52,125 @@ def layouts(held_bytes: int, streamed_bytes: int, most: Layout) -> Iterator[Layo
                 yield from (Layout(consumers, block, n) for n in fitting)
 
 
-@dataclasses.dataclass(frozen=True)
+class _Inputs(NamedTuple):
+    """Arrays outside the kernel, and references to them inside."""
+
+    held: Sequence[Any]
+    streamed: Sequence[Any]
+    statistics: Sequence[Any]
+    positions: Any  # an iota would be hoisted out of the loop, and take registers that it needs
+    ids: Any
+    order: Any
+    counts: Any
+
+
+class _Step(NamedTuple):
+    number: Array
+    head: Array
+    tokens: pl.Slice
+    is_cut: Array
+
+
+class _Block:
+    """One block of the grid: which tokens it holds, and the steps that all its warpgroups take."""
+
+    def __init__(self, inputs: _Inputs, kept: Ring, rings: list[Ring], holds_keys: bool) -> None:
+        self.inputs, self.kept, self.rings, self.holds_keys = inputs, kept, rings, holds_keys
+        self.row, self.head, self.index = map(lax.axis_index, ("batch", "head", "tokens"))
+        if not holds_keys:
+            self.index = lax.axis_size("tokens") - 1 - self.index  # the longest sweeps start first
+        height, self.step_size = (ring.buffers[0].shape[2] for ring in (kept, rings[0]))
+        self.tokens = pl.ds(self.index * height, height)
+
+    def fold(self, visit: Callable[[_Step, Carry], Carry], carry: Carry) -> Carry:
+        """A key head meets each of the query heads that share it."""
+        held, streamed, *_, order, counts = self.inputs
+        heads, other_heads = held[0].shape[3], streamed[0].shape[3]
+        first_head, _ = hopper.divide(self.head * other_heads, heads)
+        cut, visits = (counts[self.row, self.index, i] for i in range(2))
+
+        def over_head(repeat: Array, carry: Carry) -> Carry:
+            def over_block(i: Array, carry: Carry) -> Carry:
+                tokens = pl.ds(order[self.row, self.index, i] * self.step_size, self.step_size)
+                return visit(
+                    _Step(repeat * visits + i, first_head + repeat, tokens, i < cut), carry
+                )
+
+            return lax.fori_loop(0, visits, over_block, carry)
+
+        if other_heads <= heads:
+            return over_head(jnp.int32(0), carry)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(other_heads // heads), over_head, carry)
+
+    def hold(self) -> None:
+        sources = (hopper.unstack(x, self.row, self.tokens, self.head) for x in self.inputs.held)
+        self.kept.fill(jnp.int32(0), *sources)
+
+    def fetch(self, step: _Step) -> None:
+        _, streamed, statistics, *_ = self.inputs
+        sources = [hopper.unstack(x, self.row, step.tokens, step.head) for x in streamed]
+        if self.holds_keys:
+            sources += [hopper.unstack(x, self.row, step.head, step.tokens) for x in statistics]
+        for ring in self.rings:
+            ring.fill(step.number, *(sources.pop(0) for _ in ring.buffers))
+
+    def produce(self) -> None:
+        self.hold()
+        self.fold(lambda step, _: self.fetch(step), None)
+
+
 class Consumer:
-    """A consumer's view of its kernel.
+    """A consumer's view: its 64 tokens of each `held` array, and `rings` of the streamed ones."""
 
-    Attributes:
-        held: its 64 tokens of each held array.
-        rings: one for each streamed array.
-        fold: `fold(visit, carry)` calls `visit(step, hide, carry)` for each streamed block, where
-            `hide` sets the logits that the mask hides to minus infinity.
-        write: `write(ref, value)` stores its tokens of a result [B, T, H, C].
-        row_of: its tokens of an array [..., B, H, T].
-    """
+    def __init__(self, block: _Block, index: Array, staging: Ref, mask: Mask, alone: bool) -> None:
+        self._block, self._staging, self._mask, self._alone = block, staging.at[index], mask, alone
+        self._tokens = pl.ds(block.tokens.start + index * ROWS, ROWS)
+        if alone:
+            block.hold()
+        buffers = block.kept.wait(jnp.int32(0))
+        self.held = [hopper.unstack(x, pl.ds(index * ROWS, ROWS)) for x in buffers]
+        self.rings = block.rings
 
-    held: list[Parts]
-    rings: list[Ring]
-    fold: Callable[..., Any]
-    write: Callable[[Ref, Array], None]
-    row_of: Callable[[Ref], Ref]
+    def fold(self, visit: Callable[[Array, Hide, Carry], Carry], carry: Carry) -> Carry:
+        """Call `visit(step, hide, carry)` for each streamed block. `hide` masks its logits."""
+
+        def take(step: _Step, carry: Carry) -> Carry:
+            def hide(logits: Array) -> Array:
+                masked = functools.partial(self._apply_mask, step.tokens)
+                return lax.cond(step.is_cut, masked, lambda x: x, logits)
+
+            if self._alone:
+                self._block.fetch(step)
+            return visit(step.number, hide, carry)
+
+        return self._block.fold(take, carry)
+
+    def write(self, result: Ref, value: Float[Array, "64 C"]) -> None:
+        """Store its tokens of a result [B, T, H, C]."""
+        window = self._block.row, self._tokens, self._block.head
+
+        def copy(slab: Ref, column: Array) -> None:
+            plgpu.copy_smem_to_gmem(slab, result.at[*window, pl.ds(column, slab.shape[1])])
+
+        hopper.write(value, self._staging, copy)
+
+    def row_of(self, statistic: Ref) -> Ref:
+        """Its tokens of an array [..., B, H, T]."""
+        return statistic.at[..., self._block.row, self._block.head, self._tokens]
+
+    def _apply_mask(self, streamed: pl.Slice, logits: Array) -> Array:
+        block = self._block
+
+        def pairs(ref: Ref) -> tuple[Array, Array]:
+            down = plgpu.load(ref.at[self._tokens], layout=hopper.PER_ROW, optimized=False)
+            across = plgpu.load(ref.at[streamed], layout=hopper.PER_COLUMN, optimized=False)
+            return hopper.spread(down, logits.shape, 0), hopper.spread(across, logits.shape, 1)
+
+        queries, keys = pairs(block.inputs.positions)[:: -1 if block.holds_keys else 1]
+        visible = keys <= queries if self._mask.causal else keys < self._mask.length
+        if block.inputs.ids is not None:
+            visible &= jnp.equal(*pairs(block.inputs.ids.at[block.row]))
+        return jnp.where(visible, logits, -jnp.inf)
 
 
 def sweep(
@@ -89,112 +190,50 @@ def sweep(
     """Run `consume(consumer, *statistics, *results)` for every 64 tokens of every held head.
 
     `held` and `streamed` are stacks of parts. `statistics` belong to the queries and are padded to
-    `MOST_TOKENS`. If the queries are streamed, so are they, and `consume` finds them in its rings.
+    `MOST_TOKENS`. Streamed keys and values get a ring each. Streamed queries share one ring with
+    all else that is streamed, which includes the statistics: `consume` then finds them there.
     """
     _, batch, length, heads, _ = held[0].shape
-    streamed_heads = streamed[0].shape[3]
-    repeats = max(streamed_heads // heads, 1)
     runs = pl.cdiv(length, ROWS)
-    sizes = (sum(2 * len(x) * x.shape[4] for x in arrays) for arrays in (held, streamed))
-    held_bytes, streamed_bytes = sizes
+    held_bytes, streamed_bytes = (
+        sum(2 * len(x) * x.shape[4] for x in xs) for xs in (held, streamed)
+    )
     most = Layout(min(runs, 2), min(block, runs * ROWS), stages)
     consumers, block, stages = next(layouts(held_bytes, streamed_bytes, most))
     crew = Crew.of(consumers, interpret)
     height = crew.consumers * ROWS
-    order, counts = _plan(mask, batch, height, block, holds_keys)
-    ids = mask.segment_ids
+    ids, spare = mask.segment_ids, -mask.length % MOST_TOKENS
     if ids is not None:
-        ids = jnp.pad(ids, ((0, 0), (0, -mask.length % MOST_TOKENS)), mode="edge")
+        ids = jnp.pad(ids, ((0, 0), (0, spare)), mode="edge")
+    positions = jnp.arange(mask.length + spare, dtype=jnp.int32)
+    plan = _plan(mask, batch, height, block, holds_keys)
 
-    def body(inputs: Any, *refs: Any) -> None:
-        held, streamed, statistics, ids, order, counts = inputs
+    def body(inputs: _Inputs, *refs: Any) -> None:
         *results, kept, rings, staging = refs
-        row, head, index = (lax.axis_index(axis) for axis in ("batch", "head", "tokens"))
-        if not holds_keys:
-            index = order.shape[1] - 1 - index  # the longest sweeps start first
-        cut, visits = counts[row, index, 0], counts[row, index, 1]
-
-        def fold(visit: Callable[..., Carry], carry: Carry) -> Carry:
-            def over_head(repeat: Array, carry: Carry) -> Carry:
-                def over_block(i: Array, carry: Carry) -> Carry:
-                    start = order[row, index, i] * block
-                    return visit(repeat * visits + i, repeat, start, i < cut, carry)
-
-                return lax.fori_loop(0, visits, over_block, carry)
-
-            if repeats == 1:
-                return over_head(jnp.int32(0), carry)
-            return lax.fori_loop(jnp.int32(0), jnp.int32(repeats), over_head, carry)
-
-        def hold() -> None:
-            tokens = pl.ds(index * height, height)
-            kept.fill(jnp.int32(0), *(hopper.unstack(x, row, tokens, head) for x in held))
-
-        def fetch(step: Array, repeat: Array, start: Array, *_: Any) -> None:
-            first_head, _ = hopper.divide(head * streamed_heads, heads)
-            tokens, other = pl.ds(start, block), first_head + repeat
-            sources = [hopper.unstack(x, row, tokens, other) for x in streamed]
-            if holds_keys:
-                sources += [hopper.unstack(x, row, other, tokens) for x in statistics]
-            for ring, source in zip(rings, sources, strict=True):
-                ring.fill(step, source)
-
-        def produce() -> None:
-            hold()
-            fold(fetch, None)
-
-        def run(consumer: Array) -> None:
-            top = index * height + consumer * ROWS
-            tokens = pl.ds(top, ROWS)
-            if crew.alone:
-                hold()
-
-            def fold_hiding(visit: Callable[[Array, Hide, Carry], Carry], carry: Carry) -> Carry:
-                def inner(
-                    step: Array, repeat: Array, start: Array, is_cut: Array, carry: Any
-                ) -> Any:
-                    def hide(logits: Array) -> Array:
-                        own_ids = None if ids is None else ids.at[row]
-                        visible = _visible(mask, own_ids, top, start, block, holds_keys)
-                        return jnp.where(visible, logits, -jnp.inf)
-
-                    if crew.alone:
-                        fetch(step, repeat, start)
-                    return visit(step, lambda x: lax.cond(is_cut, hide, lambda x: x, x), carry)
-
-                return fold(inner, carry)
-
-            def write(result: Ref, value: Array) -> None:
-                def copy(slab: Ref, column: Array) -> None:
-                    columns = pl.ds(column, slab.shape[1])
-                    plgpu.copy_smem_to_gmem(slab, result.at[row, tokens, head, columns])
-
-                hopper.write(value, staging.at[consumer], copy)
-
-            mine = [
-                hopper.unstack(x, pl.ds(consumer * ROWS, ROWS)) for x in kept.wait(jnp.int32(0))
-            ]
-            view = Consumer(mine, rings, fold_hiding, write, lambda x: x.at[..., row, head, tokens])
-            consume(view, *(() if holds_keys else statistics), *results)
-
-        crew.run(produce, run)
+        own = _Block(inputs, kept, rings, holds_keys)
+        arguments = results if holds_keys else [*inputs.statistics, *results]
+        crew.run(
+            own.produce, lambda i: consume(Consumer(own, i, staging, mask, crew.alone), *arguments)
+        )
 
     buffers = [hopper.tile(stages, len(x), block, x.shape[4]) for x in streamed]
     if holds_keys:
-        buffers += [plgpu.SMEM((stages, len(x), block), x.dtype) for x in statistics]
+        rings = [buffers + [plgpu.SMEM((stages, len(x), block), x.dtype) for x in statistics]]
+    else:
+        rings = [[buffer] for buffer in buffers]
     kept = [hopper.tile(1, len(x), height, x.shape[4]) for x in held]
     return crew.kernel(
         body,
         name=name,
-        grid={"batch": batch, "head": heads, "tokens": order.shape[1]},
+        grid={"batch": batch, "head": heads, "tokens": pl.cdiv(length, height)},
         out_type=results,
         scratch_types=[
             Ring.of(*kept, consumers=crew.consumers),
-            [Ring.of(buffer, consumers=crew.consumers) for buffer in buffers],
+            [Ring.of(*ring, consumers=crew.consumers) for ring in rings],
             hopper.slabs(crew.consumers, 1, results[0].dtype),
         ],
         interpret=interpret,
-    )((held, streamed, statistics, ids, order, counts))
+    )(_Inputs(held, streamed, statistics, positions, ids, *plan))
 
 
 def _plan(
@@ -210,18 +249,3 @@ def _plan(
         some, every = schedule.visibility(ids, height, block, mask.causal)
     order = jnp.argsort(jnp.where(some, every, 2), axis=-1).astype(jnp.int32)
     return order, jnp.stack([some & ~every, some], axis=2).sum(axis=-1, dtype=jnp.int32)
-
-
-def _visible(
-    mask: Mask, ids: Ref | None, top: Array, start: Array, block: int, holds_keys: bool
-) -> Array:
-    """Which pairs of 64 tokens from `top` and `block` tokens from `start` may attend."""
-    shape = ROWS, block
-    held, streamed = hopper.iota(shape, 0) + top, hopper.iota(shape, 1) + start
-    queries, keys = (streamed, held) if holds_keys else (held, streamed)
-    visible = keys <= queries if mask.causal else keys < mask.length
-    if ids is None:
-        return visible
-    down = plgpu.load(ids.at[pl.ds(top, ROWS)], layout=hopper.PER_ROW, optimized=False)
-    across = plgpu.load(ids.at[pl.ds(start, block)], layout=hopper.PER_COLUMN, optimized=False)
-    return visible & (hopper.spread(down, shape, 0) == hopper.spread(across, shape, 1))
