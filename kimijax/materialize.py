@@ -38,7 +38,7 @@ def outline(module: Module, mesh: Mesh) -> Module:
         blank = _declared(path, leaf)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             sharding.check_divisible(f"an axis of {dotted(path[:-1])}", blank.shape, blank.layout)
-            placement = NamedSharding(mesh, sharding.spec(blank.layout))
+            placement = NamedSharding(mesh, sharding.stored(blank.shape, blank.layout))
         return jax.ShapeDtypeStruct(blank.shape, np.float32, sharding=placement)
 
     return jax.tree.map_with_path(shape_of, module)

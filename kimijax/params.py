@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from kimijax import sharding
@@ -101,13 +102,18 @@ class Init:
         return self.normal(shape, Role("matrix", layout, clip))
 
 
+def gathered(weight: nnx.Param, dtype: DTypeLike) -> Array:
+    """A weight ready for use. It is rounded before it crosses the network."""
+    return sharding.place(weight[...].astype(dtype), sharding.in_use(weight.role.layout))
+
+
 def linear(
     x: Float[Array, "B T in"], weight: nnx.Param, precision: jax.lax.PrecisionLike = None
 ) -> Float[Array, "B T out"]:
     """`x @ weight`, computed in `x`'s dtype."""
-    out_axis = weight.role.layout.split()[-1].replace("embed", "_")
+    out_axis = sharding.in_use(weight.role.layout).split()[-1]
     layout = sharding.spec(f"batch time {out_axis}")
-    matrix = weight[...].astype(x.dtype)
+    matrix = gathered(weight, x.dtype)
     multiply = functools.partial(jnp.matmul, precision=precision)
     if any(sharding.spec("time")):
         return multiply(x, matrix, out_sharding=layout)

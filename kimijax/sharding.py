@@ -9,11 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 from pydantic import PositiveInt
 
 from kimijax.config import Config
 from kimijax.errors import UserError, suggest
+
+Layout = str | PartitionSpec
 
 MESH_AXES: dict[str, tuple[str, ...]] = {
     "_": (),
@@ -21,12 +25,14 @@ MESH_AXES: dict[str, tuple[str, ...]] = {
     "time": ("context",),
     # The model's width on a weight. Activations keep that axis whole.
     "embed": ("fsdp",),
+    # The narrow side of a low-rank weight, which may be too small to split.
+    "rank": (),
     "heads": ("tensor",),
     "hidden": ("tensor",),
     "experts": ("expert",),
-    # A token mixer needs whole sequences, so there the context axis splits heads instead of time.
-    "mixer_heads": ("tensor", "context"),
 }
+STORAGE_AXES = ("embed", "rank")
+"""Split only to save memory, and gathered for use."""
 
 
 class MeshConfig(Config):
@@ -38,55 +44,118 @@ class MeshConfig(Config):
     tensor: PositiveInt = 1
     context: PositiveInt = 1
 
-    def build(self) -> Mesh:
-        devices, sizes = jax.devices(), self.to_raw()
+    def sizes(self, devices: int) -> dict[str, int]:
+        sizes = self.to_raw()
         others = math.prod(size for name, size in sizes.items() if name != "data")
-        sizes["data"] = self.data or max(len(devices) // others, 1)
-        if (needed := sizes["data"] * others) > len(devices):
+        return sizes | {"data": self.data or max(devices // others, 1)}
+
+    def build(self, devices: Sequence[jax.Device] | None = None) -> Mesh:
+        """A mesh over the first of these devices, by default those that JAX sees."""
+        devices = jax.devices() if devices is None else devices
+        sizes = self.sizes(len(devices))
+        if (needed := math.prod(sizes.values())) > len(devices):
             raise UserError(
                 f"mesh: {sizes} needs {needed} devices, but JAX sees {len(devices)}. Lower the "
                 f"sizes, or on a CPU simulate devices with JAX_NUM_CPU_DEVICES={needed}."
             )
-        types = (AxisType.Explicit,) * len(sizes)
-        return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=devices[:needed])
+        grid = _arranged(devices[:needed], list(sizes.values()))
+        return Mesh(grid, tuple(sizes), (AxisType.Explicit,) * len(sizes))
+
+
+def count_slices(devices: Sequence[jax.Device]) -> int:
+    """TPU slices are joined only by a slow network, so nothing but the data axis may span them."""
+    return len({getattr(d, "slice_index", 0) for d in devices if d.platform == "tpu"}) or 1
+
+
+def _arranged(devices: Sequence[jax.Device], shape: list[int]) -> np.ndarray:
+    """Later axes talk more, and get the nearer devices."""
+    if devices[0].platform != "tpu" or len(devices) == 1:
+        return np.reshape(np.array(devices), shape)
+    slices = count_slices(devices)
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    within, across = [shape[0] // slices, *shape[1:]], [slices] + [1] * (len(shape) - 1)
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
 
 
 def single_device() -> Mesh:
-    return MeshConfig(data=1).build()
+    return MeshConfig(data=1).build(jax.local_devices())
+
+
+def on_cpu() -> bool:
+    """Whether the code being traced is for a CPU. A plan traces for hardware that is absent."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device.device_kind if device else jax.default_backend()) == "cpu"
+
+
+def _size(names: Sequence[str]) -> int:
+    mesh = jax.sharding.get_abstract_mesh()
+    return math.prod(mesh.shape.get(name, 1) for name in names)
 
 
 def _mesh_axes(axis: str) -> tuple[str, ...]:
     if axis not in MESH_AXES:
         raise ValueError(f"Unknown logical axis {axis!r}. {suggest(axis, MESH_AXES)}")
-    mesh = jax.sharding.get_abstract_mesh()
-    return tuple(name for name in MESH_AXES[axis] if mesh.shape.get(name, 1) > 1)
+    return tuple(name for name in MESH_AXES[axis] if _size([name]) > 1)
 
 
-def spec(layout: str) -> PartitionSpec:
+def ways(axis: str) -> int:
+    """Into how many pieces the current mesh cuts a logical axis."""
+    return _size(_mesh_axes(axis))
+
+
+def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else entry or ()
+
+
+def spec(layout: Layout) -> PartitionSpec:
     """A layout's placement on the current mesh."""
+    if isinstance(layout, PartitionSpec):
+        return layout
     return PartitionSpec(*(_mesh_axes(axis) or None for axis in layout.split()))
+
+
+def stored(shape: Sequence[int], layout: str) -> PartitionSpec:
+    """Where a weight rests: its storage axis also takes each unused mesh axis that divides it.
+
+    Weights and optimizer state therefore shrink with every mesh axis but `data`.
+    """
+    entries = [_mesh_axes(axis) for axis in layout.split()]
+    for place, axis in enumerate(layout.split()):
+        for name in ("fsdp", "expert", "tensor", "context") if axis in STORAGE_AXES else ():
+            wider = (*entries[place], name)
+            free = _size([name]) > 1 and not any(name in entry for entry in entries)
+            if free and shape[place] % _size(wider) == 0:
+                entries[place] = wider
+    return PartitionSpec(*(entry or None for entry in entries))
+
+
+def in_use(layout: str) -> str:
+    """A weight's layout once it has been gathered."""
+    return " ".join("_" if axis in STORAGE_AXES else axis for axis in layout.split())
 
 
 def check_divisible(what: str, shape: Sequence[int], layout: str) -> None:
     """Explain, before JAX would, that a size cannot be split as the mesh asks."""
-    mesh = jax.sharding.get_abstract_mesh()
     for size, axis in zip(shape, layout.split(), strict=True):
-        names = _mesh_axes(axis)
-        if size % (ways := math.prod(mesh.shape[name] for name in names)):
-            settings = " x ".join(f"mesh.{name}" for name in names)
+        if size % (pieces := ways(axis)):
+            settings = " x ".join(f"mesh.{name}" for name in _mesh_axes(axis))
             raise UserError(
-                f"{what} ({size}) cannot be split {ways} ways, as {settings} asks. "
-                f"Make it a multiple of {ways}, or change the mesh."
+                f"{what} ({size}) cannot be split {pieces} ways, as {settings} asks. "
+                f"Make it a multiple of {pieces}, or change the mesh."
             )
 
 
-def place(x: jax.Array, layout: str) -> jax.Array:
+def place(x: jax.Array, layout: Layout) -> jax.Array:
     """Move an array to a layout."""
     return jax.sharding.reshard(x, spec(layout))
 
 
 def on_shards(
-    function: Callable[..., Any], *inputs: tuple[jax.Array, str], out: str | tuple[str, ...]
+    function: Callable[..., Any], *inputs: tuple[jax.Array, Layout], out: str | tuple[str, ...]
 ) -> Any:
     """Run a function on each device's piece of the `(array, layout)` inputs.
 

@@ -12,10 +12,11 @@ from kimijax.layers.base import (
     ResidualConfig,
 )
 from kimijax.layers.gqa import GQAConfig
-from kimijax.layers.kda import KDAConfig, short_conv
+from kimijax.layers.kda import KDAConfig
 from kimijax.layers.mla import MLAConfig
 from kimijax.layers.mlp import MLPConfig
 from kimijax.layers.moe import MoEConfig
+from kimijax.layers.recurrent import short_conv
 from kimijax.layers.residual import BlockAttnResConfig, FullAttnResConfig, PlainResidualConfig
 from kimijax.stats import Stat, Stats
 

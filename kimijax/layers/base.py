@@ -100,10 +100,18 @@ class MixerConfig(_Sublayer, Component):
     @abc.abstractmethod
     def build(self, width: int, norm_eps: float, init: Init) -> Mixer: ...
 
+    def splittable_heads(self) -> int | None:
+        """A number of heads that `mesh.tensor` has to divide, if there is one."""
+        return None
+
 
 class FeedForwardConfig(_Sublayer, Component):
     @abc.abstractmethod
     def build(self, width: int, norm_eps: float, init: Init) -> FeedForward: ...
+
+    def routed_channels(self, width: int) -> int:
+        """How many numbers a token sends to routed experts. Meshes are chosen with this in mind."""
+        return 0
 
 
 class ResidualConfig(Component):

@@ -9,12 +9,13 @@ from jaxtyping import Array, Float, Int
 
 from kimijax import sharding
 from kimijax.layers.base import Activations
-from kimijax.params import Init
+from kimijax.layers.exchange import at_experts
+from kimijax.params import Init, gathered
 from pallas_kernels import grouped_matmul
 
 
 class Experts(nnx.Module):
-    """SwiGLU experts. They are stored across the mesh, and gathered to the tokens for use."""
+    """SwiGLU experts. On a mesh they stay where they are, and the tokens come to them."""
 
     def __init__(self, count: int, width: int, hidden: int, init: Init) -> None:
         self.gate = init.matrix((count, width, hidden), "experts embed hidden")
@@ -24,12 +25,11 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]
     ) -> Activations:
+        matrices = self.gate, self.up, self.down
         partial_sums = sharding.on_shards(
             _mixture,
             *((z, "batch time _") for z in (x, choices, weights.astype(x.dtype))),
-            (self.gate[...].astype(x.dtype), "_ _ hidden"),
-            (self.up[...].astype(x.dtype), "_ _ hidden"),
-            (self.down[...].astype(x.dtype), "_ hidden _"),
+            *((gathered(w, x.dtype), sharding.in_use(w.role.layout)) for w in matrices),
             out="hidden batch time _",
         )
         return partial_sums.sum(0)
@@ -45,14 +45,24 @@ def _mixture(
 ) -> Float[Array, "1 B T width"]:
     order = jnp.argsort(choices.ravel())
     slots = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-    sizes = jnp.bincount(choices.ravel(), length=len(gate))
+    shards = sharding.ways("experts")
+    sizes = jnp.bincount(choices.ravel(), length=shards * len(gate))
     top_k = choices.shape[-1]
     route = order // top_k, slots.reshape(-1, top_k)
-    rows = _spread(x.reshape(-1, x.shape[-1]), *route)
-    gates, ups = jnp.split(grouped_matmul(rows, jnp.concatenate([gate, up], -1), sizes), 2, -1)
-    hidden = jax.nn.silu(gates) * ups
-    rows = grouped_matmul(weights.ravel()[order, None] * hidden, down, sizes)
-    return _collect(rows, *route).reshape(1, *x.shape)
+    rows = _spread(x.reshape(-1, x.shape[-1]), *route), weights.ravel()[order, None]
+    run = functools.partial(at_experts, _swiglu) if shards > 1 else _swiglu
+    results = run(rows, (jnp.concatenate([gate, up], -1), down), sizes)
+    return _collect(results, *route).reshape(1, *x.shape)
+
+
+def _swiglu(
+    rows: tuple[Float[Array, "M width"], Float[Array, "M 1"]],
+    matrices: tuple[Float[Array, "E width 2*hidden"], Float[Array, "E hidden width"]],
+    sizes: Int[Array, " E"],
+) -> Float[Array, "M width"]:
+    (x, weights), (gate_and_up, down) = rows, matrices
+    gates, ups = jnp.split(grouped_matmul(x, gate_and_up, sizes), 2, -1)
+    return grouped_matmul(weights * (jax.nn.silu(gates) * ups), down, sizes)
 
 
 # Spreading and collecting are each other's transposes. Saying so keeps both passes to gathers,

@@ -34,6 +34,9 @@ class GQAConfig(MixerConfig):
     def kv_heads(self) -> int:
         return self.heads // self.group_size
 
+    def splittable_heads(self) -> int:
+        return self.kv_heads
+
     def build(self, width: int, norm_eps: float, init: Init) -> "GQA":
         return GQA(self, width, init)
 

@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 from pydantic import PositiveInt
 
-import pallas_kernels
-from kimijax import sharding
 from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
-from kimijax.layers.heads import WHOLE_SEQUENCES, merge_heads, split_heads
+from kimijax.layers.heads import merge_heads, split_heads
 from kimijax.layers.norm import l2_norm, rms_norm
+from kimijax.layers.recurrent import delta_rule, short_conv
 from kimijax.params import Init, Role, gain, linear, parameter
 from kimijax.stats import Stats
 
@@ -28,6 +27,9 @@ class KDAConfig(MixerConfig):
 
     grows_with_width: ClassVar = ("heads",)
 
+    def splittable_heads(self) -> int:
+        return self.heads
+
     def build(self, width: int, norm_eps: float, init: Init) -> "KDA":
         return KDA(self, width, norm_eps, init)
 
@@ -37,18 +39,6 @@ class KDAConfig(MixerConfig):
         weights = 4 * width * inner + gates + 3 * self.conv_size * inner
         state = 3 * inner * self.head_dim  # predict the value, write the error, read the output
         return 2 * (weights + state)
-
-
-def short_conv(
-    x: Float[Array, "B T C"], taps: Float[Array, "taps C"], positions: Int[Array, "B T"]
-) -> Float[Array, "B T C"]:
-    """A causal depthwise convolution inside each document. The last tap is the current token's."""
-    taps = taps.astype(x.dtype)
-    y = taps[-1] * x
-    for back in range(1, len(taps)):
-        earlier = jnp.pad(x, ((0, 0), (back, 0), (0, 0)))[:, :-back]
-        y += taps[-1 - back] * jnp.where(positions[..., None] >= back, earlier, 0)
-    return y
 
 
 def _draw_a_log(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -69,12 +59,12 @@ class KDA(Mixer):
             init.normal((config.conv_size, inner), Role("filter", "_ heads")) for _ in range(3)
         )
         self.decay_down = init.matrix((width, rank), "embed _")
-        self.decay_up = init.matrix((rank, inner), "_ heads")
+        self.decay_up = init.matrix((rank, inner), "rank heads")
         self.a_log = parameter((heads,), Role("other", "heads"), _draw_a_log)
         self.dt_bias = parameter((inner,), Role("other", "heads"), _draw_dt_bias)
         self.beta = init.matrix((width, heads), "embed heads")
         self.gate_down = init.matrix((width, rank), "embed _")
-        self.gate_up = init.matrix((rank, inner), "_ heads")
+        self.gate_up = init.matrix((rank, inner), "rank heads")
         self.out_norm = gain(config.head_dim)
         self.out = init.matrix((inner, width), "heads embed")
 
@@ -88,13 +78,7 @@ class KDA(Mixer):
         step = linear(linear(x, self.decay_down), self.decay_up) + self.dt_bias[...]
         g = -jnp.exp(self.a_log[...])[:, None] * split_heads(jax.nn.softplus(step), heads)
         beta = jax.nn.sigmoid(linear(x, self.beta).astype(jnp.float32))
-        y = sharding.on_shards(
-            lambda q, k, v, g, beta, ids: pallas_kernels.kda(q, k, v, g, beta, segment_ids=ids)[0],
-            *((z, WHOLE_SEQUENCES) for z in (q, k, v, g)),
-            (beta, "batch _ mixer_heads"),
-            (context.segment_ids, "batch _"),
-            out=WHOLE_SEQUENCES,
-        )
+        y = delta_rule(q, k, v, g, beta, context)
         gate = jax.nn.sigmoid(linear(linear(x, self.gate_down), self.gate_up))
         y = gate * merge_heads(rms_norm(y, self.out_norm, self.norm_eps))
         return linear(y, self.out), cache, {}
@@ -102,11 +86,5 @@ class KDA(Mixer):
     def _feature(
         self, x: Activations, weight: nnx.Param, taps: nnx.Param, context: Context
     ) -> Float[Array, "B T H D"]:
-        y = sharding.on_shards(
-            short_conv,
-            (linear(x, weight), "batch _ heads"),
-            (taps[...], "_ heads"),
-            (context.positions, "batch _"),
-            out="batch _ heads",
-        )
-        return split_heads(jax.nn.silu(sharding.place(y, "batch time heads")), self.config.heads)
+        y = short_conv(linear(x, weight), taps[...], context.positions)
+        return split_heads(jax.nn.silu(y), self.config.heads)

@@ -7,7 +7,7 @@ from pydantic import PositiveInt, SerializeAsAny, model_validator
 
 from kimijax import sharding
 from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
-from kimijax.layers.heads import attend, attention_flops, split_heads
+from kimijax.layers.heads import BY_HEAD, attend, attention_flops, split_heads
 from kimijax.layers.norm import rms_norm
 from kimijax.layers.rope import RoPEConfig, RotaryConfig
 from kimijax.params import Clip, Init, gain, linear
@@ -47,6 +47,9 @@ class MLAConfig(MixerConfig):
     def logit_scale(self) -> float:
         return self.key_dim**-0.5 * (self.rope.logit_gain() if self.rope else 1)
 
+    def splittable_heads(self) -> int:
+        return self.heads
+
     def build(self, width: int, norm_eps: float, init: Init) -> "MLA":
         return MLA(self, width, init)
 
@@ -70,11 +73,12 @@ class MLA(Mixer):
         if c.q_rank:
             self.q_down = init.matrix((width, c.q_rank), "embed _")
             self.q_norm = gain(c.q_rank)
-        self.q = init.matrix((c.q_rank or width, c.heads * c.key_dim), "embed heads", q_clip)
+        q_layout = "rank heads" if c.q_rank else "embed heads"
+        self.q = init.matrix((c.q_rank or width, c.heads * c.key_dim), q_layout, q_clip)
         self.kv_down = init.matrix((width, c.kv_rank + c.shared_dim), "embed _")
         self.kv_norm = gain(c.kv_rank)
         self.kv_up = init.matrix(
-            (c.kv_rank, c.heads * (c.content_dim + c.value_dim)), "embed heads", kv_clip
+            (c.kv_rank, c.heads * (c.content_dim + c.value_dim)), "rank heads", kv_clip
         )
         self.out = init.matrix((c.heads * c.value_dim, width), "heads embed")
 
@@ -94,7 +98,7 @@ class MLA(Mixer):
             k_shared = c.rope.rotate(k_shared, context.positions, interleaved=True)
             q = jnp.concatenate([q_content, q_shared], axis=-1)
         k_shared = jnp.broadcast_to(k_shared, (*q.shape[:3], c.shared_dim))
-        k_shared = sharding.place(k_shared, "batch time heads _")
+        k_shared = sharding.place(k_shared, BY_HEAD)
         k = jnp.concatenate([k_content, k_shared], axis=-1)
         y, stats = attend(q, k, v, context, c.logit_scale)
         return linear(y, self.out), cache, stats

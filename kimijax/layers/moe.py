@@ -51,6 +51,9 @@ class MoEConfig(FeedForwardConfig):
     def build(self, width: int, norm_eps: float, init: Init) -> "MoE":
         return MoE(self, width, init)
 
+    def routed_channels(self, width: int) -> int:
+        return self.top_k * width
+
     def flops_per_token(self, width: int, seq_len: int) -> float:
         return 2 * width * (self.experts + 3 * self.hidden * (self.top_k + self.shared))
 

@@ -15,6 +15,7 @@ from kimijax import materialize, sharding, stats
 from kimijax.layers.base import Activations, Context, Module
 from kimijax.layers.norm import rms_norm
 from kimijax.models.config import ModelConfig
+from kimijax.models.embedding import look_up
 from kimijax.models.stack import StackedSpan, fold
 from kimijax.params import Init, Role, gain
 from kimijax.stats import Stats
@@ -58,7 +59,8 @@ class LanguageModel(nnx.Module):
 
     @property
     def dtype(self) -> jnp.dtype:
-        automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        with self.mesh_context():
+            automatic = "float32" if sharding.on_cpu() else "bfloat16"
         return jnp.dtype(automatic if self.config.dtype == "auto" else self.config.dtype)
 
     def __call__(
@@ -96,9 +98,8 @@ class LanguageModel(nnx.Module):
 
     @jax.jit
     def _forward(self, x: Array, segment_ids: Int[Array, "B T"] | None) -> Output:
-        layout = sharding.spec("batch time _")
         if x.ndim == 2:
-            x = self.embedding[...].at[sharding.place(x, "batch time")].get(out_sharding=layout)
+            x = look_up(self.embedding[...], x)
         if segment_ids is None:
             segment_ids = jnp.zeros(x.shape[:2], jnp.int32)
         context = Context.of(segment_ids)

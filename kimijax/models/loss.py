@@ -9,8 +9,6 @@ from jaxtyping import Array, Float, Int
 from kimijax import sharding
 from kimijax.models.language_model import Output
 
-_TOKENS_AT_ONCE = 512
-
 
 def token_losses(output: Output, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
     """Minus the log probability of each target, in nats."""
@@ -42,7 +40,8 @@ def summed_loss(
 def _pieces(x: Array) -> Array:
     """[B, T, ...] to [pieces, tokens, ...], padded with zeros."""
     x = x.reshape(-1, *x.shape[2:])
-    size = min(_TOKENS_AT_ONCE, len(x))
+    # Each piece reads and writes the head's whole gradient, which an accelerator does slowly.
+    size = min(512 if sharding.on_cpu() else 2048, len(x))
     x = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
     return x.reshape(-1, size, *x.shape[1:])
 

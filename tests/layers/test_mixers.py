@@ -7,9 +7,9 @@ import pytest
 
 from kimijax import params
 from kimijax.layers import Context, GQAConfig, KDAConfig, Mixer, MixerConfig, MLAConfig
-from kimijax.layers.kda import short_conv
 from kimijax.layers.mla import LATENT_EPS
 from kimijax.layers.norm import l2_norm, rms_norm
+from kimijax.layers.recurrent import short_conv
 from kimijax.layers.rope import RoPEConfig, YaRNConfig
 from kimijax.optim import qk_clip
 from kimijax.testing import check_mixer

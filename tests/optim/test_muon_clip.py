@@ -59,7 +59,7 @@ def test_the_documented_example():
 
 
 def test_each_expert_is_its_own_matrix():
-    result = orthogonalize(jnp.stack([jnp.eye(2), 100 * jnp.eye(2)]))
+    (result,) = orthogonalize([jnp.stack([jnp.eye(2), 100 * jnp.eye(2)])])
     np.testing.assert_allclose(result, [1.108 * np.eye(2)] * 2, atol=1e-3)
 
 

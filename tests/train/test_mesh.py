@@ -28,7 +28,7 @@ SMALL = {
 def test_nothing_depends_on_how_arrays_are_split(tmp_path):
     with jax.set_mesh(MeshConfig(data=1, fsdp=2).build()):
         split_rows = jax.device_put(np.ones((2, 2), np.float32), sharding.spec("embed _"))
-        np.testing.assert_allclose(jax.jit(orthogonalize)(split_rows), 0.3482, atol=1e-4)
+        np.testing.assert_allclose(jax.jit(orthogonalize)([split_rows])[0], 0.3482, atol=1e-4)
 
         q = np.float32([[120, 50], [400, 50]]).reshape(2, 1, 2, 1)  # a row for each device
         one, context = np.ones_like(q), Context.of(jnp.zeros((2, 1), int))
