@@ -1,7 +1,6 @@
 """Parameters that know their role: it decides their sharding, their optimizer and their decay."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -102,26 +101,25 @@ class Init:
         return self.normal(shape, Role("matrix", layout, clip))
 
 
-def gathered(weight: nnx.Param, dtype: DTypeLike) -> Array:
-    """A weight ready for use. It is rounded before it crosses the network."""
-    return sharding.place(weight[...].astype(dtype), sharding.in_use(weight.role.layout))
+def for_shards(weight: nnx.Param, dtype: DTypeLike) -> tuple[Array, str]:
+    """A weight as an input of `sharding.on_shards`. It is rounded before it crosses the network."""
+    return weight[...].astype(dtype), sharding.in_use(weight.role.layout)
 
 
 def linear(
     x: Float[Array, "B T in"], weight: nnx.Param, precision: jax.lax.PrecisionLike = None
 ) -> Float[Array, "B T out"]:
     """`x @ weight`, computed in `x`'s dtype."""
-    out_axis = sharding.in_use(weight.role.layout).split()[-1]
-    layout = sharding.spec(f"batch time {out_axis}")
-    matrix = gathered(weight, x.dtype)
-    multiply = functools.partial(jnp.matmul, precision=precision)
-    if any(sharding.spec("time")):
-        return multiply(x, matrix, out_sharding=layout)
-    # With a single axis of rows, XLA's CPU gradient needs no transposed copy: a third faster.
-    y = multiply(
-        x.reshape(-1, x.shape[-1]), matrix, out_sharding=sharding.spec(f"batch {out_axis}")
-    )
-    return y.reshape(*x.shape[:2], -1, out_sharding=layout)
+
+    def multiply(x: Array, matrix: Array) -> Array:
+        # With a single axis of rows, XLA's CPU gradient needs no transposed copy: a third faster.
+        y = jnp.matmul(x.reshape(-1, x.shape[-1]), matrix, precision=precision)
+        return y.reshape(1, *x.shape[:2], -1)
+
+    matrix, layout = for_shards(weight, x.dtype)
+    rows, cols = layout.split()
+    inputs = (x, f"batch time {rows}"), (matrix, layout)
+    return sharding.on_shards(multiply, *inputs, out=f"{rows} batch time {cols}").sum(0)
 
 
 def dotted(path: tuple[Any, ...]) -> str:

@@ -5,7 +5,7 @@ that is never split.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from pydantic import PositiveInt
 
 from kimijax.config import Config
 from kimijax.errors import UserError, suggest
+from pallas_kernels import chips
 
 Layout = str | PartitionSpec
 
@@ -86,8 +87,7 @@ def single_device() -> Mesh:
 
 def on_cpu() -> bool:
     """Whether the code being traced is for a CPU. A plan traces for hardware that is absent."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device.device_kind if device else jax.default_backend()) == "cpu"
+    return chips.traced_for()[0] == "cpu"
 
 
 def _size(names: Sequence[str]) -> int:
@@ -95,10 +95,14 @@ def _size(names: Sequence[str]) -> int:
     return math.prod(mesh.shape.get(name, 1) for name in names)
 
 
-def _mesh_axes(axis: str) -> tuple[str, ...]:
+def _known(axis: str) -> tuple[str, ...]:
     if axis not in MESH_AXES:
         raise ValueError(f"Unknown logical axis {axis!r}. {suggest(axis, MESH_AXES)}")
-    return tuple(name for name in MESH_AXES[axis] if _size([name]) > 1)
+    return MESH_AXES[axis]
+
+
+def _mesh_axes(axis: str) -> tuple[str, ...]:
+    return tuple(name for name in _known(axis) if _size([name]) > 1)
 
 
 def ways(axis: str) -> int:
@@ -138,15 +142,23 @@ def in_use(layout: str) -> str:
     return " ".join("_" if axis in STORAGE_AXES else axis for axis in layout.split())
 
 
+def split_fault(what: str, size: int, axis: str, mesh: Mapping[str, int]) -> str | None:
+    """Why a mesh of these sizes cannot split `size` along a logical axis, if it cannot."""
+    names = [name for name in _known(axis) if mesh.get(name, 1) > 1]
+    if size % (pieces := math.prod(mesh[name] for name in names)) == 0:
+        return None
+    settings = " x ".join(f"mesh.{name}" for name in names)
+    return (
+        f"{what} ({size}) cannot be split {pieces} ways, as {settings} asks. "
+        f"Make it a multiple of {pieces}, or change the mesh."
+    )
+
+
 def check_divisible(what: str, shape: Sequence[int], layout: str) -> None:
-    """Explain, before JAX would, that a size cannot be split as the mesh asks."""
+    """Explain, before JAX would, that a size cannot be split as the current mesh asks."""
     for size, axis in zip(shape, layout.split(), strict=True):
-        if size % (pieces := ways(axis)):
-            settings = " x ".join(f"mesh.{name}" for name in _mesh_axes(axis))
-            raise UserError(
-                f"{what} ({size}) cannot be split {pieces} ways, as {settings} asks. "
-                f"Make it a multiple of {pieces}, or change the mesh."
-            )
+        if fault := split_fault(what, size, axis, jax.sharding.get_abstract_mesh().shape):
+            raise UserError(fault)
 
 
 def place(x: jax.Array, layout: Layout) -> jax.Array:
@@ -163,10 +175,27 @@ def on_shards(
     """
     if jax.sharding.get_abstract_mesh().size <= 1:  # spares the all-reduces of a lone device
         return function(*(x for x, _ in inputs))
-    sharded = jax.shard_map(
-        function,
-        in_specs=tuple(spec(layout) for _, layout in inputs),
+    # A weight is split more finely than it is used. Gathered in here, it gets its gradient by a
+    # reduce-scatter; gathered outside, by an all-reduce of twice the bytes.
+    finer = [_finer_axes(jax.typeof(x).sharding.spec, spec(layout)) for x, layout in inputs]
+    placed = [x if axes else place(x, to) for (x, to), axes in zip(inputs, finer, strict=True)]
+
+    def gather(x: jax.Array, axes: dict[int, tuple[str, ...]]) -> jax.Array:
+        for axis, names in axes.items():
+            x = jax.lax.all_gather(x, names, axis=axis, tiled=True)
+        return x
+
+    return jax.shard_map(
+        lambda *pieces: function(*map(gather, pieces, finer)),
+        in_specs=tuple(jax.typeof(x).sharding.spec for x in placed),
         out_specs=jax.tree.map(spec, out),
         check_vma=False,
-    )
-    return sharded(*(place(x, layout) for x, layout in inputs))
+    )(*placed)
+
+
+def _finer_axes(present: PartitionSpec, wanted: PartitionSpec) -> dict[int, tuple[str, ...]]:
+    """The mesh axes to gather along each array axis, if gathering is all that it takes."""
+    pairs = list(zip(map(axis_names, present), map(axis_names, wanted), strict=True))
+    if any(has[: len(needs)] != needs for has, needs in pairs):
+        return {}
+    return {axis: has[len(needs) :] for axis, (has, needs) in enumerate(pairs) if has != needs}

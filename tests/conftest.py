@@ -27,16 +27,19 @@ if threading.current_thread() is threading.main_thread():
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+DEVICES = {"four_devices": "4", "eight_devices": "8"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """JAX fixes its devices at start-up, so a `four_devices` test runs again in a new process."""
-    if not pyfuncitem.get_closest_marker("four_devices") or "JAX_NUM_CPU_DEVICES" in os.environ:
+    """JAX fixes its devices at start-up, so a test that needs several runs in a new process."""
+    counts = [count for name, count in DEVICES.items() if pyfuncitem.get_closest_marker(name)]
+    if not counts or "JAX_NUM_CPU_DEVICES" in os.environ:
         return None
     child = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid],
         cwd=pyfuncitem.config.rootpath,
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"},
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": counts[0]},
         capture_output=True,
         text=True,
     )

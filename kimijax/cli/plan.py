@@ -1,9 +1,21 @@
 """`kimijax plan`: what a run or a study would cost."""
 
 import dataclasses
+from typing import Annotated
+
+import typer
 
 from kimijax.cli import common
 from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, OutOption, SetOption
+
+HardwareOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Compile the step for v5e-N, v5p-N, v6e-N, tpu7x-N or h100-N, and see if it fits. "
+        "For a study, the step of its largest model.",
+    ),
+]
 
 
 def plan(
@@ -11,16 +23,27 @@ def plan(
     settings: SetOption = None,
     data: DataOption = None,
     out: OutOption = None,
+    hardware: HardwareOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Count a run's parameters and FLOPs, or a study's runs, tokens and time. Trains nothing."""
+    if hardware is not None:
+        common.leave_accelerators_alone()
     from kimijax import sweeps, train
     from kimijax.config import read_config
+    from kimijax.sweeps.design import Design
 
     overrides = common.overrides_from(settings, data)
     if sweeps.is_study(read_config(config)):
-        cost = sweeps.plan_study(sweeps.load_study(config, overrides), out)
-        common.emit(cost.to_raw(), cost.summary(), as_json)
+        study = sweeps.load_study(config, overrides)
+        cost = sweeps.plan_study(study, out)
+        result, summary = cost.to_raw(), cost.summary()
+        run = max(Design(study).cells.values(), key=lambda cell: cell.params_total).config
     else:
-        size = train.plan(train.load_run_config(config, overrides))
-        common.emit(dataclasses.asdict(size), size.summary(), as_json)
+        run = train.load_run_config(config, overrides)
+        size = train.plan(run)
+        result, summary = dataclasses.asdict(size), size.summary()
+    if hardware is not None:
+        fit = train.plan_hardware(run, hardware)
+        result, summary = result | fit.to_raw(), f"{summary}\n{fit.summary()}"
+    common.emit(result, summary, as_json)

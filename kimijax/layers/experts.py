@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from kimijax import sharding
 from kimijax.layers.base import Activations
 from kimijax.layers.exchange import at_experts
-from kimijax.params import Init, gathered
+from kimijax.params import Init, for_shards
 from pallas_kernels import grouped_matmul
 
 
@@ -25,11 +25,10 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]
     ) -> Activations:
-        matrices = self.gate, self.up, self.down
         partial_sums = sharding.on_shards(
             _mixture,
             *((z, "batch time _") for z in (x, choices, weights.astype(x.dtype))),
-            *((gathered(w, x.dtype), sharding.in_use(w.role.layout)) for w in matrices),
+            *(for_shards(matrix, x.dtype) for matrix in (self.gate, self.up, self.down)),
             out="hidden batch time _",
         )
         return partial_sums.sum(0)

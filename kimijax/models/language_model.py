@@ -32,7 +32,11 @@ class Output:
 
     @property
     def logits(self) -> Float[Array, "B T vocab"]:
-        return jnp.matmul(self.hidden, self.head, preferred_element_type=jnp.float32)
+        placement = jax.typeof(self.head).sharding
+        head = self.head
+        if any(placement.spec):
+            head = jax.sharding.reshard(head, placement.update(spec=jax.P()))
+        return jnp.matmul(self.hidden, head, preferred_element_type=jnp.float32)
 
 
 class LanguageModel(nnx.Module):
@@ -112,7 +116,7 @@ class LanguageModel(nnx.Module):
         head = self.embedding[...].T if self.config.tie_embeddings else self.head[...]
         return Output(
             hidden=rms_norm(x, self.final_norm, self.config.norm_eps),
-            head=sharding.place(head.astype(self.dtype), "_ _"),
+            head=head.astype(self.dtype),
             stats=reported | stats.under("residual", output_stats),
         )
 

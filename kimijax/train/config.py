@@ -41,7 +41,8 @@ class TrainConfig(Config):
     """
     Attributes:
         batch_size: rows per step, over all devices and microbatches.
-        microbatches: how many pieces a step's gradient is accumulated from.
+        microbatches: how many pieces a step's gradient is accumulated from. By default, the
+            fewest that seem to fit in memory.
         grad_clip: the largest global gradient norm, or null.
         max_loss: a loss above this is a divergence. By default, three times a uniform guess's.
         keep_steps: checkpoints to write and never remove.
@@ -51,7 +52,7 @@ class TrainConfig(Config):
     steps: PositiveInt = 1000
     batch_size: PositiveInt = 8
     seq_len: PositiveInt = 512
-    microbatches: PositiveInt = 1
+    microbatches: PositiveInt | None = None
     grad_clip: PositiveFloat | None = 1.0
     max_loss: PositiveFloat | None = None
     eval_tokens: PositiveInt = 65_536
@@ -65,7 +66,7 @@ class TrainConfig(Config):
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:
-        if self.batch_size % self.microbatches:
+        if self.batch_size % (self.microbatches or 1):
             raise ValueError(f"make batch_size ({self.batch_size}) a multiple of microbatches.")
         return self
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from kimijax import checkpoint, hosts, params, sharding
+from kimijax import checkpoint, hosts, params
 from kimijax.data import Batch, Corpus, open_corpus
 from kimijax.files import absolute, as_path
 from kimijax.models import LanguageModel
@@ -23,6 +23,7 @@ from kimijax.train.config import RunConfig
 from kimijax.train.evaluate import Score, evaluate
 from kimijax.train.feed import own_rows, to_devices
 from kimijax.train.folder import RunFolder, RunRecord
+from kimijax.train.layout import Layout, Machine, choose
 from kimijax.train.planning import plan
 from kimijax.train.step import Report, State, Stepper
 
@@ -36,16 +37,17 @@ def train(config: RunConfig, out: str | Path) -> RunRecord:
     `jax.distributed.initialize`, every process makes this call, and they train together.
     """
     process.use_compile_cache()
-    mesh = config.mesh.build()
     with hosts.together():
         corpus = open_corpus(config.data_for_init())
         config = config.fitted_to(corpus.tokenizer)
         if config.init:
             config = config.override({"init": str(absolute(as_path(config.init)))})
         folder = RunFolder(out)
+    layout = choose(config, Machine.of(jax.devices()))
+    mesh = layout.mesh.build()
     claim.check_same_everywhere(config, corpus, mesh)
     with jax.set_mesh(mesh):
-        trainer = _Trainer(config, corpus, folder)
+        trainer = _Trainer(config, layout, corpus, folder)
         with claim.held(folder, config, corpus) as ended:
             return ended or trainer.run()
 
@@ -69,11 +71,13 @@ class _DivergedError(Exception):
 
 
 class _Trainer:
-    def __init__(self, config: RunConfig, corpus: Corpus, folder: RunFolder) -> None:
+    def __init__(
+        self, config: RunConfig, layout: Layout, corpus: Corpus, folder: RunFolder
+    ) -> None:
         self.config, self.corpus, self.folder = config, corpus, folder
-        self.rows = config.train.batch_size // config.train.microbatches
-        sharding.check_divisible("train.batch_size / train.microbatches", [self.rows], "batch")
-        sharding.check_divisible("train.seq_len", [config.train.seq_len], "time")
+        self.rows = config.train.batch_size // layout.microbatches
+        if jax.device_count() > 1 or layout.microbatches > 1:
+            logger.info("Training with %s", layout.flags())
         self.model = LanguageModel.outline(config.model, jax.sharding.get_mesh())
         self.stepper = Stepper(config, self.model)
         self.plan = plan(config)

@@ -32,10 +32,16 @@ class Plan:
         )
 
 
+def with_vocabulary(config: RunConfig) -> RunConfig:
+    """The data is opened only if the vocabulary has to come from it."""
+    if config.model.vocab_size:
+        return config
+    return config.fitted_to(open_corpus(config.data_for_init()).tokenizer)
+
+
 def plan(config: RunConfig) -> Plan:
-    """Count without allocating. The data is opened only if the vocabulary has to come from it."""
-    if config.model.vocab_size is None:
-        config = config.fitted_to(open_corpus(config.data_for_init()).tokenizer)
+    """Count without allocating."""
+    config = with_vocabulary(config)
     model = LanguageModel(config.model)
     sizes = {name: math.prod(x.shape) for name, x in params.arrays(model, nnx.Param).items()}
     idle = sum(

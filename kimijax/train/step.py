@@ -55,7 +55,7 @@ class Stepper:
         """The shapes and shardings of the state."""
         weights = params.arrays(self._model)
         optimizer = jax.eval_shape(self._optimizer(0.0).init, self._trainable(weights))
-        mesh = jax.sharding.get_mesh()
+        mesh = jax.tree.leaves(weights)[0].sharding.mesh
 
         def on_devices(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             placement = NamedSharding(mesh, x.sharding.spec if x.sharding else jax.P())

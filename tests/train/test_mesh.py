@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,12 +42,8 @@ def test_nothing_depends_on_how_arrays_are_split(tmp_path):
     config = load_run_config("tiny", SMALL).model
     with jax.set_mesh(mesh := MeshConfig(fsdp=2, expert=2).build()):
         saved = params.arrays(LanguageModel.create(config, mesh=mesh))
-        assert saved["spans.0.layers.1.ffn.experts.up"].addressable_shards[0].data.shape == (
-            1,
-            4,
-            8,
-            48,
-        )
+        shard = saved["spans.0.layers.1.ffn.experts.up"].addressable_shards[0]
+        assert shard.data.shape == (1, 4, 8, 48)
         writer = checkpoint.Writer(tmp_path)
         writer.save(1, {}, weights=saved)
         writer.close()
@@ -62,25 +60,58 @@ def test_nothing_depends_on_how_arrays_are_split(tmp_path):
         LanguageModel.outline(config, MeshConfig(fsdp=3).build())
 
 
-@pytest.mark.slow
-@pytest.mark.four_devices
-def test_a_step_is_the_same_on_every_mesh():
-    config = load_run_config("tiny", SMALL)
-    tokens, targets = np.random.default_rng(0).integers(0, 20, (2, 8, 12), np.int32)
-    segment_ids = np.cumsum(tokens == 0, axis=1, dtype=np.int32)
-    batch = Batch(tokens, targets, segment_ids, 0 * tokens, np.ones((8, 12), np.float32))
+LOGITS = "spans.0.layers.1.mixer.max_logit"
+MESHES = [
+    *({"data": 1, axis: 8} for axis in MeshConfig.model_fields),
+    {"data": 2, "fsdp": 2, "expert": 2},
+    {"expert": 2, "tensor": 2, "context": 2},
+    {"fsdp": 2, "context": 4},
+]
 
-    def step(**sizes):
+
+@pytest.mark.slow
+@pytest.mark.eight_devices
+def test_training_is_the_same_on_every_mesh():
+    eight_heads = {"model.mixers.kda": {"heads": 8, "head_dim": 8}, "model.mixers.mla.heads": 8}
+    config = load_run_config("tiny", SMALL | eight_heads | {"train.grad_clip": None})
+    tokens = np.random.default_rng(0).integers(0, 20, (20, 16, 16), np.int32)
+    segment_ids = np.cumsum(tokens == 0, axis=-1, dtype=np.int32)
+    weights = np.ones(tokens.shape, np.float32)
+    batches = list(map(Batch, tokens, (tokens + 1) % 20, segment_ids, 0 * tokens, weights))
+    lr = np.float32(3e-3)
+
+    def train(sizes):
         with jax.set_mesh(mesh := MeshConfig(**sizes).build()):
             model = LanguageModel.create(config.model, mesh=mesh)
             stepper = Stepper(config, model)
             state = stepper.start(params.arrays(model))
-            return jax.tree.leaves(stepper.step(state, to_devices(batch, 2), np.float32(1e-3)))
+            lowered = stepper.step.lower(state, to_devices(batches[0], 2), lr)
+            step = lowered.compile({"xla_backend_optimization_level": 0})
+            reports = []
+            for batch in batches:
+                state, report = step(state, to_devices(batch, 2), lr)
+                reports.append(jax.device_get(report))
+                if len(reports) == 1:  # one step of momentum is the gradient, times a constant
+                    moments = params.by_path(jax.tree.map(np.array, state.optimizer))
+                    gradients = {k: x for k, x in moments.items() if re.search("trace|mu\\.", k)}
+        return gradients, reports, step.memory_analysis().alias_size_in_bytes
 
-    single = step(data=1)
-    for sizes in ({"data": 2, "context": 2}, {"fsdp": 2, "tensor": 2}, {"expert": 4}):
-        for found, expected in zip(step(**sizes), single, strict=True):
-            np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
+    gradients, reports, state_bytes = train({"data": 1})
+    assert len(gradients) == len(params.roles(LanguageModel(config.model)))
+    assert all(report.stats[LOGITS].value.max() > 0.002 for report in reports)
+    assert reports[-1].loss < 0.9 * reports[0].loss
+    for sizes in MESHES:
+        found_gradients, found, found_bytes = train(sizes)
+        for name, expected in gradients.items():
+            error = np.abs(found_gradients[name] - expected).max()
+            assert error <= 1e-5 * np.abs(expected).max(), (sizes, name)
+        losses = [[report.loss for report in run] for run in (found, reports)]
+        np.testing.assert_allclose(*losses, atol=1e-3, rtol=0, err_msg=str(sizes))
+        for name, stat in reports[0].stats.items():
+            np.testing.assert_allclose(found[0].stats[name].value, stat.value, rtol=1e-5)
+        shards = 8 / sizes.get("data", 1)
+        # Gains, filters and biases are copied to every device: 6% of so narrow a model.
+        assert 1 / shards <= found_bytes / state_bytes <= 1 / shards + 0.06, sizes
 
 
 def test_too_large_a_mesh_is_explained():

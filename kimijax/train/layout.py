@@ -1,0 +1,197 @@
+"""Choosing a mesh and a number of microbatches, and refusing those that cannot work."""
+
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from kimijax import params, sharding
+from kimijax.errors import UserError
+from kimijax.models import LanguageModel
+from kimijax.sharding import MeshConfig
+from kimijax.train.config import RunConfig
+from kimijax.train.footprint import Footprint, Sizes
+from pallas_kernels import chips
+
+logger = logging.getLogger(__name__)
+
+_AXES = tuple(MeshConfig.model_fields)
+_SLOWDOWN = 8  # of the network between GPU nodes, against the links inside one
+_MARGIN = 0.9  # the share of memory that an estimate may fill
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """
+    Attributes:
+        memory: the bytes of one device that JAX may use. Infinite if that is not known.
+        near: how many consecutive devices share fast links, if not all do.
+    """
+
+    devices: int
+    memory: float = math.inf
+    near: float = math.inf
+    slices: int = 1
+
+    @classmethod
+    def of(cls, devices: Sequence[jax.Device]) -> Self:
+        first = devices[0]
+        chip = chips.find(first.device_kind)
+        memory = chip.memory if chip else math.inf
+        if first.platform != "gpu":
+            return cls(len(devices), memory, slices=sharding.count_slices(devices))
+        share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))  # JAX's default
+        return cls(len(devices), share * memory, near=8)
+
+
+class Layout(NamedTuple):
+    """The settings that change how a step is carried out, and not what it computes."""
+
+    mesh: MeshConfig
+    microbatches: int
+    remat: str
+
+    def settings(self) -> dict[str, Any]:
+        mesh = {f"mesh.{axis}": size for axis, size in self.mesh.to_raw().items()}
+        return mesh | {"train.microbatches": self.microbatches, "model.remat": self.remat}
+
+    def flags(self) -> str:
+        return " ".join(f"--set {key}={value}" for key, value in self.settings().items())
+
+
+def choose(config: RunConfig, machine: Machine) -> Layout:
+    """Fill in what the config leaves open. Nothing is compiled or allocated."""
+    planner = Planner(config, machine)
+    if config.mesh == MeshConfig():
+        return planner.preferred()
+    sizes = config.mesh.sizes(machine.devices)
+    if fault := planner.fault(sizes):
+        raise UserError(f"{fault} {planner.advice()}")
+    return planner.layout(sizes)
+
+
+def mesh_for(config: RunConfig, devices: int) -> MeshConfig:
+    """The mesh that a run takes on so many devices, or an error that lists workable ones."""
+    return choose(config, Machine(devices)).mesh
+
+
+class Planner:
+    """Weighs the meshes of one machine for one run."""
+
+    def __init__(self, config: RunConfig, machine: Machine) -> None:
+        self.config, self.machine = config, machine
+        model = LanguageModel(config.model.override({"vocab_size": config.model.vocab_size or 1}))
+        self.footprint = Footprint.of(config, model)
+        self._to_split = _sizes_to_split(config, model)
+
+    def fault(self, sizes: Sizes) -> str | None:
+        """Why a mesh cannot work, if it cannot."""
+        needed, machine = math.prod(sizes.values()), self.machine
+        if needed > machine.devices:
+            return (
+                f"The mesh ({_spelled(sizes)}) needs {needed} devices, but there are "
+                f"{machine.devices}. (A CPU simulates them with JAX_NUM_CPU_DEVICES={needed}.)"
+            )
+        if machine.slices > 1 and (sizes["data"] % machine.slices or needed < machine.devices):
+            return f"The mesh must fill all {machine.slices} slices, and only mesh.data spans them."
+        for (size, axis), what in self._to_split.items():
+            if fault := sharding.split_fault(what, size, axis, sizes):
+                return fault
+        return None
+
+    def layout(self, sizes: Sizes) -> Layout:
+        """With the fewest microbatches that seem to fit, unless the config gives their number."""
+        train, remat = self.config.train, self.config.model.remat
+        rows = train.batch_size // math.prod(sizes[axis] for axis in sharding.MESH_AXES["batch"])
+        counts = [train.microbatches] if train.microbatches else _divisors(rows)
+        layouts = [Layout(MeshConfig(**sizes), count, remat) for count in counts]
+        return next((layout for layout in layouts if not self.excess(layout)), layouts[-1])
+
+    def excess(self, layout: Layout) -> float:
+        """The bytes by which the estimate is too large."""
+        needed = self.footprint.memory(layout.mesh.to_raw(), layout.microbatches, layout.remat)
+        return max(needed - _MARGIN * self.machine.memory, 0)
+
+    def ranked(self, devices: int) -> list[Layout]:
+        """Every workable mesh of so many devices: those that fit first, then by their traffic."""
+        meshes = (dict(zip(_AXES, sizes, strict=True)) for sizes in _factorings(devices))
+        layouts = [self.layout(sizes) for sizes in meshes if not self.fault(sizes)]
+        return sorted(layouts, key=lambda layout: (self.excess(layout), self._delay(layout)))
+
+    def preferred(self) -> Layout:
+        """Plain data parallelism for a model that is small for its devices, or else the best."""
+        plain = MeshConfig().sizes(self.machine.devices)
+        if not self.fault(plain) and self.footprint.state(plain) < self.machine.memory / 8:
+            return self.layout(plain)
+        layout = self.best()
+        if (used := math.prod(layout.mesh.to_raw().values())) < self.machine.devices:
+            logger.warning("warning: only %d devices will be used. %s", used, self.fault(plain))
+        return layout
+
+    def best(self) -> Layout:
+        return self._widest()[1][0]
+
+    def advice(self) -> str:
+        devices, layouts = self._widest()
+        options = "".join(f"\n  {_spelled(layout.mesh.to_raw())}" for layout in layouts[:3])
+        return f"These would work, on {devices} of the {self.machine.devices} devices:{options}"
+
+    def _widest(self) -> tuple[int, list[Layout]]:
+        """The most devices that some mesh can use, and those meshes."""
+        for devices in range(self.machine.devices, 0, -1):
+            if layouts := self.ranked(devices):
+                return devices, layouts
+        raise UserError(
+            f"No mesh fills all {self.machine.slices} slices. Make train.batch_size a multiple of "
+            f"the {self.machine.devices} devices."
+        )
+
+    def _delay(self, layout: Layout) -> float:
+        """Bytes sent, counting more those that leave a node. Later axes hold nearer devices."""
+        sizes = layout.mesh.to_raw()
+
+        def slowdown(axes: tuple[str, ...]) -> int:
+            outermost = min((_AXES.index(axis) for axis in axes if sizes[axis] > 1), default=-1)
+            reach = math.prod(sizes[axis] for axis in _AXES[outermost:])
+            return _SLOWDOWN if reach > self.machine.near else 1
+
+        traffic = self.footprint.traffic(sizes, layout.microbatches)
+        return sum(slowdown(axes) * count for axes, count in traffic.items())
+
+
+def _sizes_to_split(config: RunConfig, model: LanguageModel) -> dict[tuple[int, str], str]:
+    """What each `(size, logical axis)` is, in the user's words where there are some."""
+    train, count = config.train, config.train.microbatches or 1
+    rows = "train.batch_size" + " / train.microbatches" * (count > 1)
+    found = {(train.batch_size // count, "batch"): rows, (train.seq_len, "time"): "train.seq_len"}
+    found[config.model.width, "embed"] = "model.width"
+    used = [spec.mixer for spec in config.model.layer_specs()]
+    for name, mixer in config.model.mixers.items():
+        if (heads := mixer.splittable_heads()) and mixer in used:
+            found.setdefault((heads, "heads"), f"The number of heads in model.mixers.{name}")
+    for name, blank in params.arrays(model).items():
+        for size, axis in zip(blank.shape, blank.layout.split(), strict=True):
+            found.setdefault((size, axis), f"The {axis} axis of {name}")
+    return {key: what for key, what in found.items() if sharding.MESH_AXES.get(key[1])}
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _factorings(number: int, factors: int = len(_AXES)) -> Iterator[tuple[int, ...]]:
+    """Every way to write a product, with the larger first factors first."""
+    if factors == 1:
+        yield (number,)
+        return
+    for first in reversed(_divisors(number)):
+        yield from ((first, *rest) for rest in _factorings(number // first, factors - 1))
+
+
+def _spelled(sizes: Sizes) -> str:
+    named = [f"mesh.{axis}={size}" for axis, size in sizes.items() if size > 1]
+    return ", ".join(named) or "mesh.data=1"
