@@ -31,7 +31,7 @@ _LARGEST_HEAD = 256
 
 class Tiles(NamedTuple):
     heads: int = 8  # worked on together, so that the products of one hide the waits of another
-    block: int = 16  # rows of the triangle that are inverted by substitution, not by products
+    block: int = 16  # rows of the triangle that are inverted by substitution: 16, 32 or 64
 
 
 CANDIDATES = (Tiles(), Tiles(heads=4), Tiles(block=32))

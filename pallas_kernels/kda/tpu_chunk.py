@@ -134,4 +134,5 @@ def _side_by_side(square: Square, size: int, below: int) -> Float[Array, "H size
 
 
 def _spread(packed: Float[Array, "H size CHUNK"], where: Array) -> Square:
+    """Undo `_side_by_side`, putting the blocks `where` they belong."""
     return jnp.where(where, jnp.concatenate([packed] * (CHUNK // packed.shape[1]), 1), 0.0)

@@ -2,8 +2,8 @@
 
 As in `xla.py`, each pair of tokens is parted by one halving of the chunk, where its decay splits
 into two factors of at most 1. Here the halvings are undone from the finest up: two parts join by
-multiplying the one's rows with the other's total decay. The gradient walks back down. It only ever
-adds terms that hold the decay in question, so it is exactly 0 at a document's first token.
+multiplying the one's rows with the other's total decay. The gradient walks back down. A token's
+decay gets only terms that hold it, so nothing cancels and nothing crosses into another document.
 
 Every array leads with the heads. Each step returns its result and its pull-back, which only the
 backward kernel calls.
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 CHUNK = mosaic.LANES
 REGISTER = 8  # rows of float32
 
-_RUN = 16
+_RUN = 16  # tokens that a bounded decay need not halve
 _RANGE = 80  # exp(-80) is still a normal float32
 _CENTRE = 2.0**58  # about exp(_RANGE / 2), which leaves both factors room for what they multiply
 
@@ -49,14 +49,14 @@ class Parts(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """That of `Parts`, with that of the log of each decay in it."""
+    """The gradient of `Parts`, and of the log decays in them."""
 
     q: Rows
     k: Rows
     w: Rows
-    from_start: Rows
-    to_end: Rows
-    total: Rows
+    from_start: Rows  # of the log decay in each row of q and k
+    to_end: Rows  # of the log decay in each row of w
+    total: Rows  # of each row's own copy
     qw: Square
     kw: Square
 
@@ -67,6 +67,7 @@ def product(a: Array, b: Array, dtype: Any, over: tuple[int, int] = (1, 0)) -> A
 
 
 def index(axis: int, rows: int = CHUNK, columns: int = CHUNK) -> Int[Array, "1 rows columns"]:
+    """The number of each entry's row (-2) or column (-1)."""
     return jax.lax.broadcasted_iota(jnp.int32, (1, rows, columns), axis % 3)
 
 
@@ -96,7 +97,7 @@ def _tokens(q: Rows, k: Rows, w: Rows, g: Rows, ages: Ages) -> tuple[Parts, ToTo
     """Parts of one token."""
     g = jnp.where(ages == 0, -jnp.inf, g)
     kept = jnp.exp(g)
-    no_pairs = jnp.zeros((len(q), CHUNK, CHUNK))
+    no_pairs = jnp.zeros((len(q), CHUNK, CHUNK), jnp.float32)
 
     def pull_back(d: Gradient) -> tuple[Rows, Rows, Rows, Rows]:
         return d.q * kept, d.k * kept, d.w, d.from_start + d.total
@@ -160,6 +161,7 @@ def _join(parts: Parts, size: int, dtype: Any) -> tuple[Parts, Callable[[Gradien
         return pick(to_earlier(x), to_later(x))
 
     def place(new: Square, old: Square) -> Square:
+        """Write the pairs that this halving parts, with as few selects as the size allows."""
         if size < REGISTER:
             return jnp.where(facing & (index(-2) & size != 0), new, old)
         return pick(old, jnp.where(facing, new, old))
@@ -169,6 +171,7 @@ def _join(parts: Parts, size: int, dtype: Any) -> tuple[Parts, Callable[[Gradien
     pairs = product(readers, parts.w, dtype, (1, 1))
     other_total = swap(parts.total)
     other = jnp.exp(other_total)
+    # A later part decays by the part before it, and an earlier part by the part after it.
     before, after = pick(jnp.ones_like(other), other), pick(other, jnp.ones_like(other))
     joined = Parts(
         q=parts.q * before,
