@@ -110,6 +110,8 @@ class Stepper:
 
         def add(grads: Weights, microbatch: Batch) -> tuple[Weights, Any]:
             more, outcome = gradient(trainable, microbatch)
+            # Otherwise XLA tries to sum whole, unscattered gradients, and its TPU compiler fails.
+            more = jax.tree.map(jax.lax.optimization_barrier, more)
             return optax.tree.add(grads, more), outcome
 
         grads, (losses, reported) = jax.lax.scan(add, optax.tree.zeros_like(trainable), batch)
