@@ -111,7 +111,8 @@ def _forward(
 def _backward(
     plan: Plan, saved: tuple[Any, ...], cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array, Array, None]:
-    return *tpu_backward.backward(*saved, cotangents[0], plan), None
+    d_q, d_k, d_v = tpu_backward.backward(*saved, cotangents[0], plan)
+    return d_q, d_k, d_v, None
 
 
 _attend.defvjp(_forward, _backward)

@@ -21,7 +21,7 @@ from pallas_kernels.attention import schedule
 from pallas_kernels.mosaic import LANES, Ref
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Int
+    from jaxtyping import Array, Float, Int
 
 _HIDDEN, _PARTLY_VISIBLE, _VISIBLE = range(3)
 
