@@ -100,7 +100,7 @@ def _parts(x: Array) -> Parts:
 def _kda(
     plan: Plan, tokens: Tokens, v: Float[Array, "BT HV"], state: States
 ) -> tuple[Float[Array, "BT HV"], States]:
-    chunks = gpu_chunks.prepare(tokens, plan, "kda_forward_chunks")
+    chunks = gpu_chunks.prepare(tokens, plan, "kda_forward_chunks", inverse_parts=plan.parts)
     state, (out,) = gpu_states.outputs(chunks, _parts(v), state, plan)
     return hopper.join(out).astype(v.dtype), state
 
@@ -116,7 +116,7 @@ def _backward(
     (tokens, v, state), (d_out, d_final) = jax.lax.optimization_barrier((inputs, cotangents))
     tokens = tokens._replace(beta=jnp.where(abs(tokens.beta) < _TINY, _TINY, tokens.beta))
     d_parts = _parts(d_out)
-    chunks = gpu_chunks.prepare(tokens, plan, "kda_backward_chunks")
+    chunks = gpu_chunks.prepare(tokens, plan, "kda_backward_chunks", inverse_parts=2)
     states, errors = gpu_states.history(chunks, _parts(v), state, plan)
     d_state, (d_states, d_v) = gpu_states.gradients(chunks, d_parts, d_final, plan)
     passes = gpu_gradients.Passes(d_parts, d_v, errors, states, d_states)

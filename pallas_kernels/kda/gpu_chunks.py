@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import hopper
 from pallas_kernels.hopper import Parts, split, transpose
 from pallas_kernels.kda import gpu_decay as decay
 from pallas_kernels.kda import gpu_tiles as tiles
@@ -22,6 +23,8 @@ from pallas_kernels.kda.gpu_tiles import TILE, Plan, Tile, dot, keep, put
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
+
+Pairs = list[Tile]  # Aqk and Akk below the diagonal, without beta
 
 
 class Chunks(NamedTuple):
@@ -36,19 +39,23 @@ class Chunks(NamedTuple):
 class _Scratch(NamedTuple):
     g: Parts
     operand: Parts
-    outgoing: tuple[Parts, Parts, Parts]
+    q: Parts
+    k: Parts
+    w: Parts
 
 
-def prepare(tokens: Tokens, plan: Plan, name: str) -> Chunks:
+def prepare(tokens: Tokens, plan: Plan, name: str, inverse_parts: int) -> Chunks:
     grid = (plan.batch * plan.chunks, plan.heads)
-    keys, pairs = plan.matrix(plan.key_tiles), plan.matrix(1)
+    keys = plan.matrix(plan.key_tiles)
     decays = jax.ShapeDtypeStruct((grid[0] * plan.heads * plan.key_tiles * TILE,), jnp.float32)
     scratch = _Scratch(
         g=tiles.buffers(plan.parts + 1),
         operand=tiles.buffers(2),
-        outgoing=(tiles.buffers(plan.parts), tiles.buffers(plan.parts), tiles.buffers(plan.parts)),
+        q=tiles.buffers(plan.parts),
+        k=tiles.buffers(plan.parts),
+        w=tiles.buffers(plan.parts),
     )
-    outputs = Chunks(keys, keys, keys, pairs, pairs, decays)
+    outputs = Chunks(keys, keys, keys, plan.matrix(1), plan.matrix(1, inverse_parts), decays)
     return tiles.launch(partial(_kernel, plan), name, grid, outputs, scratch, plan)(tokens)
 
 
@@ -56,51 +63,55 @@ def _kernel(
     plan: Plan, position: list[Array], inputs: tuple[Tokens], out: Chunks, scratch: _Scratch
 ) -> None:
     (chunk, head), (tokens,) = position, inputs
-    beta = tiles.per_row(tiles.read_per_row(decay.of_head(tokens.beta, chunk, head, plan)))
-    start = tiles.read_per_row(tokens.start.at[tiles.nth(chunk)])
+    beta = decay.of_head(tokens.beta, chunk, head, plan)
 
-    def add_channels(index: Array, pairs: tuple[Tile, Tile]) -> tuple[Tile, Tile]:
+    def sums_over(spans: decay.Ranges) -> Tile:
+        return dot(([tiles.ones_between(*spans)], scratch.g))
+
+    def add_channels(index: Array, carry: tuple[Pairs, Array]) -> tuple[Pairs, Array]:
         column = head * plan.key_tiles + index
+        start = tiles.read_per_row(tokens.start.at[tiles.nth(chunk)])
         q, k = (tiles.read(tiles.window(x, chunk, column)) for x in (tokens.q, tokens.k))
         g = decay.read_log2_decay(tokens, chunk, head, column, start, plan)
         put(scratch.g, g)
         plgpu.commit_smem()
         whole = out.decay.at[tiles.nth(chunk * (plan.heads * plan.key_tiles) + column)]
         tiles.write(whole, jnp.exp2(g.sum(0)))
-        w = (k * beta).astype(k.dtype)
+        pairs, own = carry[0], carry[1] + (q.astype(jnp.float32) * k).sum(1)
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        factor = jnp.exp2(dot((decay.ones_on(decay.from_start()), scratch.g)))
-        put(scratch.outgoing[0], q * factor * plan.scale)
-        put(scratch.outgoing[1], k * factor)
-        factor = jnp.exp2(dot((decay.ones_on(decay.to_end()), scratch.g)))
-        put(scratch.outgoing[2], w * factor)
+        factor = jnp.exp2(sums_over(decay.from_start(start)))
+        put(scratch.q, q * factor * plan.scale)
+        put(scratch.k, k * factor)
+        factor = jnp.exp2(sums_over(decay.to_end()))
+        put(scratch.w, k * factor * tiles.per_row(tiles.read_per_row(beta)))
         plgpu.commit_smem()
-        for source, target in zip(scratch.outgoing, (out.q, out.k, out.w), strict=True):
+        for source, target in ((scratch.q, out.q), (scratch.k, out.k), (scratch.w, out.w)):
             tiles.send(source, target, chunk, column)
 
-        def add_cut(cut: decay.Cut, pairs: tuple[Tile, Tile]) -> tuple[Tile, Tile]:
-            of_row, of_column = cut.factors(dot((decay.ones_on(cut.spans()), scratch.g)), k.dtype)
+        def add_cut(cut: decay.Cut, pairs: Pairs) -> Pairs:
+            of_row, of_column = (x.astype(k.dtype) for x in cut.factors(sums_over(cut.spans())))
             right = scratch.operand[: plan.parts]
-            put(right, w * of_column)
+            put(right, k * of_column)
             plgpu.commit_smem()
-            lefts = [split(x * of_row, plan.parts) for x in (q, k)]
-            a_qk, a_kk = (
-                total + keep(cut.pairs(), dot((left, transpose(right))))
-                for total, left in zip(pairs, lefts, strict=True)
-            )
-            return a_qk, a_kk
+            parted = tiles.between(*cut.pairs())
+            return [
+                total + keep(parted, dot((split(x * of_row, plan.parts), transpose(right))))
+                for total, x in zip(pairs, (q, k), strict=True)
+            ]
 
-        a_qk = pairs[0] + keep(tiles.diagonal(), tiles.per_row((q.astype(jnp.float32) * w).sum(1)))
-        return decay.over_cuts(add_cut, (a_qk, pairs[1]), start, plan)
+        return decay.over_cuts(add_cut, pairs, start, plan), own
 
-    a_qk, a_kk = tiles.loop(0, plan.key_tiles, add_channels, (tiles.zeros(), tiles.zeros()))
+    nothing = [tiles.zeros(), tiles.zeros()], hopper.full((TILE,), 0, hopper.PER_ROW)
+    (a_qk, a_kk), own = tiles.loop(0, plan.key_tiles, add_channels, nothing)
+    betas = tiles.per_column(tiles.read_per_column(beta))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    put(scratch.outgoing[0], a_qk * plan.scale)
-    put(scratch.outgoing[1], _invert(a_kk, scratch.g[:2], scratch.operand))
+    put(scratch.q, (a_qk + keep(tiles.diagonal(), tiles.per_row(own))) * betas * plan.scale)
+    inverse = scratch.operand[: len(out.inverse)]
+    put(inverse, _invert(a_kk * betas, scratch.g[:2], scratch.operand))
     plgpu.commit_smem()
-    tiles.send(scratch.outgoing[0], out.a_qk, chunk, head)
-    tiles.send(scratch.outgoing[1], out.inverse, chunk, head)
+    tiles.send(scratch.q, out.a_qk, chunk, head)
+    tiles.send(inverse, out.inverse, chunk, head)
 
 
 def _invert(lower: Tile, shared_lower: Parts, shared_inverse: Parts) -> Tile:
@@ -109,13 +120,16 @@ def _invert(lower: Tile, shared_lower: Parts, shared_inverse: Parts) -> Tile:
     Repeated keys make these sums cancel, so they take two parts even for bfloat16 inputs.
     """
 
+    def parted_by(level: Array | int) -> tiles.Mask:
+        return tiles.between(*decay.halving(level).pairs())
+
     def double(level: Array, inverse: Tile) -> Tile:
         parts = split(inverse, 2)
         put(shared_inverse, parts)
         plgpu.commit_smem()
-        corner = keep(decay.halving(level).pairs(), dot((parts, shared_lower)))
+        corner = keep(parted_by(level), dot((parts, shared_lower)))
         return dot((split(-corner, 2), shared_inverse), onto=inverse)
 
     put(shared_lower, lower)
-    finest = keep(tiles.diagonal(), tiles.zeros() + 1) - keep(decay.halving(0).pairs(), lower)
+    finest = keep(tiles.diagonal(), tiles.zeros() + 1) - keep(parted_by(0), lower)
     return tiles.loop(1, decay.HALVINGS, double, finest)

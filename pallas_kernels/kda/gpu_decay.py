@@ -2,20 +2,21 @@
 
 As in `xla.py`, the chunk is halved again and again, and each pair is split at the one cut that
 parts it. Where g has a lower bound, the finest halvings give way to one step over whole leaves.
+Sums of g over spans of tokens are products with a matrix of ones: Mosaic GPU has no cumsum.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.hopper import Parts, Ref, split
+from pallas_kernels.hopper import Ref
 from pallas_kernels.kda import gpu_tiles as tiles
-from pallas_kernels.kda.gpu_tiles import TILE, Carry, Mask, Plan, Tile
+from pallas_kernels.kda.gpu_tiles import TILE, Carry, Plan, Tile
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -24,6 +25,8 @@ HALVINGS = TILE.bit_length() - 1
 _LOG2_E = math.log2(math.e)
 _FORGET = -1e4  # exp gives exactly 0 here, and unlike minus infinity it survives a product with 0
 _LEAF_RANGE = 80.0  # factors within exp(+-40) leave float32 ample room for what they multiply
+
+Ranges = tuple[jax.Array, jax.Array]  # for each token, a first token and the one after the last
 
 
 class Tokens(NamedTuple):
@@ -40,40 +43,39 @@ class Halving(NamedTuple):
     """The pairs that lie in neighbouring runs of `size` tokens, split where those meet."""
 
     size: Int[Array, ""]
-    column_sign = 1
 
-    def pairs(self) -> Mask:
+    def pairs(self) -> Ranges:
         row = tiles.rows()
         first = row & -self.size
-        return tiles.between(first - (row & self.size), first)
+        return first - (row & self.size), first
 
-    def spans(self) -> Mask:
+    def spans(self) -> Ranges:
         """The tokens whose decay acts between each token and its cut."""
         row = tiles.rows()
         cut = (row & (-2 * self.size)) + self.size
-        return tiles.between(jnp.minimum(cut, row + 1), jnp.maximum(cut, row + 1))
+        return jnp.minimum(cut, row + 1), jnp.maximum(cut, row + 1)
 
-    def factors(self, sums: Tile, dtype: Any) -> tuple[Array, Array]:
-        factor = jnp.exp2(sums).astype(dtype)
+    def factors(self, sums: Tile) -> tuple[Tile, Tile]:
+        factor = jnp.exp2(sums)
         return factor, factor
 
 
 class Leaves(NamedTuple):
     """The pairs within a run of tokens so short that exp(G_i) exp(-G_j) is safe."""
 
+    size: int
     first: Int[Array, " 64"]  # of each token's leaf, or of its document if that is later
     centre: float  # half the largest -G
-    column_sign = -1
 
-    def pairs(self) -> Mask:
-        return tiles.between(self.first, tiles.rows())
+    def pairs(self) -> Ranges:
+        return self.first, tiles.rows()
 
-    def spans(self) -> Mask:
-        return tiles.between(self.first + 1, tiles.rows() + 1)
+    def spans(self) -> Ranges:
+        return self.first + 1, tiles.rows() + 1
 
-    def factors(self, sums: Tile, dtype: Any) -> tuple[Array, Array]:
+    def factors(self, sums: Tile) -> tuple[Tile, Tile]:
         exponent = sums + self.centre * _LOG2_E
-        return jnp.exp2(exponent).astype(dtype), jnp.exp2(-exponent).astype(dtype)
+        return jnp.exp2(exponent), jnp.exp2(-exponent)
 
 
 Cut = Halving | Leaves
@@ -96,23 +98,19 @@ def over_cuts(
     size = leaf_size(plan.g_min)
     if plan.g_min is not None and size > 1:
         first = jnp.maximum(tiles.rows() & -size, start)
-        carry = visit(Leaves(first, (size - 1) * -plan.g_min / 2), carry)
+        carry = visit(Leaves(size, first, (size - 1) * -plan.g_min / 2), carry)
     return tiles.loop(
         size.bit_length() - 1, HALVINGS, lambda level, x: visit(halving(level), x), carry
     )
 
 
-def from_start() -> Mask:
-    return tiles.columns() <= tiles.per_row(tiles.rows())
+def from_start(start: Int[Array, " 64"]) -> Ranges:
+    return jnp.maximum(start, 0), tiles.rows() + 1
 
 
-def to_end() -> Mask:
-    return tiles.columns() > tiles.per_row(tiles.rows())
-
-
-def ones_on(spans: Mask) -> Parts:
-    """The matrix whose product with g sums it over each span: Mosaic GPU has no cumsum."""
-    return split(tiles.keep(spans, tiles.zeros() + 1), 1)
+def to_end() -> Ranges:
+    row = tiles.rows()
+    return row + 1, row * 0 + TILE
 
 
 def of_head(ref: Ref, chunk: Array, head: Array, plan: Plan) -> Ref:

@@ -20,14 +20,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import Parts, Ref, transpose
+from pallas_kernels.hopper import Parts, Ref, split, transpose
 from pallas_kernels.kda import gpu_decay as decay
 from pallas_kernels.kda import gpu_tiles as tiles
 from pallas_kernels.kda.gpu_decay import Tokens
 from pallas_kernels.kda.gpu_tiles import TILE, Plan, Tile, dot, get, keep, put
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array, Float, Int
 
 
 class Passes(NamedTuple):
@@ -60,7 +60,8 @@ class _Scratch(NamedTuple):
     k: Parts
     g: Parts
     spans: Parts
-    d_pairs: tuple[Parts, Parts]
+    of_row: Parts  # here to spare registers
+    d_pairs: tuple[Parts, Parts]  # dAqk and dAkk, each column times its beta
     work: Passes  # five operands: first these, then each cut's
     barrier: Ref
 
@@ -77,6 +78,7 @@ def gradients(
         k=tiles.buffers(plan.parts),
         g=tiles.buffers(plan.parts + 1),
         spans=tiles.buffers(1),
+        of_row=tiles.buffers(plan.parts),
         d_pairs=(tiles.buffers(plan.parts), tiles.buffers(plan.parts)),
         work=Passes(*(tiles.buffers(plan.parts) for _ in passes)),
         barrier=plgpu.Barrier(num_arrivals=len(passes) * plan.parts, num_barriers=1),
@@ -91,23 +93,30 @@ def _kernel(
 ) -> None:
     (chunk, head, index), (tokens, passes, decays) = position, inputs
     column = head * plan.key_tiles + index
-    beta = tiles.read_per_row(decay.of_head(tokens.beta, chunk, head, plan))
     start = tiles.read_per_row(tokens.start.at[tiles.nth(chunk)])
     q, k = (tiles.read(tiles.window(x, chunk, column)) for x in (tokens.q, tokens.k))
     put(scratch.g, decay.read_log2_decay(tokens, chunk, head, column, start, plan))
     put(scratch.q, q)
     put(scratch.k, k)
 
-    d_q, d_k, d_w, d_decay, d_log_beta = _sum_over_values(plan, position, passes, scratch)
-    d_beta = decay.of_head(out.beta, chunk, head, plan)
-    pl.when(index == 0)(lambda: tiles.write(d_beta, d_log_beta / beta))
-    whole = decays.at[tiles.nth(chunk * (plan.heads * plan.key_tiles) + column)]
-    d_whole, betas = d_decay * tiles.read_per_column(whole), tiles.per_row(beta)
-    total = _through_ends(d_q, d_k, d_w, d_whole, betas, scratch)
-    total = decay.over_cuts(partial(_through_cut, k.dtype, betas, scratch), total, start, plan)
+    d_q, d_k, d_w, d_qk, d_kk, d_decay = _sum_over_values(plan, position, passes, scratch)
+    beta, d_beta = (decay.of_head(x, chunk, head, plan) for x in (tokens.beta, out.beta))
+    of_row = tiles.read_per_row(beta)
+    d_own, d_log_beta = (keep(tiles.diagonal(), x).sum(1) for x in (d_qk, d_kk))
+    d_own = jax.lax.optimization_barrier(d_own * of_row * plan.scale)  # summed now, used last
+    pl.when(index == 0)(lambda: tiles.write(d_beta, d_log_beta / of_row))
+    of_column = tiles.per_column(tiles.read_per_column(beta))
+    put(scratch.d_pairs[0], d_qk * of_column * plan.scale)
+    put(scratch.d_pairs[1], -d_kk * of_column)
 
-    put(scratch.q, total.q)
-    put(scratch.k, total.k)
+    whole = decays.at[tiles.nth(chunk * (plan.heads * plan.key_tiles) + column)]
+    d_g = tiles.per_column(d_decay * tiles.read_per_column(whole))
+    total = _through_ends(d_q * plan.scale, -d_k, d_w * tiles.per_row(of_row), d_g, start, scratch)
+    total = decay.over_cuts(partial(_through_cut, k.dtype, scratch), total, start, plan)
+
+    q, k = get(scratch.q), get(scratch.k)
+    put(scratch.q, total.q + tiles.per_row(d_own) * k)  # Aqk's diagonal has no decay
+    put(scratch.k, total.k + tiles.per_row(d_own) * q)
     plgpu.commit_smem()
     tiles.send(scratch.q, out.q, chunk, column)
     tiles.send(scratch.k, out.k, chunk, column)
@@ -119,17 +128,18 @@ def _kernel(
 
 def _sum_over_values(
     plan: Plan, position: list[Array], passes: Passes, scratch: _Scratch
-) -> tuple[Tile, Tile, Tile, Float[Array, " 64"], Float[Array, " 64"]]:
-    """dQ, dK, dW, dD and beta dbeta. It leaves dAqk and dAkk in `scratch.d_pairs`."""
-    (chunk, head, index), x = position, scratch.work
+) -> tuple[Array, ...]:
+    """dQ, -dK, dW, dAqk, -dAkk and dD."""
+    chunk, head, index = position
 
     def add(tile: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         of_values = head * plan.value_tiles + tile
         columns = 3 * [of_values] + 2 * [of_values * plan.key_tiles + index]
         plgpu.commit_smem()
-        for source, column, target in zip(passes, columns, x, strict=True):
+        for source, column, target in zip(passes, columns, scratch.work, strict=True):
             tiles.fetch(source, chunk, column, target, scratch.barrier)
         plgpu.barrier_wait(scratch.barrier)
+        x = _afresh(scratch, tile).work
         terms = (
             (x.d_out, x.states),
             (x.d_v, x.states),
@@ -141,61 +151,72 @@ def _sum_over_values(
         return *products, sums[-1] + (get(x.states) * get(x.d_states)).sum(0)
 
     sums = (*(tiles.zeros() for _ in range(5)), hopper.full((TILE,), 0, hopper.PER_COLUMN))
-    d_q, d_k, d_w, d_qk, d_kk, d_decay = tiles.loop(0, plan.value_tiles, add, sums)
-    put(scratch.d_pairs[0], d_qk * plan.scale)
-    put(scratch.d_pairs[1], -d_kk)
-    return d_q * plan.scale, -d_k, d_w, d_decay, keep(tiles.diagonal(), d_kk).sum(1)
+    return tiles.loop(0, plan.value_tiles, add, sums)
 
 
 def _through_ends(
-    d_q: Tile, d_k: Tile, d_w: Tile, d_whole: Float[Array, " 64"], beta: Tile, scratch: _Scratch
+    d_q: Tile, d_k: Tile, d_w: Tile, d_g: Tile, start: Int[Array, " 64"], scratch: _Scratch
 ) -> _Sums:
-    """The gradients by way of the states, and of Aqk's diagonal, which has no decay."""
-    factor = jnp.exp2(_sum_spans(decay.from_start(), scratch))
-    d_q, d_k = d_q * factor, d_k * factor
-    d_sums = d_q * get(scratch.q) + d_k * get(scratch.k)
-    d_g = _spread(d_sums, tiles.per_column(d_whole), scratch)
+    """The gradients by way of the states."""
+    scratch, parts = _afresh(scratch, 0), len(scratch.q)
+    d_w *= jnp.exp2(_sum_spans(decay.to_end(), scratch))
+    d_g = _spread(split(d_w * get(scratch.k), parts), d_g, scratch)
 
-    d_w = d_w * jnp.exp2(_sum_spans(decay.to_end(), scratch)) * beta
-    d_k += d_w
-    d_g = _spread(d_w * get(scratch.k), d_g, scratch)
-
-    d_own = tiles.per_row(keep(tiles.diagonal(), get(scratch.d_pairs[0])).sum(1)) * beta
-    return _Sums(d_q + d_own * get(scratch.k), d_k + d_own * get(scratch.q), d_g)
+    factor = jnp.exp2(_sum_spans(decay.from_start(start), scratch))
+    d_q, d_k, d_sums = d_q * factor, d_k * factor + d_w, d_k * factor * get(scratch.k)
+    d_g = _spread(split(d_sums + d_q * get(scratch.q), parts), d_g, scratch)
+    return _Sums(d_q, d_k, d_g)
 
 
-def _through_cut(dtype: Any, beta: Tile, scratch: _Scratch, cut: decay.Cut, total: _Sums) -> _Sums:
+def _through_cut(dtype: Any, scratch: _Scratch, cut: decay.Cut, total: _Sums) -> _Sums:
     """Add the gradients by way of the pairs of one cut."""
-    d_qk, d_kk, q, k, w = scratch.work
-    pairs = cut.pairs()
+    scratch = _afresh(scratch, cut.size)
+    d_qk, d_kk, q, k, column_k = scratch.work
+    parted = tiles.ones_between(*cut.pairs())
     for source, target in zip(scratch.d_pairs, (d_qk, d_kk), strict=True):
-        put(target, keep(pairs, get(source, dtype)))
-    of_row, of_column = cut.factors(_sum_spans(cut.spans(), scratch), dtype)
-    put(q, get(scratch.q, dtype) * of_row)
-    plain_k = get(scratch.k, dtype)
-    put(k, plain_k * of_row)
-    put(w, (plain_k * beta).astype(dtype) * of_column)
+        put(target, get(source, dtype) * parted)
+    of_row, of_column = cut.factors(_sum_spans(cut.spans(), scratch))
+    put(scratch.of_row, of_row)
+    put(q, get(scratch.q, dtype) * of_row.astype(dtype))
+    put(k, get(scratch.k, dtype) * of_row.astype(dtype))
+    as_column = (transpose(d_qk), q), (transpose(d_kk), k)
+
+    if isinstance(cut, decay.Halving):  # a token is a row or a column, with the same factor
+        plgpu.commit_smem()
+        product = dot(*as_column, (d_kk, k))
+        d_k, d_sums = total.k + product * get(scratch.of_row), product * get(k)
+        column_k, parts = k, len(k)
+    else:  # it is both, and the two nearly cancel in dg: so the rounded operands, and two parts
+        put(column_k, get(scratch.k, dtype) * of_column.astype(dtype))
+        plgpu.commit_smem()
+        product = dot(*as_column)
+        d_k, d_sums = total.k + product * of_column, -product * get(column_k)
+        product = dot((d_kk, column_k))
+        d_k, d_sums, parts = d_k + product * get(scratch.of_row), d_sums + product * get(k), 2
+
+    product = dot((d_qk, column_k))
+    d_q, d_sums = total.q + product * get(scratch.of_row), d_sums + product * get(q)
+    return _Sums(d_q, d_k, _spread(split(d_sums, parts), total.g, scratch))
+
+
+def _afresh(scratch: _Scratch, step: Array | int) -> _Scratch:
+    """The same tiles, at an offset of 0 that to the compilers depends on a small number `step`.
+
+    Otherwise they compute each wgmma descriptor once, and hold some 60 registers of them for good.
+    """
+    rows = tiles.nth(jax.lax.optimization_barrier(jnp.int32(step)) >> 16)
+    return _Scratch(*jax.tree.map(lambda ref: ref.at[rows], scratch[:-1]), scratch.barrier)
+
+
+def _sum_spans(spans: decay.Ranges, scratch: _Scratch) -> Tile:
+    put(scratch.spans, tiles.ones_between(*spans))
     plgpu.commit_smem()
-
-    # Within a leaf, rows and columns cancel in dg, but only if both use the rounded operands.
-    product = dot((transpose(d_qk), q), (transpose(d_kk), k))
-    d_sums, d_k = cut.column_sign * product * get(w), total.k + product * of_column * beta
-    product = dot((d_kk, w))
-    d_sums, d_k = d_sums + product * get(k), d_k + product * of_row
-    product = dot((d_qk, w))
-    d_sums, d_q = d_sums + product * get(q), total.q + product * of_row
-    return _Sums(d_q, d_k, _spread(d_sums, total.g, scratch))
+    return dot((scratch.spans, scratch.g))
 
 
-def _sum_spans(spans: tiles.Mask, scratch: _Scratch) -> Tile:
-    ones = decay.ones_on(spans)
-    put(scratch.spans, ones)
-    return dot((ones, scratch.g))
-
-
-def _spread(d_sums: Tile, d_g: Tile, scratch: _Scratch) -> Tile:
+def _spread(d_sums: Parts, d_g: Tile, scratch: _Scratch) -> Tile:
     """Add the gradient of the latest `_sum_spans` to that of g."""
-    shared = scratch.work[0][0], scratch.work[1][0]
+    shared = [*scratch.work[0], *scratch.work[1]][: len(d_sums)]
     put(shared, d_sums)
     plgpu.commit_smem()
     return dot((transpose(scratch.spans), shared), onto=d_g)

@@ -54,7 +54,7 @@ def history(chunks: Chunks, v: Parts, state: States, plan: Plan) -> list[Parts]:
         put(transpose(out[1]), errors)
         return dot((errors, chunk.w), onto=_decayed(state, chunk))
 
-    needed = chunks._replace(q=[], a_qk=[])
+    needed = chunks._replace(q=[], a_qk=[], inverse=chunks.inverse[: plan.parts])
     return _walk(step, "kda_backward_history", needed, v, state, [plan.key_tiles, 1], plan)[1]
 
 
@@ -67,7 +67,7 @@ def gradients(
         parts = split(d_state, plan.parts)
         put(out[0], parts)
         d_errors = dot((transpose(d_out), chunk.a_qk), (parts, transpose(chunk.w)))
-        d_v = dot((split(d_errors, plan.parts), chunk.inverse))
+        d_v = dot((split(d_errors, 2), chunk.inverse))  # with repeated keys this cancels
         put(transpose(out[1]), d_v)
         terms = (transpose(d_out), chunk.q), (split(-d_v, plan.parts), chunk.k)
         return dot(*terms, onto=_decayed(d_state, chunk))
@@ -78,7 +78,7 @@ def gradients(
 
 def fits(key_tiles: int, parts: int) -> bool:
     """Whether shared memory holds what one step of `gradients` reads and writes."""
-    return parts * 4 * (key_tiles + 1) <= _TILES_ON_CHIP
+    return parts * (4 * key_tiles + 3) + 2 <= _TILES_ON_CHIP
 
 
 def _errors(state: Parts, chunk: Chunks, v: Parts) -> Parts:

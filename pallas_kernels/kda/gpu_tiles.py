@@ -42,10 +42,10 @@ class Plan(NamedTuple):
     stages: int
     interpret: Any
 
-    def matrix(self, tiles: int) -> Parts:
+    def matrix(self, tiles: int, parts: int | None = None) -> Parts:
         """The type in HBM of a matrix with so many tiles for each chunk and head."""
         shape = (self.batch * self.chunks * TILE, self.heads * tiles * TILE)
-        return [jax.ShapeDtypeStruct(shape, jnp.bfloat16)] * self.parts
+        return [jax.ShapeDtypeStruct(shape, jnp.bfloat16)] * (parts or self.parts)
 
 
 def launch(
@@ -185,6 +185,16 @@ def between(first: Int[Array, " 64"], stop: Int[Array, " 64"]) -> Mask:
     """In each row, the columns from `first` and before `stop`."""
     column = columns()
     return (column >= per_row(first)) & (column < per_row(stop))
+
+
+def ones_between(first: Int[Array, " 64"], stop: Int[Array, " 64"]) -> Float[Array, "64 64"]:
+    """`between` as bfloat16, where these halves are exact and an instruction does two columns."""
+    middle, reach = (
+        per_row((x.astype(jnp.float32) * 0.5).astype(jnp.bfloat16))
+        for x in (first + stop - 1, stop - first + 1)
+    )
+    distance = abs(columns().astype(jnp.float32).astype(jnp.bfloat16) - middle)
+    return jnp.minimum(jnp.maximum(reach - distance, 0), 1)
 
 
 def diagonal() -> Mask:
