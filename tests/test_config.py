@@ -17,6 +17,8 @@ FILES = [
 def test_every_shipped_config_loads(name):
     if is_study(read_config(name)):
         assert load_study(name, {}).rungs
+    elif "launch" in read_config(name):
+        assert load_study("smoke", {}, name).launch.rungs
     else:
         config = load_run_config(name)
         assert validate(RunConfig, parse_yaml(to_yaml(config.to_raw()), name)) == config

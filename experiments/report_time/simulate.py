@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from kimijax.config import digest, to_yaml
 from kimijax.data import open_corpus
 from kimijax.files import to_json
+from kimijax.jobs import trainer
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunConfig, RunFolder, RunRecord, load_run_config, plan
 
@@ -59,10 +60,10 @@ def simulate(
 
 @dataclass(frozen=True)
 class _Ended:
-    code: int
+    log: Path
 
-    def poll(self) -> int:
-        return self.code
+    def poll(self) -> str:
+        return trainer.explain(1, self.log, "")
 
     def interrupt(self) -> None: ...
 
@@ -75,14 +76,16 @@ class _Launcher:
     workers: int = 10_000
     speed: float = 1e10
 
-    def start(self, config_file: Path, folder: Path, log: Path) -> _Ended:
-        config = load_run_config(config_file)
-        if self.fate(config) == "failed":
-            log.write_text("RuntimeError: out of memory\n")
-            return _Ended(1)
-        diverged = self.fate(config) == "diverged"
-        _write_run(config, RunFolder(folder), diverged)
-        return _Ended(int(diverged))
+    def devices(self, cell: object) -> None: ...
+
+    def start(self, ready: Mapping[Path, object], most: int) -> Iterator[tuple[Path, _Ended]]:
+        for run in ready:
+            config = load_run_config(trainer.config_file(run))
+            if self.fate(config) == "failed":
+                trainer.log_file(run).write_text("RuntimeError: out of memory\n")
+            else:
+                _write_run(config, RunFolder(run), self.fate(config) == "diverged")
+            yield run, _Ended(trainer.log_file(run))
 
 
 def _worth(config: RunConfig) -> float:

@@ -1,6 +1,5 @@
 """`kimijax report`: rebuild a study's or a run's report, and show how far it has got."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +8,7 @@ from kimijax.cli.common import JsonOption, OutOption, emit
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A study's or a run's folder.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A study's or a run's folder.")],
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:

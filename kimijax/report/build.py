@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.errors import UserError
+from kimijax.files import local_path
 from kimijax.report import output
 from kimijax.report.logs import RunLog
 from kimijax.report.progress import Progress
@@ -39,14 +40,14 @@ def build_report(folder: str | Path, out: str | Path | None = None) -> Report:
 
     It takes no lock and runs no plugin, so it is safe on a folder that is in use or not yours.
     """
-    folder = Path(folder).expanduser()
+    folder = local_path(folder, "the folder to report on")
     is_study = (folder / "study.json").is_file()
     if not is_study and not (folder / "run.json").is_file():
         raise UserError(
             f"{folder} holds neither a study (study.json) nor a run (run.json). "
             "Give the folder that `kimijax ladder` or `kimijax train` wrote."
         )
-    out = folder if out is None else Path(out).expanduser()
+    out = folder if out is None else local_path(out, "a report")
     output.check(out, folder)
 
     from kimijax.report import canvas, run_page, study_page

@@ -71,7 +71,9 @@ class RunLog:
     def seconds_silent(self) -> float:
         """Since the last write. Testing the lock instead could turn a starting trainer away."""
         files = [self.folder.metrics_file, self.folder.path / "run.json"]
-        return max(time.time() - max(file.stat().st_mtime for file in files if file.exists()), 0)
+        now = time.time()
+        written = max((file.stat().st_mtime for file in files if file.exists()), default=now)
+        return max(now - written, 0)
 
     def _read(self, read: Callable[[], T], otherwise: T) -> T:
         try:

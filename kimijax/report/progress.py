@@ -1,14 +1,14 @@
 """How far a study or a run has got."""
 
 import collections
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from kimijax.report import words
 from kimijax.report.logs import RunLog
 from kimijax.report.study import Study
 
-_STATUSES = ("finished", "diverged", "failed", "running", "waiting")
+_STATUSES = ("finished", "diverged", "failed", "running", "queued", "waiting")
 _LONG_SILENCE = 300
 
 
@@ -31,7 +31,7 @@ class Active:
         return cls(name, log.step, steps, loss, log.seconds_left(), log.seconds_silent())
 
     def sentence(self) -> str:
-        parts = [f"step {self.step:,} of {self.steps:,}"]
+        parts = [f"step {self.step:,} of {self.steps:,}" if self.steps else "starting"]
         if self.loss is not None:
             parts.append(f"training loss {self.loss:.4f}")
         if self.seconds_left is not None:
@@ -47,6 +47,9 @@ class Progress:
     runs: dict[str, int]
     """How many runs have each status."""
     running: list[Active]
+    queued: dict[str, int] = field(default_factory=dict)
+    """How many runs Slurm holds back for each of its reasons."""
+    failures: list[str] = field(default_factory=list)
 
     @classmethod
     def of_study(cls, study: Study) -> Self:
@@ -57,7 +60,9 @@ class Progress:
             for run in runs
             if run.status == "running"
         ]
-        return cls({status: found[status] for status in _STATUSES}, running)
+        queued = collections.Counter(str(run.reason) for run in runs if run.status == "queued")
+        failures = [f"{study.label(run)}: {run.reason}" for run in runs if run.status == "failed"]
+        return cls({status: found[status] for status in _STATUSES}, running, dict(queued), failures)
 
     @classmethod
     def of_run(cls, name: str, status: str, log: RunLog) -> Self:
@@ -66,7 +71,7 @@ class Progress:
 
     @property
     def under_way(self) -> bool:
-        return bool(self.runs["running"] or self.runs["waiting"])
+        return any(self.runs[status] for status in ("running", "queued", "waiting"))
 
     @property
     def total(self) -> int:
@@ -76,9 +81,15 @@ class Progress:
         parts = [f"{number:,} {status}" for status, number in self.runs.items() if number]
         return f"{words.count(self.total, 'run')}: {', '.join(parts)}."
 
+    def holdups(self) -> list[str]:
+        reasons = ", ".join(f"{reason} ({number:,})" for reason, number in self.queued.items())
+        queued = [f"Queued in Slurm: {reasons}."] if reasons else []
+        return [*queued, *(f"Failed: {failure}" for failure in self.failures)]
+
     def lines(self) -> list[str]:
         tally = [self.tally()] if self.total > 1 else []
-        return [*tally, *(f"  {active.sentence()}" for active in self.running)]
+        details = [*(active.sentence() for active in self.running), *self.holdups()]
+        return [*tally, *(f"  {line}" for line in details)]
 
     def to_raw(self) -> dict[str, Any]:
         return {"under_way": self.under_way, **asdict(self)}

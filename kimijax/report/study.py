@@ -1,5 +1,6 @@
 """A study as its folder describes it, whether or not it has ended."""
 
+import logging
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,8 +11,11 @@ from pydantic import BaseModel, ValidationError
 
 from kimijax.errors import UserError
 from kimijax.files import read_record
+from kimijax.jobs.queue import RUNNING, Entry, Queue
 from kimijax.report.findings import Findings
 from kimijax.report.logs import RunLog
+
+logger = logging.getLogger(__name__)
 
 _VERSION = 1
 
@@ -27,7 +31,7 @@ class Run(BaseModel):
     budget: str
     purpose: Literal["tuning", "ladder", "held_out"]
     folder: str | None
-    status: Literal["waiting", "running", "finished", "diverged", "failed"]
+    status: Literal["waiting", "queued", "running", "finished", "diverged", "failed"]
     reason: str | None
     steps: int
     tokens: int
@@ -102,10 +106,14 @@ class Study:
 def read_study(folder: Path) -> Study:
     manifest = _read(_Manifest, folder / "study.json")
     verdict = folder / "verdict.json"
+    # The queue comes first, so that a job which ends in between is not taken for a failure.
+    queue = Queue(folder)
+    jobs = _jobs(queue) if any(run.status == "waiting" for run in manifest.runs) else {}
     logs: dict[str | None, RunLog] = {
         run.folder: RunLog(folder / run.folder) for run in manifest.runs if run.folder
     }
     runs = [_up_to_date(run, logs.get(run.folder)) for run in manifest.runs]
+    runs = [_in_queue(run, queue, jobs.get(Path(run.folder or "").name)) for run in runs]
     return Study(
         name=manifest.name,
         notes=(manifest.notes or "").strip(),
@@ -127,6 +135,26 @@ def _up_to_date(run: Run, log: RunLog | None) -> Run:
         return run.model_copy(update={"status": "running"})
     fresher = ("status", "reason", "loss", "bits_per_byte", "seconds")
     return run.model_copy(update={name: getattr(log.record, name) for name in fresher})
+
+
+def _jobs(queue: Queue) -> dict[str, Entry]:
+    try:
+        return queue.entries()
+    except UserError as error:
+        logger.warning("warning: the report cannot tell what is queued: %s", error)
+        return {}
+
+
+def _in_queue(run: Run, queue: Queue, job: Entry | None) -> Run:
+    """Of a run that has not ended, Slurm knows more than its folder does."""
+    if not job or run.status not in ("waiting", "running"):
+        return run
+    if job.ended:
+        return run.model_copy(update={"status": "failed", "reason": queue.explain(job)})
+    if job.state in (*RUNNING, "COMPLETING"):
+        return run.model_copy(update={"status": "running"})
+    reason = job.reason if job.state == "PENDING" and job.reason != "None" else job.state.lower()
+    return run.model_copy(update={"status": "queued", "reason": reason})
 
 
 def _read(model: type[Model], path: Path) -> Model:

@@ -1,4 +1,4 @@
-"""Numbers as the report writes them."""
+"""Numbers as the report and the command line write them."""
 
 import json
 import math
@@ -50,10 +50,10 @@ def fixed(value: float | None, places: int = 4) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    units = (("days", 86400), ("h", 3600), ("min", 60))
+    unit, size = next((each for each in units if seconds >= 2 * each[1]), ("s", 1))
+    amount = seconds / size
+    return f"{amount:,.{0 if amount >= 10 else 1}f} {unit}"
 
 
 def count(number: int, noun: str) -> str:

@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from kimijax.report.words import duration
 from kimijax.sweeps import folder
 from kimijax.sweeps.design import Cell, Design
 from kimijax.sweeps.fairness import Finding, findings
-from kimijax.sweeps.launch import Launcher, LocalLauncher
+from kimijax.sweeps.launch import Launcher
 from kimijax.sweeps.runs import Ledger, Run
 from kimijax.sweeps.study import Study
 
@@ -45,17 +46,9 @@ class Clock:
 def makespan(seconds: Iterable[float], workers: int) -> float:
     """When the last job ends, if the longest start first."""
     loads = [0.0] * workers
-    for duration in sorted(seconds, reverse=True):
-        heapq.heapreplace(loads, loads[0] + duration)
+    for job in sorted(seconds, reverse=True):
+        heapq.heapreplace(loads, loads[0] + job)
     return max(loads)
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 1.5 * size:
-            amount = seconds / size
-            return f"{amount:,.{0 if amount >= 10 else 1}f} {unit}"
-    return f"{seconds:.0f} s"
 
 
 @dataclass(frozen=True)
@@ -119,7 +112,7 @@ class StudyPlan:
                 runs,
                 flops,
                 f"Tokens: {self.tokens_needed:,} for one run, {self.tokens_at_hand:,} at hand",
-                f"Time:   about {duration(self.seconds_left)}, {self.workers} at a time "
+                f"Time:   about {duration(self.seconds_left)}, up to {self.workers} at a time "
                 f"({self.time_basis})",
                 *(f"Fairness: {finding.message}" for finding in self.findings),
             ]
@@ -134,7 +127,8 @@ def plan_study(study: Study, out: Path | None = None) -> StudyPlan:
     """Check a study and count its cost. Runs already in `out` are neither counted nor changed."""
     out = out or default_folder(study)
     folder.check(out)
-    return cost_of(Ledger(Design(study), out), LocalLauncher(study.workers))
+    design = Design(study)
+    return cost_of(Ledger(design, out), study.launch.build(design, out))
 
 
 def cost_of(ledger: Ledger, launcher: Launcher) -> StudyPlan:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,11 @@ class Cell:
         return self.flops_per_token * self.tokens_per_step
 
     @property
+    def fewest_devices(self) -> int:
+        """What the sizes that its mesh states call for."""
+        return math.prod(size or 1 for size in self.config.mesh.to_raw().values())
+
+    @property
     def first_budget(self) -> str:
         """The one that warm-up and tuning go by, so that later ones can be added freely."""
         return next(iter(self.steps))
@@ -85,11 +91,11 @@ class Design:
         self.tuned_rungs = searchable[: study.tuning.rungs] if study.tuning else []
 
     def _configure(self, arm: Arm, rung: Rung, index: int) -> RunConfig:
-        with _blame(f"arm {arm.name}"):
+        with blame(f"arm {arm.name}"):
             config = self._base
             for overrides in arm.overrides:
                 config = config.override(overrides)
-        with _blame(f"arm {arm.name}, rungs.{index}"):
+        with blame(f"arm {arm.name}, rungs.{index}"):
             _refuse_clashes(arm, rung)
             if rung.width or rung.layers:
                 model = config.model.resized(rung.width or config.model.width, rung.layers)
@@ -98,7 +104,7 @@ class Design:
             return without_unused_plugins(config)
 
     def _measure(self, arm: Arm, rung: Rung, name: str, config: RunConfig) -> Cell:
-        with _blame(f"arm {arm.name}, rung {name}"):
+        with blame(f"arm {arm.name}, rung {name}"):
             corpus = self._open_corpus(config.data_for_init())
             config = config.fitted_to(corpus.tokenizer)
             size = plan(config)
@@ -141,7 +147,7 @@ class Design:
         stated = _keys(self.study.base, *cell.arm.overrides, rung.overrides, self.study.overrides)
         if WARMUP_KEY not in stated:
             changes[WARMUP_KEY] = round(self.study.warmup * first)
-        with _blame(f"arm {cell.arm.name}, rung {cell.rung}"):
+        with blame(f"arm {cell.arm.name}, rung {cell.rung}"):
             if len(set(steps.values())) < len(steps):
                 raise UserError(
                     f"two budgets round to the same number of steps ({steps}). "
@@ -160,7 +166,7 @@ def _whole_steps(flops: float, cell: Cell) -> int:
 def _load_base(study: Study) -> RunConfig:
     overrides = dict(study.base)
     parent = overrides.pop("extends", None)
-    with _blame("base"):
+    with blame("base"):
         raw = merge(read_config(parent) if parent else {}, overrides)
         raw["plugins"] = list(dict.fromkeys([*(raw.get("plugins") or ()), *study.plugins]))
         load_plugins(raw["plugins"])
@@ -205,7 +211,7 @@ def _name_rungs(rungs: tuple[Rung, ...], configs: list[RunConfig]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _blame(where: str) -> Iterator[None]:
+def blame(where: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.errors import UserError
-from kimijax.files import exclusive, is_vacant, read_record, write_atomic, write_record
+from kimijax.files import exclusive, is_vacant, local_path, read_record, write_atomic, write_record
 from kimijax.sweeps.runs import Ledger, Run
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ _COLUMNS = [
 
 def check(folder: Path) -> None:
     """Refuse a folder that holds anything but a study."""
+    local_path(folder, "a study's folder")
     if (folder / MANIFEST).is_file():
         _read_rows(folder)
     elif not is_vacant(folder):

@@ -1,122 +1,103 @@
-"""Where runs are trained: the protocol, and subprocesses on this machine."""
+"""Where a study's runs are trained: the `launch` section, and what each kind of it builds."""
 
-import contextlib
-import math
-import os
-import subprocess
-import sys
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
-_GUARD = Path(__file__).with_name("guard.py")
-_SECONDS_TO_CHECKPOINT = 30
-_SPEED_OF_A_CORE = 20e9
-_SPEED_OF_AN_ACCELERATOR = 100e12
+import pydantic
+
+from kimijax.config import Component, Config, Raw, validate
+from kimijax.errors import UserError, suggest
+
+if TYPE_CHECKING:  # A design holds a study, which holds a `LaunchConfig`.
+    from kimijax.sweeps.design import Cell, Design
+
+SPEED_OF_A_CORE = 20e9
+SPEED_OF_AN_ACCELERATOR = 100e12
 
 
 class Job(Protocol):
-    def poll(self) -> int | None:
-        """The exit code, or None while the job waits or runs."""
+    def poll(self) -> str | None:
+        """None while it waits or runs. Then the reason to give if its run has not ended too."""
 
     def interrupt(self) -> None:
-        """Ask the job to save its work and end."""
+        """The study is stopping. A job that cannot go on alone is asked to save and end."""
 
     def close(self) -> None:
-        """Return once the job has ended, by force if need be."""
+        """Return once nothing of the job is left on this machine, by force if need be."""
 
 
 class Launcher(Protocol):
     workers: int
-    """How many jobs may run at once."""
+    """How many jobs may be under way at once."""
     speed: float
     """A rough guess at one job's FLOP/s, used until some have been measured."""
 
-    def start(self, config: Path, folder: Path, log: Path) -> Job:
-        """Start `kimijax train CONFIG --out FOLDER`, adding its output to `log`."""
+    def devices(self, cell: Cell) -> int | None:
+        """How many a run of this cell would get, if known. Refuses a request that cannot be met."""
+
+    def start(self, ready: Mapping[Path, Cell], most: int) -> Iterator[tuple[Path, Job]]:
+        """Start the trainers of the first run folders for which there is room."""
 
 
-class LocalJob:
-    """A command that cannot outlive this process."""
+class _Choice(Config):
+    """The rungs that an entry of `launch.rungs` is for."""
 
-    def __init__(self, command: Sequence[str], log: Path, cores: Sequence[int] = ()) -> None:
-        guard = [sys.executable, "-I", "-S", str(_GUARD), ",".join(map(str, cores))]
-        with log.open("ab") as output:
-            # In a group of its own, Ctrl-C reaches the trainer once, through `interrupt`.
-            self._guard = subprocess.Popen(
-                [*guard, *command],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                process_group=0,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            )
+    model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
-    def poll(self) -> int | None:
-        return self._guard.poll()
+    name: str | None = None
+    min_params: pydantic.PositiveFloat | None = None
 
-    def interrupt(self) -> None:
-        assert self._guard.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            os.write(self._guard.stdin.fileno(), b"!")
+    @pydantic.model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if (self.name is None) == (self.min_params is None):
+            raise ValueError("say which rungs it is for, with either `name` or `min_params`.")
+        return self
 
-    def close(self) -> None:
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._guard.wait(_SECONDS_TO_CHECKPOINT)
-        finally:
-            self._guard.communicate()
+    def includes(self, name: str, params: int) -> bool:
+        return params >= self.min_params if self.min_params else name == self.name
 
 
-class LocalLauncher:
-    """One subprocess per run. On a CPU, each worker keeps to its own cores.
+class LaunchConfig(Component):
+    """How runs are carried out. It never enters their identity, so it may change at any time.
 
-    Compiling uses one core, and a small model keeps few busy, so runs side by side finish
-    sooner than the same runs in turn.
+    Attributes:
+        rungs: other settings for some rungs, such as `{min_params: 1e9, gpus: 8}`. Later ones win.
     """
 
-    def __init__(self, workers: int | None = None) -> None:
-        on_cpu = _trains_on_cpu()
-        cores = _usable_cores()
-        self.workers = workers or (default_workers(len(cores)) if on_cpu else 1)
-        each = max(1, len(cores) // self.workers)
-        self.speed = each * _SPEED_OF_A_CORE if on_cpu else _SPEED_OF_AN_ACCELERATOR
-        pinned = on_cpu and 1 < self.workers <= len(cores) and sys.platform == "linux"
-        # A quota limits time, not places: the system knows better which cores are free.
-        pinned = pinned and len(cores) == len(os.sched_getaffinity(0))
-        self._cores = [
-            cores[slot * each : (slot + 1) * each] if pinned else [] for slot in range(self.workers)
-        ]
-        self._jobs: list[LocalJob | None] = [None] * self.workers
+    rungs: tuple[Raw, ...] = ()
 
-    def start(self, config: Path, folder: Path, log: Path) -> Job:
-        slot = next(i for i, job in enumerate(self._jobs) if not job or job.poll() is not None)
-        # With -P it imports what this process does, and not a stray `random.py` where it runs.
-        trainer = [sys.executable, "-P", "-m", "kimijax", "train"]
-        command = [*trainer, str(config.absolute()), "--out", str(folder.absolute())]
-        job = self._jobs[slot] = LocalJob(command, log, self._cores[slot])
-        return job
+    @pydantic.model_validator(mode="after")
+    def _check_rungs(self) -> Self:
+        for index, entry in enumerate(self.rungs):
+            try:
+                _, settings = _split(entry)
+                self.override({**settings, "rungs": []})
+            except UserError as error:
+                raise ValueError(f"rungs.{index}: {error}") from None
+        return self
 
+    def by_rung(self, design: Design) -> dict[str, Self]:
+        """The settings for each rung. A rung's size is the baseline's active parameters."""
+        configs = dict.fromkeys(design.rungs, self.override({"rungs": []}))
+        for choice, settings in map(_split, self.rungs):
+            if choice.name and choice.name not in configs:
+                raise UserError(
+                    f"launch.rungs: no rung is called {choice.name}. "
+                    f"{suggest(choice.name, configs)}"
+                )
+            for rung, config in configs.items():
+                if choice.includes(rung, design.cells[design.baseline, rung].params):
+                    configs[rung] = config.override(settings)
+        return configs
 
-def default_workers(cores: int) -> int:
-    """One per core on a laptop. Each takes a gigabyte or more, so larger machines get fewer."""
-    return min(cores, max(4, cores // 4), 8)
-
-
-def _usable_cores() -> list[int]:
-    """The cores of this process, or as many of them as its container may keep busy."""
-    if sys.platform != "linux":
-        return list(range(os.cpu_count() or 1))
-    cores = sorted(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return cores[: math.ceil(int(quota) / int(period))]
-    return cores
+    def build(self, design: Design, folder: Path) -> Launcher:
+        """A launcher for the study in `folder`. Building it starts nothing and writes nothing."""
+        raise NotImplementedError
 
 
-def _trains_on_cpu() -> bool:
-    """Ask another process, since this one would hold the accelerator from then on."""
-    if platforms := os.environ.get("JAX_PLATFORMS"):
-        return platforms.split(",")[0] == "cpu"
-    probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
-    return subprocess.run(probe, capture_output=True, text=True).stdout.split()[-1:] == ["cpu"]
+def _split(entry: Raw) -> tuple[_Choice, Raw]:
+    settings = {key: value for key, value in entry.items() if key not in _Choice.model_fields}
+    return validate(_Choice, {key: entry[key] for key in entry.keys() - settings}), settings

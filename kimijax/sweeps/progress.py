@@ -1,14 +1,17 @@
 """One display for a whole study, fed from its run folders."""
 
+import contextlib
 import logging
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from kimijax.sweeps.cost import Clock, duration, makespan
+from kimijax.report.words import duration
+from kimijax.sweeps.cost import Clock, makespan
 from kimijax.sweeps.launch import Launcher
 from kimijax.sweeps.runs import Ledger, Run
 from kimijax.train import RunFolder
@@ -50,6 +53,13 @@ class StudyProgress:
         if not self._bar.disable:
             self._bar.stop()
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Take the bar away while lines are logged."""
+        self.__exit__()
+        yield
+        self.__enter__()
+
     def started(self, run: Run) -> None:
         self._active[run] = time.monotonic()
 
@@ -62,9 +72,8 @@ class StudyProgress:
             overhead = elapsed - self._clock.training_seconds(run.cell, run.own_steps)
             self._overheads.append(max(overhead, 0))
             self._clock.start_seconds = statistics.fmean(self._overheads)
-        self.__exit__()
-        logger.info("%s: %s", run.label, how)
-        self.__enter__()
+        with self.paused():
+            logger.info("%s: %s", run.label, how)
 
     def update(self) -> None:
         now = time.monotonic()

@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny
 
 from kimijax.config import INHERITED, Config, Raw, leaves, locate, merge, read_config, validate
 from kimijax.errors import UserError, suggest
+from kimijax.files import is_url
+from kimijax.sweeps.launch import LaunchConfig
+from kimijax.sweeps.local import LocalConfig
 from kimijax.train import RunConfig
 
 _T = TypeVar("_T")
@@ -153,6 +156,7 @@ class Study(WithOverrides):
     tuning: Tuning | None = None
     rates: dict[str, RateRule] = Field(default_factory=dict)
     workers: PositiveInt | None = None
+    launch: SerializeAsAny[LaunchConfig] = LocalConfig()
 
     @pydantic.field_validator("arms", "changes", mode="before")
     @classmethod
@@ -208,8 +212,26 @@ def is_study(raw: Mapping[str, Any]) -> bool:
     return any(key in raw for key in ("rungs", "arms", "changes", "grid", "base"))
 
 
-def load_study(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Study:
-    """Read a preset or a YAML file. Overrides may name the study's keys or a run's."""
+class Cluster(Config):
+    """A file that says where runs are trained, for use with any study."""
+
+    launch: SerializeAsAny[LaunchConfig]
+    workers: PositiveInt | None = None
+
+
+def load_cluster(file: str | Path) -> Cluster:
+    if not Path(file).expanduser().is_file():
+        raise UserError(f"--cluster {file}: no such file. configs/clusters/ has some to copy.")
+    return validate(Cluster, read_config(file), file)
+
+
+def load_study(
+    name: str | Path, overrides: Mapping[str, Any] | None = None, cluster: str | Path | None = None
+) -> Study:
+    """Read a preset or a YAML file. Overrides may name the study's keys or a run's.
+
+    A cluster file replaces the study's `launch` and `workers`, and the overrides come after it.
+    """
     path = locate(name)
     raw = read_config(name)
     if not is_study(raw):
@@ -217,6 +239,8 @@ def load_study(name: str | Path, overrides: Mapping[str, Any] | None = None) -> 
             f"{name} describes one run, not a study. Use `kimijax train`, or make it the `base` "
             "of a file with `arms` and `rungs`."
         )
+    if cluster:
+        raw |= load_cluster(cluster).to_raw()
     raw["rungs"] = _as_rungs(raw.get("rungs") or [])
     try:
         raw = _pin_paths(raw, path.parent)
@@ -240,7 +264,7 @@ def _pin_paths(raw: Any, near: Path) -> Any:
     if not isinstance(raw, Mapping):
         return raw
     pinned = {key: _pin_paths(value, near) for key, value in raw.items()}
-    if isinstance(raw.get("init"), str):
+    if isinstance(raw.get("init"), str) and not is_url(raw["init"]):
         pinned["init"] = _absolute(raw["init"], near)
     if "plugins" in raw:
         pinned["plugins"] = [_absolute(file, near) for file in _as_list(raw["plugins"] or [])]

@@ -10,6 +10,7 @@ import pytest
 
 from kimijax.config import digest, to_yaml
 from kimijax.data import open_corpus
+from kimijax.jobs import trainer
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunFolder, RunRecord, load_run_config, plan
 
@@ -54,6 +55,7 @@ class Lab:
     workers = 2
     gain = 1.3
     speed = 1e9
+    device_count = None
 
     def __init__(self, study_file, out):
         self.study_file, self.out = study_file, out
@@ -77,13 +79,17 @@ class Lab:
         with (self.out / "results.csv").open(newline="") as file:
             return list(csv.DictReader(file))
 
-    def start(self, config_file, folder, log):
-        config = load_run_config(config_file)
-        self.on_start(config)
-        assert len(self.running) < self.workers
-        self.started.append(config)
-        self.running.append(job := FakeJob(self, config, RunFolder(folder), log))
-        return job
+    def devices(self, cell):
+        return self.device_count
+
+    def start(self, ready, most):
+        for run in list(ready)[:most]:
+            config = load_run_config(trainer.config_file(run))
+            self.on_start(config)
+            assert len(self.running) < self.workers
+            self.started.append(config)
+            self.running.append(job := FakeJob(self, run))
+            yield run, job
 
     def loss(self, config, size):
         optimizer = config.optimizer
@@ -97,9 +103,11 @@ class Lab:
         luck = digest([config.seed, size.tokens, optimizer.kind, optimizer.weight_decay])
         return loss + random.Random(luck).gauss(0, 0.002)
 
-    def train(self, config, folder, log):
+    def train(self, run):
+        """Do what a trainer would, and return its exit code."""
+        config, folder = load_run_config(trainer.config_file(run)), RunFolder(run)
         if self.fate(config) == "error":
-            log.write_text("Traceback\nRuntimeError: out of luck\n")
+            trainer.log_file(run).write_text("Traceback\nRuntimeError: out of luck\n")
             return 1
         size = _size(config.override({"seed": 0, "optimizer": {"kind": "adamw", "lr": 1}}))
         inherited = 0
@@ -130,14 +138,14 @@ class Lab:
 class FakeJob:
     """Does its whole run when it is first polled."""
 
-    def __init__(self, lab, *run):
+    def __init__(self, lab, run):
         self.lab, self.run = lab, run
         self.code = None
 
     def poll(self):
         if self.code is None:
-            self.code = self.lab.train(*self.run)
-        return self.code
+            self.code = self.lab.train(self.run)
+        return trainer.explain(self.code, trainer.log_file(self.run), "")
 
     def interrupt(self):
         self.code = 130

@@ -1,13 +1,16 @@
 import os
-import signal
 import subprocess
 import sys
 import time
 
 import pytest
 
-from kimijax.sweeps import launch
-from kimijax.sweeps.launch import LocalJob, LocalLauncher, default_workers
+from kimijax.errors import UserError
+from kimijax.jobs import trainer
+from kimijax.sweeps import local, machine, run_study
+from kimijax.sweeps.design import Design
+from kimijax.sweeps.local import LocalJob, default_workers
+from kimijax.sweeps.machine import Machine
 
 SLEEPER = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
 
@@ -33,7 +36,7 @@ def test_a_job_passes_on_its_exit_code_and_adds_to_its_log(tmp_path):
     log.write_text("before\n")
     job = LocalJob([sys.executable, "-c", "import sys; sys.exit('broken')"], log)
     job.close()
-    assert job.poll() == 1
+    assert job.poll() == f"broken (exit code 1, see {log})"
     assert log.read_text() == "before\nbroken\n"
 
 
@@ -48,23 +51,24 @@ def test_an_interrupted_job_may_save_its_work(tmp_path):
 
 
 def test_a_job_that_ignores_the_request_is_killed(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "_SECONDS_TO_CHECKPOINT", 0.1)
+    monkeypatch.setattr(local, "_SECONDS_TO_CHECKPOINT", 0.1)
     deaf = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
     log = tmp_path / "log"
     job = LocalJob([sys.executable, "-c", deaf + SLEEPER], log)
     pid = int(until(log.read_text))
     job.interrupt()
     job.close()
-    assert job.poll() == 128 + signal.SIGKILL
+    assert "it was killed" in job.poll()
     assert not is_alive(pid)
 
 
+@pytest.mark.slow
 def test_no_job_outlives_a_killed_parent(tmp_path):
     log = tmp_path / "log"
     log.touch()
     script = (
-        "import pathlib, runpy, sys, time\n"
-        f"LocalJob = runpy.run_path({launch.__file__!r})['LocalJob']\n"
+        "import pathlib, sys, time\n"
+        "from kimijax.sweeps.local import LocalJob\n"
         f"job = LocalJob([sys.executable, '-c', {SLEEPER!r}], pathlib.Path({str(log)!r}))\n"
         "time.sleep(600)"
     )
@@ -85,8 +89,107 @@ def test_a_job_keeps_to_its_cores(tmp_path):
     assert (tmp_path / "log").read_text() == f"{core}\n"
 
 
-def test_workers_follow_the_machine(monkeypatch):
+@pytest.fixture
+def on(monkeypatch):
+    """Pretend to be on another machine, whose trainers note their GPUs and wait to be stopped."""
+    script = 'echo "$CUDA_VISIBLE_DEVICES $XLA_PYTHON_CLIENT_PREALLOCATE"; exec sleep 600'
+    monkeypatch.setattr(trainer, "command", lambda run: ["sh", "-c", script])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    return lambda *found: monkeypatch.setattr(local, "this_machine", lambda: Machine(*found))
+
+
+class Bench:
+    """A launcher for the study's baseline, with one run to start for each width asked for."""
+
+    def __init__(self, lab, **overrides):
+        study = lab.study(**{"arms.muon": False, "rungs": [16, 32], **overrides})
+        self.design, self.folder = Design(study), lab.out.parent
+        self.launcher = study.launch.build(self.design, lab.out)
+        self.jobs = {}
+
+    def start(self, **widths):
+        """The runs that it had room for, each with what its trainer saw."""
+        cells = {
+            self.folder / run: self.design.cells["adamw", f"{w}x2"] for run, w in widths.items()
+        }
+        started = dict(self.launcher.start(cells, self.launcher.workers - len(self.jobs)))
+        self.jobs |= {run.name: job for run, job in started.items()}
+        return {run.name: until(trainer.log_file(run).read_text).strip() for run in started}
+
+    def end(self, *runs):
+        for run in runs:
+            self.jobs[run].interrupt()
+            self.jobs.pop(run).close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.end(*self.jobs)
+
+
+def test_workers_follow_the_machine(lab, on):
     assert [default_workers(cores) for cores in (1, 2, 4, 8, 24, 128)] == [1, 2, 4, 4, 6, 8]
-    assert LocalLauncher(3).workers == 3
-    monkeypatch.setattr(launch, "_trains_on_cpu", lambda: False)
-    assert LocalLauncher().workers == 1
+    assert Bench(lab, workers=3).launcher.workers == 3
+    on("gpu", 8)
+    assert Bench(lab).launcher.workers == 8
+    on("tpu", 8)
+    with Bench(lab, workers=3) as bench:
+        assert list(bench.start(a=16, b=16)) == ["a"]
+
+
+def test_each_run_sees_only_its_own_of_the_visible_gpus(lab, on, monkeypatch):
+    on("gpu", 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, 2,GPU-7f")
+    with Bench(lab, **{"launch.rungs": [{"name": "32x2", "gpus": 2}]}) as bench:
+        assert bench.start(a=32, b=32, c=16, d=16) == {"a": "5,2", "c": "GPU-7f"}
+        bench.end("c")
+        assert bench.start(b=32) == {}
+        bench.end("a")
+        assert bench.start(d=16, b=32) == {"d": "5", "b": "2,GPU-7f"}
+
+
+def test_a_stated_mesh_gets_its_gpus(lab, on):
+    on("gpu", 4)
+    with Bench(lab, **{"mesh.fsdp": 2}) as bench:
+        assert bench.start(a=16, b=16, c=16) == {"a": "0,1", "b": "2,3"}
+
+
+def test_more_workers_than_gpus_share_them_and_their_memory(lab, on):
+    on("gpu", 2)
+    with Bench(lab, workers=3) as bench:
+        seen = bench.start(a=16, b=16, c=16, d=16)
+    assert seen == {"a": "0 false", "b": "1 false", "c": "0 false"}
+
+
+@pytest.mark.parametrize(
+    ("found", "settings", "message"),
+    [
+        (("gpu", 2), {"launch.rungs": [{"name": "64x2", "gpus": 4}]}, "64x2: .* 4 GPUs, but 2"),
+        (("gpu", 4), {"launch.gpus": 4, "mesh.tensor": 4}, "arm adamw, rung 16x2: .*mesh"),
+        (("cpu", 1), {"launch.gpus": 1}, "finds no GPU"),
+        (("cpu", 1), {"mesh.data": 2}, "arm adamw, rung 16x2: .*mesh"),
+        (("gpu", 2), {"launch.rungs": [{"name": "64x4", "gpus": 2}]}, "Did you mean '64x2'"),
+    ],
+)
+def test_what_the_machine_cannot_run_is_refused_at_once(lab, on, found, settings, message):
+    on(*found)
+    with pytest.raises(UserError, match=message):
+        run_study(lab.study(**settings), lab.out)
+    assert not lab.out.exists()
+
+
+def test_a_finished_study_is_fitted_again_without_its_devices(lab):
+    settings = {"rungs": [16], "mesh.data": 2}
+    lab.run(**settings)
+    assert run_study(lab.study(**settings), lab.out).to_raw()["complete"]
+
+
+def test_accelerators_are_counted_by_a_process_that_reserves_no_memory(monkeypatch):
+    reply = "import os; print('noise\\ngpu', 1 + (os.environ[%r] == 'false'))"
+    monkeypatch.setattr(machine, "_PROBE", reply % "XLA_PYTHON_CLIENT_PREALLOCATE")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu,cuda")
+    assert machine.this_machine() == Machine("gpu", 2)
+    monkeypatch.setattr(machine, "_PROBE", "raise SystemExit('no driver')")
+    assert machine.this_machine() == Machine(None, None)
