@@ -10,6 +10,8 @@ check two rules: wait for a stage before multiplying it, and for the product bef
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -198,11 +200,19 @@ class Crew(NamedTuple):
     def of(cls, consumers: int, interpret: Any) -> Crew:
         """The interpreter gets several warpgroups only when it is to look for races between them.
 
-        They wait for each other on XLA's threads, and hang unless there are four: on a smaller
-        machine, set PJRT_NPROC=4.
+        They wait for each other on XLA's threads, and would hang if none were left to work.
         """
-        alone = interpret is not None and not interpret.detect_races
-        return cls(1 if alone else consumers, alone)
+        if interpret is None:
+            return cls(consumers, alone=False)
+        if interpret.detect_races:
+            if _cpu_threads() >= 4:
+                return cls(consumers, alone=False)
+            warnings.warn(
+                "Races between warpgroups go unchecked with fewer than 4 CPU threads. "
+                "Set PJRT_NPROC=4 before JAX starts.",
+                stacklevel=2,
+            )
+        return cls(1, alone=True)
 
     def run(self, produce: Callable[[], None], consume: Callable[[Array], None]) -> None:
         """Give each warpgroup its role. `consume` is told which consumer it is."""
@@ -244,3 +254,9 @@ class Crew(NamedTuple):
             compiler_params=settings,
             **options,
         )
+
+
+def _cpu_threads() -> int:
+    """The size of XLA's pool on the CPU."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores or 1)

@@ -26,7 +26,7 @@ from pallas_kernels.attention.gpu_sweep import (
     layouts,
     sweep,
 )
-from pallas_kernels.hopper import ALIGNMENT, ROWS, Ref
+from pallas_kernels.hopper import ALIGNMENT, ROWS, Parts, Ref
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -40,17 +40,16 @@ class Tiles(NamedTuple):
 
     keys: int = 128  # streamed in one step of the forward pass: 64 or 128
     stages: int = 2  # steps in shared memory at once
-    backward_stages: int = 3
+    backward_stages: int = 2
 
 
-CANDIDATES = (Tiles(), Tiles(stages=3, backward_stages=2), Tiles(keys=64, stages=4))
+CANDIDATES = (Tiles(), Tiles(stages=3, backward_stages=3), Tiles(keys=64, stages=4))
 
 
 class _Settings(NamedTuple):
     scale: float  # positive
     length: int
     causal: bool
-    logit_parts: int
     tiles: Tiles
     interpret: Any
 
@@ -58,23 +57,32 @@ class _Settings(NamedTuple):
 def unsupported(q: Array, k: Array, v: Array, segment_ids: Array | None) -> str | None:
     if reason := hopper.unsupported_dtype(q.dtype):
         return reason
-    if _logit_parts(q, v):
+    if _parts(q, v):
         return None
     return f"{q.dtype} heads of {q.shape[3]} and {v.shape[3]} channels do not fit on a GPU's chip"
 
 
-def _logit_parts(q: Array, v: Array) -> int:
-    """How many parts queries and keys get, or 0 if the heads are too wide.
+def _parts(q: Array, v: Array) -> tuple[int, int] | None:
+    """How many parts the keys' and the values' side get, or None if the heads are too wide.
 
-    The error of a logit grows with its size, so float32 gets a third part where there is room.
+    float32 gets a third part where there is room: the error of a logit grows with its size, and
+    its gradient is a difference that can cancel.
     """
     key_width, value_width = (x.shape[3] + -x.shape[3] % ROWS for x in (q, v))
-    usual = hopper.count_parts(q.dtype)
-    for parts in (3, 2) if usual > 1 else (1,):
-        size = 2 * (parts * key_width + usual * value_width)
-        if max(key_width, value_width) <= _WIDEST and any(layouts(size, size, Layout(1, ROWS, 1))):
+    if max(key_width, value_width) > _WIDEST:
+        return None
+    for parts in [(3, 3), (3, 2), (2, 2)] if q.dtype == jnp.float32 else [(1, 1)]:
+        size = 2 * (parts[0] * key_width + parts[1] * value_width)
+        if any(layouts(size, size, Layout(1, ROWS, 1))):
             return parts
-    return 0
+    return None
+
+
+def _stack(key_side: Array, value_side: Array) -> list[Array]:
+    """The parts of q and d_out, or of k and v."""
+    counts = _parts(key_side, value_side)
+    assert counts, "see `unsupported`"
+    return list(map(hopper.stack_parts, (key_side, value_side), counts))
 
 
 def attention(
@@ -92,7 +100,7 @@ def attention(
         q, scale = (-q, -scale) if scale else (0 * q, 1.0)
     _, length, _, width = v.shape
     padded = (hopper.pad(x, ALIGNMENT, 1, ROWS) for x in (q, k, v))
-    settings = _Settings(scale, length, causal, _logit_parts(q, v), tiles, interpret)
+    settings = _Settings(scale, length, causal, tiles, interpret)
     out, peaks = _attend(*padded, segment_ids, settings)
     return out[:, :length, :, :width], peaks
 
@@ -100,14 +108,15 @@ def attention(
 def _forward(
     q: Array, k: Array, v: Array, ids: Array | None, settings: _Settings
 ) -> tuple[tuple[Array, Array], tuple[Any, ...]]:
-    scale, length, causal, logit_parts, tiles, interpret = settings
+    scale, length, causal, tiles, interpret = settings
     batch, _, heads, _ = q.shape
     rows = jax.ShapeDtypeStruct((batch, heads, length + -length % MOST_TOKENS), jnp.float32)
     roomy = q.dtype == jnp.bfloat16 and v.shape[3] <= 128  # in registers
+    keys = _stack(k, v)
     out, peaks, log_totals = sweep(
         functools.partial(_outputs, scale=scale),
-        [hopper.stack_parts(q, logit_parts)],
-        [hopper.stack_parts(k, logit_parts), hopper.stack_parts(v)],
+        [hopper.stack_parts(q, len(keys[0]))],
+        keys,
         results=[jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), v.dtype), rows, rows],
         mask=Mask(ids, length, causal),
         holds_keys=False,
@@ -123,7 +132,7 @@ def _forward(
 def _backward(
     settings: _Settings, saved: tuple[Any, ...], cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array, Array, None]:
-    scale, length, causal, logit_parts, tiles, interpret = settings
+    scale, length, causal, tiles, interpret = settings
     q, k, v, ids, out, log_totals = saved
     d_out, _ = cotangents
     d_means = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)[:, :length].mT
@@ -135,8 +144,7 @@ def _backward(
         stages=tiles.backward_stages,
         interpret=interpret,
     )
-    queries = [hopper.stack_parts(q, logit_parts), hopper.stack_parts(d_out)]
-    keys = [hopper.stack_parts(k, logit_parts), hopper.stack_parts(v)]
+    queries, keys = _stack(q, d_out), _stack(k, v)
     q_like, k_like, v_like = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, k, v))
     (d_q,) = run(
         functools.partial(_query_gradient, scale=scale),
@@ -215,7 +223,7 @@ def _query_gradient(own: Consumer, statistics: Ref, d_q: Ref, *, scale: float) -
         d_weights = hopper.product(d_out, hopper.transpose(hopper.unstack(*values.wait(step))))
         values.release(step)
         d_logits = weights * (d_weights + hopper.spread(minus_d_mean, logits.shape, 0))
-        total = hopper.add_product(total, hopper.split(d_logits, len(d_out)), k[:2])
+        total = _add_weighted(total, d_logits, k)
         keys.release(step)
         return total
 
@@ -238,11 +246,10 @@ def _key_gradients(own: Consumer, *results: Ref, scale: float, wanted: str) -> N
         # In bfloat16, weights take half the registers, and there are none to spare.
         weights = jnp.exp2(logits * (scale * _LOG2_E) - per_query(log_total)).astype(dtype)
         if "v" in wanted:
-            totals["v"] = hopper.add_product(totals["v"], hopper.split(weights, len(v)), d_out)
+            totals["v"] = _add_weighted(totals["v"], weights, d_out)
         if "k" in wanted:
             centred = hopper.add_product(per_query(minus_d_mean), v, hopper.transpose(d_out))
-            d_logits = hopper.split(weights * centred.astype(dtype), len(v))
-            totals["k"] = hopper.add_product(totals["k"], d_logits, q[:2])
+            totals["k"] = _add_weighted(totals["k"], weights * centred.astype(dtype), q)
         plgpu.commit_smem()
         ring.release(step)
         return totals
@@ -251,3 +258,9 @@ def _key_gradients(own: Consumer, *results: Ref, scale: float, wanted: str) -> N
     totals = own.fold(visit, {name: hopper.full((ROWS, x.shape[3]), 0) for name, x in refs.items()})
     for name, ref in refs.items():
         own.write(ref, scale * totals[name] if name == "k" else totals[name])
+
+
+def _add_weighted(total: Array, weights: Array, tokens: Parts) -> Array:
+    """total + weights tokens. Nothing cancels after a gradient is summed, so two parts will do."""
+    tokens = tokens[:2]
+    return hopper.add_product(total, hopper.split(weights, len(tokens)), tokens)
