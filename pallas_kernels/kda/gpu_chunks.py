@@ -15,11 +15,11 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import Parts, split, transpose
+from pallas_kernels.hopper import Parts, transpose
 from pallas_kernels.kda import gpu_decay as decay
 from pallas_kernels.kda import gpu_tiles as tiles
 from pallas_kernels.kda.gpu_decay import Tokens
-from pallas_kernels.kda.gpu_tiles import TILE, Plan, Tile, dot, keep, put
+from pallas_kernels.kda.gpu_tiles import TILE, Plan, Tile, dot, keep, put, split
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

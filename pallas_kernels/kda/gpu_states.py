@@ -19,10 +19,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import Parts, Ref, split, transpose
+from pallas_kernels.hopper import Parts, Ref, transpose
 from pallas_kernels.kda import gpu_tiles as tiles
 from pallas_kernels.kda.gpu_chunks import Chunks
-from pallas_kernels.kda.gpu_tiles import TILE, Plan, dot, put
+from pallas_kernels.kda.gpu_tiles import TILE, Plan, dot, put, split
 
 if TYPE_CHECKING:
     from jaxtyping import Array

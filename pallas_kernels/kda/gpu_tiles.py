@@ -116,9 +116,18 @@ def send(source: Parts, target: Parts, row: Array, column: Array) -> None:
         plgpu.copy_smem_to_gmem(shared, window(hbm, row, column, shared.shape[1]))
 
 
+def split(x: Float[Array, "M N"], count: int) -> Parts:
+    """`hopper.split` with integer rounding: a cast to bfloat16 and back is as slow as an exp."""
+    if count == 1:
+        return [x.astype(jnp.bfloat16)]
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
+    high = jax.lax.bitcast_convert_type((bits + 0x8000) & -0x10000, jnp.float32)
+    return [high.astype(jnp.bfloat16), *split(x - high, count - 1)]
+
+
 def put(target: Parts, x: Float[Array, "M N"] | Parts) -> None:
     """Write to shared memory. Products and copies see it only after `commit_smem`."""
-    parts = x if isinstance(x, Sequence) else hopper.split(x, len(target))
+    parts = x if isinstance(x, Sequence) else split(x, len(target))
     for ref, part in zip(target, parts, strict=True):
         ref[...] = part
 
