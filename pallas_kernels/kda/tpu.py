@@ -116,7 +116,7 @@ def _forward(
     settings: _Settings, chunks: Chunk, state: Array, ages: Array, save: bool
 ) -> list[Array]:
     grid = _Grid(chunks.q.shape, backward=False)
-    outputs = [(chunks.v, grid.tokens(chunks.v)), (state, grid.state(state))]
+    outputs: list[Any] = [(chunks.v, grid.tokens(chunks.v)), (state, grid.state(state))]
     if save:
         states = jax.ShapeDtypeStruct((grid.shape[-1], *state.shape), chunks.v.dtype)
         outputs.append((states, grid.states(states)))
