@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import pallas_kernels
 from kimijax import materialize, sharding
 from kimijax.layers import Context, exchange, short_conv
 from kimijax.layers.experts import Experts
@@ -99,7 +100,7 @@ def check_experts_however_uneven_the_routing(monkeypatch):
     assert_same(run(MeshConfig(expert=4).build())[0], expected)
 
 
-def check_time_split_finer_than_the_convolution_and_the_heads():
+def check_time_split_finer_than_the_convolution_and_the_heads(*backend):
     """Shards of 2 tokens, 4 taps, 3 query heads; documents begin on, and between, the cuts."""
     segment_ids = np.array([[0] * 8, [0, 0, 1, 1, 1, 2, 2, 2]])
     inputs = normal(2, 8, 12), normal(4, 12), normal(2, 8, 3, 4), normal(2, 8, 3)
@@ -116,7 +117,9 @@ def check_time_split_finer_than_the_convolution_and_the_heads():
         with jax.set_mesh(mesh):
             return both_passes(mixers)(inputs, segment_ids)
 
-    assert_same(run(MeshConfig(context=4).build()), run(sharding.single_device()))
+    with pallas_kernels.use(*backend):
+        found = run(MeshConfig(context=4).build())
+    assert_same(found, run(sharding.single_device()))
 
 
 def check_muon_does_not_repeat_work():
@@ -133,6 +136,12 @@ def check_muon_does_not_repeat_work():
 
 @pytest.mark.four_devices
 def test_four_devices_agree_with_one(monkeypatch):
-    check_time_split_finer_than_the_convolution_and_the_heads()
+    check_time_split_finer_than_the_convolution_and_the_heads("xla")
     check_muon_does_not_repeat_work()
     check_experts_however_uneven_the_routing(monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.four_devices
+def test_pallas_kernels_run_on_shards():
+    check_time_split_finer_than_the_convolution_and_the_heads("tpu", True)

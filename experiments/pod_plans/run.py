@@ -1,0 +1,36 @@
+"""Plans the released models on pods, and prints the table in this folder's README."""
+
+import json
+import subprocess
+import sys
+import time
+
+CASES = [("kimi-linear", "v6e-64"), ("kimi-linear", "h100-32"), ("kimi-k2", "v5p-1024")]
+
+
+def row(preset: str, hardware: str) -> str:
+    command = [sys.executable, "-m", "kimijax", "plan", preset, "--hardware", hardware, "--json"]
+    began = time.monotonic()
+    plan = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    minutes = (time.monotonic() - began) / 60
+    settings = plan["settings"]
+    mesh = [f"{key[5:]} {n}" for key, n in settings.items() if key.startswith("mesh.") and n > 1]
+    sent = sum(total["bytes_sent"] for total in plan["collectives"].values())
+    cells = [
+        f"`{preset}`",
+        f"`{hardware}`",
+        " x ".join(mesh),
+        settings["train.microbatches"],
+        f"{plan['bytes_per_device'] / 1e9:.1f} of {plan['bytes_available'] / 1e9:.1f}",
+        "yes" if plan["fits"] else "no",
+        f"{sent / 1e12:.2f}",
+        f"{plan['least_bytes_sent'] / 1e12:.2f}",
+        f"{minutes:.1f}",
+    ]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+if __name__ == "__main__":
+    for preset, hardware in CASES:
+        if hardware in (sys.argv[1:] or [hardware]):
+            print(row(preset, hardware), flush=True)
