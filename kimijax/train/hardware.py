@@ -41,7 +41,7 @@ class Trial:
         compiled: false if the state alone is too large, which is then `bytes_per_device`.
         collectives: for each kind, how many run in a step and the bytes that they send.
         least_bytes_sent: what the layout must send in a step, by analysis.
-        kernels: the Pallas kernels in the step.
+        pallas_kernels: how many places in the program call one.
     """
 
     layout: Layout
@@ -50,7 +50,7 @@ class Trial:
     compiled: bool
     least_bytes_sent: int
     collectives: dict[str, Total] = dataclasses.field(default_factory=dict)
-    kernels: tuple[str, ...] = ()
+    pallas_kernels: int = 0
 
     def to_raw(self) -> dict[str, Any]:
         raw = dataclasses.asdict(self)
@@ -94,8 +94,8 @@ class HardwarePlan:
                 f"{'':12}{total.count:,} x {kind}: {_gb(total.bytes_sent)}"
                 for kind, total in trial.collectives.items()
             ]
-        if trial.kernels:
-            lines.append(f"kernels     {', '.join(trial.kernels)}")
+        if trial.pallas_kernels:
+            lines.append(f"kernels     {trial.pallas_kernels} calls of Pallas kernels")
         if self.suggestion:
             lines.append(f"instead     {self.suggestion.layout.flags()}")
             lines.append(f"{'':12}fits, in {_gb(self.suggestion.bytes_per_device)}")
@@ -157,14 +157,14 @@ def _try(planner: Planner, layout: Layout, devices: Sequence[jax.Device]) -> Tri
     try:
         compiled = lowered.compile(QUICKER.get(devices[0].platform))
     except jax.errors.JaxRuntimeError as error:
-        return dataclasses.replace(trial, bytes_per_device=_bytes_refused(error))
+        return dataclasses.replace(trial, bytes_per_device=state + _bytes_refused(error))
     needed, text = bytes_needed(compiled), compiled.as_text() or ""
     return dataclasses.replace(
         trial,
         fits=needed <= available,
         bytes_per_device=needed,
         collectives=in_program(text, math.prod(sizes.values())),
-        kernels=tuple(sorted(set(re.findall(r"/(\w+)/pallas_call", text)))),
+        pallas_kernels=len(re.findall(r'custom_call_target="(tpu_custom_call|mosaic_gpu)', text)),
     )
 
 
@@ -198,10 +198,10 @@ def bytes_needed(compiled: jax.stages.Compiled) -> int:
 
 
 def _bytes_refused(error: Exception) -> int:
-    """The TPU compiler refuses a program that is too large, and says by how much."""
-    if not (used := re.search(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm", str(error))):
+    """The TPU compiler refuses a program that is too large, and first says what it would take."""
+    if not (size := re.search(r"(?is)out of memory.*?hbm.*?(\d[\d.]*)([KMGT])\b", str(error))):
         raise error
-    return int(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
+    return int(float(size[1]) * 1024 ** (1 + "KMGT".index(size[2].upper())))
 
 
 def _gb(count: float) -> str:

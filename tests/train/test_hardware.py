@@ -45,7 +45,7 @@ def test_a_step_too_large_for_a_tpu_gets_a_layout_that_fits():
     assert plan.trial.compiled and not plan.trial.fits
     assert plan.trial.bytes_per_device > plan.bytes_available > plan.suggestion.bytes_per_device
     assert plan.suggestion.layout.microbatches > 1
-    assert "attention_forward" in plan.suggestion.kernels
+    assert plan.suggestion.pallas_kernels >= 2
     assert plan.suggestion.layout.flags() in plan.summary()
 
 
@@ -59,6 +59,6 @@ def test_on_gpus_tokens_go_to_their_experts():
     }
     trial = plan_hardware(load_run_config("tiny", settings), "h100-8").trial
     assert trial.fits
-    assert {name.split("_")[0] for name in trial.kernels} == {"attention", "grouped"}
+    assert trial.pallas_kernels >= 8  # both passes of attention and of two grouped matmuls
     one_way = 128 * 2 * 64 * 2 * 7 / 8  # tokens x choices x width x bytes x the share that leaves
     assert 5 * one_way <= trial.collectives["ragged-all-to-all"].bytes_sent < 5.5 * one_way
