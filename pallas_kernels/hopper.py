@@ -34,6 +34,7 @@ SLAB_BYTES = ROWS * 128
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
+_SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 def unsupported_dtype(dtype: Any) -> str | None:
@@ -126,8 +127,8 @@ def divide(index: Array, by: Array | int) -> tuple[Array, Array]:
 
 def tile(*shape: int) -> Any:
     """Shared memory for bfloat16 matrices, laid out as the tensor cores read them."""
-    layout = plgpu.TilingTransform((ALIGNMENT, ROWS)), plgpu.SwizzleTransform(128)
-    return plgpu.SMEM(shape, jnp.bfloat16, transforms=layout)
+    tiling = plgpu.TilingTransform((ALIGNMENT, ROWS))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, jnp.bfloat16, transforms=(tiling, _SWIZZLE))
 
 
 class Ring(NamedTuple):
@@ -169,7 +170,7 @@ class Ring(NamedTuple):
 def slabs(consumers: int, count: int, dtype: Any) -> Any:
     """Shared memory through which each consumer can `write`: `count` slabs, 128 bytes wide."""
     shape = consumers, count, ROWS, 128 // jnp.dtype(dtype).itemsize
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(128),))
+    return plgpu.SMEM(shape, dtype, transforms=(_SWIZZLE,))
 
 
 def write(value: Float[Array, "64 N"], staging: Ref, copy: Callable[[Ref, Any], None]) -> None:
@@ -185,9 +186,10 @@ def write(value: Float[Array, "64 N"], staging: Ref, copy: Callable[[Ref, Any], 
         for i, column in enumerate(columns):
             staging[i] = value[:, column : column + width]
         plgpu.commit_smem()
-        pl.loop(jnp.int32(0), jnp.int32(len(columns)))(
-            lambda i, first=first: copy(staging.at[i], first + i * width)
-        )
+
+        @pl.loop(jnp.int32(0), jnp.int32(len(columns)))
+        def _(i: Array, first: int = first) -> None:
+            copy(staging.at[i], first + i * width)
 
 
 class Crew(NamedTuple):

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
 _LOG2_E = math.log2(math.e)
+_LOWEST = float(jnp.finfo(jnp.float32).min)
 _WIDEST = 256  # head: the most columns of one product
 
 
@@ -156,7 +157,8 @@ def _backward(
     )
     # Both gradients are summed in one sweep if they fit in registers.
     fits = k.shape[3] + v.shape[3] <= (320 if k.dtype == jnp.bfloat16 else 256)
-    like, grads = {"k": k_like, "v": v_like}, []
+    like = {"k": k_like, "v": v_like}
+    grads: list[Array] = []
     for wanted in ["kv"] if fits else ["k", "v"]:
         grads += run(
             functools.partial(_key_gradients, scale=scale, wanted=wanted),
@@ -201,7 +203,7 @@ def _outputs(own: Consumer, out: Ref, peaks: Ref, log_totals: Ref, *, scale: flo
         return mixed, total, new_peak
 
     # A finite first peak spares a row that sees nothing of a block from inf - inf.
-    rows = (hopper.full((ROWS,), x, hopper.PER_ROW) for x in (0, jnp.finfo(jnp.float32).min))
+    rows = (hopper.full((ROWS,), x, hopper.PER_ROW) for x in (0, _LOWEST))
     mixed, total, peak = own.fold(visit, (hopper.full(shape, 0), *rows))
     own.write(out, mixed * hopper.spread(1 / total, shape, 0))
     plgpu.store(own.row_of(peaks), peak, optimized=False)

@@ -302,7 +302,7 @@ def _keep_rows(buffer: Ref, start: Array, end: Array, consumer: Array, consumers
     squares, _ = hopper.divide(parts * width // ROWS - consumer + consumers - 1, consumers)
 
     @pl.loop(0, squares)
-    def _(i: Array) -> None:
+    def clear(i: Array) -> None:
         column, part = hopper.divide(consumer + i * consumers, parts)
         square = buffer.at[part, :, pl.ds(column * ROWS, ROWS)]
         rows = hopper.iota(square.shape, 0)
