@@ -97,6 +97,7 @@ def _parts(x: Array) -> Parts:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
+@partial(jax.jit, static_argnums=0)  # so that layers share one trace and one lowering
 def _kda(
     plan: Plan, tokens: Tokens, v: Float[Array, "BT HV"], state: States
 ) -> tuple[Float[Array, "BT HV"], States]:
@@ -109,6 +110,7 @@ def _forward(plan: Plan, *inputs: Any) -> tuple[tuple[Array, States], tuple[Any,
     return _kda(plan, *inputs), inputs
 
 
+@partial(jax.jit, static_argnums=0)
 def _backward(
     plan: Plan, inputs: tuple[Tokens, Array, States], cotangents: tuple[Array, States]
 ) -> tuple[Tokens, Array, States]:
@@ -118,13 +120,14 @@ def _backward(
     d_parts = _parts(d_out)
     chunks = gpu_chunks.prepare(tokens, plan, "kda_backward_chunks", inverse_parts=2)
     states, errors = gpu_states.history(chunks, _parts(v), state, plan)
-    d_state, (d_states, d_v) = gpu_states.gradients(chunks, d_parts, d_final, plan)
-    passes = gpu_gradients.Passes(d_parts, d_v, errors, states, d_states)
-    d_q, d_k, d_g, d_beta = gpu_gradients.gradients(tokens, passes, chunks.decay, plan)
+    d_state, (d_states, d_values) = gpu_states.gradients(chunks, d_parts, d_final, plan)
+    passes = gpu_gradients.Passes(d_parts, d_values, errors, states, d_states)
+    *d_qk, d_g, d_beta = gpu_gradients.gradients(tokens, passes, chunks.decay, plan)
     if d_g.ndim == 1:
         d_g = d_g.reshape(plan.heads, plan.key_tiles, -1).sum(1).ravel()
-    d_q, d_k, d_v = (hopper.join(x).astype(v.dtype) for x in (d_q, d_k, d_v))
-    return Tokens(d_q, d_k, d_g, d_beta, None), d_v, d_state
+    d_q, d_k, d_v = (hopper.join(x).astype(v.dtype) for x in (*d_qk, d_values))
+    d_start: Any = None
+    return Tokens(d_q, d_k, d_g, d_beta, d_start), d_v, d_state
 
 
 _kda.defvjp(_forward, _backward)

@@ -85,7 +85,7 @@ def launch(
         )(*leaves[:count])
         return jax.tree.structure(outputs).unflatten(results)
 
-    return run
+    return jax.named_call(run, name=name)
 
 
 def loop(first: int, stop: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
