@@ -16,7 +16,7 @@ TextOption = Annotated[
         "--data",
         metavar="PATH",
         help="Text, JSON Lines or Parquet files, folders or globs, all of which is scored. "
-        "Repeatable. By default, a run's own held-out text.",
+        "Repeatable. By default, a run's own held-out text or task.",
     ),
 ]
 FieldOption = Annotated[
@@ -45,7 +45,7 @@ def evaluate(
     distributed: processes.DistributedOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Score a checkpoint on text: loss, perplexity and bits per byte."""
+    """Score a checkpoint on text: loss, perplexity and bits per byte. On a task, accuracy."""
     from kimijax import hosts
     from kimijax.config import merge, parse_overrides, validate
     from kimijax.data import Source
@@ -69,5 +69,10 @@ def evaluate(
         f"{score.bits_per_byte:.4f} bits per byte "
         f"({score.tokens:,} tokens, {score.bytes:,} bytes, windows of {score.seq_len})"
     )
+    if score.accuracy is not None:
+        summary = (
+            f"accuracy {score.accuracy:.1%}, loss {score.loss:.4f} "
+            f"({score.tokens:,} answers, rows of {score.seq_len})"
+        )
     if hosts.is_first():
         emit(dataclasses.asdict(score), summary, as_json)

@@ -31,7 +31,7 @@ def train(
             run = training.load_run_config(config, common.overrides_from(settings, data))
         record = training.train(run, out)
     if record.status == "finished":
-        outcome = f"held-out loss {record.loss:.4f}, {record.bits_per_byte:.3f} bits per byte"
+        outcome = f"held-out {record.scores()}"
     else:
         outcome = f"{record.reason}. Lower optimizer.lr or warm up for longer, in a new --out"
     summary = f"{out}: {record.status} at step {record.step}: {outcome}"

@@ -1,12 +1,13 @@
-"""What to train on: sources of text, their weights, the tokenizer and the held-out share."""
+"""What to train on: sources of text with their tokenizer and held-out share, or else a task."""
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 
 from kimijax.config import Config
+from kimijax.data.tasks import TaskConfig
 
 PYTHON = "python"
 """The path of the built-in corpus. A folder of that name is `./python`."""
@@ -35,6 +36,19 @@ class DataConfig(Config):
     """`bytes`, `bpe:N`, a file, a folder or a Hub name. Prepared folders replace the default."""
     held_out: float = pydantic.Field(0.02, gt=0, le=0.5)
     """The share of each source that is kept for evaluation."""
+    task: pydantic.SerializeAsAny[TaskConfig] | None = None
+    """Generated rows in the place of text. A task has its own tokens and held-out rows."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_one_origin(self) -> Self:
+        if self.task and self.sources != (Source(path=PYTHON),):
+            raise ValueError("a task reads no text. Give no sources, or set data.task=null.")
+        return self
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_absent_task(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
+        """Runs are named by a hash of their settings, and stored runs on text have no such key."""
+        return {key: value for key, value in dump(self).items() if key != "task" or self.task}
 
     @pydantic.field_validator("sources", mode="before")
     @classmethod

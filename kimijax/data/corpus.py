@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from kimijax.config import digest
 from kimijax.data.batches import Batch, pack
 from kimijax.data.shards import TokenStream
 from kimijax.data.shuffle import permuted
+from kimijax.data.tasks import TaskConfig
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.errors import UserError
 
@@ -35,6 +36,9 @@ def reweighted(parts: Sequence[Part], total: float) -> list[Part]:
 class Corpus:
     """A batch's rows are windows of `seq_len` targets, cut end to end from each stream."""
 
+    task: TaskConfig | None = None
+    """What generates the rows, if they are not text."""
+
     def __init__(self, tokenizer: Tokenizer, parts: Sequence[Part]) -> None:
         self.tokenizer = tokenizer
         # Rounding makes weights of 2:1 and of 0.6:0.3 the very same mixture.
@@ -52,7 +56,7 @@ class Corpus:
 
     def epochs(self, tokens: int) -> float:
         """The passes over the most repeated source that so many training tokens make."""
-        return max(tokens * part.weight / len(part.train) for part in self._parts)
+        return max((tokens * part.weight / len(part.train) for part in self._parts), default=0.0)
 
     def train_batches(
         self,
@@ -75,27 +79,23 @@ class Corpus:
                 f"train.batch_size: {batch_size} rows do not divide among {count} processes. "
                 f"Choose a multiple of {count}."
             )
-        all_rows = self._rows(seed, seq_len)
+        read = self._reader(seed, seq_len)
         size = batch_size // count
         wanted = range(index * size, (index + 1) * size) if rows is None else rows
+        firsts = itertools.count(start_step * batch_size, batch_size)
+        return (read(first + row for row in wanted) for first in firsts)
 
-        def batch_at(step: int) -> Batch:
-            windows = np.stack([all_rows[step * batch_size + row] for row in wanted])
-            return pack(windows, self.tokenizer.eos_id)
-
-        return map(batch_at, itertools.count(start_step))
-
-    def _rows(self, seed: int, seq_len: int) -> Any:
-        """A Grain data set with random access to every row that a run will ever see."""
+    def _reader(self, seed: int, seq_len: int) -> Callable[[Iterable[int]], Batch]:
+        """Makes a batch of any of the rows that a run will ever see, by their numbers."""
         import grain
 
         streams = [
             grain.MapDataset.source(_ShuffledWindows(part.train, seq_len, key=f"{seed} {index}"))
             for index, part in enumerate(self._parts)
         ]
-        if len(streams) == 1:
-            return streams[0]
-        return grain.MapDataset.mix(streams, [part.weight for part in self._parts])
+        weights = [part.weight for part in self._parts]
+        rows: Any = streams[0] if len(streams) == 1 else grain.MapDataset.mix(streams, weights)
+        return lambda numbers: pack(np.stack([rows[n] for n in numbers]), self.tokenizer.eos_id)
 
     def eval_batches(self, *, batch_size: int, seq_len: int, max_tokens: int) -> Iterator[Batch]:
         """Held-out windows, evenly spaced over each source and shared out by the weights.

@@ -16,6 +16,7 @@ from kimijax.data.documents import SplitText
 from kimijax.data.formats import CORPUS_RECORD, is_prepared
 from kimijax.data.listing import stamp
 from kimijax.data.shards import FORMAT_VERSION, open_shards, write_shards
+from kimijax.data.task_corpus import TaskCorpus
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.data.tokenizer_files import load_tokenizer
 from kimijax.errors import UserError
@@ -29,6 +30,8 @@ _CACHE_VERSION = 1
 
 def open_corpus(config: DataConfig) -> Corpus:
     """The corpus of a config. Raw text is tokenized into the cache, unless it is there already."""
+    if config.task:
+        return TaskCorpus(config.task)
     prepared = [source for source in config.sources if _is_prepared(source)]
     texts = _raw_texts(config)
     keys = {text: [stamp(text.sources), text.held_out] for text in texts}
@@ -55,6 +58,8 @@ def open_corpus(config: DataConfig) -> Corpus:
 
 def prepare_corpus(config: DataConfig, out: Path) -> Corpus:
     """Tokenize into a folder that stands alone. It appears only once it is complete."""
+    if config.task:
+        raise UserError("A task needs no preparing. Train on it with --set data.task=KIND.")
     for source in filter(_is_prepared, config.sources):
         raise UserError(f"{source.path} is already prepared. Pass it to --data as it is.")
     texts = _raw_texts(config)

@@ -71,6 +71,8 @@ def _setup(saved: SavedModel) -> Raw:
     setup: Raw = {"imported_from": saved.origin.name} if saved.origin else {}
     if isinstance(saved, SavedRun) and (record := saved.folder.record()) and record.steps:
         run, step = saved.run, int(saved.checkpoint.name)
+        # The card is for handing on, so it leaves out where things lie on this machine.
+        sources = [Path(source.path).name for source in run.data.sources]
         setup["training"] = {
             "status": record.status,
             "parameters": record.params,
@@ -80,8 +82,7 @@ def _setup(saved: SavedModel) -> Raw:
             "batch_size": run.train.batch_size,
             "seq_len": run.train.seq_len,
             "seed": run.seed,
-            # The card is for handing on, so it leaves out where things lie on this machine.
-            "data": [Path(source.path).name for source in run.data.sources],
+            "data": run.data.task.to_raw() if run.data.task else sources,
             "held_out_loss": record.loss,
             "held_out_bits_per_byte": record.bits_per_byte,
         }

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Int
 
 from kimijax import hosts, sharding
-from kimijax.data import Batch, Source, Tokenizer, open_corpus, read_documents
+from kimijax.data import Batch, Corpus, Source, Tokenizer, open_corpus, read_documents
 from kimijax.data.formats import is_prepared
 from kimijax.errors import UserError
 from kimijax.export.locate import open_model
@@ -27,7 +27,7 @@ _BATCH_TOKENS = 2048
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """`loss` is in nats per token, and `perplexity` is per token too."""
+    """`loss` is in nats per token, and `perplexity` is per token too. A task has an `accuracy`."""
 
     loss: float
     perplexity: float
@@ -35,6 +35,7 @@ class Evaluation:
     tokens: int
     bytes: int
     seq_len: int
+    accuracy: float | None = None
 
 
 class Window(NamedTuple):
@@ -66,18 +67,27 @@ def score_model(
             sharding.check_divisible("--seq-len", [seq_len], "time")
         if sources:
             batches = _rolling_batches(sources, saved, tokenizer, seq_len, mesh.size)
+            on_task = False
         else:
-            batches = _held_out_batches(saved, seq_len, mesh.size)
+            corpus, batches = _held_out(saved, seq_len, mesh.size)
+            tokenizer, on_task = corpus.tokenizer, corpus.task is not None
         first = next(batches)  # bad text should not have to wait for the weights
-    score = evaluate(saved.model(mesh), itertools.chain([first], batches), tokenizer.token_bytes)
+    batches = itertools.chain([first], batches)
+    score = evaluate(saved.model(mesh), batches, tokenizer.token_bytes, accuracy=on_task)
     with np.errstate(over="ignore"):
         perplexity = float(np.exp(score.loss))
     return Evaluation(
-        score.loss, perplexity, score.bits_per_byte, score.tokens, score.bytes, seq_len
+        score.loss,
+        perplexity,
+        score.bits_per_byte,
+        score.tokens,
+        score.bytes,
+        seq_len,
+        score.accuracy,
     )
 
 
-def _held_out_batches(saved: SavedModel, seq_len: int, devices: int) -> Iterator[Batch]:
+def _held_out(saved: SavedModel, seq_len: int, devices: int) -> tuple[Corpus, Iterator[Batch]]:
     if not isinstance(saved, SavedRun) or not (record := saved.folder.record()) or not record.steps:
         raise UserError(f"{saved.name} has no held-out text of its own. Give some with --data.")
     corpus = open_corpus(
@@ -87,7 +97,8 @@ def _held_out_batches(saved: SavedModel, seq_len: int, devices: int) -> Iterator
         logger.warning("warning: the text has changed since %s was trained on it.", saved.name)
     train = saved.run.train
     rows = devices * min(train.batch_size, max(_BATCH_TOKENS // seq_len, 1))
-    return corpus.eval_batches(batch_size=rows, seq_len=seq_len, max_tokens=train.eval_tokens)
+    batches = corpus.eval_batches(batch_size=rows, seq_len=seq_len, max_tokens=train.eval_tokens)
+    return corpus, batches
 
 
 def _rolling_batches(

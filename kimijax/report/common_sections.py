@@ -42,10 +42,12 @@ def conventions(records: Sequence[RunRecord], first: Iterable[Point] = ()) -> Se
     data = []
     if fingerprints:
         passes = max(record.epochs for record in records)
-        data.append(
-            f"Fingerprint {', '.join(fingerprints)}, of the text, its split and the tokenizer. "
+        text = (
+            "the text, its split and the tokenizer. "
             f"No run makes more than {math.ceil(100 * passes) / 100:g} passes over a source."
         )
+        task = "the task. Its rows are generated, and only their answers are scored."
+        data.append(f"Fingerprint {', '.join(fingerprints)}, of {text if passes else task}")
     flops = (
         "Counted from each architecture, not as 6ND: three times the forward pass, with 2 for a "
         "multiply-add. That covers the active experts, attention at the context length, KDA's "

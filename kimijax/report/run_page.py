@@ -1,7 +1,7 @@
 """The page of a single run."""
 
 from kimijax.config import leaves
-from kimijax.report import canvas, common_sections, training_charts, words
+from kimijax.report import accuracy, canvas, common_sections, training_charts, words
 from kimijax.report.logs import RunLog
 from kimijax.report.page import Page, Point, Section, Stat
 from kimijax.report.progress import Progress
@@ -21,6 +21,7 @@ def page(log: RunLog) -> Page:
         training_charts.losses(
             traces, "loss", "Loss in the course of training", caption, size=canvas.FULL
         ),
+        accuracy.over_steps(traces),
         training_charts.over_steps(training_charts.LEARNING_RATE, traces),
         training_charts.over_steps(training_charts.SPEED, traces),
     ]
@@ -54,7 +55,10 @@ def _headline(record: RunRecord, log: RunLog) -> str:
 
 def _stats(record: RunRecord) -> list[Stat]:
     stats = []
-    if record.loss is not None:
+    if record.accuracy is not None:
+        detail = f"loss {words.fixed(record.loss)}"
+        stats.append(Stat("Held-out accuracy", f"{record.accuracy:.1%}", detail))
+    elif record.loss is not None:
         per_byte = record.bits_per_byte
         detail = "" if per_byte is None else f"{per_byte:.3f} bits per byte"
         stats.append(Stat("Held-out loss", words.fixed(record.loss), detail))

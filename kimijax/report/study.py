@@ -41,6 +41,7 @@ class Run(BaseModel):
     loss: float | None
     bits_per_byte: float | None
     seconds: float | None
+    accuracy: float | None = None
 
 
 class _Manifest(BaseModel):
@@ -133,7 +134,7 @@ def _up_to_date(run: Run, log: RunLog | None) -> Run:
         return run
     if log.record.status == "running":
         return run.model_copy(update={"status": "running"})
-    fresher = ("status", "reason", "loss", "bits_per_byte", "seconds")
+    fresher = ("status", "reason", "loss", "bits_per_byte", "accuracy", "seconds")
     return run.model_copy(update={name: getattr(log.record, name) for name in fresher})
 
 

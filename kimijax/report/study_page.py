@@ -6,6 +6,7 @@ import numpy as np
 
 from kimijax.fit.layout import grouped
 from kimijax.report import (
+    accuracy,
     canvas,
     common_sections,
     law_charts,
@@ -26,6 +27,14 @@ def page(study: Study) -> Page:
     largest = list({run.arm: run for run in examples}.values())
     records = [log.record for log in study.logs.values() if log.record]
     sections = [
+        Section.of(
+            "Accuracy",
+            charts=[
+                accuracy.over_steps(_traces(study, largest), _which(study, largest)),
+                accuracy.by_size(study),
+            ],
+            tables=[accuracy.table(study)],
+        ),
         _scaling(study),
         Section.of(
             "Each change",

@@ -84,7 +84,7 @@ def name_traces(axes: Axes, traces: Sequence[Trace], *, marker: bool = False) ->
         canvas.legend(axes, entries)
 
 
-def _step_axes(title: str, label: str, size: tuple[float, float] = canvas.HALF) -> Axes:
+def step_axes(title: str, label: str, size: tuple[float, float] = canvas.HALF) -> Axes:
     axes = canvas.new_axes(title, "Step", label, size)
     canvas.whole_numbers(axes.xaxis)
     axes.xaxis.set_major_formatter(lambda step, _: words.compact(step))
@@ -101,7 +101,7 @@ def over_steps(metric: Metric, traces: Sequence[Trace]) -> Chart | None:
     curves = [pooled(*trace.log.series(metric.key), metric.pool) for trace in traces]
     if not any(values.any() for _, values in curves):
         return None
-    axes = _step_axes(metric.title, metric.label)
+    axes = step_axes(metric.title, metric.label)
     for trace, (steps, values) in zip(traces, curves, strict=True):
         _draw(axes, steps, values, trace.look)
     caption = metric.caption
@@ -144,7 +144,7 @@ def losses(
     traces = [trace for trace in traces if len(trace.log.series("loss")[0])]
     if not traces:
         return None
-    axes = _step_axes(title, _LOSS, size)
+    axes = step_axes(title, _LOSS, size)
     for trace in traces:
         _draw(axes, *pooled(*trace.log.series("loss"), pool), trace.look, 1.2)
         steps, held_out = trace.log.series("eval_loss")

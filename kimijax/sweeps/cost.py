@@ -79,6 +79,7 @@ class StudyPlan:
     tokens_needed: int
     """By the run that makes the most passes over its data."""
     tokens_at_hand: int
+    """0 for a task, whose rows are generated."""
     epochs: float
     workers: int
     seconds_left: float
@@ -106,12 +107,13 @@ class StudyPlan:
             flops += f"; tuning takes {self.tuning_flops:.2e}"
         if self.flops_saved_by_trunks:
             flops += f"; trunks save another {self.flops_saved_by_trunks:.2e}"
+        supply = f"{self.tokens_at_hand:,} at hand" if self.tokens_at_hand else "all generated"
         return "\n".join(
             [
                 *lines,
                 runs,
                 flops,
-                f"Tokens: {self.tokens_needed:,} for one run, {self.tokens_at_hand:,} at hand",
+                f"Tokens: {self.tokens_needed:,} for one run, {supply}",
                 f"Time:   about {duration(self.seconds_left)}, up to {self.workers} at a time "
                 f"({self.time_basis})",
                 *(f"Fairness: {finding.message}" for finding in self.findings),
@@ -136,7 +138,7 @@ def cost_of(ledger: Ledger, launcher: Launcher) -> StudyPlan:
     runs = ledger.distinct()
     left = [run for run in runs if ledger.status(run) == "waiting"]
     trials = [run for run in runs if run.purpose == "tuning"]
-    hungriest = max(runs, key=lambda run: run.cell.corpus.epochs(run.tokens))
+    hungriest = max(runs, key=lambda run: (run.cell.corpus.epochs(run.tokens), run.tokens))
 
     clock = Clock(ledger, launcher.speed)
     basis = f"a rough guess, assuming {launcher.speed:.0e} FLOP/s per run"

@@ -22,7 +22,7 @@ VERDICT = "verdict.json"
 _VERSION = 1
 _COLUMNS = [
     *("arm", "rung", "seed", "params", "tokens", "flops", "loss", "bits_per_byte", "seconds"),
-    *("trunk", "status", "lr", "budget", "steps", "params_total", "run"),
+    *("trunk", "status", "lr", "budget", "steps", "params_total", "run", "accuracy"),
 ]
 
 
@@ -96,6 +96,7 @@ def _row(ledger: Ledger, run: Run) -> dict[str, Any]:
         "trunk": run.trunk,
         "loss": finished.loss if finished else None,
         "bits_per_byte": finished.bits_per_byte if finished else None,
+        "accuracy": finished.accuracy if finished else None,
         "seconds": record.seconds if record else None,
     }
 

@@ -149,7 +149,7 @@ class _Dispatcher:
         """Record a failure, if it is one, and say how the run ended."""
         record = self._ledger.record(run)
         if record and record.status == "finished":
-            return f"loss {record.loss:.4f}, {record.bits_per_byte:.3f} bits per byte"
+            return record.scores()
         if record:
             return f"diverged at step {record.step} ({record.reason})"
         self._ledger.failures[run.name] = reason

@@ -1,6 +1,7 @@
 """What a study has found: the contents of verdict.json, and the same in words."""
 
 import math
+import statistics
 import textwrap
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -102,19 +103,32 @@ def conclude(ledger: Ledger) -> StudyOutcome:
     }
     if design.held_out and verdict["complete"] and not verdict["held_out"]:
         verdict["warnings"].append(_UNPREDICTED)
-    return StudyOutcome(ledger.folder, comparison, failures, verdict, _table(design, found))
+    return StudyOutcome(ledger.folder, comparison, failures, verdict, _tables(ledger, found))
 
 
-def _table(design: Design, found: dict[Run, Result]) -> list[str]:
-    """Mean losses, with a column for each rung and a line for each arm and budget."""
-    points: dict[str, dict[str, list[Result]]] = {}
-    for run, result in found.items():
-        label = f"{result.arm}, {run.budget}" if len(run.cell.steps) > 1 else result.arm
-        points.setdefault(label, {}).setdefault(run.cell.rung, []).append(result)
-    rows = [[f"held-out {evidence.metric(design).replace('_', ' ')}", *design.rungs]]
+def _tables(ledger: Ledger, found: dict[Run, Result]) -> list[str]:
+    design = ledger.design
+    losses = {run: result.loss for run, result in found.items()}
+    lines = _table(design, evidence.metric(design).replace("_", " "), losses)
+    accuracies = {
+        run: record.accuracy
+        for run in found
+        if (record := ledger.record(run)) and record.accuracy is not None
+    }
+    return [*lines, "", *_table(design, "accuracy", accuracies)] if accuracies else lines
+
+
+def _table(design: Design, metric: str, scores: dict[Run, float]) -> list[str]:
+    """Means over seeds, with a column for each rung and a line for each arm and budget."""
+    points: dict[str, dict[str, list[float]]] = {}
+    for run, score in scores.items():
+        arm = run.cell.arm.name
+        label = f"{arm}, {run.budget}" if len(run.cell.steps) > 1 else arm
+        points.setdefault(label, {}).setdefault(run.cell.rung, []).append(score)
+    rows = [[f"held-out {metric}", *design.rungs]]
     for label, by_rung in points.items():
-        losses = {rung: f"{evidence.mean_loss(seeds):.4f}" for rung, seeds in by_rung.items()}
-        rows.append([label, *(losses.get(rung, "-") for rung in design.rungs)])
+        means = {rung: f"{statistics.fmean(seeds):.4f}" for rung, seeds in by_rung.items()}
+        rows.append([label, *(means.get(rung, "-") for rung in design.rungs)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

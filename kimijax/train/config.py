@@ -100,6 +100,12 @@ class RunConfig(Config):
     train: TrainConfig = TrainConfig()
     mesh: MeshConfig = MeshConfig()
 
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        if self.data.task and (fault := self.data.task.length_fault(self.train.seq_len)):
+            raise ValueError(f"train.seq_len: {fault}")
+        return self
+
     def identity(self) -> Raw:
         """The settings that decide the result. Plugins count by their content."""
         settings = self.model_dump(mode="json", exclude=_EXECUTION)

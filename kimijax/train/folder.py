@@ -35,6 +35,7 @@ class RunRecord:
     Attributes:
         tokens, flops, epochs: of the whole run, as planned.
         loss, bits_per_byte: on held-out text, once the run has finished.
+        accuracy: likewise, from 0 to 1, if the run is on a task.
         seconds: spent on training steps, without compiling, evaluating or saving.
         reason: why the run diverged.
     """
@@ -54,6 +55,13 @@ class RunRecord:
     data_fingerprint: str | None = None
     device: str | None = None
     reason: str | None = None
+    accuracy: float | None = None
+
+    def scores(self) -> str:
+        """Those of a finished run, in words."""
+        if self.accuracy is not None:
+            return f"loss {self.loss:.4f}, accuracy {self.accuracy:.1%}"
+        return f"loss {self.loss:.4f}, {self.bits_per_byte:.3f} bits per byte"
 
 
 class RunFolder:

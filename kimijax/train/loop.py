@@ -105,7 +105,8 @@ class _Trainer:
                 reason, first_bad = error.args
                 return self._end("diverged", range(first_bad), reason=reason)
             kept = {self.step, *self.config.train.keep_steps}
-            return self._end("finished", kept, loss=score.loss, bits_per_byte=score.bits_per_byte)
+            scores = {name: getattr(score, name) for name in ("loss", "bits_per_byte", "accuracy")}
+            return self._end("finished", kept, **scores)
 
     def _restore(self) -> tuple[State, list[dict[str, Any]]]:
         """The state to go on from, and the rows of metrics that led to it."""
@@ -237,8 +238,10 @@ class _Trainer:
             batch_size=self.rows, seq_len=settings.seq_len, max_tokens=settings.eval_tokens
         )
         model = params.with_arrays(self.model, self.state.weights)
-        score = evaluate(model, batches, self.corpus.tokenizer.token_bytes)
-        self.journal.write(self.step, eval_loss=score.loss, bits_per_byte=score.bits_per_byte)
+        on_task = self.corpus.task is not None
+        score = evaluate(model, batches, self.corpus.tokenizer.token_bytes, accuracy=on_task)
+        row = {"eval_loss": score.loss, "bits_per_byte": score.bits_per_byte}
+        self.journal.write(self.step, **row, **{"eval_accuracy": score.accuracy} if on_task else {})
         if not math.isfinite(score.loss):
             raise _DivergedError(f"held-out loss {score.loss}", self.step)
         by_depth = diagnostics.by_depth(score.stats, self.config.model)
