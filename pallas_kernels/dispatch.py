@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -63,7 +62,11 @@ def _automatic(
     backend, kind = chips.traced_for()
     if backend not in backends.PALLAS:
         return xla(logging.INFO, "")
-    if reason := backends.unfit(backend, kind) or _refusal(op, backend, arrays):
+    if (
+        reason := backends.unfit(backend, kind)
+        or _not_local(arrays)
+        or _refusal(op, backend, arrays)
+    ):
         return xla(logging.INFO, f", not {backend}: {reason}")
     if op != "grouped_matmul" and arrays[0].shape[1] < _FEWEST_TOKENS:
         return xla(logging.INFO, f" for fewer than {_FEWEST_TOKENS} tokens")
@@ -94,9 +97,17 @@ def _named(
 
 
 def _refusal(op: str, backend: str, arrays: Sequence[Any]) -> str | None:
-    if not importlib.util.find_spec(f"pallas_kernels.{op}.{backend}"):
-        return "it is not written yet"
     return backends.unavailable(backend) or backends.module(op, backend).unsupported(*arrays)
+
+
+def _not_local(arrays: Sequence[Any]) -> str | None:
+    """XLA can split its own ops over devices, but not a kernel."""
+    types = [jax.typeof(x) for x in arrays if x is not None]
+    meshes = jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types)
+    shared = any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes)
+    if shared or any(each.manual_axis_type.varying for each in types):
+        return "on several devices it must be called in shard_map(check_vma=False), over all axes"
+    return None
 
 
 def _checked(

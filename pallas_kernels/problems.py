@@ -236,11 +236,11 @@ class GroupedMatmul(Problem):
         }
 
     def _shape_noise(self, noise: Arrays, rng: np.random.Generator) -> Arrays:
+        return {"w": noise["w"] * self.in_dim**-0.5, "group_sizes": self.group_sizes(rng)}
+
+    def group_sizes(self, rng: np.random.Generator) -> np.ndarray:
         """Loads that differ by about a quarter, as under a balanced router."""
-        return {
-            "w": noise["w"] * self.in_dim**-0.5,
-            "group_sizes": rng.multinomial(self.rows, rng.dirichlet(np.full(self.groups, 16))),
-        }
+        return rng.multinomial(self.rows, rng.dirichlet(np.full(self.groups, 16)))
 
     def shrunk(self) -> Self:
         rows, groups = _at_most(self.rows, 2300), min(self.groups, 4)

@@ -155,7 +155,7 @@ def chunk_kda(problem: KDA, device: str = "cuda") -> tuple[Work, Work]:
     return functools.partial(work, False), functools.partial(work, True)
 
 
-_MEGABLOX_TILES = (512, 1024, 1024), (256, 1152, 1152), (512, 512, 512)
+_MEGABLOX_TILES = (512, 2304, 1152), (512, 1152, 1152), (256, 1152, 1152), (512, 512, 512)
 
 PEERS = (
     Peer("flash-linear-attention", "fla", "kda", ("gpu",), chunk_kda),

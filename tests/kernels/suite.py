@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import logging
 import os
 import socket
@@ -23,12 +22,8 @@ def require(reason):
         (pytest.fail if os.environ.get("KIMIJAX_CI") == "1" else pytest.skip)(reason)
 
 
-def require_backend(op, backend):
+def require_backend(backend):
     require(backends.unavailable(backend))
-    if backend in backends.PALLAS and not importlib.util.find_spec(
-        f"pallas_kernels.{op}.{backend}"
-    ):
-        pytest.skip("not written yet")
 
 
 def require_compiler(hardware):
@@ -62,7 +57,7 @@ def _program(problem, backend, tiles):
 
 def run(problem, backend, inputs, tiles=None):
     """Values and gradients, compiled once for each problem."""
-    require_backend(problem.op, backend)
+    require_backend(backend)
     try:
         return jax.device_get(_program(problem, backend, tiles)(inputs))
     except Exception:

@@ -47,7 +47,7 @@ PROBLEMS = suite.cases(
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_compiles(problem, hardware):
     backend = targets.chip(hardware).platform
-    suite.require_backend(problem.op, backend)
+    suite.require_backend(backend)
     suite.require_compiler(hardware)
     both_passes = functools.partial(problem.both_passes, backends.load(problem.op, backend))
     text = targets.compile_for(hardware, both_passes, problem.shapes()).as_text()

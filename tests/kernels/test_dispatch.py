@@ -47,18 +47,20 @@ def takes_pallas(problem, device, **options):
 @every_op
 @pytest.mark.parametrize("device", [V6E, H100], ids=["tpu", "gpu"])
 def test_auto_takes_the_kernel_of_absent_hardware(problem, device, log):
-    suite.require_backend(problem.op, device.platform)
+    suite.require_backend(device.platform)
     assert takes_pallas(problem, device)
     assert log.messages == [f"{problem.op}: using the {device.platform} back end"]
 
 
-def test_auto_sees_the_hardware_inside_shard_map(log):
+def test_on_several_devices_auto_takes_a_kernel_only_inside_shard_map(log):
     def local(inputs):
         return call(MATMUL, inputs)
 
     with absent(V6E, size=4):
         sharded = jax.shard_map(local, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
         assert "pallas_call" in str(jax.make_jaxpr(sharded)(MATMUL.shapes()))
+        assert "pallas_call" not in str(jax.make_jaxpr(local)(MATMUL.shapes()))
+    assert "must be called in shard_map" in log.text
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,7 @@ def test_the_environment_can_turn_the_kernels_off(monkeypatch):
 
 @pytest.mark.parametrize("backend", backends.PALLAS)
 def test_interpret_runs_a_kernel_on_a_cpu(backend):
-    suite.require_backend(MATMUL.op, backend)
+    suite.require_backend(backend)
     inputs = MATMUL.draw()
     found, expected = (
         {"y": jax.jit(lambda x, name=name: call(MATMUL, x, backend=name, interpret=True))(inputs)}
@@ -141,7 +143,6 @@ def test_a_call_is_recognised_as_the_problem_it_came_from(problem):
 
 @every_op
 def test_mixed_dtypes_are_promoted(problem):
-    suite.require_backend(problem.op, "tpu")
     shapes, first = problem.shapes(), problem.arguments[0]
     shapes[first] = shapes[first].update(dtype=jnp.float32)
     traced = jax.jit(lambda x: call(problem, x, backend="tpu")).trace(shapes)

@@ -27,7 +27,7 @@ def one_small_problem(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_on_a_cpu_it_interprets_the_kernels_and_times_xla(one_small_problem, monkeypatch, capsys):
-    suite.require_backend("grouped_matmul", "gpu")
+    suite.require_backend("gpu")
     monkeypatch.setattr(sys, "argv", ["", "--json"])
     monkeypatch.setattr(logging.getLogger("pallas_kernels"), "handlers", [])
     with pytest.raises(SystemExit) as stop:
