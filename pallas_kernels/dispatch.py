@@ -102,12 +102,30 @@ def _refusal(op: str, backend: str, arrays: Sequence[Any]) -> str | None:
 
 def _not_local(arrays: Sequence[Any]) -> str | None:
     """XLA can split its own ops over devices, but not a kernel."""
-    types = [jax.typeof(x) for x in arrays if x is not None]
-    meshes = jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types)
-    shared = any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes)
-    if shared or any(each.manual_axis_type.varying for each in types):
+    shared = any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in _meshes(arrays))
+    if shared or any(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(arrays)):
         return "on several devices it must be called in shard_map(check_vma=False), over all axes"
     return None
+
+
+def _meshes(arrays: Sequence[Any]) -> list[jax.sharding.AbstractMesh]:
+    of_arrays = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+    return [jax.sharding.get_abstract_mesh(), *of_arrays]
+
+
+def _outside_the_mesh(kernel: Kernel, arrays: Sequence[Any]) -> Kernel:
+    """Even on one device, explicit axes are part of an array's type, and Pallas trips on them."""
+    mesh = next((each for each in _meshes(arrays) if each.explicit_axes), None)
+    if mesh is None or mesh.size > 1:
+        return kernel
+
+    def call(*arrays: Any, **options: Any) -> Any:
+        local, whole = functools.partial(kernel, **options), jax.P()
+        sharded = jax.shard_map(local, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.jit(lambda *xs: sharded(*jax.sharding.reshard(xs, whole)))(*arrays)
+
+    return call
 
 
 def _checked(
@@ -116,14 +134,14 @@ def _checked(
     """A kernel with its tuned tiles and, if its device is really here, why not to trust it."""
     device = jax.local_devices()[0]
     if interpret or chips.traced_for() != (backend, device.device_kind):
-        return backends.load(op, backend, interpret), None
+        return _outside_the_mesh(backends.load(op, backend, interpret), arrays), None
     tiles, failure = first_use.settle(problems.posed_by(op, arrays, options), backend)
     if failure:
         failure = (
             f"The {backend} kernel failed its check on this {device.device_kind}: {failure}. "
             "To check again, run `kimijax doctor`."
         )
-    return backends.load(op, backend, tiles=tiles), failure
+    return _outside_the_mesh(backends.load(op, backend, tiles=tiles), arrays), failure
 
 
 @functools.cache

@@ -89,9 +89,10 @@ class Check(NamedTuple):
             with jax.default_matmul_precision("highest"):
                 return self.problem.both_passes(twin, problems.widened(inputs, jnp.float32))
 
+        options = backends.QUICK_TO_COMPILE if device.platform == "cpu" else None
         with jax.default_device(device):
             return tuple(
-                jax.jit(function).lower(self.problem.shapes()).compile()
+                jax.jit(function).lower(self.problem.shapes()).compile(options)
                 for function in (functools.partial(self.problem.both_passes, kernel), exactly)
             )
 

@@ -99,7 +99,7 @@ def gpu_kernels(dumps: Path) -> Iterator[dict[str, Any]]:
 
 
 def tpu_kernels(program: str, dumps: Path) -> Iterator[dict[str, Any]]:
-    for line in program.splitlines():
+    for line in re.split(r"\n +(?:ROOT )?(?=%)", program):  # an instruction may span lines
         if '"tpu_custom_call"' not in line:
             continue
         name = re.findall(r"%(\S+) =", line)[0]

@@ -44,15 +44,14 @@ def strict(backend):
 
 @functools.cache
 def _program(problem, backend, tiles):
-    if backend != XLA_OFF_CPU:
-        kernel = backends.load(problem.op, backend, strict(backend), tiles)
-        return jax.jit(functools.partial(problem.both_passes, kernel))
-
-    def with_an_accelerators_blocks(inputs):
+    def both_passes(inputs):
+        if backend != XLA_OFF_CPU:
+            kernel = backends.load(problem.op, backend, strict(backend), tiles)
+            return problem.both_passes(kernel, inputs)
         with mock.patch.object(chips, "traced_for", lambda: ("gpu", "any")):
             return problem.both_passes(backends.load(problem.op, "xla"), inputs)
 
-    return jax.jit(with_an_accelerators_blocks)
+    return jax.jit(both_passes, compiler_options=backends.QUICK_TO_COMPILE)
 
 
 def run(problem, backend, inputs, tiles=None):

@@ -5,50 +5,62 @@ import functools
 
 import pytest
 
-from pallas_kernels import backends, targets
+from pallas_kernels import backends, budgets, targets
+from pallas_kernels.problems import GroupedMatmul
 from pallas_kernels.sizes import MODELS, SMALL_RUNG
 from tests.kernels import suite
 
-HARDWARE = {
-    "tpu-v5e": "v5e-4",
-    "tpu-v5p": "v5p-8",
-    "tpu-v6e": "v6e-4",
-    "tpu-7x": "tpu7x-8",
-    "gpu-h100": "h100-1",
-}
+HARDWARE = ("v5e-4", "v5p-8", "v6e-4", "tpu7x-8", "h100-1")
+ONE_OF_EACH = ("kimi-linear kda", "kimi-linear mla", "kimi-linear experts up")
+OFF_THE_RELEASED_MODELS = ("bounded kda", "grouped queries")
 
 
-def named(problems, suffix="", **changes):
-    return {
-        f"{problem.op}-{name.replace(' ', '-')}{suffix}": dataclasses.replace(problem, **changes)
-        for name, problem in problems.items()
-    }
+def as_in_training(name, **changes):
+    problem = (MODELS | SMALL_RUNG)[name]
+    packed = {} if isinstance(problem, GroupedMatmul) else {"packed": True}
+    return dataclasses.replace(problem, **packed, **changes)
 
 
-def pick(*names):
-    return {name: MODELS[name] for name in names}
+def cases():
+    for hardware in HARDWARE:
+        for name in MODELS | SMALL_RUNG:
+            extra = name in OFF_THE_RELEASED_MODELS and hardware not in ("v6e-4", "h100-1")
+            marks = pytest.mark.exhaustive if extra else pytest.mark.slow
+            yield pytest.param(hardware, name, marks=marks, id=f"{hardware}-{name}")
 
 
-PROBLEMS = suite.cases(
-    quick={},
-    slow=named(SMALL_RUNG)
-    | named(MODELS)
-    | named(pick("kimi-linear kda", "kimi-linear mla"), "-packed", packed=True)
-    | named(pick("kimi-linear experts up"), "-256", groups=256)
-    | named(
-        pick("kimi-linear kda", "kimi-linear mla", "kimi-linear experts up"),
-        "-fp32",
-        dtype="float32",
-    ),
-)
-
-
-@pytest.mark.parametrize("hardware", HARDWARE.values(), ids=HARDWARE)
-@pytest.mark.parametrize("problem", PROBLEMS)
-def test_compiles(problem, hardware):
+def compiled(hardware, problem, tiles=None):
     backend = targets.chip(hardware).platform
     suite.require_backend(backend)
     suite.require_compiler(hardware)
-    both_passes = functools.partial(problem.both_passes, backends.load(problem.op, backend))
-    text = targets.compile_for(hardware, both_passes, problem.shapes()).as_text()
-    assert text.count({"tpu": '"tpu_custom_call"', "gpu": '"mosaic_gpu'}[backend]) >= 2
+    kernel = backends.load(problem.op, backend, tiles=tiles)
+    program = targets.compile_for(
+        hardware, functools.partial(problem.both_passes, kernel), problem.shapes()
+    )
+    assert program.as_text().count({"tpu": '"tpu_custom_call"', "gpu": '"mosaic_gpu'}[backend]) >= 2
+    return program
+
+
+@pytest.mark.parametrize(("hardware", "name"), list(cases()))
+def test_compiles_and_keeps_to_its_budget(hardware, name):
+    problem = as_in_training(name)
+    temporaries = compiled(hardware, problem).memory_analysis().temp_size_in_bytes
+    if name in MODELS:
+        assert temporaries <= 1.5 * budgets.temporaries(problem, targets.chip(hardware).platform)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("hardware", HARDWARE)
+def test_float32_compiles(hardware, name):
+    compiled(hardware, as_in_training(name, dtype="float32"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("hardware", HARDWARE)
+def test_every_candidate_compiles(hardware, name):
+    problem, backend = as_in_training(name), targets.chip(hardware).platform
+    suite.require_backend(backend)
+    for tiles in backends.module(problem.op, backend).CANDIDATES[1:]:
+        compiled(hardware, problem, tiles)

@@ -135,6 +135,20 @@ def test_interpret_runs_a_kernel_on_a_cpu(backend):
     assert problems.errors(found, expected)["y"] <= problems.TOLERANCE["bfloat16"]
 
 
+def test_a_kernel_takes_arrays_on_an_explicit_mesh_of_one_device():
+    inputs, mesh = MATMUL.draw(), jax.make_mesh((1,), ("x",))
+    x = jax.device_put(inputs["x"], jax.NamedSharding(mesh, jax.P("x")))
+
+    def gradient(x, backend):
+        def total(x):
+            return call(MATMUL, inputs | {"x": x}, backend=backend, interpret=True).sum()
+
+        return {"d_x": jax.jit(jax.grad(total))(x)}
+
+    errors = problems.errors(gradient(x, "tpu"), gradient(inputs["x"], "reference"))
+    assert errors["d_x"] <= problems.TOLERANCE["bfloat16"]
+
+
 @every_op
 def test_a_call_is_recognised_as_the_problem_it_came_from(problem):
     arrays = problem.positional(problem.shapes())

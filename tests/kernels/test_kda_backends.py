@@ -39,6 +39,7 @@ HARD = {
     "spikes": lambda x: {"g": spikes(x["g"])},
     "infinite": lambda x: {"g": np.choose(TIME[:, None, None] % 3, [x["g"], -1e30, -np.inf])},
     "repeated-keys": lambda x: {"k": x["k"][:, :1], "g": 0, "beta": 1, "segment_ids": 0},
+    "repeated-keys-any-beta": lambda x: {"k": x["k"][:, :1], "g": 0, "segment_ids": 0},
     "zero-keys": lambda x: {"k": x["k"] * (TIME % 2)[:, None, None], "beta": TIME[:, None] % 3 > 0},
     "boundaries-on-chunks": lambda x: {"segment_ids": np.digitize(TIME, [1, 63, 64, 128, 149])},
     "ids-return": lambda x: {"segment_ids": TIME // 2 % 2 * -7},
@@ -68,11 +69,11 @@ def test_hard_inputs_at_a_promised_bound(problem, hard, backend):
     assert_matches_reference(problem, backend, edited(inputs, g=inputs["g"].clip(problem.g_min)))
 
 
-def toy(backend, v, beta, g, segment_ids=0):
+def toy(backend, v, beta, g, segment_ids=0, check=assert_matches_reference):
     """q = k = [1, 0, ...] throughout, from a zero state. Returns the outputs without the scale."""
     key, v = np.eye(FP32.key_dim)[0], np.resize(v, len(TIME))[:, None, None]
     changes = {"q": key, "k": key, "v": v, "g": g, "beta": beta, "segment_ids": segment_ids}
-    found = assert_matches_reference(FP32, backend, edited(FP32.draw(), state=0, **changes))
+    found = check(FP32, backend, edited(FP32.draw(), state=0, **changes))
     return found["out"][0, :, 0, 0] / FP32.options()["scale"]
 
 
@@ -86,7 +87,8 @@ def test_strong_decay_does_not_overflow_a_chunk(g, backend):
 
 @every_backend
 def test_repeated_keys_without_decay_recall_the_last_value(backend):
-    np.testing.assert_allclose(toy(backend, TIME + 1, 1, 0), TIME + 1, rtol=1e-4)
+    """Only outputs: the true d_g is 0 here, a sum of terms in the hundreds that cancel."""
+    np.testing.assert_allclose(toy(backend, TIME + 1, 1, 0, check=suite.run), TIME + 1, rtol=1e-4)
 
 
 @every_backend

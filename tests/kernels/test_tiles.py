@@ -1,0 +1,32 @@
+"""Block sizes change no result."""
+
+import pytest
+
+from pallas_kernels import backends
+from pallas_kernels.problems import KDA, Attention, GroupedMatmul
+from tests.kernels import suite
+
+ATTENTION = Attention(length=600, heads=1, key_dim=64, value_dim=64, packed=True)
+MATMUL = GroupedMatmul(rows=300, groups=3, in_dim=256, out_dim=256)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("problem", "sizes"), [(ATTENTION, (128, 128, 256)), (MATMUL, (64, 16, 128))], ids=["attention", "matmul"]
+)
+def test_small_tpu_tiles_cover_several_blocks_spans_and_panels(problem, sizes):
+    tiles = backends.module(problem.op, "tpu").Tiles(*sizes)
+    suite.assert_matches_reference(problem, "tpu", problem.draw(), tiles)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", backends.PALLAS)
+@pytest.mark.parametrize(
+    "problem",
+    [KDA(length=260, heads=2, key_dim=64, value_dim=64, packed=True), ATTENTION, MATMUL],
+    ids=lambda problem: problem.op,
+)
+def test_every_candidate_is_right(problem, backend):
+    suite.require_backend(backend)
+    for tiles in backends.module(problem.op, backend).CANDIDATES[1:]:
+        suite.assert_matches_reference(problem, backend, problem.draw(), tiles)
