@@ -119,12 +119,27 @@ def free_port():
         return server.getsockname()[1]
 
 
-def cases(quick, slow):
-    """Named problems as parameters. Tests select them with, say, -k "tpu and kda and bf16"."""
+def on_every_backend(name, *values, quick="", slow=""):
+    """Parameters that end in a back end. Those in neither list of names are left out of CI."""
+
+    def marks(backend):
+        if backend in quick:
+            return ()
+        return pytest.mark.slow if backend in slow else pytest.mark.exhaustive
+
     return [
-        pytest.param(problem, id=name, marks=[pytest.mark.slow] * (name in slow))
-        for name, problem in (quick | slow).items()
+        pytest.param(*values, backend, id=f"{name}-{backend}", marks=marks(backend))
+        for backend in ("xla", *backends.PALLAS)
     ]
 
 
-every_backend = pytest.mark.parametrize("backend", ["xla", "tpu", "gpu"])
+def hard_cases(name, problem, hard, on_gpu, **tiers):
+    """Each hard input costs the GPU interpreter many seconds, so in CI it gets only some."""
+    for each in hard:
+        slow = tiers.get("slow", "") + " gpu" * (each in on_gpu)
+        yield from on_every_backend(f"{name}-{each}", problem, each, **tiers | {"slow": slow})
+
+
+every_backend = pytest.mark.parametrize(
+    "backend", ["xla", "tpu", pytest.param("gpu", marks=pytest.mark.slow)]
+)

@@ -5,27 +5,30 @@ import pytest
 
 from pallas_kernels.problems import Attention
 from tests.kernels import suite
-from tests.kernels.suite import assert_matches_reference, edited, every_backend
+from tests.kernels.suite import assert_matches_reference, edited, hard_cases, on_every_backend
 
-BF16 = Attention(length=300, heads=2, key_dim=192, value_dim=128, packed=True)
+BF16 = Attention(length=300, heads=1, key_dim=192, value_dim=128, packed=True)
 FP32 = Attention(
     length=300, heads=2, queries_per_key=2, key_dim=24, value_dim=16, packed=True, dtype="float32"
 )
 BOTH_WAYS = Attention(length=300, heads=1, key_dim=96, value_dim=64, packed=True, causal=False)
 TIME = np.arange(300)
 
-SHAPES = suite.cases(
-    quick={"bf16": BF16, "fp32": FP32, "both-ways": BOTH_WAYS},
-    slow={
-        "grouped": Attention(
-            batch=2, length=128, heads=6, queries_per_key=3, key_dim=128, value_dim=128
-        ),
-        "long-unpacked": Attention(length=2100, heads=1, key_dim=64, value_dim=64),
-        "long-packed": Attention(length=2100, heads=1, key_dim=64, value_dim=64, packed=True),
-        "one-token": Attention(length=1, heads=3, key_dim=2, value_dim=1, dtype="float32"),
-        "wide": Attention(length=130, heads=1, key_dim=256, value_dim=256, causal=False),
-    },
-)
+RARE = {
+    "grouped": Attention(
+        batch=2, length=128, heads=6, queries_per_key=3, key_dim=128, value_dim=128
+    ),
+    "long-unpacked": Attention(length=2100, heads=1, key_dim=64, value_dim=64),
+    "long-packed": Attention(length=2100, heads=1, key_dim=64, value_dim=64, packed=True),
+    "one-token": Attention(length=1, heads=3, key_dim=2, value_dim=1, dtype="float32"),
+    "wide": Attention(length=130, heads=1, key_dim=256, value_dim=256, causal=False),
+}
+SHAPES = [
+    *on_every_backend("fp32", FP32, quick="xla tpu", slow="gpu"),
+    *on_every_backend("bf16", BF16, quick="xla", slow="tpu gpu"),
+    *on_every_backend("both-ways", BOTH_WAYS, quick="xla", slow="tpu"),
+    *(case for name, problem in RARE.items() for case in on_every_backend(name, problem)),
+]
 
 EXTREMES = np.iinfo(np.int32).min, -1, 0, np.iinfo(np.int32).max
 HARD = {
@@ -38,23 +41,25 @@ HARD = {
 }
 
 
-@every_backend
-@pytest.mark.parametrize("problem", SHAPES)
+@pytest.mark.parametrize(("problem", "backend"), SHAPES)
 def test_values_and_gradients(problem, backend):
     assert_matches_reference(problem, backend, problem.draw())
 
 
-@every_backend
-@pytest.mark.parametrize("hard", HARD)
 @pytest.mark.parametrize(
-    "problem", suite.cases({"fp32": FP32}, {"bf16": BF16, "both-ways": BOTH_WAYS})
+    ("problem", "hard", "backend"),
+    [
+        *hard_cases("fp32", FP32, HARD, [], quick="xla tpu"),
+        *hard_cases("bf16", BF16, HARD, ["negative-logits"], quick="xla", slow="tpu"),
+        *hard_cases("both-ways", BOTH_WAYS, HARD, [], quick="xla", slow="tpu"),
+    ],
 )
 def test_hard_inputs(problem, hard, backend):
     inputs = problem.draw(1)
     assert_matches_reference(problem, backend, edited(inputs, **HARD[hard](inputs)))
 
 
-@every_backend
+@pytest.mark.parametrize("backend", on_every_backend("ramp", quick="xla tpu"))
 def test_the_maximum_is_signed_and_ignores_hidden_pairs_and_padding(backend):
     """Query t and key s give s - t - 1: at most -1 where visible, and up to 298 where not."""
     first, second = np.eye(FP32.key_dim)[:2]

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import pallas_kernels
-from pallas_kernels import backends, first_use, problems, sizes
+from pallas_kernels import first_use, problems, sizes
 from tests.kernels import suite
 
 MATMUL = sizes.TINY["tiny experts"]
@@ -124,7 +124,7 @@ def test_the_environment_can_turn_the_kernels_off(monkeypatch):
         takes_pallas(MATMUL, V6E)
 
 
-@pytest.mark.parametrize("backend", backends.PALLAS)
+@pytest.mark.parametrize("backend", ["tpu", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_interpret_runs_a_kernel_on_a_cpu(backend):
     suite.require_backend(backend)
     inputs = MATMUL.draw()

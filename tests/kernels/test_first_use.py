@@ -92,6 +92,7 @@ def test_a_named_kernel_that_is_wrong_warns_but_is_not_replaced(install, caplog)
     assert "DO NOT TRUST IT" in warnings(caplog)
 
 
+@pytest.mark.slow
 @pytest.mark.four_devices
 def test_the_real_kernel_is_checked_from_inside_a_sharded_gradient(install, caplog):
     calls = install(functools.partial(TPU.grouped_matmul, tiles=TPU.Tiles(), interpret=True))

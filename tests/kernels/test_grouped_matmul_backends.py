@@ -7,19 +7,21 @@ from hypothesis import strategies as st
 
 from pallas_kernels.problems import GroupedMatmul
 from tests.kernels import suite
-from tests.kernels.suite import assert_matches_reference, edited, every_backend
+from tests.kernels.suite import assert_matches_reference, edited, hard_cases, on_every_backend
 
 BF16 = GroupedMatmul(rows=600, groups=4, in_dim=256, out_dim=128)
 FP32 = GroupedMatmul(rows=600, groups=4, in_dim=64, out_dim=96, dtype="float32")
 
-SHAPES = suite.cases(
-    quick={"bf16": BF16, "fp32": FP32},
-    slow={
-        "one-row": GroupedMatmul(rows=1, groups=1, in_dim=7, out_dim=3),
-        "many-groups": GroupedMatmul(rows=40, groups=24, in_dim=96, out_dim=64),
-        "wide": GroupedMatmul(rows=130, groups=2, in_dim=1100, out_dim=700),
-    },
-)
+RARE = {
+    "one-row": GroupedMatmul(rows=1, groups=1, in_dim=7, out_dim=3),
+    "many-groups": GroupedMatmul(rows=40, groups=24, in_dim=96, out_dim=64),
+    "wide": GroupedMatmul(rows=130, groups=2, in_dim=1100, out_dim=700),
+}
+SHAPES = [
+    *on_every_backend("fp32", FP32, quick="xla tpu", slow="gpu"),
+    *on_every_backend("bf16", BF16, quick="xla tpu"),
+    *(case for name, problem in RARE.items() for case in on_every_backend(name, problem)),
+]
 
 HARD = {
     "no-rows": [0, 0, 0, 0],
@@ -41,21 +43,23 @@ def assert_ignores_spare_rows(problem, backend, sizes):
     assert not found["d_w"][np.equal(sizes, 0)].any()
 
 
-@every_backend
-@pytest.mark.parametrize("problem", SHAPES)
+@pytest.mark.parametrize(("problem", "backend"), SHAPES)
 def test_values_and_gradients(problem, backend):
     assert_matches_reference(problem, backend, problem.draw())
 
 
-@every_backend
-@pytest.mark.parametrize("hard", HARD)
-@pytest.mark.parametrize("problem", suite.cases({"bf16": BF16}, {"fp32": FP32}))
+@pytest.mark.parametrize(
+    ("problem", "hard", "backend"),
+    [
+        *hard_cases("bf16", BF16, HARD, ["beside-tiles", "mostly-spare"], quick="xla tpu"),
+        *hard_cases("fp32", FP32, HARD, [], quick="xla tpu"),
+    ],
+)
 def test_hard_group_sizes(problem, hard, backend):
     assert_ignores_spare_rows(problem, backend, HARD[hard])
 
 
-@pytest.mark.slow
-@every_backend
+@pytest.mark.parametrize("backend", on_every_backend("drawn", quick="xla", slow="tpu"))
 @settings(max_examples=6)
 @given(ends=st.lists(st.integers(0, BF16.rows), min_size=4, max_size=4))
 def test_any_group_sizes(backend, ends):

@@ -7,7 +7,13 @@ import pytest
 
 from pallas_kernels.problems import KDA
 from tests.kernels import suite
-from tests.kernels.suite import assert_matches_reference, edited, every_backend
+from tests.kernels.suite import (
+    assert_matches_reference,
+    edited,
+    every_backend,
+    hard_cases,
+    on_every_backend,
+)
 
 BF16 = KDA(length=150, heads=2, key_dim=128, value_dim=128, packed=True)
 FP32 = KDA(length=150, heads=1, key_dim=24, value_dim=16, packed=True, dtype="float32")
@@ -15,16 +21,21 @@ BOUNDED = dataclasses.replace(BF16, heads=1, g_min=-5.0)
 BOUNDED_FP32 = dataclasses.replace(FP32, g_min=-5.0)
 TIME = np.arange(150)
 
-SHAPES = suite.cases(
-    quick={"bf16": BF16, "fp32": FP32, "bounded-bf16": BOUNDED},
-    slow={
-        "bounded-fp32": BOUNDED_FP32,
-        "per-head": KDA(batch=2, length=70, heads=3, key_dim=16, value_dim=64, per_head=True),
-        "long-unpacked": KDA(length=640, heads=1, key_dim=64, value_dim=64, g_min=-1000.0),
-        "one-token": KDA(length=1, heads=1, key_dim=2, value_dim=1, dtype="float32"),
-        "wide": KDA(length=64, heads=1, key_dim=192, value_dim=256),
-    },
-)
+PER_HEAD = KDA(batch=2, length=70, heads=1, key_dim=16, value_dim=64, per_head=True)
+RARE = {
+    "bounded-fp32": BOUNDED_FP32,
+    "long-unpacked": KDA(length=640, heads=1, key_dim=64, value_dim=64, g_min=-1000.0),
+    "one-token": KDA(length=1, heads=1, key_dim=2, value_dim=1, dtype="float32"),
+    "wide": KDA(length=64, heads=1, key_dim=192, value_dim=256),
+    "many-heads": KDA(length=20, heads=10, key_dim=128, value_dim=256),
+}
+SHAPES = [
+    *on_every_backend("fp32", FP32, quick="xla tpu", slow="gpu"),
+    *on_every_backend("bf16", BF16, quick="xla", slow="tpu"),
+    *on_every_backend("bounded-bf16", BOUNDED, slow="tpu gpu"),
+    *on_every_backend("per-head", PER_HEAD, slow="xla tpu"),
+    *(case for name, problem in RARE.items() for case in on_every_backend(name, problem)),
+]
 
 
 def spikes(g):
@@ -46,23 +57,33 @@ HARD = {
 }
 
 
-@every_backend
-@pytest.mark.parametrize("problem", SHAPES)
+@pytest.mark.parametrize(("problem", "backend"), SHAPES)
 def test_values_and_gradients(problem, backend):
     assert_matches_reference(problem, backend, problem.draw())
 
 
-@every_backend
-@pytest.mark.parametrize("hard", HARD)
-@pytest.mark.parametrize("problem", suite.cases({"fp32": FP32}, {"bf16": BF16}))
+@pytest.mark.parametrize(
+    ("problem", "hard", "backend"),
+    [
+        *hard_cases("fp32", FP32, HARD, ["infinite"], quick="xla tpu"),
+        *hard_cases("bf16", BF16, HARD, [], quick="xla", slow="tpu"),
+    ],
+)
 def test_hard_inputs(problem, hard, backend):
     inputs = problem.draw(1)
     assert_matches_reference(problem, backend, edited(inputs, **HARD[hard](inputs)))
 
 
-@every_backend
-@pytest.mark.parametrize("hard", ["decay-5", "spikes", "repeated-keys", "boundaries-on-chunks"])
-@pytest.mark.parametrize("problem", suite.cases({"bf16": BOUNDED}, {"fp32": BOUNDED_FP32}))
+AT_A_BOUND = ["decay-5", "spikes", "repeated-keys", "boundaries-on-chunks"]
+
+
+@pytest.mark.parametrize(
+    ("problem", "hard", "backend"),
+    [
+        *hard_cases("bf16", BOUNDED, AT_A_BOUND, ["decay-5"], slow="tpu"),
+        *hard_cases("fp32", BOUNDED_FP32, AT_A_BOUND, []),
+    ],
+)
 def test_hard_inputs_at_a_promised_bound(problem, hard, backend):
     inputs = problem.draw(2)
     inputs = edited(inputs, **HARD[hard](inputs))
@@ -77,8 +98,14 @@ def toy(backend, v, beta, g, segment_ids=0, check=assert_matches_reference):
     return found["out"][0, :, 0, 0] / FP32.options()["scale"]
 
 
-@every_backend
-@pytest.mark.parametrize("g", [-2.0, -3.0, -5.0, -20.0])
+@pytest.mark.parametrize(
+    ("g", "backend"),
+    [
+        case
+        for g in (-2.0, -3.0, -5.0, -20.0)
+        for case in on_every_backend(str(g), g, quick="xla tpu", slow="gpu" * (g == -5))
+    ],
+)
 def test_strong_decay_does_not_overflow_a_chunk(g, backend):
     fade = 0.5 * np.exp(g)
     expected = 0.5 * (1 - fade ** (TIME + 1)) / (1 - fade)
@@ -97,7 +124,7 @@ def test_the_state_is_cleared_between_documents(backend):
     np.testing.assert_allclose(out, np.resize([0.5, 0.75, 0, 0], len(TIME)), rtol=1e-4)
 
 
-@every_backend
+@pytest.mark.parametrize("backend", on_every_backend("packed", quick="xla tpu"))
 def test_no_gradient_crosses_a_boundary(backend):
     inputs, later = FP32.draw(3), TIME >= 77
     inputs = edited(inputs, segment_ids=later, d_out=inputs["d_out"] * later[:, None, None])

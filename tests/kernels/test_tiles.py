@@ -12,11 +12,18 @@ MATMUL = GroupedMatmul(rows=300, groups=3, in_dim=256, out_dim=256)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("problem", "sizes"), [(ATTENTION, (128, 128, 256)), (MATMUL, (64, 16, 128))], ids=["attention", "matmul"]
+    ("problem", "backend", "sizes"),
+    [
+        (ATTENTION, "tpu", {"block": 128, "strip": 128, "span": 256}),
+        (MATMUL, "tpu", {"rows": 64, "window": 16, "columns": 128}),
+        (MATMUL, "gpu", {"blocks": 2}),
+    ],
+    ids=["attention-tpu", "grouped_matmul-tpu", "grouped_matmul-gpu"],
 )
-def test_small_tpu_tiles_cover_several_blocks_spans_and_panels(problem, sizes):
-    tiles = backends.module(problem.op, "tpu").Tiles(*sizes)
-    suite.assert_matches_reference(problem, "tpu", problem.draw(), tiles)
+def test_small_tiles_make_a_kernel_take_many_steps(problem, backend, sizes):
+    suite.require_backend(backend)
+    tiles = backends.module(problem.op, backend).Tiles(**sizes)
+    suite.assert_matches_reference(problem, backend, problem.draw(), tiles)
 
 
 @pytest.mark.exhaustive
