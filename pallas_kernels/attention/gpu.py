@@ -106,6 +106,7 @@ def attention(
     return out[:, :length, :, :width], peaks
 
 
+@functools.partial(jax.jit, static_argnames="settings")  # layers share a trace and a lowering
 def _forward(
     q: Array, k: Array, v: Array, ids: Array | None, settings: _Settings
 ) -> tuple[tuple[Array, Array], tuple[Any, ...]]:
@@ -130,6 +131,7 @@ def _forward(
     return (out, max_logits), (q, k, v, ids, out, log_totals[..., :length])
 
 
+@functools.partial(jax.jit, static_argnames="settings")
 def _backward(
     settings: _Settings, saved: tuple[Any, ...], cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array, Array, None]:

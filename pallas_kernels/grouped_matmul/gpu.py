@@ -87,6 +87,7 @@ class _Job(NamedTuple):
     copy: Callable[[Ref, Array], None]  # see `hopper.write`
 
 
+@functools.partial(jax.jit, static_argnames=("tiles", "interpret", "transposed"))
 def _rows_times_weights(
     x: Float[Array, "M K"],
     w: Float[Array, "E _ _"],
@@ -139,6 +140,7 @@ def _rows_times_weights(
     )(hopper.stack_parts(x), hopper.stack_parts(w), table, down)
 
 
+@functools.partial(jax.jit, static_argnames=("tiles", "interpret"))
 def _weight_gradient(
     x: Float[Array, "M K"],
     d_y: Float[Array, "M N"],
