@@ -9,24 +9,28 @@ _TABLES = 2**20  # lists of blocks to visit, and the compiler's own small buffer
 
 
 def temporaries(problem: Problem, backend: str) -> int:
-    """In bytes, for head sizes that need no padding."""
-    if not isinstance(problem, KDA | Attention):
+    """In bytes, for up to 16,384 tokens and head sizes that need no padding."""
+    if isinstance(problem, KDA):
+        per_row = _kda(problem, backend)
+    elif isinstance(problem, Attention):
+        per_row = _attention(problem, backend)
+    else:
         return _TABLES
-    per_head = _kda if isinstance(problem, KDA) else _attention
-    rows = problem.batch * problem.length * problem.heads
-    return _TABLES + rows * per_head(backend, problem.key_dim, problem.value_dim)
+    return _TABLES + problem.batch * problem.length * problem.heads * per_row
 
 
-def _kda(backend: str, key_dim: int, value_dim: int) -> int:
-    state = 2 * key_dim * value_dim
+def _kda(problem: KDA, backend: str) -> int:
+    state = 2 * problem.key_dim * problem.value_dim
     if backend == "tpu":
         return state // 128
     # A state and its gradient for each chunk; decayed q, k and beta k; errors; three triangles.
-    return 2 * state // 64 + 2 * (3 * key_dim + value_dim + 3 * 64)
+    return 2 * state // 64 + 2 * (3 * problem.key_dim + problem.value_dim + 3 * 64)
 
 
-def _attention(backend: str, key_dim: int, value_dim: int) -> int:
+def _attention(problem: Attention, backend: str) -> int:
     if backend == "gpu":
         return 4 * 4  # row statistics
-    # Two row statistics, and one transposed copy of each array whose rows fill whole registers.
-    return 2 * 4 + 2 * (3 * value_dim + 2 * key_dim * (key_dim % 128 == 0))
+    # Two row statistics. An array whose rows fill whole registers is copied to be transposed, and
+    # so is its gradient. There is one of each width for queries, and one for keys.
+    copied = 2 * 2 * sum(size for size in (problem.key_dim, problem.value_dim) if size % 128 == 0)
+    return 2 * 4 + copied + copied // problem.queries_per_key
