@@ -1,18 +1,24 @@
 """Plans the released models on pods, and prints the table in this folder's README."""
 
 import json
+import os
 import subprocess
 import sys
-import time
 
 CASES = [("kimi-linear", "v6e-64"), ("kimi-linear", "h100-32"), ("kimi-k2", "v5p-1024")]
 
 
+def cpu_minutes() -> float:
+    times = os.times()
+    return (times.children_user + times.children_system) / 60
+
+
 def row(preset: str, hardware: str) -> str:
     command = [sys.executable, "-m", "kimijax", "plan", preset, "--hardware", hardware, "--json"]
-    began = time.monotonic()
+    began = cpu_minutes()
     plan = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    minutes = (time.monotonic() - began) / 60
+    minutes = cpu_minutes() - began
+    print(plan, file=sys.stderr)
     settings = plan["settings"]
     mesh = [f"{key[5:]} {n}" for key, n in settings.items() if key.startswith("mesh.") and n > 1]
     sent = sum(total["bytes_sent"] for total in plan["collectives"].values())
