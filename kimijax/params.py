@@ -39,11 +39,14 @@ class Role:
             spares only "other".
         layout: logical axes, as in `kimijax.sharding`. Further leading axes are stacks of layers.
         clip: set on query and key projections.
+        per_head: set on query, key and value projections: the channels of each part of one head.
+            Per-head Muon takes every such part as a matrix of its own.
     """
 
     kind: Literal["matrix", "embedding", "head", "gain", "filter", "other"]
     layout: str = ""
     clip: Clip | None = None
+    per_head: tuple[int, ...] = ()
 
 
 class Buffer(nnx.Variable):
@@ -96,9 +99,15 @@ class Init:
     def normal(self, shape: tuple[int, ...], role: Role) -> nnx.Param:
         return parameter(shape, role, lambda rng, s: self.std * rng.standard_normal(s, np.float32))
 
-    def matrix(self, shape: tuple[int, ...], layout: str, clip: Clip | None = None) -> nnx.Param:
+    def matrix(
+        self,
+        shape: tuple[int, ...],
+        layout: str,
+        clip: Clip | None = None,
+        per_head: tuple[int, ...] = (),
+    ) -> nnx.Param:
         """An [in, out] matrix, or a stack of them."""
-        return self.normal(shape, Role("matrix", layout, clip))
+        return self.normal(shape, Role("matrix", layout, clip, per_head))
 
 
 def for_shards(weight: nnx.Param, dtype: DTypeLike) -> tuple[Array, str]:

@@ -16,11 +16,13 @@ class Stat:
     Attributes:
         reduction: how batches combine. "none" marks per-token detail, which is never combined.
         probe: computed on held-out text only, so that training steps do not pay for it.
+        internal: only for `updated_buffers`, and too large to be logged.
     """
 
     value: jax.Array
     reduction: Literal["max", "sum", "mean", "none"] = dataclasses.field(metadata={"static": True})
     probe: bool = dataclasses.field(default=False, metadata={"static": True})
+    internal: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 Stats = dict[str, Stat]
@@ -50,6 +52,10 @@ def named(stats: Stats, name: str) -> dict[str, jax.Array]:
 
 def combinable(stats: Stats, *, probes: bool) -> Stats:
     return {k: s for k, s in stats.items() if s.reduction != "none" and (probes or not s.probe)}
+
+
+def for_logs(stats: Stats) -> Stats:
+    return {key: stat for key, stat in stats.items() if not stat.internal}
 
 
 def combine(stats: Stats) -> Stats:

@@ -13,9 +13,20 @@ from kimijax.layers.base import (
 )
 from kimijax.layers.gqa import GQAConfig
 from kimijax.layers.kda import KDAConfig
-from kimijax.layers.mla import MLAConfig
-from kimijax.layers.mlp import MLPConfig
+from kimijax.layers.kda_variants import (
+    BoundedKDAConfig,
+    FullGateKDAConfig,
+    GDNConfig,
+    K3KDAConfig,
+    NoConvKDAConfig,
+    NoGateKDAConfig,
+    SiLUGateKDAConfig,
+)
+from kimijax.layers.latent_moe import LatentMoEConfig, SiTUMoEConfig, StableLatentMoEConfig
+from kimijax.layers.mla import GatedMLAConfig, MLAConfig
+from kimijax.layers.mlp import MLPConfig, SiTUMLPConfig
 from kimijax.layers.moe import MoEConfig
+from kimijax.layers.quantile_balancing import QuantileMoEConfig
 from kimijax.layers.recurrent import short_conv
 from kimijax.layers.residual import BlockAttnResConfig, FullAttnResConfig, PlainResidualConfig
 from kimijax.stats import Stat, Stats
@@ -23,21 +34,34 @@ from kimijax.stats import Stat, Stats
 __all__ = [
     "Activations",
     "BlockAttnResConfig",
+    "BoundedKDAConfig",
     "Cache",
     "Context",
     "FeedForward",
     "FeedForwardConfig",
     "FullAttnResConfig",
+    "FullGateKDAConfig",
+    "GDNConfig",
     "GQAConfig",
+    "GatedMLAConfig",
+    "K3KDAConfig",
     "KDAConfig",
+    "LatentMoEConfig",
     "MLAConfig",
     "MLPConfig",
     "Mixer",
     "MixerConfig",
     "MoEConfig",
+    "NoConvKDAConfig",
+    "NoGateKDAConfig",
     "PlainResidualConfig",
+    "QuantileMoEConfig",
     "Residual",
     "ResidualConfig",
+    "SiLUGateKDAConfig",
+    "SiTUMLPConfig",
+    "SiTUMoEConfig",
+    "StableLatentMoEConfig",
     "Stat",
     "Stats",
     "short_conv",

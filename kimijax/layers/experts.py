@@ -10,14 +10,16 @@ from jaxtyping import Array, Float, Int
 from kimijax import sharding
 from kimijax.layers.base import Activations
 from kimijax.layers.exchange import at_experts
+from kimijax.layers.glu import GLU, swiglu
 from kimijax.params import Init, for_shards
 from pallas_kernels import grouped_matmul
 
 
 class Experts(nnx.Module):
-    """SwiGLU experts. On a mesh they stay where they are, and the tokens come to them."""
+    """On a mesh the experts stay where they are, and the tokens come to them."""
 
-    def __init__(self, count: int, width: int, hidden: int, init: Init) -> None:
+    def __init__(self, count: int, width: int, hidden: int, init: Init, glu: GLU = swiglu) -> None:
+        self.glu = glu
         self.gate = init.matrix((count, width, hidden), "experts embed hidden")
         self.up = init.matrix((count, width, hidden), "experts embed hidden")
         self.down = init.matrix((count, hidden, width), "experts hidden embed")
@@ -26,7 +28,7 @@ class Experts(nnx.Module):
         self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]
     ) -> Activations:
         partial_sums = sharding.on_shards(
-            _mixture,
+            functools.partial(_mixture, self.glu),
             *((z, "batch time _") for z in (x, choices, weights.astype(x.dtype))),
             *(for_shards(matrix, x.dtype) for matrix in (self.gate, self.up, self.down)),
             out="hidden batch time _",
@@ -35,6 +37,7 @@ class Experts(nnx.Module):
 
 
 def _mixture(
+    glu: GLU,
     x: Activations,
     choices: Int[Array, "B T k"],
     weights: Float[Array, "B T k"],
@@ -49,19 +52,21 @@ def _mixture(
     top_k = choices.shape[-1]
     route = order // top_k, slots.reshape(-1, top_k)
     rows = _spread(x.reshape(-1, x.shape[-1]), *route), weights.ravel()[order, None]
-    run = functools.partial(at_experts, _swiglu) if shards > 1 else _swiglu
+    compute = functools.partial(_feed_forward, glu)
+    run = functools.partial(at_experts, compute) if shards > 1 else compute
     results = run(rows, (jnp.concatenate([gate, up], -1), down), sizes)
     return _collect(results, *route).reshape(1, *x.shape)
 
 
-def _swiglu(
+def _feed_forward(
+    glu: GLU,
     rows: tuple[Float[Array, "M width"], Float[Array, "M 1"]],
     matrices: tuple[Float[Array, "E width 2*hidden"], Float[Array, "E hidden width"]],
     sizes: Int[Array, " E"],
 ) -> Float[Array, "M width"]:
     (x, weights), (gate_and_up, down) = rows, matrices
     gates, ups = jnp.split(grouped_matmul(x, gate_and_up, sizes), 2, -1)
-    return grouped_matmul(weights * (jax.nn.silu(gates) * ups), down, sizes)
+    return grouped_matmul(weights * glu(gates, ups), down, sizes)
 
 
 # Spreading and collecting are each other's transposes. Saying so keeps both passes to gathers,

@@ -51,9 +51,10 @@ class GQA(Mixer):
         # Shrinking a shared key would disturb its other heads, so the query takes the whole clip.
         halved, whole = Clip(((c.head_dim, 0.5),)), Clip(((c.head_dim, 1.0),))
         q_clip, k_clip = (halved, halved) if c.group_size == 1 else (whole, None)
-        self.q = init.matrix((width, c.heads * c.head_dim), "embed heads", q_clip)
-        self.k = init.matrix((width, c.kv_heads * c.head_dim), "embed heads", k_clip)
-        self.v = init.matrix((width, c.kv_heads * c.head_dim), "embed heads")
+        head = (c.head_dim,)
+        self.q = init.matrix((width, c.heads * c.head_dim), "embed heads", q_clip, head)
+        self.k = init.matrix((width, c.kv_heads * c.head_dim), "embed heads", k_clip, head)
+        self.v = init.matrix((width, c.kv_heads * c.head_dim), "embed heads", per_head=head)
         self.out = init.matrix((c.heads * c.head_dim, width), "heads embed")
 
     def __call__(

@@ -5,7 +5,6 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import PositiveInt
 
@@ -15,6 +14,8 @@ from kimijax.layers.norm import l2_norm, rms_norm
 from kimijax.layers.recurrent import delta_rule, short_conv
 from kimijax.params import Init, Role, gain, linear, parameter
 from kimijax.stats import Stats
+
+Channels = Float[Array, "B T H*D"]
 
 
 class KDAConfig(MixerConfig):
@@ -33,58 +34,87 @@ class KDAConfig(MixerConfig):
     def build(self, width: int, norm_eps: float, init: Init) -> "KDA":
         return KDA(self, width, norm_eps, init)
 
+    @property
+    def inner(self) -> int:
+        return self.heads * self.head_dim
+
     def flops_per_token(self, width: int, seq_len: int) -> float:
-        inner = self.heads * self.head_dim
-        gates = 2 * self.head_dim * (width + inner) + width * self.heads
-        weights = 4 * width * inner + gates + 3 * self.conv_size * inner
-        state = 3 * inner * self.head_dim  # predict the value, write the error, read the output
+        gates = self._decay_weights(width) + self._gate_weights(width) + width * self.heads
+        weights = 4 * width * self.inner + gates + 3 * self.conv_size * self.inner
+        state = 3 * self.inner * self.head_dim  # predict the value, write the error, read
         return 2 * (weights + state)
+
+    def _decay_weights(self, width: int) -> int:
+        return self.head_dim * (width + self.inner)
+
+    def _gate_weights(self, width: int) -> int:
+        return self.head_dim * (width + self.inner)
 
 
 def _draw_a_log(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return np.log(rng.uniform(1, 16, shape))
 
 
-def _draw_dt_bias(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+def draw_dt_bias(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     """Its softplus is log-uniform between 0.001 and 0.1."""
     return np.log(np.expm1(10 ** rng.uniform(-3, -1, shape)))
 
 
 class KDA(Mixer):
+    """A variant replaces the methods that declare and apply its convolutions, decay or gate."""
+
     def __init__(self, config: KDAConfig, width: int, norm_eps: float, init: Init) -> None:
         self.config, self.norm_eps = config, norm_eps
-        heads, rank, inner = config.heads, config.head_dim, config.heads * config.head_dim
-        self.q, self.k, self.v = (init.matrix((width, inner), "embed heads") for _ in range(3))
-        self.q_conv, self.k_conv, self.v_conv = (
-            init.normal((config.conv_size, inner), Role("filter", "_ heads")) for _ in range(3)
+        self.q, self.k, self.v = (
+            init.matrix((width, config.inner), "embed heads", per_head=(config.head_dim,))
+            for _ in range(3)
         )
-        self.decay_down = init.matrix((width, rank), "embed _")
-        self.decay_up = init.matrix((rank, inner), "rank heads")
-        self.a_log = parameter((heads,), Role("other", "heads"), _draw_a_log)
-        self.dt_bias = parameter((inner,), Role("other", "heads"), _draw_dt_bias)
-        self.beta = init.matrix((width, heads), "embed heads")
-        self.gate_down = init.matrix((width, rank), "embed _")
-        self.gate_up = init.matrix((rank, inner), "rank heads")
+        self.a_log = parameter((config.heads,), Role("other", "heads"), _draw_a_log)
+        self.beta = init.matrix((width, config.heads), "embed heads")
         self.out_norm = gain(config.head_dim)
-        self.out = init.matrix((inner, width), "heads embed")
+        self.out = init.matrix((config.inner, width), "heads embed")
+        self._declare_convolutions(init)
+        self._declare_decay(width, init)
+        self._declare_gate(width, init)
 
     def __call__(
         self, x: Activations, context: Context, cache: Cache = None
     ) -> tuple[Activations, Cache, Stats]:
-        heads = self.config.heads
-        q = l2_norm(self._feature(x, self.q, self.q_conv, context))
-        k = l2_norm(self._feature(x, self.k, self.k_conv, context))
-        v = self._feature(x, self.v, self.v_conv, context)
-        step = linear(linear(x, self.decay_down), self.decay_up) + self.dt_bias[...]
-        g = -jnp.exp(self.a_log[...])[:, None] * split_heads(jax.nn.softplus(step), heads)
+        features = self._convolved([linear(x, w) for w in (self.q, self.k, self.v)], context)
+        q, k, v = (split_heads(jax.nn.silu(z), self.config.heads) for z in features)
         beta = jax.nn.sigmoid(linear(x, self.beta).astype(jnp.float32))
-        y = delta_rule(q, k, v, g, beta, context)
-        gate = jax.nn.sigmoid(linear(linear(x, self.gate_down), self.gate_up))
-        y = gate * merge_heads(rms_norm(y, self.out_norm, self.norm_eps))
-        return linear(y, self.out), cache, {}
+        g, g_min = self._log_decay(x)
+        y = delta_rule(l2_norm(q), l2_norm(k), v, g, beta, context, g_min)
+        y = merge_heads(rms_norm(y, self.out_norm, self.norm_eps))
+        return linear(self._gated(y, x), self.out), cache, {}
 
-    def _feature(
-        self, x: Activations, weight: nnx.Param, taps: nnx.Param, context: Context
-    ) -> Float[Array, "B T H D"]:
-        y = short_conv(linear(x, weight), taps[...], context.positions)
-        return split_heads(jax.nn.silu(y), self.config.heads)
+    def _declare_convolutions(self, init: Init) -> None:
+        shape = self.config.conv_size, self.config.inner
+        self.q_conv, self.k_conv, self.v_conv = (
+            init.normal(shape, Role("filter", "_ heads")) for _ in range(3)
+        )
+
+    def _convolved(self, qkv: list[Channels], context: Context) -> list[Channels]:
+        pairs = zip(qkv, (self.q_conv, self.k_conv, self.v_conv), strict=True)
+        return [short_conv(z, taps[...], context.positions) for z, taps in pairs]
+
+    def _declare_decay(self, width: int, init: Init) -> None:
+        c = self.config
+        self.decay_down = init.matrix((width, c.head_dim), "embed _")
+        self.decay_up = init.matrix((c.head_dim, c.inner), "rank heads")
+        self.dt_bias = parameter((c.inner,), Role("other", "heads"), draw_dt_bias)
+
+    def _log_decay(self, x: Activations) -> tuple[Float[Array, "B T H ..."], float | None]:
+        """With its lower bound, if it has one."""
+        return -jnp.exp(self.a_log[...])[:, None] * jax.nn.softplus(self._decay_input(x)), None
+
+    def _decay_input(self, x: Activations) -> Float[Array, "B T H D"]:
+        z = linear(linear(x, self.decay_down), self.decay_up) + self.dt_bias[...]
+        return split_heads(z, self.config.heads)
+
+    def _declare_gate(self, width: int, init: Init) -> None:
+        self.gate_down = init.matrix((width, self.config.head_dim), "embed _")
+        self.gate_up = init.matrix((self.config.head_dim, self.config.inner), "rank heads")
+
+    def _gated(self, y: Channels, x: Activations) -> Channels:
+        return jax.nn.sigmoid(linear(linear(x, self.gate_down), self.gate_up)) * y

@@ -2,7 +2,9 @@
 
 from typing import ClassVar, Self
 
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 from pydantic import PositiveInt, SerializeAsAny, model_validator
 
 from kimijax import sharding
@@ -74,11 +76,12 @@ class MLA(Mixer):
             self.q_down = init.matrix((width, c.q_rank), "embed _")
             self.q_norm = gain(c.q_rank)
         q_layout = "rank heads" if c.q_rank else "embed heads"
-        self.q = init.matrix((c.q_rank or width, c.heads * c.key_dim), q_layout, q_clip)
+        q_head, kv_head = (c.key_dim,), (c.content_dim, c.value_dim)
+        self.q = init.matrix((c.q_rank or width, c.heads * c.key_dim), q_layout, q_clip, q_head)
         self.kv_down = init.matrix((width, c.kv_rank + c.shared_dim), "embed _")
         self.kv_norm = gain(c.kv_rank)
         self.kv_up = init.matrix(
-            (c.kv_rank, c.heads * (c.content_dim + c.value_dim)), "rank heads", kv_clip
+            (c.kv_rank, c.heads * sum(kv_head)), "rank heads", kv_clip, kv_head
         )
         self.out = init.matrix((c.heads * c.value_dim, width), "heads embed")
 
@@ -101,4 +104,28 @@ class MLA(Mixer):
         k_shared = sharding.place(k_shared, BY_HEAD)
         k = jnp.concatenate([k_content, k_shared], axis=-1)
         y, stats = attend(q, k, v, context, c.logit_scale)
-        return linear(y, self.out), cache, stats
+        return self._output(y, x), cache, stats
+
+    def _output(self, y: Float[Array, "B T H*V"], x: Activations) -> Activations:
+        return linear(y, self.out)
+
+
+class GatedMLAConfig(MLAConfig):
+    """Kimi K3's (arXiv 2607.24653, equation 7): the input gates each channel of each head."""
+
+    kind: str = "gated_mla"
+
+    def build(self, width: int, norm_eps: float, init: Init) -> "GatedMLA":
+        return GatedMLA(self, width, init)
+
+    def flops_per_token(self, width: int, seq_len: int) -> float:
+        return super().flops_per_token(width, seq_len) + 2 * width * self.heads * self.value_dim
+
+
+class GatedMLA(MLA):
+    def __init__(self, config: GatedMLAConfig, width: int, init: Init) -> None:
+        super().__init__(config, width, init)
+        self.gate = init.matrix((width, config.heads * config.value_dim), "embed heads")
+
+    def _output(self, y: Float[Array, "B T H*V"], x: Activations) -> Activations:
+        return linear(jax.nn.sigmoid(linear(x, self.gate)) * y, self.out)

@@ -9,22 +9,21 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from kimijax.layers.base import Activations, Context, FeedForward, FeedForwardConfig
 from kimijax.layers.experts import Experts
+from kimijax.layers.glu import GLU, swiglu
 from kimijax.layers.mlp import MLP
 from kimijax.params import Init, buffer, linear
 from kimijax.stats import Stat, Stats
 
 
-class MoEConfig(FeedForwardConfig):
+class MixtureConfig(FeedForwardConfig):
     """Each token takes `top_k` of the `experts` and all `shared` ones, each `hidden` wide.
 
     Attributes:
         groups, top_groups: experts form equal groups, and a token chooses within its best few.
         scale: multiplies the routed experts' weights, which otherwise sum to 1.
-        bias_rate: how far each step moves the selection bias towards even loads.
         balance_loss: the weight of the sequence-wise balance loss.
     """
 
-    kind: str = "moe"
     experts: PositiveInt
     top_k: PositiveInt
     hidden: PositiveInt
@@ -32,10 +31,9 @@ class MoEConfig(FeedForwardConfig):
     groups: PositiveInt = 1
     top_groups: PositiveInt = 1
     scale: PositiveFloat = 1.0
-    bias_rate: NonNegativeFloat = 1e-3
     balance_loss: NonNegativeFloat = 0.0
 
-    grows_with_width: ClassVar = ("hidden",)
+    grows_with_width: ClassVar[tuple[str, ...]] = ("hidden",)
 
     @model_validator(mode="after")
     def _check_choice(self) -> Self:
@@ -48,24 +46,34 @@ class MoEConfig(FeedForwardConfig):
             raise ValueError(f"lower top_k to at most {offered}, the experts a token can choose.")
         return self
 
-    def build(self, width: int, norm_eps: float, init: Init) -> "MoE":
-        return MoE(self, width, init)
+    def glu(self) -> GLU:
+        return swiglu
+
+    def expert_width(self, width: int) -> int:
+        """How many channels a routed expert reads and writes."""
+        return width
+
+    def build_experts(self, width: int, norm_eps: float, init: Init) -> Experts:
+        return Experts(self.experts, width, self.hidden, init, self.glu())
 
     def routed_channels(self, width: int) -> int:
-        return self.top_k * width
+        return self.top_k * self.expert_width(width)
 
     def flops_per_token(self, width: int, seq_len: int) -> float:
-        return 2 * width * (self.experts + 3 * self.hidden * (self.top_k + self.shared))
+        channels = self.routed_channels(width) + self.shared * width
+        return 2 * (width * self.experts + 3 * self.hidden * channels)
 
 
-class MoE(FeedForward):
-    def __init__(self, config: MoEConfig, width: int, init: Init) -> None:
-        self.config, self.width = config, width
+class Mixture(FeedForward):
+    """Routing and experts. A subclass adds the rule that moves the selection bias."""
+
+    def __init__(self, config: MixtureConfig, width: int, norm_eps: float, init: Init) -> None:
+        self.config, self.expert_width = config, config.expert_width(width)
         self.router = init.matrix((width, config.experts), "embed _")
         self.bias = buffer(config.experts)
-        self.experts = Experts(config.experts, width, config.hidden, init)
+        self.experts = config.build_experts(width, norm_eps, init)
         if config.shared:
-            self.shared = MLP(width, config.shared * config.hidden, init)
+            self.shared = MLP(width, config.shared * config.hidden, init, config.glu())
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]:
         c = self.config
@@ -97,6 +105,24 @@ class MoE(FeedForward):
             scores = jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
         return jax.lax.top_k(scores, c.top_k)[1]
 
+    def idle_parameters(self) -> int:
+        skipped = self.config.experts - self.config.top_k
+        return skipped * 3 * self.expert_width * self.config.hidden
+
+
+class MoEConfig(MixtureConfig):
+    """`bias_rate` is how far each step moves the selection bias towards even loads."""
+
+    kind: str = "moe"
+    bias_rate: NonNegativeFloat = 1e-3
+
+    def build(self, width: int, norm_eps: float, init: Init) -> "MoE":
+        return MoE(self, width, norm_eps, init)
+
+
+class MoE(Mixture):
+    config: MoEConfig
+
     def updated_buffers(self, stats: Stats) -> dict[str, Array]:
         """Moonlight (arXiv 2502.16982), appendix C: a sign update, centred so it cannot drift."""
         load = stats["expert_load"].value
@@ -105,9 +131,6 @@ class MoE(FeedForward):
         sign = jnp.where(load == mean, jnp.sign(rest), jnp.sign(mean - load)).astype(jnp.float32)
         step = self.config.bias_rate * (sign - sign.mean(-1, keepdims=True))
         return {"bias": self.bias[...] + step}
-
-    def idle_parameters(self) -> int:
-        return (self.config.experts - self.config.top_k) * 3 * self.width * self.config.hidden
 
 
 def _among_top(scores: Float[Array, "... N"], count: int) -> Bool[Array, "... N"]:

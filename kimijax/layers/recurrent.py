@@ -54,9 +54,10 @@ def delta_rule(
     q: Float[Array, "B T H K"],
     k: Float[Array, "B T H K"],
     v: Float[Array, "B T H V"],
-    g: Float[Array, "B T H K"],
+    g: Float[Array, "B T H K"] | Float[Array, "B T H"],
     beta: Float[Array, "B T H"],
     context: Context,
+    g_min: float | None = None,
 ) -> Float[Array, "B T H V"]:
     """`pallas_kernels.kda` from an empty state, within documents."""
 
@@ -64,7 +65,7 @@ def delta_rule(
         segment_ids, positions = where
 
         def run(v: Array, state: Array | None) -> tuple[Array, Array]:
-            return pallas_kernels.kda(q, k, v, g, beta, None, state, segment_ids)
+            return pallas_kernels.kda(q, k, v, g, beta, None, state, segment_ids, g_min=g_min)
 
         if sharding.ways("time") == 1:
             return run(v, None)[0]
@@ -72,8 +73,7 @@ def delta_rule(
 
     return sharding.on_shards(
         local,
-        *((x, BY_HEAD) for x in (q, k, v, g)),
-        (beta, "batch time heads"),
+        *((x, BY_HEAD if x.ndim == 4 else "batch time heads") for x in (q, k, v, g, beta)),
         *((x, "batch time") for x in context),
         out=BY_HEAD,
     )

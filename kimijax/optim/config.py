@@ -1,7 +1,7 @@
 """The optimizers that a run can choose."""
 
 import abc
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import optax
 from jax.typing import DTypeLike
@@ -41,9 +41,11 @@ class MuonConfig(AdamWConfig):
     kind: str = "muon"
     momentum: Decay = 0.95
 
+    per_head: ClassVar[bool] = False
+
     def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
         options = self.model_dump(include={"weight_decay", "momentum", "b1", "b2", "eps"})
-        return recipes.muon(lr, roles, dtype=dtype, **options)
+        return recipes.muon(lr, roles, dtype=dtype, per_head=self.per_head, **options)
 
 
 class MuonClipConfig(MuonConfig):
@@ -52,3 +54,15 @@ class MuonClipConfig(MuonConfig):
 
     def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
         return optax.chain(super().build(lr, roles, dtype), qk_clip(roles, self.threshold))
+
+
+class PerHeadMuonConfig(MuonConfig):
+    kind: str = "per_head_muon"
+
+    per_head: ClassVar[bool] = True
+
+
+class PerHeadMuonClipConfig(PerHeadMuonConfig, MuonClipConfig):
+    """Kimi K3's optimizer."""
+
+    kind: str = "per_head_muon_clip"

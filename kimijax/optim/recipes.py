@@ -7,6 +7,7 @@ import optax
 from jax.typing import DTypeLike
 
 from kimijax.optim.newton_schulz import scale_by_muon
+from kimijax.optim.per_head import by_head
 from kimijax.optim.qk_clip import qk_clip
 from kimijax.optim.roles import Roles, map_roles
 
@@ -36,11 +37,15 @@ def muon(
     b2: float = 0.95,
     eps: float = 1e-8,
     dtype: DTypeLike | None = None,
+    per_head: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """Muon for each "matrix" and AdamW (`b1`, `b2`, `eps`) for the rest, at one rate and decay."""
+    """Muon for each "matrix" and AdamW (`b1`, `b2`, `eps`) for the rest, at one rate and decay.
+
+    With `per_head`, each head of a matrix whose role describes them is orthogonalised alone.
+    """
     labels = functools.partial(map_roles, lambda r: "muon" if r.kind == "matrix" else "adam", roles)
     directions = {
-        "muon": scale_by_muon(momentum, dtype=dtype),
+        "muon": by_head(scale_by_muon(momentum, dtype=dtype), roles if per_head else None),
         "adam": optax.scale_by_adam(b1, b2, eps),
     }
     return descend(optax.partition(directions, labels), learning_rate, roles, weight_decay)

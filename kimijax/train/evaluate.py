@@ -51,7 +51,8 @@ def _predict(
     with model.mesh_context():
         output = model(tokens, segment_ids)
         choices = _first_choices(output) if choose else None
-        return token_losses(output, targets), choices, stats.combinable(output.stats, probes=True)
+        reported = stats.combinable(stats.for_logs(output.stats), probes=True)
+        return token_losses(output, targets), choices, reported
 
 
 def evaluate(

@@ -88,7 +88,7 @@ class Stepper:
         )
         weights = state.weights | optax.apply_updates(trainable, updates)
         weights |= model.updated_buffers(reported)
-        return State(weights, optimizer), Report(loss, squares, reported)
+        return State(weights, optimizer), Report(loss, squares, stats.for_logs(reported))
 
     def _accumulate(
         self, model: LanguageModel, trainable: Weights, batch: Batch

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from kimijax import params
-from kimijax.layers import Context, GQAConfig, KDAConfig, Mixer, MixerConfig, MLAConfig
+from kimijax.layers import (
+    Context,
+    GatedMLAConfig,
+    GQAConfig,
+    KDAConfig,
+    Mixer,
+    MixerConfig,
+    MLAConfig,
+)
 from kimijax.layers.mla import LATENT_EPS
 from kimijax.layers.norm import l2_norm, rms_norm
 from kimijax.layers.recurrent import short_conv
@@ -19,6 +27,7 @@ MLA = {"heads": 2, "kv_rank": 8, "content_dim": 8, "shared_dim": 4, "value_dim":
 SOFTMAX = {
     "mla": MLAConfig(**MLA),
     "mla-nope-q-rank": MLAConfig(**MLA, rope=None, q_rank=8),
+    "gated-mla": GatedMLAConfig(**MLA, rope=None),
     "gqa": GQAConfig(heads=4, group_size=2, head_dim=8, rope=YaRNConfig(factor=4)),
     "mha": GQAConfig(heads=2, head_dim=8),
 }

@@ -1,0 +1,60 @@
+"""Kimi K3's Stable LatentMoE (arXiv 2607.24653, section 2.3), whole and one change at a time."""
+
+from typing import ClassVar
+
+from jaxtyping import Array, Float, Int
+from pydantic import PositiveInt
+
+from kimijax.layers.base import Activations
+from kimijax.layers.experts import Experts
+from kimijax.layers.glu import WithSiTU
+from kimijax.layers.moe import MixtureConfig, MoEConfig
+from kimijax.layers.norm import rms_norm
+from kimijax.layers.quantile_balancing import QuantileMoEConfig
+from kimijax.params import Init, gain, linear
+
+
+class WithLatent(MixtureConfig):
+    """Routed experts work in `latent` channels. The router and the shared ones see the width."""
+
+    latent: PositiveInt
+
+    grows_with_width: ClassVar = ("hidden", "latent")
+
+    def expert_width(self, width: int) -> int:
+        return self.latent
+
+    def build_experts(self, width: int, norm_eps: float, init: Init) -> "LatentExperts":
+        return LatentExperts(self, width, norm_eps, init)
+
+    def flops_per_token(self, width: int, seq_len: int) -> float:
+        return super().flops_per_token(width, seq_len) + 2 * 2 * width * self.latent
+
+
+class LatentExperts(Experts):
+    """Equation 11: project down, mix the experts, normalise, project up."""
+
+    def __init__(self, config: WithLatent, width: int, norm_eps: float, init: Init) -> None:
+        super().__init__(config.experts, config.latent, config.hidden, init, config.glu())
+        self.norm_eps = norm_eps
+        self.latent_down = init.matrix((width, config.latent), "embed _")
+        self.latent_norm = gain(config.latent)
+        self.latent_up = init.matrix((config.latent, width), "_ embed")
+
+    def __call__(
+        self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]
+    ) -> Activations:
+        y = super().__call__(linear(x, self.latent_down), choices, weights)
+        return linear(rms_norm(y, self.latent_norm, self.norm_eps), self.latent_up)
+
+
+class LatentMoEConfig(WithLatent, MoEConfig):
+    kind: str = "latent_moe"
+
+
+class SiTUMoEConfig(WithSiTU, MoEConfig):
+    kind: str = "situ_moe"
+
+
+class StableLatentMoEConfig(WithSiTU, WithLatent, QuantileMoEConfig):
+    kind: str = "stable_latent_moe"
