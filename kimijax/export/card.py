@@ -59,7 +59,7 @@ def model_card(
     return _CARD.format(
         precision=precision,
         architecture=family.architecture,
-        code_note=f" in `{family.code.name}`" if family.code else " of transformers",
+        code_note=f" in `{family.code[0].name}`" if family.code else " of transformers",
         trust=trust,
         generation=_GENERATION.format(trust=trust) if has_tokenizer else "",
         verification=textwrap.indent(textwrap.fill(verification.summary(), 96), "    "),

@@ -99,7 +99,7 @@ def export_model(
                 f"{verification.summary()}. Nothing was written to {out}. Do not use the folder "
                 f"kept in {kept}. Unless the weights have diverged, please report this as a bug."
             )
-    return Exported(out, family.model_type, family.code is not None, precision, verification)
+    return Exported(out, family.model_type, bool(family.code), precision, verification)
 
 
 def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None = None) -> Imported:
@@ -175,8 +175,8 @@ def _write_settings(
         if saved.origin is None or isinstance(tokenizer, ByteTokenizer):
             _begin_with_eos(folder)
     origin = saved.origin or _own_origin(saved, tokenizer)
-    if family.code:
-        shutil.copyfile(family.code, folder / family.code.name)
+    for file in family.code:
+        shutil.copyfile(file, folder / file.name)
     usage = {
         "max_position_embeddings": origin.max_positions,
         **origin.token_ids,

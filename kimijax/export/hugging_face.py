@@ -1,6 +1,8 @@
 """Reading a Hugging Face folder. Only JSON and safetensors are opened; no code in it runs."""
 
 import contextlib
+import dataclasses
+import logging
 import math
 import re
 from pathlib import Path
@@ -12,13 +14,15 @@ from kimijax.config import validate
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import UserError
 from kimijax.export.assemble import assemble
-from kimijax.export.families import Family, family_of
+from kimijax.export.families import Family, family_of, text_model
 from kimijax.export.fields import Fields, read_json
 from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel
 from kimijax.export.shards import Stored, list_tensors
 from kimijax.export.tensors import EMBEDDING, HEAD, Tensor
 from kimijax.files import read_record
 from kimijax.models import LanguageModel, ModelConfig
+
+logger = logging.getLogger(__name__)
 
 EXPORT_RECORD = "kimijax.json"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -28,6 +32,7 @@ _VOCABULARIES = ("tokenizer.json", "tiktoken.model")
 _DOWNLOADED = ["*.json", "*.jinja", "model*.safetensors", "tiktoken.model"]
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SCALES = "_scale_inv"
+_VISION = ("vision_tower.", "mm_projector.")
 
 
 def is_hub_name(name: str | Path) -> bool:
@@ -48,7 +53,8 @@ def download(name: str) -> Path:
                 f"({str(error).strip().partition(chr(10))[0]}). Check the path or the name."
             ) from error
 
-    _read_config(Fields(read_json(fetch(["config.json"]) / "config.json"), f"{name}/config.json"))
+    settings = read_json(fetch(["config.json"]) / "config.json")
+    _read_config(text_model(Fields(settings, f"{name}/config.json")))
     return fetch(_DOWNLOADED)
 
 
@@ -68,15 +74,19 @@ class SavedHuggingFace(SavedModel):
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name = folder, name
-        fields = Fields(read_json(folder / "config.json"), folder / "config.json")
+        whole = Fields(read_json(folder / "config.json"), folder / "config.json")
+        fields = text_model(whole)
         self._family, self.config, self._block = _read_config(fields)
         self.origin: Origin = self._read_origin(fields)
         self.seq_len = min(self.origin.max_positions, _MODEST_LENGTH)
         if (folder / EXPORT_RECORD).is_file():
             self._recall_export()
         self._stored = {self._canonical(name): at for name, at in list_tensors(folder).items()}
+        if fields is not whole:
+            self._skip_vision()
         self._settle_tie()
         tensors = self._family.tensors(self.config)
+        self._drop_padding(tensors)
         self._check(tensors)
         self._own = {(tensor.path, tensor.index): tensor for tensor in tensors}
 
@@ -98,8 +108,27 @@ class SavedHuggingFace(SavedModel):
 
     @staticmethod
     def _canonical(name: str) -> str:
-        """Kimi Linear's dense layer is saved under either of these names."""
-        return name.replace(".block_sparse_moe.", ".mlp.")
+        """Kimi Linear's dense layer is saved under either name, and Kimi K3 adds a prefix."""
+        return name.removeprefix("language_model.").replace(".block_sparse_moe.", ".mlp.")
+
+    def _skip_vision(self) -> None:
+        text = {name: at for name, at in self._stored.items() if not name.startswith(_VISION)}
+        if skipped := len(self._stored) - len(text):
+            logger.warning(
+                "note: %s: skipping %d vision tensors. Only the text model is read.",
+                self.name,
+                skipped,
+            )
+        self._stored = text
+
+    def _drop_padding(self, tensors: list[Tensor]) -> None:
+        """Kimi K3 fills `A_log` up with zeros. Any other excess is left for `_check` to refuse."""
+        for tensor in tensors:
+            stored = self._stored.get(tensor.name) if tensor.name.endswith("A_log") else None
+            if stored and stored.dtype and len(stored.shape) == 1:
+                [heads], [length] = tensor.plain_shape, stored.shape
+                if length > heads and not stored.read(stored.shape, slice(heads, length)).any():
+                    self._stored[tensor.name] = dataclasses.replace(stored, shape=(heads,))
 
     def _settle_tie(self) -> None:
         """A tied model may store its head all the same. One that differs is not tied."""

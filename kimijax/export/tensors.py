@@ -23,35 +23,58 @@ BAND_ELEMENTS = 2**24
 
 _SWIGLU = {"gate": "gate_proj.weight", "up": "up_proj.weight", "down": "down_proj.weight"}
 _PROJECTIONS = {name: f"{name[0]}_proj.weight" for name in ("q", "k", "v", "out")}
+# A kind has only some of the weights that its table names.
+_MLA = {
+    "q_down": "q_a_proj.weight",
+    "q_norm": "q_a_layernorm.weight",
+    "q": "q_proj.weight",
+    "kv_down": "kv_a_proj_with_mqa.weight",
+    "kv_norm": "kv_a_layernorm.weight",
+    "kv_up": "kv_b_proj.weight",
+    "gate": "g_proj.weight",
+    "out": "o_proj.weight",
+}
+_KDA = {
+    **_PROJECTIONS,
+    **{f"{name}_conv": f"{name}_conv1d.weight" for name in "qkv"},
+    "decay": "f_proj.weight",
+    "decay_down": "f_a_proj.weight",
+    "decay_up": "f_b_proj.weight",
+    "a_log": "A_log",
+    "dt_bias": "dt_bias",
+    "beta": "b_proj.weight",
+    "gate": "g_proj.weight",
+    "gate_down": "g_a_proj.weight",
+    "gate_up": "g_b_proj.weight",
+    "out_norm": "o_norm.weight",
+}
+_MOE = {
+    "router": "gate.weight",
+    "bias": "gate.e_score_correction_bias",
+    "experts.latent_down": "routed_expert_down_proj.weight",
+    "experts.latent_norm": "routed_expert_norm.weight",
+    "experts.latent_up": "routed_expert_up_proj.weight",
+    **{f"shared.{ours}": f"shared_experts.{theirs}" for ours, theirs in _SWIGLU.items()},
+}
 _NAMES: dict[type, dict[str, str]] = {
     layers.GQAConfig: _PROJECTIONS,
-    layers.MLAConfig: {
-        "q_down": "q_a_proj.weight",
-        "q_norm": "q_a_layernorm.weight",
-        "q": "q_proj.weight",
-        "kv_down": "kv_a_proj_with_mqa.weight",
-        "kv_norm": "kv_a_layernorm.weight",
-        "kv_up": "kv_b_proj.weight",
-        "out": "o_proj.weight",
-    },
-    layers.KDAConfig: {
-        **_PROJECTIONS,
-        **{f"{name}_conv": f"{name}_conv1d.weight" for name in "qkv"},
-        "decay_down": "f_a_proj.weight",
-        "decay_up": "f_b_proj.weight",
-        "a_log": "A_log",
-        "dt_bias": "dt_bias",
-        "beta": "b_proj.weight",
-        "gate_down": "g_a_proj.weight",
-        "gate_up": "g_b_proj.weight",
-        "out_norm": "o_norm.weight",
-    },
+    layers.MLAConfig: _MLA,
+    layers.GatedMLAConfig: _MLA,
+    layers.KDAConfig: _KDA,
+    layers.BoundedKDAConfig: _KDA,
+    layers.FullGateKDAConfig: _KDA,
+    layers.GDNConfig: _KDA,
+    layers.K3KDAConfig: _KDA,
+    layers.NoConvKDAConfig: _KDA,
+    layers.NoGateKDAConfig: _KDA,
+    layers.SiLUGateKDAConfig: _KDA,
     layers.MLPConfig: _SWIGLU,
-    layers.MoEConfig: {
-        "router": "gate.weight",
-        "bias": "gate.e_score_correction_bias",
-        **{f"shared.{ours}": f"shared_experts.{theirs}" for ours, theirs in _SWIGLU.items()},
-    },
+    layers.SiTUMLPConfig: _SWIGLU,
+    layers.MoEConfig: _MOE,
+    layers.SiTUMoEConfig: _MOE,
+    layers.LatentMoEConfig: _MOE,
+    layers.QuantileMoEConfig: _MOE,
+    layers.StableLatentMoEConfig: _MOE,
 }
 _KNOWN = {
     *_NAMES,

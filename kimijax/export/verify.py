@@ -28,7 +28,7 @@ from kimijax.export.families import family_for
 from kimijax.export.fields import read_json
 from kimijax.export.saved import SavedModel
 from kimijax.export.tensors import Precision, Tensor, weight_shapes
-from kimijax.layers import MoEConfig
+from kimijax.layers.moe import MixtureConfig
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
 
@@ -192,7 +192,7 @@ def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
         output = model(tokens)
         expected = {"tokens": tokens, "logits": np.asarray(output.logits)}
     for number, (spec, place) in enumerate(zip(config.layer_specs(), places(config), strict=True)):
-        if isinstance(spec.ffn, MoEConfig):
+        if isinstance(spec.ffn, MixtureConfig):
             choices, scores = (
                 np.asarray(output.stats[f"{place.path}.ffn.{name}"].value)[place.repeat]
                 for name in ("expert_choices", "expert_scores")
@@ -202,7 +202,7 @@ def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
     return expected
 
 
-def near_ties(scores: Float[np.ndarray, "... E"], moe: MoEConfig) -> Bool[np.ndarray, " ..."]:
+def near_ties(scores: Float[np.ndarray, "... E"], moe: MixtureConfig) -> Bool[np.ndarray, " ..."]:
     """Where the last group or expert that was chosen barely beat the next."""
 
     def is_close(values: np.ndarray, chosen: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A hypothesis strategy for models that use any of the built-in settings."""
+"""A hypothesis strategy for models that use any setting of the basic kinds."""
 
 from hypothesis import strategies as st
 

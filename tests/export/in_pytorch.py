@@ -145,7 +145,7 @@ def fine_tuning(folder, out):
 
 def delta_rule_error(folder, decay):
     """Of the chunked rule against the recurrence, in values and in gradients."""
-    code = sys.modules[type(load(folder)).__module__]
+    code = sys.modules[type(load(folder).model.layers[0].self_attn).__module__]
     torch.manual_seed(0)
     q, k, v = torch.nn.functional.normalize(torch.randn(3, 1, 2, 70, 4), dim=-1)
     g = torch.where(torch.rand(1, 2, 70, 4) < 0.3, decay, -0.01)

@@ -49,6 +49,11 @@ def written(name):
         {"pattern": ["mla", "wide"], "mixers.wide": {"kind": "mla"}},
         {"mlp": zoo.BASE["moe"], "moe": {"kind": "mlp", "hidden": 8}},
         {"moe.experts": 1, "moe.top_k": 1},
+        {"mixers.mla.kind": "gated_mla"},
+        {"moe.kind": "situ_moe"},
+        {"moe.kind": "quantile_moe"},
+        {**zoo.HYBRID, "mixers.kda.kind": "kda_silu_gate"},
+        {**zoo.DENSE_GQA, "mlp.kind": "situ_mlp"},
     ],
     ids=str,
 )

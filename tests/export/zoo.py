@@ -30,6 +30,7 @@ YARN = {"kind": "yarn", "theta": 50.0, "factor": 40, "original_length": 64, "bet
 LLAMA3 = {"kind": "llama3", "theta": 50.0, "factor": 8, "original_length": 64}
 GROUPS = {"moe.groups": 3, "moe.top_groups": 2, "moe.top_k": 3}
 HYBRID = {"pattern": ["kda", "mla"], "mixers.mla.rope": None}
+SITU = {"gate_cap": 0.7, "up_cap": 1.5}  # low, so that they show
 DENSE_GQA = {"pattern": ["gqa"], "moe": None}
 
 # Each case is named for the class that it must be exported to.
@@ -67,6 +68,14 @@ CASES = {
         "residual": {"kind": "block_attnres", "block_size": 4},
         "tie_embeddings": True,
         **GROUPS,
+    },
+    "kimijax-k3": {
+        **HYBRID,
+        "mixers.kda": {"kind": "kda_k3", "g_min": -3},
+        "mixers.mla": {"kind": "gated_mla", "q_rank": 10, "rope": None},
+        "mlp": {"kind": "situ_mlp", **SITU},
+        "moe": {"kind": "stable_latent_moe", "latent": 14, "shared": 2, **SITU},
+        "residual": {"kind": "block_attnres", "block_size": 2},
     },
 }
 

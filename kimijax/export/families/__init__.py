@@ -1,6 +1,7 @@
 """The PyTorch classes that a model can become, and the choice among them."""
 
 from kimijax.export.families.base import Family
+from kimijax.export.families.kimi_k3 import KimiK3, text_model
 from kimijax.export.families.latent import DeepseekV3, KimiLinear
 from kimijax.export.families.llama import Llama, Mistral
 from kimijax.export.families.shipped import Shipped
@@ -8,7 +9,7 @@ from kimijax.export.fields import Fields
 from kimijax.export.tensors import check_known
 from kimijax.models import ModelConfig
 
-__all__ = ["Family", "family_for", "family_of"]
+__all__ = ["Family", "family_for", "family_of", "text_model"]
 
 _WRITTEN = (DeepseekV3(), KimiLinear(), Llama(), Shipped())
 _READ = {family.model_type: family for family in (*_WRITTEN, Mistral())} | {"kimi_k2": DeepseekV3()}
@@ -21,7 +22,10 @@ def family_for(config: ModelConfig) -> Family:
 
 
 def family_of(fields: Fields) -> Family:
+    """Of the fields that `text_model` gives."""
     model_type = str(fields.need("model_type"))
+    if (model_type, fields.get("hidden_act")) == (KimiK3.model_type, KimiK3.activation):
+        return KimiK3()
     if model_type not in _READ:
-        fields.refuse("model_type", f"kimijax reads only {', '.join(sorted(_READ))}")
+        fields.refuse("model_type", f"kimijax reads only {', '.join(sorted([*_READ, 'kimi_k3']))}")
     return _READ[model_type]

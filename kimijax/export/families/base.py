@@ -9,7 +9,7 @@ from kimijax.config import Raw, validate
 from kimijax.errors import UserError
 from kimijax.export.fields import Fields
 from kimijax.export.tensors import Shape, Spelling, Tensor, empty_shared_experts, tensors_of
-from kimijax.layers import PlainResidualConfig
+from kimijax.layers import MLPConfig, MoEConfig, PlainResidualConfig
 from kimijax.models import ModelConfig
 
 Part = TypeVar("Part")
@@ -20,8 +20,9 @@ class Family(abc.ABC):
     architecture: ClassVar[str]
     spelling: ClassVar[Spelling] = Spelling()
     default_eps: ClassVar[float] = 1e-6
-    code: ClassVar[Path | None] = None
-    """The model file that goes into the folder, unless transformers has the class."""
+    activation: ClassVar[str] = "silu"
+    code: ClassVar[tuple[Path, ...]] = ()
+    """The model file and those it imports, for the folder, unless transformers has the class."""
 
     @abc.abstractmethod
     def computes(self, config: ModelConfig) -> bool:
@@ -50,7 +51,9 @@ class Family(abc.ABC):
 
     def read(self, fields: Fields) -> ModelConfig:
         """The model that a config.json describes, or a refusal that names the field."""
-        fields.expect(hidden_act="silu", attention_bias=False, mlp_bias=False, sliding_window=None)
+        fields.expect(
+            hidden_act=self.activation, attention_bias=False, mlp_bias=False, sliding_window=None
+        )
         common = {
             "vocab_size": fields.size("vocab_size"),
             "width": fields.size("hidden_size"),
@@ -89,10 +92,14 @@ def feed_forwards_of(config: ModelConfig, kind: type[Part]) -> list[Part]:
 
 
 def is_ordinary(config: ModelConfig, *mixers: type) -> bool:
-    """Whether residuals are plain, and mixers are of these kinds only, in one size for each."""
+    """Whether residuals are plain, and mixers are of these kinds only, in one size for each.
+
+    A variant does not pass for its parent, among the feed-forwards either.
+    """
     return (
         isinstance(config.residual, PlainResidualConfig)
-        and all(isinstance(spec.mixer, mixers) for spec in config.layer_specs())
+        and all(type(spec.mixer) in mixers for spec in config.layer_specs())
+        and all(type(spec.ffn) in (MLPConfig, MoEConfig) for spec in config.layer_specs())
         and all(len(mixers_of(config, kind)) <= 1 for kind in mixers)
     )
 

@@ -165,16 +165,16 @@ class KimiLinear(_Latent):
         }
 
     def _read(self, fields: Fields) -> Raw:
-        linear = fields.section("linear_attn_config")
-        # Kimi K3 has this model_type too.
-        linear.expect(gate_lower_bound=None, use_full_rank_gate=False)
+        # Kimi K3's additions are read all together, or not at all.
+        fields.section("linear_attn_config").expect(gate_lower_bound=None, use_full_rank_gate=False)
         fields.expect(
-            mla_use_nope=True,
-            attn_res_block_size=None,
-            mla_use_output_gate=False,
-            routed_expert_hidden_size=None,
+            attn_res_block_size=None, mla_use_output_gate=False, routed_expert_hidden_size=None
         )
-        order = self._read_order(fields)
+        return self._read_layers(fields)
+
+    def _read_layers(self, fields: Fields) -> Raw:
+        fields.expect(mla_use_nope=True)
+        linear, order = fields.section("linear_attn_config"), self._read_order(fields)
         mixers = {}
         if "kda" in order:
             sizes = _KDA_FIELDS.items()

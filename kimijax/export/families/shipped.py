@@ -11,13 +11,14 @@ from kimijax.layers import BlockAttnResConfig, FullAttnResConfig, KDAConfig
 from kimijax.models import ModelConfig
 
 _FORMAT_VERSION = 1
-_TRAINING_ONLY = {"bias_rate", "balance_loss"}
+_TRAINING_ONLY = {"bias_rate", "balance_loss", "bias_step", "bins"}
+_FILES = ("modeling", "attention", "delta", "feed_forward", "common")
 
 
 class Shipped(Family):
     model_type = "kimijax"
     architecture = "KimijaxForCausalLM"
-    code = Path(__file__).parents[1] / "pytorch" / "modeling_kimijax.py"
+    code = tuple(Path(__file__).parents[1] / "pytorch" / f"{name}_kimijax.py" for name in _FILES)
 
     def computes(self, config: ModelConfig) -> bool:
         return True

@@ -47,7 +47,7 @@ class Routing:
 
 def check(folder: str, expected_file: str) -> dict[str, Any]:
     expected = np.load(expected_file)
-    # The only code in the folder is the model file that kimijax has just put there.
+    # The only code in the folder is the model's, which kimijax has just put there.
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, trust_remote_code=True, output_loading_info=True
     )

@@ -1,0 +1,198 @@
+"""Kimi Delta Attention (arXiv 2510.26692) and its variants, for modeling_kimijax.py."""
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache
+
+from .common_kimijax import Context, RMSNorm, linear, split_heads
+
+CHUNK = 32
+
+
+def delta_chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A few steps of S = exp(g) S;  S += beta k (v - k S);  o = q S, all at once (equations 6-9).
+
+    Log decays are only ever added, never subtracted, so any g <= 0 is safe, even minus infinity.
+    """
+    later = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).tril(-1)
+    # between[i, j] is the decay from step j to step i, and since_start[i] that from the state.
+    between = torch.where(later[..., None], g[..., None, :], 0).cumsum(2).exp()
+    since_start = g.cumsum(2).exp()
+    decayed_keys = between * k[:, :, None]
+    kk, qk = (decayed_keys @ torch.stack([k, q], -1)).unbind(-1)
+    errors = beta * (v - (k * since_start) @ state)
+    written = torch.linalg.solve_triangular(
+        beta * kk.tril(-1), errors, upper=False, unitriangular=True
+    )
+    out = (q * since_start) @ state + qk.tril() @ written
+    return out, since_start[:, :, -1, :, None] * state + decayed_keys[:, :, -1].mT @ written
+
+
+def delta_rule(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """`delta_chunk` over any length. The backward pass recomputes each chunk, to save memory."""
+    outputs = []
+    with torch.autocast(state.device.type, enabled=False):
+        for chunk in zip(*(x.float().split(CHUNK, 2) for x in inputs), strict=True):
+            if torch.is_grad_enabled():
+                out, state = checkpoint(delta_chunk, state, *chunk, use_reentrant=False)
+            else:
+                out, state = delta_chunk(state, *chunk)
+            outputs.append(out)
+    return torch.cat(outputs, 2), state
+
+
+def l2_norm(x: Tensor) -> Tensor:
+    return x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6)
+
+
+class Taps(nn.Module):
+    """The weights of a causal depthwise convolution. The last tap is the current token's."""
+
+    def __init__(self, channels: int, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, 1, size))
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        """`x` is [B, channels, past + T]. No tap reaches before the start of its document."""
+        size, time = self.weight.shape[-1], positions.shape[1]
+        windows = F.pad(x, (size - 1, 0)).unfold(-1, size, 1)[:, :, -time:]
+        inside = positions[:, None, :, None] >= torch.arange(size - 1, -1, -1, device=x.device)
+        return (windows * inside * self.weight).sum(-1).mT
+
+
+class KDA(nn.Module):
+    def __init__(self, width: int, eps: float, settings: SimpleNamespace, index: int) -> None:
+        super().__init__()
+        self.settings = s = settings
+        self.index = index
+        self.inner = s.heads * s.head_dim
+        self.q_proj, self.k_proj, self.v_proj = (linear(width, self.inner) for _ in range(3))
+        self.A_log = nn.Parameter(torch.empty(1, 1, s.heads, 1, dtype=torch.float32))
+        self.b_proj = linear(width, s.heads)
+        self.o_norm = RMSNorm(s.head_dim, eps)
+        self.o_proj = linear(self.inner, width)
+        self.declare_convolutions()
+        self.declare_decay(width)
+        self.declare_gate(width)
+
+    def forward(self, x: Tensor, context: Context, cache: Cache | None) -> Tensor:
+        s = self.settings
+        x = x * context.is_real[..., None]
+        qkv = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1).mT
+        state = x.new_zeros(len(x), s.heads, s.head_dim, s.head_dim, dtype=torch.float32)
+        if cache is not None:
+            if (saved := cache.get_recurrent_state(self.index)) is not None:
+                state = saved.to(torch.float32, copy=True)
+            qkv = cache.update_conv_state(qkv, self.index, conv_kernel_size=self.reach)
+        features = self.convolved(qkv.chunk(3, 1), context.positions)
+        q, k, v = (split_heads(F.silu(z), s.heads) for z in features)
+        g = self.log_decay(self.A_log.float().exp().view(-1, 1, 1), self.decay_input(x))
+        g = g.masked_fill(context.positions[:, None, :, None] == 0, -math.inf)  # forget it all
+        beta = split_heads(self.b_proj(x).float().sigmoid(), s.heads)
+        inputs = l2_norm(q) * s.head_dim**-0.5, l2_norm(k), v, g, beta
+        # Speculative decoding may take tokens back, and then needs the state after each one.
+        stepwise = cache is not None and getattr(cache.layers[self.index], "record_past", False)
+        outputs = []
+        for piece in zip(*(z.split(1 if stepwise else x.shape[1], 2) for z in inputs), strict=True):
+            y, state = delta_rule(state, *piece)
+            outputs.append(y)
+            if cache is not None:
+                cache.update_recurrent_state(state, self.index)
+        y = self.o_norm(torch.cat(outputs, 2)).transpose(1, 2).flatten(2).to(x.dtype)
+        return self.o_proj(self.gated(y, x))
+
+    def declare_convolutions(self) -> None:
+        self.reach = self.settings.conv_size
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (Taps(self.inner, self.reach) for _ in "qkv")
+
+    def convolved(self, qkv: Sequence[Tensor], positions: Tensor) -> list[Tensor]:
+        convs = self.q_conv1d, self.k_conv1d, self.v_conv1d
+        return [conv(z, positions) for conv, z in zip(convs, qkv, strict=True)]
+
+    def declare_decay(self, width: int) -> None:
+        rank = self.settings.head_dim
+        self.f_a_proj, self.f_b_proj = linear(width, rank), linear(rank, self.inner)
+        self.dt_bias = nn.Parameter(torch.empty(self.inner, dtype=torch.float32))
+
+    def decay_input(self, x: Tensor) -> Tensor:
+        z = self.f_b_proj(self.f_a_proj(x)).float() + self.dt_bias
+        return split_heads(z, self.settings.heads)
+
+    def log_decay(self, rate: Tensor, z: Tensor) -> Tensor:
+        return -rate * F.softplus(z)
+
+    def declare_gate(self, width: int) -> None:
+        rank = self.settings.head_dim
+        self.g_a_proj, self.g_b_proj = linear(width, rank), linear(rank, self.inner)
+
+    def gated(self, y: Tensor, x: Tensor) -> Tensor:
+        return y * self.g_b_proj(self.g_a_proj(x)).sigmoid()
+
+
+class GDN(KDA):
+    """Gated DeltaNet (arXiv 2412.06464): one decay for a whole head."""
+
+    def declare_decay(self, width: int) -> None:
+        self.f_proj = linear(width, self.settings.heads)
+        self.dt_bias = nn.Parameter(torch.empty(self.settings.heads, dtype=torch.float32))
+
+    def decay_input(self, x: Tensor) -> Tensor:
+        return split_heads(self.f_proj(x).float() + self.dt_bias, self.settings.heads)
+
+
+class NoConvKDA(KDA):
+    def declare_convolutions(self) -> None:
+        self.reach = 1  # transformers' cache expects a convolution's state beside each recurrence
+
+    def convolved(self, qkv: Sequence[Tensor], positions: Tensor) -> list[Tensor]:
+        return [z[..., -positions.shape[1] :].mT for z in qkv]
+
+
+class NoGateKDA(KDA):
+    def declare_gate(self, width: int) -> None:
+        pass
+
+    def gated(self, y: Tensor, x: Tensor) -> Tensor:
+        return y
+
+
+class SiLUGateKDA(KDA):
+    def gated(self, y: Tensor, x: Tensor) -> Tensor:
+        return y * F.silu(self.g_b_proj(self.g_a_proj(x)))
+
+
+class FullGateKDA(KDA):
+    def declare_gate(self, width: int) -> None:
+        self.g_proj = linear(width, self.inner)
+
+    def gated(self, y: Tensor, x: Tensor) -> Tensor:
+        return y * self.g_proj(x).sigmoid()
+
+
+class BoundedKDA(KDA):
+    def log_decay(self, rate: Tensor, z: Tensor) -> Tensor:
+        return self.settings.g_min * (rate * z).sigmoid()
+
+
+class K3KDA(BoundedKDA, FullGateKDA):
+    """Kimi K3's (arXiv 2607.24653, equations 5 and 6)."""
+
+
+DELTA_RULES = {
+    "kda": KDA,
+    "gdn": GDN,
+    "kda_no_conv": NoConvKDA,
+    "kda_no_gate": NoGateKDA,
+    "kda_silu_gate": SiLUGateKDA,
+    "kda_full_gate": FullGateKDA,
+    "kda_bounded": BoundedKDA,
+    "kda_k3": K3KDA,
+}
