@@ -62,7 +62,8 @@ class Check(NamedTuple):
                     death = f"an earlier process hung or died while checking it (see {path})"
                     record(Verdict(death), deaths=deaths + 1)
 
-            logger.info("%s: checking the %s back end", self.problem.op, self.backend)
+            how = ", interpreted" if self.interpret else ""
+            logger.info("%s: checking the %s back end%s", self.problem.op, self.backend, how)
             presume_death()
             try:
                 try:

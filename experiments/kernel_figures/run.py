@@ -115,7 +115,7 @@ _BACKWARD = "backward", "bwd", "dhu", "_dx", "_dw", "dkv", "transpose", "tgmm"
 
 
 def tpu() -> Iterator[Row]:
-    header = "Forward", "Backward", "Both", "Matrix unit busy", "Share", "Spill stores", "VMEM MiB"
+    header = "Forward", "Backward", "Both", "Matrix unit", "Busy", "Spill stores", "VMEM MiB"
     yield ["Bundles per token", *header]
     # No KDA kernel loops within a step of its grid: 128 tokens of 8 heads, or tokamax's 64 of 32.
     for title, name, who, tokens in [
