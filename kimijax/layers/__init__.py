@@ -12,6 +12,7 @@ from kimijax.layers.base import (
     ResidualConfig,
 )
 from kimijax.layers.gqa import GQAConfig
+from kimijax.layers.heads import merge_heads, split_heads
 from kimijax.layers.kda import KDAConfig
 from kimijax.layers.kda_variants import (
     BoundedKDAConfig,
@@ -29,6 +30,7 @@ from kimijax.layers.moe import MoEConfig
 from kimijax.layers.quantile_balancing import QuantileMoEConfig
 from kimijax.layers.recurrent import short_conv
 from kimijax.layers.residual import BlockAttnResConfig, FullAttnResConfig, PlainResidualConfig
+from kimijax.layers.rope import RoPEConfig
 from kimijax.stats import Stat, Stats
 
 __all__ = [
@@ -58,11 +60,14 @@ __all__ = [
     "QuantileMoEConfig",
     "Residual",
     "ResidualConfig",
+    "RoPEConfig",
     "SiLUGateKDAConfig",
     "SiTUMLPConfig",
     "SiTUMoEConfig",
     "StableLatentMoEConfig",
     "Stat",
     "Stats",
+    "merge_heads",
     "short_conv",
+    "split_heads",
 ]

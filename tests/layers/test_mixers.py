@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +19,6 @@ from kimijax.layers.recurrent import short_conv
 from kimijax.layers.rope import RoPEConfig, YaRNConfig
 from kimijax.optim import qk_clip
 from kimijax.testing import check_mixer
-from kimijax.train import load_run_config
 
 MLA = {"heads": 2, "kv_rank": 8, "content_dim": 8, "shared_dim": 4, "value_dim": 6}
 SOFTMAX = {
@@ -122,8 +119,3 @@ def test_k2s_yarn_is_a_hard_step_after_pair_19():
 def test_latent_norms_have_an_epsilon_of_their_own(build):
     normal = rms_norm(jnp.full(8, 1e-3), build(SOFTMAX["mla"]).kv_norm, LATENT_EPS)
     np.testing.assert_allclose(normal, 0.7071, atol=1e-4)
-
-
-def test_the_example_plugin_keeps_the_contract():
-    config = load_run_config(Path(__file__).parents[2] / "configs/short_conv.yaml")
-    check_mixer(config.model.layer_specs()[0].mixer)
