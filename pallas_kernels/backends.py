@@ -22,9 +22,6 @@ Kernel = Callable[..., Any]
 # True, or the parameters of a strict interpreter: `InterpretParams` or `InterpretGPUParams`.
 Interpret = Any
 
-# An interpreted kernel is a long program that runs once, so optimising it would only cost time.
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-
 _OLDEST_JAX_FOR_GPU = (0, 12, 1)
 _WRITTEN_FOR = {
     "tpu": (r"^TPU(?! v[234]\b)", "TPU v5e and later"),

@@ -90,10 +90,9 @@ class Check(NamedTuple):
             with jax.default_matmul_precision("highest"):
                 return self.problem.both_passes(twin, problems.widened(inputs, jnp.float32))
 
-        options = backends.QUICK_TO_COMPILE if device.platform == "cpu" else None
         with jax.default_device(device):
             return tuple(
-                jax.jit(function).lower(self.problem.shapes()).compile(options)
+                jax.jit(function).lower(self.problem.shapes()).compile()
                 for function in (functools.partial(self.problem.both_passes, kernel), exactly)
             )
 

@@ -74,7 +74,7 @@ def splash(problem: Attention, block: int, interpret: bool = False) -> Call:
     from jax.experimental.pallas.ops.tpu import splash_attention as source
 
     names = "block_q", "block_kv", "block_q_dkv", "block_kv_dkv"
-    blocks = dict.fromkeys(names, min(block, problem.length))
+    blocks: dict[str, Any] = dict.fromkeys(names, min(block, problem.length))
     mask = (source.CausalMask if problem.causal else source.FullMask)((problem.length,) * 2)
     kernel = source.make_splash_mha_single_device(
         source.MultiHeadMask([mask] * problem.heads),

@@ -51,7 +51,7 @@ def _program(problem, backend, tiles):
         with mock.patch.object(chips, "traced_for", lambda: ("gpu", "any")):
             return problem.both_passes(backends.load(problem.op, "xla"), inputs)
 
-    return jax.jit(both_passes, compiler_options=backends.QUICK_TO_COMPILE)
+    return jax.jit(both_passes)
 
 
 def run(problem, backend, inputs, tiles=None):

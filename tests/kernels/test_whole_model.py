@@ -32,7 +32,7 @@ def test_a_model_trains_on_the_tpu_kernels_as_on_xla():
         state, losses = stepper.start(jax.tree.map(jnp.copy, params.arrays(model))), []
         arguments = to_devices(batch, 1), np.float32(0.01)
         traced = stepper.step.trace(state, *arguments)
-        text, step = str(traced.jaxpr), traced.lower().compile(backends.QUICK_TO_COMPILE)
+        text, step = str(traced.jaxpr), traced.lower().compile()
         assert [op for op in backends.OPS if f"{op}_forward" in text] == kernels
         for _ in range(4):
             state, report = step(state, *arguments)
