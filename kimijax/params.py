@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -150,6 +150,11 @@ def variables(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> di
 def arrays(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Array]:
     """A module's arrays by dotted path: the form that optimizers and checkpoints see."""
     return {name: variable.get_value() for name, variable in variables(module, kind).items()}
+
+
+def blanks(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Blank]:
+    """`arrays` for a module that has only been declared."""
+    return cast(dict[str, Blank], arrays(module, kind))
 
 
 def roles(module: nnx.Module) -> dict[str, Role]:

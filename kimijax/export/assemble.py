@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ def assemble(outline: LanguageModel, tensors: Iterable[Tensor], read: Read) -> L
     by_path: dict[str, list[Tensor]] = {}
     for tensor in tensors:
         by_path.setdefault(tensor.path, []).append(tensor)
-    shapes = params.arrays(outline)
+    shapes: dict[str, Any] = params.arrays(outline)
     return params.with_arrays(outline, {k: _weight(x, by_path[k], read) for k, x in shapes.items()})
 
 

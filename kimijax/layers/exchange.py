@@ -39,8 +39,9 @@ class Runs(NamedTuple):
 def ragged_move(rows: Array, into: Array, runs: Runs) -> Array:
     """Write the runs that this device receives over `into`. Only real rows cross the network."""
     me = jax.lax.axis_index(_AXIS)
-    sent = (x[me].ravel() for x in (runs.source, runs.size, runs.target))
-    return jax.lax.ragged_all_to_all(rows, into, *sent, runs.size[:, me].ravel(), axis_name=_AXIS)
+    source, target, size = (x[me].ravel() for x in runs)
+    arriving = runs.size[:, me].ravel()
+    return jax.lax.ragged_all_to_all(rows, into, source, size, target, arriving, axis_name=_AXIS)
 
 
 def padded_move(rows: Array, into: Array, runs: Runs) -> Array:
@@ -119,7 +120,7 @@ def _backward(compute: Compute, inputs: tuple[Any, ...], d_out: Array) -> tuple[
     rows, weights, sizes = inputs
 
     def gradients(arrived: tuple[Rows, Array], sizes: Array) -> tuple[Rows, Any]:
-        _, pull_back = jax.vjp(lambda *inputs: compute(*inputs, sizes), arrived[0], weights)
+        _, pull_back = jax.vjp(lambda x, w: compute(x, w, sizes), arrived[0], weights)
         return pull_back(arrived[1])
 
     return *_in_rounds(gradients, (rows, d_out), sizes), None

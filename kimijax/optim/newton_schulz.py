@@ -19,7 +19,7 @@ def orthogonalize(arrays: Sequence[Array], dtype: DTypeLike = jnp.float32) -> li
     groups = collections.defaultdict(list)
     for index, x in enumerate(arrays):
         groups[_group(x, index)].append(index)
-    results = {}
+    results: dict[int, Array] = {}
     for members in groups.values():
         normalised = [_unit_norm(arrays[index]).astype(dtype) for index in members]
         results |= dict(zip(members, on_whole_matrices(_newton_schulz, normalised), strict=True))

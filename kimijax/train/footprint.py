@@ -52,7 +52,7 @@ class Footprint:
     def of(cls, config: RunConfig, model: LanguageModel) -> Self:
         """`model` is the config's, declared only."""
         width, specs = config.model.width, config.model.layer_specs()
-        blanks = params.arrays(model, nnx.Param).values()
+        blanks = params.blanks(model, nnx.Param).values()
         total = sum(math.prod(blank.shape) for blank in blanks)
         routed = sum(math.prod(b.shape) for b in blanks if "experts" in b.layout.split())
         table = 0 if config.model.tie_embeddings else width * model.config.vocabulary

@@ -180,7 +180,7 @@ def lower_step(config: RunConfig, devices: Sequence[jax.Device]) -> jax.stages.L
             jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
             for dtype in (np.int32, np.float32)
         )
-        batch: Any = Batch(*(weights if name == "weights" else ids for name in Batch._fields))
+        batch = Batch._make(weights if name == "weights" else ids for name in Batch._fields)
         traced = stepper.step.trace(stepper.outline(), batch, np.float32(0))
         platform = "cuda" if devices[0].platform == "gpu" else devices[0].platform
         return traced.lower(lowering_platforms=(platform,))

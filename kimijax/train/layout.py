@@ -173,7 +173,7 @@ def _sizes_to_split(config: RunConfig, model: LanguageModel) -> dict[tuple[int, 
     for name, mixer in config.model.mixers.items():
         if (heads := mixer.splittable_heads()) and mixer in used:
             found.setdefault((heads, "heads"), f"The number of heads in model.mixers.{name}")
-    for name, blank in params.arrays(model).items():
+    for name, blank in params.blanks(model).items():
         for size, axis in zip(blank.shape, blank.layout.split(), strict=True):
             found.setdefault((size, axis), f"The {axis} axis of {name}")
     return {key: what for key, what in found.items() if sharding.MESH_AXES.get(key[1])}

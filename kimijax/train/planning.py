@@ -43,7 +43,7 @@ def plan(config: RunConfig) -> Plan:
     """Count without allocating."""
     config = with_vocabulary(config)
     model = LanguageModel(config.model)
-    sizes = {name: math.prod(x.shape) for name, x in params.arrays(model, nnx.Param).items()}
+    sizes = {name: math.prod(x.shape) for name, x in params.blanks(model, nnx.Param).items()}
     idle = sum(
         span.span.repeats * layer.ffn.idle_parameters()
         for span in model.spans

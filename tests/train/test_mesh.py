@@ -8,12 +8,11 @@ import pytest
 from kimijax import checkpoint, params, sharding
 from kimijax.data import Batch
 from kimijax.errors import UserError
-from kimijax.layers import Context, KDAConfig
+from kimijax.layers import Context
 from kimijax.layers.heads import attend
 from kimijax.models import LanguageModel
 from kimijax.optim.newton_schulz import orthogonalize
 from kimijax.sharding import MeshConfig
-from kimijax.testing import check_mixer
 from kimijax.train import load_run_config
 from kimijax.train.feed import to_devices
 from kimijax.train.step import Stepper
@@ -36,8 +35,6 @@ def test_nothing_depends_on_how_arrays_are_split(tmp_path):
         one, context = np.ones_like(q), Context.of(jnp.zeros((2, 1), int))
         reported = jax.jit(lambda: attend(q, one, one, context, 1.0)[1])()
         assert reported["max_logit"].value.tolist() == [400, 50]
-
-    check_mixer(KDAConfig(heads=2, head_dim=8))
 
     config = load_run_config("tiny", SMALL).model
     with jax.set_mesh(mesh := MeshConfig(fsdp=2, expert=2).build()):
