@@ -21,6 +21,10 @@ logger = logging.getLogger(__name__)
 _meaning_of_auto = jax.make_user_context(None)  # part of the key of jit's cache
 
 
+class BackendError(ValueError):
+    """A back end was named that does not exist, or cannot do what is asked."""
+
+
 def use(backend: Backend, interpret: Interpret = False) -> contextlib.AbstractContextManager[None]:
     """Inside this context, `backend="auto"` means the given back end."""
     _check_name("use", backend)
@@ -35,6 +39,8 @@ def run(op: str, backend: str, interpret: Interpret, *arrays: Any, **options: An
     elif backend == "auto":
         backend = os.environ.get(_VARIABLE) or "auto"
         _check_name(_VARIABLE, backend)
+        if backend in backends.PALLAS and (why := backends.unfit(backend, chips.traced_for()[1])):
+            raise BackendError(f"{_VARIABLE}={backend} cannot be met: {why}. Unset it.")
     if not all(x.size for x in arrays if x is not None):  # nothing to compute, or to tile
         kernel = backends.load(op, "reference")
     elif backend in backends.PORTABLE:
@@ -49,7 +55,7 @@ def run(op: str, backend: str, interpret: Interpret, *arrays: Any, **options: An
 def _check_name(owner: str, backend: str) -> None:
     if backend not in get_args(Backend):
         choices = ", ".join(map(repr, get_args(Backend)))
-        raise ValueError(f"{owner} has no back end {backend!r}. Choose from: {choices}.")
+        raise BackendError(f"{owner} has no back end {backend!r}. Choose from: {choices}.")
 
 
 def _automatic(
@@ -84,9 +90,9 @@ def _named(
     # A trace on a CPU may yet be lowered for other hardware, as `jax.export` does.
     exportable = platform == "cpu" and any(isinstance(x, jax.core.Tracer) for x in arrays)
     if reason := _refusal(op, backend, arrays):
-        raise ValueError(f"{op} cannot use the {backend} back end: {reason}.")
+        raise BackendError(f"{op} cannot use the {backend} back end: {reason}.")
     if not (interpret or exportable) and (reason := backends.unfit(backend, kind)):
-        raise ValueError(
+        raise BackendError(
             f"{op} cannot use the {backend} back end: {reason}. "
             'Pass backend="auto", or interpret=True to run it slowly on a CPU.'
         )

@@ -99,3 +99,7 @@ def test_a_broken_plugin_is_named_with_its_line(tmp_path):
     (tmp_path / "broken.py").write_text("\nimport no_such_module\n")
     with pytest.raises(UserError, match=r"broken\.py, line 2: ModuleNotFoundError"):
         load_run_config("tiny", {"plugins": [str(tmp_path / "broken.py")]})
+
+
+def test_a_duration_is_not_read_in_base_sixty():
+    assert parse_overrides(["minutes=4:00:00", "steps=0x10"]) == {"minutes": "4:00:00", "steps": 16}

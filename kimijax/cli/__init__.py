@@ -44,3 +44,9 @@ def main() -> None:
         sys.exit(f"error: {error}")
     except OSError as error:
         sys.exit(f"error: {error}. Check the path, its permissions and the free disk space.")
+    except ValueError as error:
+        from pallas_kernels.dispatch import BackendError  # here, so that --help loads no JAX
+
+        if not isinstance(error, BackendError):
+            raise
+        sys.exit(f"error: {error}")

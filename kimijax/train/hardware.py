@@ -81,28 +81,28 @@ class HardwarePlan:
         trial = self.trial
         needs = "" if trial.compiled else "weights and optimizer state alone take "
         lines = [
-            f"hardware    {self.hardware}: {self.devices} devices",
+            f"hardware    {self.hardware} (devices: {self.devices})",
             f"layout      {trial.layout.flags()}",
-            f"memory      {needs}{_gb(trial.bytes_per_device)} of {_gb(self.bytes_available)} "
+            f"memory      {needs}{_size(trial.bytes_per_device)} of {_size(self.bytes_available)} "
             f"on each device: it {'fits' if trial.fits else 'does not fit'}",
         ]
         if trial.collectives:
             sent = sum(total.bytes_sent for total in trial.collectives.values())
-            least = _gb(trial.least_bytes_sent)
-            lines.append(f"traffic     {_gb(sent)} from each device in a step (minimum {least})")
+            least = _size(trial.least_bytes_sent)
+            lines.append(f"traffic     {_size(sent)} from each device in a step (minimum {least})")
             lines += [
-                f"{'':12}{total.count:,} x {kind}: {_gb(total.bytes_sent)}"
+                f"{'':12}{total.count:,} x {kind}: {_size(total.bytes_sent)}"
                 for kind, total in trial.collectives.items()
             ]
         if trial.pallas_kernels:
             lines.append(f"kernels     {trial.pallas_kernels} calls of Pallas kernels")
         if self.suggestion:
             lines.append(f"instead     {self.suggestion.layout.flags()}")
-            lines.append(f"{'':12}fits, in {_gb(self.suggestion.bytes_per_device)}")
+            lines.append(f"{'':12}fits, in {_size(self.suggestion.bytes_per_device)}")
         elif not trial.fits:
             lines.append(
                 f"instead     No layout was found that fits. Take about {self.least_devices} "
-                "devices or more, or a smaller model or train.seq_len."
+                "devices or more, chips with more memory, or a smaller model or train.seq_len."
             )
         return "\n".join(lines)
 
@@ -204,5 +204,6 @@ def _bytes_refused(error: Exception) -> int:
     return int(float(size[1]) * 1024 ** (1 + "KMGT".index(size[2].upper())))
 
 
-def _gb(count: float) -> str:
-    return f"{count / 1e9:,.3g} GB" if count < 1e12 else f"{count / 1e12:,.3g} TB"
+def _size(count: float) -> str:
+    unit = min(int(math.log10(max(count, 1))) // 3, 4)
+    return f"{count / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"

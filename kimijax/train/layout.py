@@ -71,6 +71,8 @@ def choose(config: RunConfig, machine: Machine) -> Layout:
     sizes = config.mesh.sizes(machine.devices)
     if fault := planner.fault(sizes):
         raise UserError(f"{fault} {planner.advice()}")
+    if (used := math.prod(sizes.values())) < machine.devices:
+        logger.warning("warning: the mesh uses only %d of the %d devices.", used, machine.devices)
     return planner.layout(sizes)
 
 
@@ -92,10 +94,9 @@ class Planner:
         """Why a mesh cannot work, if it cannot."""
         needed, machine = math.prod(sizes.values()), self.machine
         if needed > machine.devices:
-            return (
-                f"The mesh ({_spelled(sizes)}) needs {needed} devices, but there are "
-                f"{machine.devices}. (A CPU simulates them with JAX_NUM_CPU_DEVICES={needed}.)"
-            )
+            fault = f"{_spelled(sizes)} needs {needed} devices, but there are {machine.devices}."
+            hint = f" A CPU simulates them with JAX_NUM_CPU_DEVICES={needed}."
+            return fault + hint * math.isinf(machine.memory)
         if machine.slices > 1 and (sizes["data"] % machine.slices or needed < machine.devices):
             return f"The mesh must fill all {machine.slices} slices, and only mesh.data spans them."
         for (size, axis), what in self._to_split.items():
@@ -138,7 +139,7 @@ class Planner:
     def advice(self) -> str:
         devices, layouts = self._widest()
         options = "".join(f"\n  {_spelled(layout.mesh.to_raw())}" for layout in layouts[:3])
-        return f"These would work, on {devices} of the {self.machine.devices} devices:{options}"
+        return f"These meshes divide the model and the batch, on {devices} of the {self.machine.devices} devices:{options}"
 
     def _widest(self) -> tuple[int, list[Layout]]:
         """The most devices that some mesh can use, and those meshes."""
@@ -164,18 +165,19 @@ class Planner:
 
 
 def _sizes_to_split(config: RunConfig, model: LanguageModel) -> dict[tuple[int, str], str]:
-    """What each `(size, logical axis)` is, in the user's words where there are some."""
-    train, count = config.train, config.train.microbatches or 1
-    rows = "train.batch_size" + " / train.microbatches" * (count > 1)
-    found = {(train.batch_size // count, "batch"): rows, (train.seq_len, "time"): "train.seq_len"}
-    found[config.model.width, "embed"] = "model.width"
+    """What each `(size, logical axis)` is. The model's come first, being the harder to change."""
+    found = {(config.model.width, "embed"): "model.width"}
     used = [spec.mixer for spec in config.model.layer_specs()]
     for name, mixer in config.model.mixers.items():
         if (heads := mixer.splittable_heads()) and mixer in used:
             found.setdefault((heads, "heads"), f"The number of heads in model.mixers.{name}")
     for name, blank in params.blanks(model).items():
         for size, axis in zip(blank.shape, blank.layout.split(), strict=True):
-            found.setdefault((size, axis), f"The {axis} axis of {name}")
+            what = "The number of experts" if axis == "experts" else f"The {axis} axis of {name}"
+            found.setdefault((size, axis), what)
+    train, count = config.train, config.train.microbatches or 1
+    rows = "train.batch_size" + " / train.microbatches" * (count > 1)
+    found |= {(train.batch_size // count, "batch"): rows, (train.seq_len, "time"): "train.seq_len"}
     return {key: what for key, what in found.items() if sharding.MESH_AXES.get(key[1])}
 
 

@@ -84,6 +84,8 @@ class _Trainer:
         self.step, self.seconds = 0, 0.0
         profile = config.train.profile
         self.profiled = range(profile.start, profile.start + profile.steps) if profile else range(0)
+        if profile and profile.start >= config.train.steps:
+            logger.warning("warning: nothing is profiled, as the run ends before profile.start.")
 
     def run(self) -> RunRecord:
         # All that bad input can break comes before the first write.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels import dispatch
 from pallas_kernels.backends import Interpret
@@ -23,8 +25,16 @@ def grouped_matmul(
     """Multiply the first `group_sizes[0]` rows by `w[0]`, the next run by `w[1]`, and so on.
 
     Rows past the last group give 0 and get no gradient, whatever they hold.
+    The sizes must be at least 0 and sum to at most M; traced ones cannot be checked.
     `interpret` runs a Pallas back end on a CPU; other back ends ignore it.
     """
+    if not any(isinstance(size, jax.core.Tracer) for size in jax.tree.leaves(group_sizes)):
+        sizes = np.asarray(group_sizes)
+        if (sizes < 0).any() or sizes.sum() > len(x):
+            raise ValueError(
+                f"grouped_matmul: group_sizes must be at least 0 and sum to at most the {len(x)} "
+                f"rows of x, but are {sizes}."
+            )
     group_sizes = jnp.asarray(group_sizes)
     dispatch.check_shapes(
         "grouped_matmul", x=(x, "M K"), w=(w, "E K N"), group_sizes=(group_sizes, "E")

@@ -8,7 +8,7 @@ With w = beta k the key that writes, and D_ij the decay from token j to token i:
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class _Scratch(NamedTuple):
 def prepare(tokens: Tokens, plan: Plan, name: str, inverse_parts: int) -> Chunks:
     grid = (plan.batch * plan.chunks, plan.heads)
     keys = plan.matrix(plan.key_tiles)
-    decays = jax.ShapeDtypeStruct((grid[0] * plan.heads * plan.key_tiles * TILE,), jnp.float32)
+    decays: Any = jax.ShapeDtypeStruct((grid[0] * plan.heads * plan.key_tiles * TILE,), jnp.float32)
     scratch = _Scratch(
         g=tiles.buffers(plan.parts + 1),
         operand=tiles.buffers(2),

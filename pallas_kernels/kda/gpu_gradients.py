@@ -205,7 +205,7 @@ def _afresh(scratch: _Scratch, step: Array | int) -> _Scratch:
     Otherwise they compute each wgmma descriptor once, and hold some 60 registers of them for good.
     """
     rows = tiles.nth(jax.lax.optimization_barrier(jnp.int32(step)) >> 16)
-    return _Scratch(*jax.tree.map(lambda ref: ref.at[rows], scratch[:-1]), scratch.barrier)
+    return _Scratch._make([*jax.tree.map(lambda ref: ref.at[rows], scratch[:-1]), scratch.barrier])
 
 
 def _sum_spans(spans: decay.Ranges, scratch: _Scratch) -> Tile:

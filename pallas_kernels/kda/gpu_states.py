@@ -134,7 +134,7 @@ def _walk(
             for source, target in zip(chunks[:-1], chunk[:-1], strict=True):
                 tiles.fetch(source, row, head, target, barrier)
             tiles.fetch(values, row, column, value, barrier)
-            decay = chunks.decay.at[tiles.nth(row * plan.heads + head, key_dim)]
+            decay: Any = chunks.decay.at[tiles.nth(row * plan.heads + head, key_dim)]
             plgpu.copy_gmem_to_smem(decay, chunk.decay, barrier)
 
         def advance(index: Array, state: State) -> State:

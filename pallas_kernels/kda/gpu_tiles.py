@@ -64,11 +64,12 @@ def launch(
 
         def block(*refs: Any) -> None:
             # CUDA allows only its first grid axis to be long, so all of ours share that one.
-            index, position = jax.lax.axis_index("block"), []
+            index = jax.lax.axis_index("block")
+            position: list[Array] = []
             for size in reversed(grid):
                 index, coordinate = hopper.divide(index, size)
                 position.insert(0, coordinate)
-            body(position, *tree.unflatten(refs[:-1]), refs[-1])
+            body(position, *jax.tree.unflatten(tree, refs[:-1]), refs[-1])
             plgpu.wait_smem_to_gmem(0)
 
         results = plgpu.kernel(
@@ -83,7 +84,7 @@ def launch(
                 approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
             ),
         )(*leaves[:count])
-        return jax.tree.structure(outputs).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(outputs), results)
 
     return jax.named_call(run, name=name)
 

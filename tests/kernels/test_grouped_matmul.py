@@ -52,3 +52,9 @@ def test_the_work_does_not_grow_with_the_number_of_groups():
         return tiling.rounds * tiling.rows[0].size
 
     assert all(rows_multiplied(groups) < 2 * 8192 for groups in (4, 32, 256))
+
+
+@pytest.mark.parametrize("sizes", [[3, 11], [5, -2]])
+def test_impossible_sizes_are_refused(sizes):
+    with pytest.raises(ValueError, match="at least 0 and sum to at most the 13 rows"):
+        grouped_matmul(np.ones((13, 2)), np.ones((2, 2, 2)), sizes)

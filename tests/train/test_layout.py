@@ -1,3 +1,4 @@
+import logging
 import math
 
 import pytest
@@ -39,9 +40,12 @@ def test_only_the_data_axis_spans_slices():
         choose(load_run_config("kimi-linear", {"mesh.fsdp": 128}), slices)
 
 
-def test_devices_that_no_mesh_can_use_are_reported(caplog):
+def test_idle_devices_are_reported(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("kimijax"), "propagate", True)
     assert math.prod(mesh_for(TINY, 7).to_raw().values()) == 4
     assert "only 4 devices will be used" in caplog.text
+    mesh_for(TINY.override({"mesh.data": 2}), 8)
+    assert "only 2 of the 8 devices" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -51,7 +55,8 @@ def test_devices_that_no_mesh_can_use_are_reported(caplog):
         ({"mesh.fsdp": 16}, "needs 16 devices, but there are 8"),
         ({"mesh.data": 8, "train.microbatches": 2}, r"batch_size / train\.microbatches \(4\)"),
         ({"mesh.context": 8, "train.seq_len": 100}, r"train\.seq_len \(100\)"),
-        ({"mesh.expert": 8, "model.moe.experts": 6}, r"experts axis of .* \(6\)"),
+        ({"mesh.expert": 8, "model.moe.experts": 6}, r"number of experts \(6\)"),
+        ({"mesh.expert": 3}, r"number of experts \(8\)"),
     ],
 )
 def test_an_impossible_mesh_is_refused_with_some_that_work(changes, cause):
