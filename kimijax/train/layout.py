@@ -139,7 +139,7 @@ class Planner:
     def advice(self) -> str:
         devices, layouts = self._widest()
         options = "".join(f"\n  {_spelled(layout.mesh.to_raw())}" for layout in layouts[:3])
-        return f"These meshes divide the model and the batch, on {devices} of the {self.machine.devices} devices:{options}"
+        return f"Meshes that would work, on {devices} of {self.machine.devices} devices:{options}"
 
     def _widest(self) -> tuple[int, list[Layout]]:
         """The most devices that some mesh can use, and those meshes."""

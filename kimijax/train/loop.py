@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from kimijax import checkpoint, hosts, params
+from kimijax import checkpoint, hosts, params, sharding
 from kimijax.data import Batch, Corpus, open_corpus
 from kimijax.files import absolute, as_path
 from kimijax.models import LanguageModel
@@ -193,10 +193,14 @@ class _Trainer:
         settings, optimizer = self.config.train, self.config.optimizer
         queued: collections.deque[Future[_Outcome]] = collections.deque()
         stopping, clock = False, time.perf_counter()
+        # CPU processes would mix up the collectives of two programs, and wait for ever.
+        ahead = 1 if hosts.count() > 1 and sharding.on_cpu() else 2
         with ThreadPoolExecutor(1) as waiter:
             while True:
                 while (
-                    len(queued) < 2 and (step := self.step + len(queued)) < until and not stopping
+                    len(queued) < ahead
+                    and (step := self.step + len(queued)) < until
+                    and not stopping
                 ):
                     lr = optimizer.lr * optimizer.schedule.factor(step, settings.steps)
                     self.state, report = self.compiled_step(self.state, self.batch, np.float32(lr))

@@ -33,7 +33,7 @@ SchedulerParameters=sched_interval=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=120
-MinJobAge=0
+MinJobAge=3600
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
