@@ -12,7 +12,8 @@ from tests.kernels import suite
 
 HARDWARE = ("v5e-4", "v5p-8", "v6e-4", "tpu7x-8", "h100-1")
 ONE_OF_EACH = ("kimi-linear kda", "kimi-linear mla", "kimi-linear experts up")
-OFF_THE_RELEASED_MODELS = ("bounded kda", "grouped queries")
+# In CI, these near twins of other shapes are compiled for one TPU and the GPU only.
+TWINS = ("bounded kda", "grouped queries", "kimi-linear experts down", "kimi-k2 experts down")
 
 
 def as_in_training(name, **changes):
@@ -24,7 +25,7 @@ def as_in_training(name, **changes):
 def cases():
     for hardware in HARDWARE:
         for name in MODELS | SMALL_RUNG:
-            extra = name in OFF_THE_RELEASED_MODELS and hardware not in ("v6e-4", "h100-1")
+            extra = name in TWINS and hardware not in ("v6e-4", "h100-1")
             marks = pytest.mark.exhaustive if extra else pytest.mark.slow
             yield pytest.param(hardware, name, marks=marks, id=f"{hardware}-{name}")
 
