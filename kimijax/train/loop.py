@@ -193,7 +193,7 @@ class _Trainer:
         settings, optimizer = self.config.train, self.config.optimizer
         queued: collections.deque[Future[_Outcome]] = collections.deque()
         stopping, clock = False, time.perf_counter()
-        # CPU processes would mix up the collectives of two programs, and wait for ever.
+        # Gloo, which joins CPU processes, hangs if collectives start in different orders.
         ahead = 1 if hosts.count() > 1 and sharding.on_cpu() else 2
         with ThreadPoolExecutor(1) as waiter:
             while True:
