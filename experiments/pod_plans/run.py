@@ -18,7 +18,6 @@ def row(preset: str, hardware: str) -> str:
     began = cpu_minutes()
     plan = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     minutes = cpu_minutes() - began
-    print(plan, file=sys.stderr)
     settings = plan["settings"]
     mesh = [f"{key[5:]} {n}" for key, n in settings.items() if key.startswith("mesh.") and n > 1]
     sent = sum(total["bytes_sent"] for total in plan["collectives"].values())
