@@ -94,9 +94,9 @@ class Planner:
         """Why a mesh cannot work, if it cannot."""
         needed, machine = math.prod(sizes.values()), self.machine
         if needed > machine.devices:
-            fault = f"{_spelled(sizes)} needs {needed} devices, but there are {machine.devices}."
+            lack = f"{_spelled(sizes)} needs {needed} devices, but there are {machine.devices}."
             hint = f" A CPU simulates them with JAX_NUM_CPU_DEVICES={needed}."
-            return fault + hint * math.isinf(machine.memory)
+            return lack + hint * math.isinf(machine.memory)
         if machine.slices > 1 and (sizes["data"] % machine.slices or needed < machine.devices):
             return f"The mesh must fill all {machine.slices} slices, and only mesh.data spans them."
         for (size, axis), what in self._to_split.items():

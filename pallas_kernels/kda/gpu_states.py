@@ -11,7 +11,7 @@ nothing that the next chunk waits for passes through shared memory.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -134,8 +134,8 @@ def _walk(
             for source, target in zip(chunks[:-1], chunk[:-1], strict=True):
                 tiles.fetch(source, row, head, target, barrier)
             tiles.fetch(values, row, column, value, barrier)
-            decay: Any = chunks.decay.at[tiles.nth(row * plan.heads + head, key_dim)]
-            plgpu.copy_gmem_to_smem(decay, chunk.decay, barrier)
+            decay = chunks.decay.at[tiles.nth(row * plan.heads + head, key_dim)]
+            plgpu.copy_gmem_to_smem(decay, cast(Any, chunk.decay), barrier)
 
         def advance(index: Array, state: State) -> State:
             chunk, value, barrier = slot_at(index)
