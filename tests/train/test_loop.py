@@ -125,7 +125,7 @@ def test_a_known_chip_gives_mfu_and_a_profile_changes_nothing(
     finished, config, history, tmp_path, monkeypatch
 ):
     assert "mfu" not in finished.metrics()[0]
-    monkeypatch.setitem(chips.CHIPS, "cpu", chips.Chip("cpu", "cpu", 1e12, 1, 1.0, ("cpu",)))
+    monkeypatch.setitem(chips.CHIPS, "cpu", chips.Chip("cpu", "cpu", 1e12, 2**40, 1.0, ("cpu",)))
     train(config.override({"train.profile": {"start": 9, "steps": 2}}), tmp_path)
     row = RunFolder(tmp_path).metrics()[0]
     assert row["mfu"] == pytest.approx(row["flops_per_second"] / 1e12)
