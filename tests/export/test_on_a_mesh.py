@@ -40,7 +40,7 @@ def check_eval_gives_the_same_score(tmp_path):
     def score(*options):
         command = ["eval", str(tmp_path / "run"), "--data", str(tmp_path / "text.txt"), "--json"]
         result = CliRunner().invoke(app, [*command, *options], catch_exceptions=False)
-        return json.loads(result.stdout)
+        return {key: x for key, x in json.loads(result.stdout).items() if x is not None}
 
     assert score("--set", "mesh.fsdp=4") == pytest.approx(score(), rel=1e-5)
     with pytest.raises(UserError, match="only the mesh"):
