@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 from rich import progress
 from rich.console import Console
 
@@ -29,7 +30,11 @@ _STOP_SIGNALS = [
 
 def use_compile_cache() -> None:
     """Keep compiled programs on disk, unless the user has told JAX where to."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if hosts.count() > 1 and jax.default_backend() == "cpu":
+        # Only process 0 would find its program there, and a loaded one hangs beside a fresh one.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+    elif jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

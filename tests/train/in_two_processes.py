@@ -63,7 +63,7 @@ def check_refusals(config, scratch, number):
 
 
 def check_divergence(config, scratch):
-    split = {"mesh": {"fsdp": 4}, "train.microbatches": 2}
+    split = {"mesh": {"fsdp": 2, "tensor": 2}, "train.microbatches": 2}
     record = train(config.override(split | {"train.max_loss": 1}), scratch / "diverged")
     assert (record.status, record.step) == ("diverged", 1)
 

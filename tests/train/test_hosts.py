@@ -83,7 +83,7 @@ def losses(folder):
 @pytest.mark.slow
 def test_two_processes_are_stopped_then_killed_and_one_carries_on(start, small_run, tmp_path):
     folder = RunFolder(tmp_path)
-    processes = start(folder.path, "mesh.fsdp=4", "train.microbatches=2", devices=2)
+    processes = start(folder.path, "mesh={fsdp: 2, tensor: 2}", "train.microbatches=2", devices=2)
     wait_for(folder.metrics, processes)
     processes[1].send_signal(signal.SIGUSR1)
     codes, _, errors = ends(processes)
