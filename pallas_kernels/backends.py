@@ -22,7 +22,8 @@ Kernel = Callable[..., Any]
 # True, or the parameters of a strict interpreter: `InterpretParams` or `InterpretGPUParams`.
 Interpret = Any
 
-_OLDEST_JAX_FOR_GPU = (0, 12, 1)
+_OLDEST_JAX_FOR_GPU = (0, 11, 2)
+_OLDEST_GPU_INTERPRETER = (0, 12, 1)
 _WRITTEN_FOR = {
     "tpu": (r"^TPU(?! v[234]\b)", "TPU v5e and later"),
     "gpu": (r"^NVIDIA G?H\d{2,3}", "Hopper GPUs"),
@@ -33,10 +34,11 @@ def module(op: str, backend: str) -> ModuleType:
     return importlib.import_module(f"pallas_kernels.{op}.{backend}")
 
 
-def unavailable(backend: str) -> str | None:
-    """Why this installation cannot run a back end at all."""
-    if backend == "gpu" and jax.__version_info__ < _OLDEST_JAX_FOR_GPU:
-        oldest = ".".join(map(str, _OLDEST_JAX_FOR_GPU))
+def unavailable(backend: str, interpret: Interpret = False) -> str | None:
+    """Why this installation cannot run a back end at all, or cannot interpret it."""
+    needed = _OLDEST_GPU_INTERPRETER if interpret else _OLDEST_JAX_FOR_GPU
+    if backend == "gpu" and jax.__version_info__ < needed:
+        oldest = ".".join(map(str, needed))
         return f"it needs jax {oldest} or later (Python 3.12), and this is jax {jax.__version__}"
     return None
 

@@ -71,7 +71,7 @@ def _automatic(
     if (
         reason := backends.unfit(backend, kind)
         or _not_local(arrays)
-        or _refusal(op, backend, arrays)
+        or _refusal(op, backend, interpret, arrays)
     ):
         return xla(logging.INFO, f", not {backend}: {reason}")
     if op != "grouped_matmul" and arrays[0].shape[1] < _FEWEST_TOKENS:
@@ -89,7 +89,7 @@ def _named(
     platform, kind = chips.traced_for()
     # A trace on a CPU may yet be lowered for other hardware, as `jax.export` does.
     exportable = platform == "cpu" and any(isinstance(x, jax.core.Tracer) for x in arrays)
-    if reason := _refusal(op, backend, arrays):
+    if reason := _refusal(op, backend, interpret, arrays):
         raise BackendError(f"{op} cannot use the {backend} back end: {reason}.")
     if not (interpret or exportable) and (reason := backends.unfit(backend, kind)):
         raise BackendError(
@@ -102,8 +102,9 @@ def _named(
     return kernel
 
 
-def _refusal(op: str, backend: str, arrays: Sequence[Any]) -> str | None:
-    return backends.unavailable(backend) or backends.module(op, backend).unsupported(*arrays)
+def _refusal(op: str, backend: str, interpret: Interpret, arrays: Sequence[Any]) -> str | None:
+    missing = backends.unavailable(backend, interpret)
+    return missing or backends.module(op, backend).unsupported(*arrays)
 
 
 def _not_local(arrays: Sequence[Any]) -> str | None:

@@ -208,8 +208,8 @@ def _outputs(own: Consumer, out: Ref, peaks: Ref, log_totals: Ref, *, scale: flo
     rows = (hopper.full((ROWS,), x, hopper.PER_ROW) for x in (0, _LOWEST))
     mixed, total, peak = own.fold(visit, (hopper.full(shape, 0), *rows))
     own.write(out, mixed * hopper.spread(1 / total, shape, 0))
-    plgpu.store(own.row_of(peaks), peak, optimized=False)
-    plgpu.store(own.row_of(log_totals), peak + jnp.log2(total), optimized=False)
+    own.row_of(peaks)[...] = peak
+    own.row_of(log_totals)[...] = peak + jnp.log2(total)
 
 
 def _query_gradient(own: Consumer, statistics: Ref, d_q: Ref, *, scale: float) -> None:

@@ -1,8 +1,8 @@
 """Blockwise attention with an online softmax (FlashAttention, arXiv 2205.14135).
 
 One block of logits exists at a time, and the backward pass recomputes it, so memory is linear
-in length. Blocks above a causal diagonal are skipped. Arrays here are laid out
-[block, batch, head, token, channel].
+in length. Blocks above a causal diagonal are skipped, and without one, those between segments.
+Arrays here are laid out [block, batch, head, token, channel].
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import blocks, chips
+from pallas_kernels.attention.schedule import visibility
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -24,6 +25,7 @@ _Triple = tuple[jax.Array, jax.Array, jax.Array]
 class _Ids(NamedTuple):
     segment: Array
     real: Array  # not padding
+    reach: Int[Array, "2 blocks"] | None  # unless causal: the range of blocks that each one meets
 
 
 def attention(
@@ -40,11 +42,20 @@ def attention(
         segment_ids = jnp.zeros(q.shape[:2], jnp.int32)
     length = q.shape[1]
     size = min(length, 128 if chips.traced_for()[0] == "cpu" else 512)
-    tokens = segment_ids[..., None], jnp.ones((1, length, 1), bool)
-    ids = _Ids(*(blocks.split(x, size) for x in tokens))
+    reach = None if causal else _reach(segment_ids, size)
+    if not causal:  # Padding must see nothing out of its block's reach.
+        segment_ids = jnp.pad(segment_ids, ((0, 0), (0, -length % size)), mode="edge")
+    real = jnp.ones((1, length, 1), bool)
+    ids = _Ids(blocks.split(segment_ids[..., None], size), blocks.split(real, size), reach)
     q, k, v = (blocks.split(x, size) for x in (q, k, v))
     out, row_max = _attend(q, k, v, ids, scale, causal)
     return blocks.join(out, length), blocks.join(row_max, length).max(axis=(0, 1))
+
+
+def _reach(segment_ids: Int[Array, "B T"], size: int) -> Int[Array, "2 blocks"]:
+    """Seeing is mutual, so this serves both blocks of queries and blocks of keys."""
+    meets = visibility(segment_ids, size, size, causal=False)[0].any(0)
+    return jnp.stack([meets.argmax(1), len(meets) - meets[:, ::-1].argmax(1)])
 
 
 def _logits(
@@ -75,7 +86,8 @@ def _forward(
 
         out = jnp.zeros_like(v[0], exact)
         start = out, out[..., :1], out[..., :1] - jnp.inf
-        out, total, peak = jax.lax.fori_loop(0, row + 1 if causal else len(k), absorb, start)
+        first, stop = (0, row + 1) if ids.reach is None else ids.reach[:, row]
+        out, total, peak = jax.lax.fori_loop(first, stop, absorb, start)
         return (out / total).astype(v.dtype), total, peak
 
     out, total, peak = jax.lax.map(attend, jnp.arange(len(q)))
@@ -106,7 +118,8 @@ def _backward(
             )
 
         start = d_q, jnp.zeros_like(k[0], exact), jnp.zeros_like(v[0], exact)
-        d_q, d_k, d_v = jax.lax.fori_loop(column if causal else 0, len(q), visit_row, start)
+        first, stop = (column, len(q)) if ids.reach is None else ids.reach[:, column]
+        d_q, d_k, d_v = jax.lax.fori_loop(first, stop, visit_row, start)
         return d_q, (d_k.astype(k.dtype), d_v.astype(v.dtype))
 
     d_q, (d_k, d_v) = jax.lax.scan(visit_column, jnp.zeros_like(q, exact), jnp.arange(len(k)))

@@ -51,8 +51,9 @@ def examine(ops: Sequence[str] = backends.OPS) -> Report:
 
 
 def _usable(report: Report, names: Sequence[str], kind: str | None = None) -> Iterator[str]:
+    """Those that run on a `kind` of device or, without one, in an interpreter."""
     for name in names:
-        if reason := (kind and backends.unfit(name, kind)) or backends.unavailable(name):
+        if reason := (kind and backends.unfit(name, kind)) or backends.unavailable(name, not kind):
             note = f"The {name} back end was left out: {reason}."
             report.notes += [note] * (note not in report.notes)
         else:

@@ -154,7 +154,7 @@ def read_per_column(ref: Ref) -> Shaped[Array, " N"]:
 
 def write(ref: Ref, x: Array) -> None:
     """Write from registers straight to HBM."""
-    plgpu.store(ref, x, optimized=False)
+    ref[...] = x
 
 
 def dot(

@@ -14,6 +14,7 @@ import pytest
 from pallas_kernels import backends, chips, dispatch, first_use, problems, targets
 
 XLA_OFF_CPU = "xla-off-cpu"
+ON_GPU = os.environ.get("KERNELS_ON_GPU") == "1"
 
 
 def require(reason):
@@ -23,7 +24,7 @@ def require(reason):
 
 
 def require_backend(backend):
-    require(backends.unavailable(backend))
+    require(backends.unavailable(backend, interpret=not ON_GPU))
 
 
 def require_compiler(hardware):
@@ -38,7 +39,7 @@ def strict(backend):
     from jax.experimental.pallas import mosaic_gpu, tpu
 
     if backend == "gpu":
-        return mosaic_gpu.InterpretGPUParams(detect_races=True)
+        return not ON_GPU and mosaic_gpu.InterpretGPUParams(detect_races=True)
     return tpu.InterpretParams(detect_races=True, random_seed=0, num_cores_or_threads=2)
 
 

@@ -36,6 +36,25 @@ def test_blocks_match_the_definition(length, causal, seed, boundaries):
         np.testing.assert_allclose(found, expected, atol=3e-5, rtol=1e-5, equal_nan=False)
 
 
+def test_without_a_diagonal_blocks_between_segments_are_never_read():
+    """A block that was only masked would still spread its NaN."""
+    q, k, v = draw(0, 300)
+    v[:, :128] = np.nan
+    segment_ids = np.tile(np.arange(300) // 64, (2, 1))
+    out, _, gradients = values_and_gradients("xla", False, [q, k, v], segment_ids)
+    assert all(np.isfinite(x[:, 128:]).all() for x in (out, *gradients))
+
+
+def test_without_a_diagonal_ids_may_come_in_any_order():
+    segment_ids = np.tile(np.repeat([0, 5, 3, 5], [128, 100, 50, 22]), (2, 1))
+    fast, slow = (
+        jax.tree.leaves(values_and_gradients(backend, False, draw(0, 300), segment_ids))
+        for backend in ("xla", "reference")
+    )
+    for found, expected in zip(fast, slow, strict=True):
+        np.testing.assert_allclose(found, expected, atol=3e-5, rtol=1e-5, equal_nan=False)
+
+
 def test_agrees_with_jax():
     q, k, _ = draw(0, 150)
     expected = jax.nn.dot_product_attention(q, k, k, is_causal=True)

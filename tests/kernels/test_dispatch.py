@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import pallas_kernels
-from pallas_kernels import first_use, problems, sizes
+from pallas_kernels import backends, first_use, problems, sizes
 from tests.kernels import suite
 
 MATMUL = sizes.TINY["tiny experts"]
@@ -86,9 +86,17 @@ def test_auto_says_why_it_takes_xla(problem, device, reason, log):
 def test_an_old_jax_has_no_gpu_back_end(monkeypatch, log):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     assert not takes_pallas(MATMUL, H100)
-    assert "needs jax 0.12.1" in log.text
-    with pytest.raises(ValueError, match=r"needs jax 0\.12\.1"):
+    assert "needs jax 0.11.2" in log.text
+    with pytest.raises(ValueError, match=r"needs jax 0\.11\.2"):
         takes_pallas(MATMUL, H100, backend="gpu")
+
+
+def test_the_gpu_interpreter_needs_a_newer_jax_than_the_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    assert backends.unavailable("gpu") is None
+    with pytest.raises(ValueError, match=r"needs jax 0\.12\.1"):
+        arrays = MATMUL.positional(MATMUL.draw())
+        pallas_kernels.grouped_matmul(*arrays, backend="gpu", interpret=True)
 
 
 def test_a_named_back_end_runs_or_raises():

@@ -10,7 +10,7 @@ from kimijax.models import LanguageModel
 from kimijax.train import load_run_config
 from kimijax.train.feed import to_devices
 from kimijax.train.step import Stepper
-from pallas_kernels import backends
+from pallas_kernels import backends, dispatch
 
 EVERY_OP = {
     "model": {"vocab_size": 20, "width": 32, "layers": 2, "pattern": ["kda", "mla"]},
@@ -18,6 +18,21 @@ EVERY_OP = {
     "model.remat": "layer",
     "optimizer": "adamw",
 }
+
+
+def test_a_bfloat16_model_calls_every_kernel_in_bfloat16(monkeypatch):
+    """In float32 a kernel spends several matrix products on each one."""
+    run, calls = dispatch.run, set()
+
+    def record(op, backend, interpret, *arrays, **options):
+        calls.add((op, arrays[0].dtype.name))
+        return run(op, backend, interpret, *arrays, **options)
+
+    monkeypatch.setattr(dispatch, "run", record)
+    config = load_run_config("tiny", EVERY_OP | {"model.dtype": "bfloat16"})
+    with jax.set_mesh(sharding.single_device()):
+        jax.eval_shape(LanguageModel.create(config.model), np.zeros((1, 32), np.int32))
+    assert calls == {(op, "bfloat16") for op in backends.OPS}
 
 
 @pytest.mark.slow
