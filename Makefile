@@ -31,4 +31,5 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e ".[dev]"
+	$(INSTALL) -e ".[compile]" || echo "No libtpu: the tests that compile for TPUs will be skipped, and will fail in CI."
 	touch $@

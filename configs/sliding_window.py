@@ -1,6 +1,7 @@
 """Sliding-window attention, as a token mixer from outside the package. See docs/extending.md."""
 
 import jax
+import jax.numpy as jnp
 from pydantic import PositiveInt
 
 from kimijax import layers
@@ -41,12 +42,22 @@ class SlidingWindow(layers.Mixer):
         heads, rope = self.config.heads, layers.RoPEConfig()
         q, k, v = (layers.split_heads(linear(x, w), heads) for w in (self.q, self.k, self.v))
         q, k = (rope.rotate(z, context.positions, interleaved=False) for z in (q, k))
+        if cache is not None:  # decoding: the keys and values of the last few tokens go in front
+            k, k_tail = layers.carry_over(cache[0], k, context)
+            v, v_tail = layers.carry_over(cache[1], v, context)
+            cache = [k_tail, v_tail]
         whole = "batch _ heads _"  # a device gets some rows and heads, but all of their time
-        inputs = (q, whole), (k, whole), (v, whole), (context.segment_ids, "batch _")
+        inputs = (q, whole), (k, whole), (v, whole), (context.positions, "batch _")
         y = on_shards(self.attend, *inputs, out=whole)
         return linear(layers.merge_heads(y), self.out), cache, {}
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array) -> jax.Array:
-        same_document = documents[:, None, :, None] == documents[:, None, None, :]
-        reach = (self.config.window - 1, 0)
-        return jax.nn.dot_product_attention(q, k, v, mask=same_document, local_window_size=reach)
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> jax.Array:
+        index = jnp.arange(k.shape[1])
+        back = index[-q.shape[1] :, None] - index
+        in_window = (back >= 0) & (back < self.config.window)
+        in_document = back <= positions[:, None, :, None]
+        return jax.nn.dot_product_attention(q, k, v, mask=in_window & in_document)
+
+    def init_cache(self, rows: int, length: int, dtype: jax.typing.DTypeLike) -> layers.Cache:
+        c = self.config
+        return [jnp.zeros((rows, c.window - 1, c.heads, c.head_dim), dtype)] * 2

@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -252,7 +252,13 @@ def locate(name: str | Path, near: Path = Path()) -> Path:
     raise UserError(f"{name} is neither a YAML file nor a preset. {suggest(str(name), presets())}")
 
 
-def read_config(name: str | Path, near: Path = Path(), _children: tuple[Path, ...] = ()) -> Raw:
+def read_config(
+    name: str | Path,
+    near: Path = Path(),
+    _children: tuple[Path, ...] = (),
+    *,
+    lay: Callable[[Raw, Raw], Raw] = merge,
+) -> Raw:
     """Read a preset or a YAML file over whatever it `extends`.
 
     `extends`, `plugins` and `init` are relative to the file that names them.
@@ -269,8 +275,8 @@ def read_config(name: str | Path, near: Path = Path(), _children: tuple[Path, ..
     if isinstance(raw.get("init"), str) and not is_url(raw["init"]):
         raw["init"] = str((path.parent / Path(raw["init"]).expanduser()).resolve())
     parent = raw.pop("extends", None)
-    base = read_config(str(parent), path.parent, (*_children, path.resolve())) if parent else {}
-    return merge(base, raw)
+    children = (*_children, path.resolve())
+    return lay(read_config(str(parent), path.parent, children, lay=lay) if parent else {}, raw)
 
 
 def plugin_module(path: str | Path) -> str:

@@ -164,3 +164,11 @@ def roles(module: nnx.Module) -> dict[str, Role]:
 def with_arrays(module: Tree, values: Mapping[str, Array]) -> Tree:
     """A copy of a module that holds these arrays in place of its own."""
     return jax.tree.map_with_path(lambda path, old: values.get(dotted(path[:-1]), old), module)
+
+
+def replaced(module: Tree, **attributes: Any) -> Tree:
+    """A copy of a module that shares its arrays, with these attributes in place of its own."""
+    copy = jax.tree.map(lambda x: x, module)
+    for name, value in attributes.items():
+        setattr(copy, name, value)
+    return copy

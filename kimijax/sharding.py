@@ -167,7 +167,9 @@ def place(x: jax.Array, layout: Layout) -> jax.Array:
 
 
 def on_shards(
-    function: Callable[..., Any], *inputs: tuple[jax.Array, Layout], out: str | tuple[str, ...]
+    function: Callable[..., Any],
+    *inputs: tuple[jax.Array, Layout],
+    out: Layout | tuple[Layout, ...],
 ) -> Any:
     """Run a function on each device's piece of the `(array, layout)` inputs.
 

@@ -1,4 +1,4 @@
-"""Keeps every test on the CPU, off the user's cache, and repeatable."""
+"""Keeps every test on the CPU unless asked, off the user's cache, and repeatable."""
 
 import os
 import signal
@@ -11,11 +11,14 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = "cuda,cpu" if os.environ.get("KERNELS_ON_GPU") == "1" else "cpu"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("KIMIJAX_CACHE", str(Path(tempfile.gettempdir()) / "kimijax-test-cache"))
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{os.environ['KIMIJAX_CACHE']}/compiled")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+# Tests spend far longer compiling small programs than running them.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # The two test workers already fill a small machine; more threads only wait for each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # The warpgroups of an interpreted GPU kernel wait for each other on XLA's threads.

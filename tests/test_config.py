@@ -4,6 +4,7 @@ import pytest
 
 from kimijax.config import parse_overrides, parse_yaml, presets, read_config, to_yaml, validate
 from kimijax.errors import UserError
+from kimijax.swarm.evaluation import load_evaluation
 from kimijax.sweeps import is_study, load_study
 from kimijax.train import RunConfig, load_run_config
 
@@ -19,6 +20,8 @@ def test_every_shipped_config_loads(name):
         assert load_study(name, {}).rungs
     elif "launch" in read_config(name):
         assert load_study("smoke", {}, name).launch.rungs
+    elif "swarm" in read_config(name):
+        assert load_evaluation(name, {}).swarm.search
     else:
         config = load_run_config(name)
         assert validate(RunConfig, parse_yaml(to_yaml(config.to_raw()), name)) == config

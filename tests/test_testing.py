@@ -1,5 +1,7 @@
 """Each check passes what is sound, and names the fault in what is not."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -61,6 +63,31 @@ def optimizer_of(update):
 def test_a_mixers_fault_is_found_behind_a_gate_that_starts_at_zero(function, fault):
     with pytest.raises(AssertionError, match=fault):
         testing.check_mixer(mixer_of(function))
+
+
+@pytest.mark.parametrize("heeds_padding", [True, False])
+def test_a_cache_must_give_what_the_whole_pass_gives(heeds_padding):
+    class Delayed(layers.Mixer):
+        """Adds the document's first token, and the one before this."""
+
+        def __call__(self, x, context, cache=None):
+            index = jnp.arange(x.shape[1])
+            if cache is None:
+                before = jnp.roll(x, 1, 1)
+                first = jnp.take_along_axis(x, (index - context.positions)[..., None], 1)
+            else:
+                joined, tail = layers.carry_over(cache[0], x, context)
+                history = cache[1].extended(x[:, :, None], context)
+                before, first = joined[:, :-1], history.read(context)[:, 0, :1]
+                cache = [tail if heeds_padding else x[:, -1:], history]
+            return first + jnp.where(context.positions[..., None] > 0, before, 0), cache, {}
+
+        def init_cache(self, rows, length, dtype):
+            return [jnp.zeros((rows, 1, 32)), layers.History.empty(rows, length, 1, 32, dtype)]
+
+    fault = pytest.raises(AssertionError, match="decodes differently")
+    with contextlib.nullcontext() if heeds_padding else fault:
+        testing.check_mixer(Unlisted(lambda *_: Delayed()))
 
 
 def test_a_feed_forward_may_not_pool_over_time():

@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kimijax.cli import app
-from kimijax.models import LanguageModel
+from kimijax.models import LanguageModel, cache_size
 from kimijax.train import load_run_config
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +39,7 @@ def test_a_token_reaches_as_far_as_the_window_and_the_flops_say_so():
     assert reached.tolist() == list(range(2, 2 + window.window))
     full = config.mixers["gqa"].flops_per_token
     assert window.flops_per_token(64, window.window) == full(64, window.window)
+    assert cache_size(config, "float32") == (0, 2 * (window.window - 1) * 64 * 4)
     assert window.flops_per_token(64, 128) < full(64, 128)
 
 

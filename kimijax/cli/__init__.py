@@ -7,7 +7,20 @@ import sys
 
 import typer
 
-from kimijax.cli import convert, doctor, evaluate, fit, ladder, plan, prepare, report, train
+from kimijax.cli import (
+    convert,
+    doctor,
+    evaluate,
+    fit,
+    generate,
+    ladder,
+    plan,
+    prepare,
+    report,
+    serve,
+    swarm,
+    train,
+)
 from kimijax.errors import UserError
 
 app = typer.Typer(
@@ -26,6 +39,9 @@ app.command()(report.report)
 app.command()(convert.export)
 app.command("import")(convert.import_)
 app.command("eval")(evaluate.evaluate)
+app.command()(generate.generate)
+app.command()(serve.serve)
+app.command()(swarm.swarm)
 app.command()(doctor.doctor)
 
 

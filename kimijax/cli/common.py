@@ -4,11 +4,15 @@ import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kimijax.errors import UserError
 from kimijax.files import local_path, to_json
+
+if TYPE_CHECKING:
+    from kimijax.sharding import MeshConfig
 
 ConfigArgument = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A preset's name or a YAML file.")
@@ -44,6 +48,10 @@ JsonOption = Annotated[
 TrustOption = Annotated[
     bool, typer.Option("--trust-plugins", help="Run the Python plugins that a run folder holds.")
 ]
+MeshOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="mesh.AXIS=N", help="Split the model over devices. Repeatable."),
+]
 
 
 def overrides_from(settings: list[str] | None, data: list[str] | None) -> dict[str, Any]:
@@ -52,6 +60,18 @@ def overrides_from(settings: list[str] | None, data: list[str] | None) -> dict[s
 
     sources = {"data.sources": [{"path": path} for path in data]} if data else {}
     return sources | parse_overrides(settings or [])
+
+
+def mesh_from(settings: list[str] | None, verb: str) -> "MeshConfig":
+    """For a verb whose `--set` takes nothing else."""
+    from kimijax.config import merge, parse_overrides, validate
+    from kimijax.sharding import MeshConfig
+
+    changes = merge({}, parse_overrides(settings or []))
+    sizes = validate(MeshConfig, changes.pop("mesh", {}), "--set mesh")
+    if changes:
+        raise UserError(f"--set {min(changes)}: {verb} takes only the mesh, as in mesh.fsdp=4.")
+    return sizes
 
 
 def leave_accelerators_alone() -> None:

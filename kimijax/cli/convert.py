@@ -23,6 +23,11 @@ class Dtype(enum.StrEnum):
     bfloat16 = "bfloat16"
 
 
+class Format(enum.StrEnum):
+    int4 = "int4"
+    mxfp4 = "mxfp4"
+
+
 ModelArgument = Annotated[
     str, typer.Argument(metavar="PATH", help="A run folder, a Hugging Face folder or a Hub name.")
 ]
@@ -32,10 +37,21 @@ DtypeOption = Annotated[
 ]
 
 
+def _name(path: str) -> str:
+    """RUN/checkpoints/STEP is named RUN-STEP."""
+    folder = Path(path).resolve()
+    is_step = folder.parent.name == "checkpoints" and folder.name.isdigit()
+    return f"{folder.parents[1].name}-{folder.name}" if is_step else folder.name
+
+
 def export(
     path: ModelArgument,
     out: OutOption = None,
     dtype: DtypeOption = None,
+    quantize: Annotated[
+        Format | None,
+        typer.Option("--quantize", help="Round the routed experts now, if training did not."),
+    ] = None,
     no_verify: Annotated[
         bool, typer.Option("--no-verify", help="Skip the comparison with PyTorch.")
     ] = False,
@@ -48,14 +64,17 @@ def export(
 
     result = export_model(
         path,
-        out or Path("exports", Path(path).resolve().name),
+        out or Path("exports", _name(path)),
         dtype=dtype.value if dtype else None,
+        quantize=quantize.value if quantize else None,
         verified=not no_verify,
         trust_plugins=trust_plugins,
     )
     trust = ", trust_remote_code=True" if result.remote_code else ""
+    experts = f" with {result.quantize} experts" if result.quantize else ""
     summary = (
-        f"{result.out}: {result.model_type} in {result.dtype}, {result.verification.summary()}.\n"
+        f"{result.out}: {result.model_type} in {result.dtype}{experts}, "
+        f"{result.verification.summary()}.\n"
         f"Load it with: AutoModelForCausalLM.from_pretrained({str(result.out)!r}{trust})"
     )
     emit(dataclasses.asdict(result), summary, as_json)

@@ -1,14 +1,21 @@
 """`kimijax eval`: score any checkpoint on any text."""
 
 import dataclasses
-from typing import Annotated
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kimijax.cli import processes
-from kimijax.cli.common import JsonOption, TrustOption, emit
+from kimijax.cli.common import JsonOption, MeshOption, OutOption, TrustOption, emit, mesh_from
 from kimijax.cli.convert import ModelArgument
 from kimijax.errors import UserError
+
+if TYPE_CHECKING:
+    from kimijax.export.scoring import Evaluation
+    from kimijax.train.context_scores import ContextScores
 
 TextOption = Annotated[
     list[str] | None,
@@ -19,6 +26,10 @@ TextOption = Annotated[
         "Repeatable. By default, a run's own held-out text or task.",
     ),
 ]
+MediaOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Records with images, video or PDFs, to score. Repeatable."),
+]
 FieldOption = Annotated[
     str, typer.Option("--text-field", metavar="NAME", help="The key or column with the text.")
 ]
@@ -26,17 +37,32 @@ LengthOption = Annotated[
     int | None,
     typer.Option("--seq-len", min=1, metavar="N", help="The window. By default, as in training."),
 ]
-MeshOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="mesh.AXIS=N", help="Split the model over devices. Repeatable."),
+PositionOption = Annotated[
+    bool, typer.Option("--by-position", help="Give the loss at each position up to --seq-len.")
+]
+RecallOption = Annotated[
+    bool, typer.Option("--recall", help="Ask for facts hidden in texts of up to --seq-len tokens.")
+]
+SamplesOption = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        metavar="N",
+        help="Windows for --by-position (64), and prompts per length and depth for --recall (8).",
+    ),
 ]
 
 
 def evaluate(
     path: ModelArgument,
     data: TextOption = None,
+    media: MediaOption = None,
     text_field: FieldOption = "text",
     seq_len: LengthOption = None,
+    by_position: PositionOption = False,
+    recall: RecallOption = False,
+    samples: SamplesOption = None,
+    out: OutOption = None,
     trust_plugins: TrustOption = False,
     settings: MeshOption = None,
     coordinator: processes.CoordinatorOption = None,
@@ -45,34 +71,80 @@ def evaluate(
     distributed: processes.DistributedOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Score a checkpoint on text: loss, perplexity and bits per byte. On a task, accuracy."""
+    """Score a checkpoint: loss and bits per byte, or loss by position and recall."""
     from kimijax import hosts
-    from kimijax.config import merge, parse_overrides, validate
+    from kimijax.config import validate
     from kimijax.data import Source
-    from kimijax.export import score_model
-    from kimijax.sharding import MeshConfig
+    from kimijax.export import score_context, score_model
     from kimijax.train.process import use_compile_cache
 
+    if (samples or out) and not (by_position or recall):
+        raise UserError("--samples and --out are for --by-position and --recall. Add one of them.")
+    if media and (by_position or recall):
+        raise UserError("--by-position and --recall read only text. Leave out --media.")
     use_compile_cache()
-    sources = [
-        validate(Source, {"path": p, "text_field": text_field}, "--data") for p in data or []
-    ]
-    changes = merge({}, parse_overrides(settings or []))
-    sizes = validate(MeshConfig, changes.pop("mesh", {}), "--set mesh")
-    if changes:
-        raise UserError(f"--set {min(changes)}: eval takes only the mesh, as in mesh.fsdp=4.")
+    sources, seen = (
+        [validate(Source, {"path": path, "text_field": text_field}, flag) for path in paths or []]
+        for flag, paths in (("--data", data), ("--media", media))
+    )
+    sizes = mesh_from(settings, "eval")
     with processes.joined(coordinator, process_count, process_id, distributed):
         mesh = sizes.build() if settings or hosts.count() > 1 else None
-        score = score_model(path, sources, seq_len=seq_len, trust_plugins=trust_plugins, mesh=mesh)
-    summary = (
+        common: dict[str, Any] = {"seq_len": seq_len, "trust_plugins": trust_plugins, "mesh": mesh}
+        if by_position or recall:
+            common |= {"by_position": by_position, "recall": recall, "samples": samples}
+            measure = functools.partial(score_context, sources=sources, **common)
+            result, summary = _at_long_range(path, measure, out)
+        else:
+            score = score_model(path, sources, media=seen, **common)
+            result, summary = dataclasses.asdict(score), _summary(score)
+    if hosts.is_first():
+        emit(result, summary, as_json)
+
+
+def _summary(score: "Evaluation") -> str:
+    if score.accuracy is not None and score.vision_loss is None:
+        return (
+            f"accuracy {score.accuracy:.1%}, loss {score.loss:.4f} "
+            f"({score.tokens:,} answers, rows of {score.seq_len})"
+        )
+    text = (
         f"loss {score.loss:.4f}, perplexity {score.perplexity:.4g}, "
         f"{score.bits_per_byte:.4f} bits per byte "
         f"({score.tokens:,} tokens, {score.bytes:,} bytes, windows of {score.seq_len})"
     )
-    if score.accuracy is not None:
-        summary = (
-            f"accuracy {score.accuracy:.1%}, loss {score.loss:.4f} "
-            f"({score.tokens:,} answers, rows of {score.seq_len})"
-        )
-    if hosts.is_first():
-        emit(dataclasses.asdict(score), summary, as_json)
+    if score.vision_loss is None:
+        return text
+    return (
+        f"{text}\nwith media: loss {score.vision_loss:.4f}, {score.accuracy or 0:.1%} exactly right"
+    )
+
+
+def _at_long_range(
+    path: str, measure: Callable[[str | Path], "ContextScores"], out: Path | None
+) -> tuple[dict[str, Any], str]:
+    """Score a model, or the runs of a study, and draw the results."""
+    from kimijax import hosts
+    from kimijax.report import build, output
+    from kimijax.sweeps.long_context import score_study
+
+    folder = Path(path).expanduser()
+    is_study = (folder / "study.json").is_file()
+    if place := out or (folder if is_study else None):
+        output.check(place, folder)
+    if is_study:
+        runs = {run: scores.model_dump() for run, scores in score_study(folder, measure).items()}
+        page = hosts.by_first(lambda: str(build.build_report(folder, place).path))
+        return {"runs": runs, "report": page}, f"Scored {len(runs)} runs. Report: {page}"
+    scores = measure(path)
+    if out is None:
+        return scores.model_dump() | {"report": None}, scores.summary()
+
+    def draw() -> Path:
+        if not (out / "run.json").exists():
+            return build.write_context_report(folder.resolve().name, scores, out)
+        scores.add_to(out)
+        return build.write_report(out)
+
+    page = hosts.by_first(lambda: str(draw()))
+    return scores.model_dump() | {"report": page}, f"{scores.summary()}\nReport: {page}"

@@ -1,20 +1,24 @@
 """From raw text to packed batches: sources, tokenizers, token shards and their order."""
 
-from kimijax.data.batches import Batch
+from kimijax.data.batches import AnyBatch, Batch, MediaBatch
 from kimijax.data.config import DataConfig, Source
 from kimijax.data.corpus import Corpus
 from kimijax.data.documents import read_documents
+from kimijax.data.media.prompt import media_prompt
 from kimijax.data.store import open_corpus, prepare_corpus
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.data.tokenizer_files import load_tokenizer
 
 __all__ = [
+    "AnyBatch",
     "Batch",
     "Corpus",
     "DataConfig",
+    "MediaBatch",
     "Source",
     "Tokenizer",
     "load_tokenizer",
+    "media_prompt",
     "open_corpus",
     "prepare_corpus",
     "read_documents",

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from kimijax.patches import Patches
+
 
 class Batch(NamedTuple):
     """Packed documents. Each starts with eos, and its last token has the next eos as its target."""
@@ -17,6 +19,20 @@ class Batch(NamedTuple):
     """Restarts from 0 with each segment."""
     weights: Float[np.ndarray, "batch time"]
     """1 where the target is scored, and 0 on padding."""
+
+
+class MediaBatch(NamedTuple):
+    """A `Batch`, and the images and clips whose placeholders are among its tokens."""
+
+    tokens: Int[np.ndarray, "batch time"]
+    targets: Int[np.ndarray, "batch time"]
+    segment_ids: Int[np.ndarray, "batch time"]
+    positions: Int[np.ndarray, "batch time"]
+    weights: Float[np.ndarray, "batch time"]
+    media: Patches
+
+
+AnyBatch = Batch | MediaBatch
 
 
 def pack(

@@ -3,22 +3,26 @@
 import heapq
 import logging
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from tokenizers import models, trainers
 
-from kimijax.data.documents import SplitText, lottery
+from kimijax.data.documents import lottery
 from kimijax.data.formats import cut
 from kimijax.data.kimi_tokenizer import SPLIT_PATTERN
 from kimijax.data.tokenizer import BYTE_ALPHABET, Tokenizer, byte_level
 
 logger = logging.getLogger(__name__)
 
+Text = TypeVar("Text", bound=Iterable[tuple[str, bool]])
+"""Documents, each with whether it is held out."""
+
 _SAMPLE_PER_TOKEN = 1000
 _SMALLEST_SAMPLE = 2**22
 _PASSAGE = 2**12
 
 
-def train_bpe(texts: Mapping[SplitText, float], vocab_size: int) -> Tokenizer:
+def train_bpe(texts: Mapping[Text, float], vocab_size: int) -> Tokenizer:
     """Learn from each text in proportion to its weight. The last id is eos."""
     budget = max(_SAMPLE_PER_TOKEN * vocab_size, _SMALLEST_SAMPLE)
     passages = []

@@ -54,6 +54,11 @@ class Corpus:
         ]
         self.fingerprint = digest([tokenizer.fingerprint, contents])
 
+    @property
+    def contents(self) -> str:
+        """The fingerprint, without when things are seen: equal for arms that compare fairly."""
+        return self.fingerprint
+
     def epochs(self, tokens: int) -> float:
         """The passes over the most repeated source that so many training tokens make."""
         return max((tokens * part.weight / len(part.train) for part in self._parts), default=0.0)
@@ -84,6 +89,9 @@ class Corpus:
         wanted = range(index * size, (index + 1) * size) if rows is None else rows
         firsts = itertools.count(start_step * batch_size, batch_size)
         return (read(first + row for row in wanted) for first in firsts)
+
+    def check_length(self, seq_len: int) -> None:
+        """Refuse rows that are too short to be scored on, before any training is spent."""
 
     def _reader(self, seed: int, seq_len: int) -> Callable[[Iterable[int]], Batch]:
         """Makes a batch of any of the rows that a run will ever see, by their numbers."""

@@ -39,7 +39,7 @@ def _read_sources(sources: Sequence[Source]) -> Iterator[str]:
             f"{_name(sources)} holds no text. Give text, JSON Lines or Parquet files."
         )
     if skipped.count:
-        _warn_once(f"Skipped {skipped.count} file(s). The first was {skipped.first}")
+        _warn_once(f"Skipped {skipped.count} file(s). The first: {skipped.first}")
 
 
 @dataclasses.dataclass

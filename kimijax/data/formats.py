@@ -7,6 +7,8 @@ import gzip
 import io
 import json
 import lzma
+import math
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -55,6 +57,45 @@ def read_file(path: Path, text_field: str) -> Iterator[str]:
         yield from cut([text], MAX_DOCUMENT)
 
 
+def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The whole records of a JSON Lines or Parquet file, each after its place in the file."""
+    if _suffix(path) == ".parquet":
+        yield from ((f"row {n}", row) for n, row in enumerate(_parquet_rows(path, None), start=1))
+        return
+    with _open_text(path) as file:
+        for number, line in enumerate((line.lstrip("\ufeff") for line in file), start=1):
+            if line.strip():
+                yield f"line {number}", json_object(line, f"{path}, line {number}")
+
+
+def json_object(text: str, name: str) -> dict[str, Any]:
+    try:
+        return _parse(text, "text")
+    except ValueError as error:
+        raise UserError(f"{name}: {error}") from None
+
+
+def as_text(content: bytes) -> str:
+    return content.decode(encoding_of(content), _WINDOWS_FALLBACK).replace("\r\n", "\n")
+
+
+def well_formed(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def composed(text: str) -> str:
+    """For comparing texts: some systems store é as an e and an accent."""
+    return unicodedata.normalize("NFC", text)
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a record's field is an empty cell, however its table was saved."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and not math.isfinite(value))
+
+
 def cut(chunks: Iterable[str], limit: int) -> Iterator[str]:
     """Join chunks and cut them into pieces of at most `limit`, at the best break near its end."""
     text = ""
@@ -99,41 +140,54 @@ def _read_json_lines(path: Path, field: str) -> Iterator[str]:
             yield text
 
 
-def _text_of(line: str, field: str) -> str:
+def _parse(line: str, field: str) -> dict[str, Any]:
     try:
         record = json.loads(line, strict=False)
     except json.JSONDecodeError as error:
+        if line.strip() == "[":
+            raise ValueError("opens a JSON array. Write one object per line: jq -c '.[]'") from None
         raise ValueError(f"not JSON ({error.msg}). Write one whole object per line.") from None
     if not isinstance(record, dict):
         raise ValueError(f'not a JSON object. Write one per line, such as {{"{field}": "..."}}.')
-    if field not in record:
+    return record
+
+
+def _text_of(line: str, field: str) -> str:
+    if field not in (record := _parse(line, field)):
         raise ValueError(_no_field(field, record))
     if not isinstance(text := record[field], str | None):
         raise ValueError(_not_strings(field, type(text).__name__))
-    # JSON can spell half of a surrogate pair, which UTF-8 cannot.
-    return (text or "").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return well_formed(text or "")
 
 
 def _read_parquet(path: Path, field: str) -> Iterator[str]:
+    for row in _parquet_rows(path, field):
+        if isinstance(text := row[field], bytes):
+            text = text.decode(errors=_WINDOWS_FALLBACK)
+        if not isinstance(text, str | None):
+            raise UserError(f"{path}: {_not_strings(field, type(text).__name__)}")
+        yield text or ""
+
+
+def _parquet_rows(path: Path, field: str | None) -> Iterator[dict[str, Any]]:
+    """With one column, or with all."""
     arrow = require("pyarrow", extra="parquet", purpose=f"Reading {path}")
     parquet = require("pyarrow.parquet", extra="parquet", purpose=f"Reading {path}")
     try:
         # Without a buffer size, a whole row group is read at once, however large it is.
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            if field not in file.schema_arrow.names:
+            if field is not None and field not in file.schema_arrow.names:
                 raise UserError(f"{path}: {_no_field(field, file.schema_arrow.names)}")
-            for rows in file.iter_batches(batch_size=32, columns=[field], use_threads=False):
-                for text in rows.column(0).to_pylist():
-                    if isinstance(text, bytes):
-                        text = text.decode(errors=_WINDOWS_FALLBACK)
-                    if not isinstance(text, str | None):
-                        raise UserError(f"{path}: {_not_strings(field, type(text).__name__)}")
-                    yield text or ""
+            columns = None if field is None else [field]
+            for rows in file.iter_batches(batch_size=32, columns=columns, use_threads=False):
+                yield from rows.to_pylist()
     except (arrow.ArrowException, OSError) as error:
         raise UserError(f"{path} cannot be read as Parquet ({error}). Fetch it again.") from error
 
 
 def _no_field(field: str, found: Iterable[str]) -> str:
+    if "messages" in (found := list(found)):
+        return f"no field {field!r}. For conversations, set data.format=chat."
     return f"no field {field!r}. Set the source's text_field. {suggest(field, found)}"
 
 
@@ -188,6 +242,7 @@ class _ZstandardFile(io.RawIOBase):
 
 _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".bz2": bz2.open,
+    ".dz": gzip.open,  # dictzip, in which Debian ships its dictionaries
     ".gz": gzip.open,
     ".xz": lzma.open,
     ".zst": lambda path: io.BufferedReader(_ZstandardFile(path)),

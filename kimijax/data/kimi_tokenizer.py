@@ -1,6 +1,7 @@
-"""Kimi's tokenizer: its split pattern, and its tiktoken.model as a Hugging Face pipeline."""
+"""Kimi's tokenizer: its split pattern, its control tokens, and its tiktoken.model as a pipeline."""
 
 import base64
+import importlib.resources
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, models
 
-from kimijax.data.tokenizer import BYTE_ALPHABET, byte_level
+from kimijax.data.tokenizer import BYTE_ALPHABET, Tokenizer, byte_level
 from kimijax.errors import UserError
 from kimijax.files import read_text
 
@@ -59,6 +60,20 @@ _SLOT_NAMES = {
     254: "[UNK]",
     255: "[PAD]",
 }
+
+CHAT_TOKENS = tuple(_SLOT_NAMES[slot] for slot in (2, 3, 4, *range(10, 16), *range(17, 24)))
+"""The control tokens of messages, tool calls, media and reasoning. Their order fixes their ids."""
+
+
+def kimi_template() -> str:
+    return importlib.resources.files("kimijax.data").joinpath("kimi_chat.jinja").read_text("utf-8")
+
+
+def with_chat(tokenizer: Tokenizer) -> Tokenizer:
+    """With Kimi's chat template, and those of its control tokens that were missing at the end."""
+    missing = [name for name in CHAT_TOKENS if name not in tokenizer.control_ids]
+    tokens = [AddedToken(name, special=True, normalized=False) for name in missing]
+    return tokenizer.extended(tokens, kimi_template())
 
 
 def read_tiktoken(path: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:

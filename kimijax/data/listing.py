@@ -8,7 +8,7 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kimijax.data import formats
+from kimijax.data import digit_sums, formats
 from kimijax.data.config import PYTHON, Source
 from kimijax.data.python_corpus import python_files
 from kimijax.errors import UserError
@@ -25,6 +25,8 @@ def list_files(source: Source) -> Iterator[Path]:
     """The files behind a source, in an order that does not depend on where they lie."""
     if source.path == PYTHON:
         return python_files()
+    if source.path in digit_sums.BUILT_IN:
+        return iter([digit_sums.built_in_file(source.path)])
     if source.path.startswith("hf://"):
         return _local_files(*_download(source.path), name=source.path)
     return _local_files(

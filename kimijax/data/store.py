@@ -4,23 +4,25 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import filelock
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from kimijax.config import digest
 from kimijax.data.bpe import train_bpe
-from kimijax.data.config import BYTES, PYTHON, DataConfig, Source, bpe_size
+from kimijax.data.cache import cached
+from kimijax.data.chat.conversations import Passages
+from kimijax.data.chat.corpus import ChatCorpus
+from kimijax.data.config import BYTES, CHAT, PYTHON, DataConfig, Source, bpe_size
 from kimijax.data.corpus import Corpus, Part, reweighted
 from kimijax.data.documents import SplitText
 from kimijax.data.formats import CORPUS_RECORD, is_prepared
+from kimijax.data.kimi_tokenizer import with_chat
 from kimijax.data.listing import stamp
 from kimijax.data.shards import FORMAT_VERSION, open_shards, write_shards
 from kimijax.data.task_corpus import TaskCorpus
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.data.tokenizer_files import load_tokenizer
 from kimijax.errors import UserError
-from kimijax.files import atomic_folder, cache_dir, read_record, write_record
+from kimijax.files import atomic_folder, read_record, write_record
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ def open_corpus(config: DataConfig) -> Corpus:
     """The corpus of a config. Raw text is tokenized into the cache, unless it is there already."""
     if config.task:
         return TaskCorpus(config.task)
+    if config.format == "chat":
+        return _open_conversations(config)
     prepared = [source for source in config.sources if _is_prepared(source)]
     texts = _raw_texts(config)
     keys = {text: [stamp(text.sources), text.held_out] for text in texts}
@@ -42,9 +46,11 @@ def open_corpus(config: DataConfig) -> Corpus:
     elif size:
         key = [size, list(keys.values()), list(texts.values())]
         folder = _cached("tokenizers", key, lambda out: _train(texts, size).save(out))
-        tokenizer = load_tokenizer(folder)
+        tokenizer = _as_named(load_tokenizer(folder), config.tokenizer)
     else:
         tokenizer = load_tokenizer(config.tokenizer)
+    if config.only_media:
+        return Corpus(tokenizer, [])
 
     groups = [(_prepared_parts(_folder(source)), source.weight or 1.0) for source in prepared]
     for text, weight in texts.items():
@@ -60,20 +66,33 @@ def prepare_corpus(config: DataConfig, out: Path) -> Corpus:
     """Tokenize into a folder that stands alone. It appears only once it is complete."""
     if config.task:
         raise UserError("A task needs no preparing. Train on it with --set data.task=KIND.")
+    if config.format == "chat":
+        raise UserError("Conversations need no preparing. Train with --set data.format=chat.")
     for source in filter(_is_prepared, config.sources):
         raise UserError(f"{source.path} is already prepared. Pass it to --data as it is.")
     texts = _raw_texts(config)
     for text in texts:
         stamp(text.sources)  # A wrong path should not wait for the sources before it.
     with atomic_folder(out) as folder:
-        size = bpe_size(config.tokenizer)
-        tokenizer = _train(texts, size) if size else load_tokenizer(config.tokenizer)
+        spec, size = config.tokenizer, bpe_size(config.tokenizer)
+        tokenizer = _as_named(_train(texts, size), spec) if size else load_tokenizer(spec)
         tokenizer.save(folder)
         for index, text in enumerate(texts):
             _tokenize(folder / f"part-{index}", text, tokenizer)
         record = {"config": config.to_raw(), "weights": list(texts.values())}
         write_record(folder / CORPUS_RECORD, record, version=FORMAT_VERSION)
     return Corpus(tokenizer, _prepared_parts(out))
+
+
+def _open_conversations(config: DataConfig) -> Corpus:
+    if any(source.path == PYTHON or _is_prepared(source) for source in config.sources):
+        raise UserError("data.format is chat. Give JSON Lines or Parquet files with --data.")
+    if not (size := bpe_size(config.tokenizer)):
+        return ChatCorpus(config, load_tokenizer(config.tokenizer))
+    texts = {Passages(source, config.held_out): source.weight or 1.0 for source in config.sources}
+    key = ["chat", size, stamp(config.sources), config.held_out, list(texts.values())]
+    folder = _cached("tokenizers", key, lambda out: train_bpe(texts, size).save(out))
+    return ChatCorpus(config, _as_named(load_tokenizer(folder), config.tokenizer))
 
 
 def _folder(source: Source) -> Path:
@@ -108,10 +127,11 @@ def _prepared_parts(folder: Path) -> list[Part]:
 def _prepared_tokenizer(spec: str, folders: Sequence[Path]) -> Tokenizer:
     """The tokenizer that the folders share. A config that names one must name that one."""
     record = read_record(folders[0] / CORPUS_RECORD, version=FORMAT_VERSION)
-    tokenizer = load_tokenizer(folders[0])
+    # Control tokens come last and text never gives them, so the shards hold with them added.
+    tokenizer = _as_named(load_tokenizer(folders[0]), spec)
     made_with = record["config"]["tokenizer"]
     if bpe_size(spec):
-        agrees = spec == made_with
+        agrees = spec in (made_with, made_with + CHAT)
     else:
         agrees = spec == BYTES or load_tokenizer(spec).fingerprint == tokenizer.fingerprint
     if not agrees:
@@ -120,12 +140,16 @@ def _prepared_tokenizer(spec: str, folders: Sequence[Path]) -> Tokenizer:
             f"Set data.tokenizer={folders[0]}, or prepare the text again."
         )
     for folder in folders[1:]:
-        if load_tokenizer(folder).fingerprint != tokenizer.fingerprint:
+        if _as_named(load_tokenizer(folder), spec).fingerprint != tokenizer.fingerprint:
             raise UserError(
                 f"{folder} and {folders[0]} have different tokenizers. "
                 f"Prepare the first again with --tokenizer {folders[0]}"
             )
     return tokenizer
+
+
+def _as_named(tokenizer: Tokenizer, spec: str) -> Tokenizer:
+    return with_chat(tokenizer) if spec.endswith(CHAT) else tokenizer
 
 
 def _cached_part(text: SplitText, key: object, tokenizer: Tokenizer) -> Part:
@@ -135,16 +159,7 @@ def _cached_part(text: SplitText, key: object, tokenizer: Tokenizer) -> Part:
 
 
 def _cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
-    """A folder of the cache. One process builds it while the others wait."""
-    folder = cache_dir() / kind / digest([_CACHE_VERSION, FORMAT_VERSION, key])
-    if folder.exists():
-        return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            with atomic_folder(folder) as scratch:
-                build(scratch)
-    return folder
+    return cached(kind, [_CACHE_VERSION, FORMAT_VERSION, key], build)
 
 
 def _train(texts: Mapping[SplitText, float], vocab_size: int) -> Tokenizer:

@@ -10,7 +10,7 @@ from typing import Any, SupportsInt, cast
 import numpy as np
 import tokenizers
 from jaxtyping import Int
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from kimijax.config import digest
 from kimijax.files import write_atomic
@@ -18,10 +18,12 @@ from kimijax.files import write_atomic
 EOS = "<|endoftext|>"
 """The spelling of the eos token in the tokenizers that kimijax makes."""
 
+_TEMPLATE = "chat_template.jinja"
 _FALLBACK_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _WORD_END = re.compile(r"[^\W\d_](?=[ \n])")
 _PIECE = 2**14
 _TRIAL = 2**6
+_SHORT = 2**10  # Less text is encoded sooner than the library's threads wake.
 
 
 def _byte_alphabet() -> str:
@@ -100,7 +102,63 @@ class Tokenizer:
         for name, content in self._files.items():
             write_atomic(Path(folder, name), content)
         write_atomic(Path(folder, "tokenizer_config.json"), json.dumps(settings, indent=2) + "\n")
-        write_atomic(Path(folder, "tokenizer.json"), self._pipeline.to_str())
+        write_atomic(Path(folder, "tokenizer.json"), self.to_json())
+
+    def to_json(self) -> str:
+        """The content of its tokenizer.json."""
+        return self._pipeline.to_str()
+
+    def extended(self, tokens: Sequence[AddedToken], template: str | None = None) -> "Tokenizer":
+        """A copy with more added tokens, and perhaps another chat template. Old ids stay."""
+        pipeline = tokenizers.Tokenizer.from_str(self._pipeline.to_str())
+        pipeline.add_tokens(list(tokens))
+        settings, files = dict(self._settings), dict(self._files)
+        if template is not None:
+            files = {name: data for name, data in files.items() if "chat_template" not in name}
+            files[_TEMPLATE] = template.encode()
+            settings.pop("chat_template", None)
+            # transformers tokenizes what a template writes as one text, control tokens and all.
+            settings["split_special_tokens"] = False
+        # Text never gives a special token, so a subclass's way to encode it still holds.
+        kind = type(self) if all(token.special for token in tokens) else Tokenizer
+        return kind(pipeline, self.spellings["eos_token"], settings, files)
+
+    @cached_property
+    def added_tokens(self) -> dict[int, AddedToken]:
+        return self._pipeline.get_added_tokens_decoder()
+
+    @cached_property
+    def control_ids(self) -> dict[str, int]:
+        """The special tokens, by their spelling."""
+        return {token: index for index, token in _special_tokens(self._pipeline).items()}
+
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        """`eos_token`, `bos_token` and the other tokens that the settings name."""
+        named = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in self._settings.items()
+            if name.endswith("_token")
+        }
+        named["eos_token"] = self._pipeline.id_to_token(self.eos_id)
+        return {name: token for name, token in named.items() if isinstance(token, str)}
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        """The Jinja source, from any of the places in which transformers has kept it."""
+        if _TEMPLATE in self._files:
+            return self._files[_TEMPLATE].decode("utf-8-sig")
+        beside = json.loads(self._files.get("chat_template.json", "{}"))
+        found: Any = beside.get("chat_template") or self._settings.get("chat_template")
+        if isinstance(found, list):
+            return next((entry["template"] for entry in found if entry["name"] == "default"), None)
+        return found
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """What the vocabulary's own rules would put before a text, such as Llama's start token."""
+        trial = self._pipeline.encode("a", add_special_tokens=True)
+        return trial.ids[: [*trial.special_tokens_mask, 0].index(0)]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -131,7 +189,10 @@ class Tokenizer:
         return lengths
 
     def _encode_whole(self, texts: list[str]) -> list[Int[np.ndarray, " tokens"]]:
-        encodings = self._pipeline.encode_batch_fast(texts, add_special_tokens=False)
+        if sum(map(len, texts)) < _SHORT:
+            encodings = [self._pipeline.encode(text, add_special_tokens=False) for text in texts]
+        else:
+            encodings = self._pipeline.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def _pieces(self, text: str) -> Iterator[str]:
@@ -178,9 +239,9 @@ class Tokenizer:
 class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8, and 256 is eos."""
 
-    def __init__(self) -> None:
+    def __init__(self, pipeline: tokenizers.Tokenizer | None = None, *rest: Any) -> None:
         vocabulary = {character: byte for byte, character in enumerate(BYTE_ALPHABET)}
-        super().__init__(byte_level(models.BPE(vocabulary, [])))
+        super().__init__(pipeline or byte_level(models.BPE(vocabulary, [])), *rest)
 
     def encode_batch(self, texts: Sequence[str]) -> list[Int[np.ndarray, " tokens"]]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]

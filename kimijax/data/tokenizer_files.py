@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 
 from kimijax.buckets import local_copy
-from kimijax.data.config import BYTES
-from kimijax.data.kimi_tokenizer import read_tiktoken
+from kimijax.data.config import BYTES, CHAT
+from kimijax.data.kimi_tokenizer import read_tiktoken, with_chat
 from kimijax.data.tokenizer import EOS, ByteTokenizer, Tokenizer
 from kimijax.errors import UserError
 from kimijax.files import as_path, is_remote, read_text
@@ -30,7 +30,12 @@ _CHOICES = "Give bytes, bpe:N, a tokenizer.json, a tiktoken.model, their folder 
 
 
 def load_tokenizer(spec: str | Path) -> Tokenizer:
-    """`bytes`, a tokenizer.json, a tiktoken.model, a folder that holds one, or a Hub name."""
+    """`bytes`, a tokenizer.json, a tiktoken.model, a folder that holds one, or a Hub name.
+
+    `+chat` after any of these adds Kimi's control tokens and chat template.
+    """
+    if isinstance(spec, str) and spec.endswith(CHAT) and not Path(spec).exists():
+        return with_chat(load_tokenizer(spec.removesuffix(CHAT)))
     if spec == BYTES:
         return ByteTokenizer()
     path = _locate(spec)

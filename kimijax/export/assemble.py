@@ -7,24 +7,70 @@ from typing import Any
 import jax
 import numpy as np
 
-from kimijax import params
+from kimijax import params, sharding
+from kimijax.export.compressed import Band
 from kimijax.export.tensors import Tensor
+from kimijax.layers.moe import Mixture
+from kimijax.layers.quantization import GROUP, PER_WORD, Packed, packed_layout
 from kimijax.models import LanguageModel
 
 Read = Callable[[Tensor, slice], np.ndarray]
 """Gives some rows of a tensor, in PyTorch's layout."""
+ReadPacked = Callable[[Tensor, slice], Band]
 
 
-def assemble(outline: LanguageModel, tensors: Iterable[Tensor], read: Read) -> LanguageModel:
+def assemble(
+    outline: LanguageModel,
+    tensors: Iterable[Tensor],
+    read: Read,
+    read_packed: ReadPacked | None = None,
+) -> LanguageModel:
+    """With `read_packed`, quantised experts come in the form that decoding keeps them in."""
     by_path: dict[str, list[Tensor]] = {}
     for tensor in tensors:
         by_path.setdefault(tensor.path, []).append(tensor)
     shapes: dict[str, Any] = params.arrays(outline)
-    return params.with_arrays(outline, {k: _weight(x, by_path[k], read) for k, x in shapes.items()})
+    roles = params.roles(outline)
+
+    def packed(mixture: str, name: str) -> Packed:
+        assert read_packed
+        path = f"{mixture}.experts.{name}"
+        return _packed(shapes.pop(path), roles[path].layout, by_path[path], read_packed)
+
+    model = params.with_arrays(outline, {})
+    for path, part in model.parts().items():
+        if read_packed and isinstance(part, Mixture) and part.config.quantize:
+            part.experts = part.experts.packed(functools.partial(packed, path))
+    return params.with_arrays(model, {k: _weight(x, by_path[k], read) for k, x in shapes.items()})
+
+
+def _packed(
+    outline: jax.ShapeDtypeStruct, layout: str, tensors: list[Tensor], read_packed: ReadPacked
+) -> Packed:
+    mesh, (*stack, inputs, outputs) = outline.sharding.mesh, outline.shape
+
+    @functools.cache  # Words and scales are read together, but placed in turn.
+    def band(tensor: Tensor, start: int, stop: int) -> Band:
+        return read_packed(tensor, slice(start, stop))
+
+    def part(number: int, weights_each: int, dtype: type) -> jax.Array:
+        shape = (*stack, inputs // weights_each, outputs)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            placement = jax.NamedSharding(mesh, sharding.stored(shape, f"_ {layout}"))
+        return _weight(
+            jax.ShapeDtypeStruct(shape, dtype, sharding=placement),
+            tensors,
+            lambda tensor, rows: band(tensor, rows.start, rows.stop)[number],
+        )
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        layout = packed_layout(outline.shape, layout)
+    return Packed(part(0, PER_WORD, np.uint32), part(1, GROUP, np.float32), layout)
 
 
 def _weight(outline: jax.ShapeDtypeStruct, tensors: list[Tensor], read: Read) -> jax.Array:
-    read_once = functools.cache(functools.partial(_read_shard, tensors, read))  # for replicas
+    # Cached, for replicas.
+    read_once = functools.cache(functools.partial(_read_shard, tensors, read, outline.dtype))
 
     def shard(index: tuple[slice, ...] | None) -> np.ndarray:
         parts = zip(index or (), outline.shape, strict=True)
@@ -33,8 +79,8 @@ def _weight(outline: jax.ShapeDtypeStruct, tensors: list[Tensor], read: Read) ->
     return jax.make_array_from_callback(outline.shape, outline.sharding, shard)
 
 
-def _read_shard(tensors: list[Tensor], read: Read, *ranges: range) -> np.ndarray:
-    shard = np.empty([len(part) for part in ranges], np.float32)
+def _read_shard(tensors: list[Tensor], read: Read, dtype: np.dtype, *ranges: range) -> np.ndarray:
+    shard = np.empty([len(part) for part in ranges], dtype)
     for tensor in tensors:
         stacks, own = ranges[: len(tensor.index)], ranges[len(tensor.index) :]
         if any(i not in stack for i, stack in zip(tensor.index, stacks, strict=True)):

@@ -4,29 +4,31 @@ import textwrap
 from pathlib import Path
 
 from kimijax.config import Raw, to_yaml
+from kimijax.export.compressed import scheme_for
 from kimijax.export.families import Family
 from kimijax.export.saved import SavedModel, SavedRun
 from kimijax.export.tensors import Precision
 from kimijax.export.verify import Verification
+from kimijax.train.stages import tokens_up_to
 
 _CARD = """\
 ---
 library_name: transformers
-pipeline_tag: text-generation
+pipeline_tag: {pipeline}
 tags: [kimijax]
 ---
 
 # A language model exported by kimijax
 
-The weights are in {precision}, for the class `{architecture}`{code_note}.
+The weights are in {precision}, for the class `{architecture}`{code_note}.{packing_note}
 
 ## Use
 
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import {auto}, {reader}
 
 folder = "."
-model = AutoModelForCausalLM.from_pretrained(folder{trust})
+model = {auto}.from_pretrained(folder{trust})
 {generation}```
 
 ## Parity with JAX
@@ -39,11 +41,23 @@ To reproduce that figure, load with `dtype="float32"`.
 
 {setup}"""
 
+_PACKING = "\nThe routed experts are packed in {}, which needs `pip install compressed-tensors`."
+
 _GENERATION = """\
 # To have a special token's spelling read as that token, pass split_special_tokens=False.
 tokenizer = AutoTokenizer.from_pretrained(folder{trust})
 inputs = tokenizer("Once upon a time", return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0]))
+"""
+
+_CAPTIONING = """\
+from PIL import Image
+
+processor = AutoProcessor.from_pretrained(folder{trust})  # It needs torchvision.
+prompt = "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>\\n"
+image = Image.new("RGB", (56, 28), "white")
+inputs = processor(text=processor.tokenizer.eos_token + prompt, images=image, return_tensors="pt")
+print(processor.decode(model.generate(**inputs, max_new_tokens=40)[0]))
 """
 
 
@@ -55,13 +69,20 @@ def model_card(
     has_tokenizer: bool,
 ) -> str:
     trust = ", trust_remote_code=True" if family.code else ""
+    scheme = scheme_for(saved.config)
+    sees = saved.config.vision is not None
+    example = _CAPTIONING if sees else _GENERATION
     # Indented, so that names and messages are shown as they are and never read as Markdown.
     return _CARD.format(
+        pipeline="image-text-to-text" if sees else "text-generation",
+        auto="AutoModelForImageTextToText" if sees else "AutoModelForCausalLM",
+        reader="AutoProcessor" if sees else "AutoTokenizer",
         precision=precision,
         architecture=family.architecture,
         code_note=f" in `{family.code[0].name}`" if family.code else " of transformers",
+        packing_note=_PACKING.format(scheme.name.upper()) if scheme else "",
         trust=trust,
-        generation=_GENERATION.format(trust=trust) if has_tokenizer else "",
+        generation=example.format(trust=trust) if has_tokenizer else "",
         verification=textwrap.indent(textwrap.fill(verification.summary(), 96), "    "),
         setup=textwrap.indent(to_yaml(_setup(saved)), "    "),
     )
@@ -71,6 +92,7 @@ def _setup(saved: SavedModel) -> Raw:
     setup: Raw = {"imported_from": saved.origin.name} if saved.origin else {}
     if isinstance(saved, SavedRun) and (record := saved.folder.record()) and record.steps:
         run, step = saved.run, int(saved.checkpoint.name)
+        scored = record if step == record.step else None
         # The card is for handing on, so it leaves out where things lie on this machine.
         sources = [Path(source.path).name for source in run.data.sources]
         setup["training"] = {
@@ -78,14 +100,19 @@ def _setup(saved: SavedModel) -> Raw:
             "parameters": record.params,
             "active_parameters": record.params_active,
             "steps": f"{step} of {record.steps}",
-            "tokens": step * run.train.batch_size * run.train.seq_len,
+            "tokens": tokens_up_to(saved.stages, step),
             "batch_size": run.train.batch_size,
             "seq_len": run.train.seq_len,
             "seed": run.seed,
             "data": run.data.task.to_raw() if run.data.task else sources,
-            "held_out_loss": record.loss,
-            "held_out_bits_per_byte": record.bits_per_byte,
+            "held_out_loss": scored and scored.loss,
+            "held_out_bits_per_byte": scored and scored.bits_per_byte,
         }
+        if saved.stages[-1].name:
+            setup["training"]["stages"] = [stage.name for stage in saved.stages]
+        if run.data.vision:
+            setup["training"]["data"] = [] if run.data.only_media else sources
+            setup["training"]["media"] = [Path(each.path).name for each in run.data.vision.sources]
         setup["optimizer"] = run.optimizer.to_raw()
     model = saved.config.to_raw()
     used = {*saved.config.pattern, saved.config.last_mixer}

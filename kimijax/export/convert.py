@@ -6,25 +6,28 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kimijax.buckets import new_folder
 from kimijax.config import Raw, validate
 from kimijax.data import Tokenizer
+from kimijax.data.kimi_tokenizer import kimi_template
 from kimijax.data.tokenizer import ByteTokenizer
 from kimijax.errors import UserError
-from kimijax.export import shards
+from kimijax.export import compressed, shards
 from kimijax.export.card import model_card
 from kimijax.export.families import Family, family_for
 from kimijax.export.fields import read_json
 from kimijax.export.hugging_face import EXPORT_RECORD, SavedHuggingFace
 from kimijax.export.locate import open_model
-from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel
+from kimijax.export.processor import write_processor
+from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel, SavedRun
 from kimijax.export.slices import SliceWriter
-from kimijax.export.tensors import Precision, Tensor, in_storage_order, weight_shapes
+from kimijax.export.tensors import Precision, Shape, Tensor, in_storage_order, weight_shapes
 from kimijax.export.verify import Verification, verify
 from kimijax.files import (
     as_path,
@@ -35,6 +38,7 @@ from kimijax.files import (
     write_atomic,
     write_record,
 )
+from kimijax.layers.quantization import FormatName
 from kimijax.train import RunConfig, RunFolder, RunRecord, plan
 
 logger = logging.getLogger(__name__)
@@ -50,6 +54,7 @@ class Exported:
     remote_code: bool
     dtype: Precision
     verification: Verification
+    quantize: FormatName | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,17 +70,22 @@ def export_model(
     out: str | Path,
     *,
     dtype: Precision | None = None,
+    quantize: FormatName | None = None,
     verified: bool = True,
     trust_plugins: bool = False,
 ) -> Exported:
     """Write a Hugging Face folder, by default in the precision that loses nothing.
 
+    `quantize` rounds the routed experts of a model that was not trained in that format.
     If PyTorch disagrees with JAX, the folder is set aside under another name and this raises.
     """
     out = local_path(out, "an export")
     saved = open_model(path, trust_plugins=trust_plugins)
-    family, tokenizer = family_for(saved.config), saved.tokenizer()
     precision = dtype or saved.exact_precision()
+    if quantize:
+        saved.quantize(quantize)
+    family, tokenizer = family_for(saved.config), saved.tokenizer()
+    scheme = compressed.scheme_for(saved.config)
     with atomic_folder(out) as folder:
         _write_weights(folder, saved, family, precision)
         _write_settings(folder, saved, family, precision, tokenizer)
@@ -99,7 +109,8 @@ def export_model(
                 f"{verification.summary()}. Nothing was written to {out}. Do not use the folder "
                 f"kept in {kept}. Unless the weights have diverged, please report this as a bug."
             )
-    return Exported(out, family.model_type, bool(family.code), precision, verification)
+    packing = scheme.name if scheme else None
+    return Exported(out, family.model_type, bool(family.code), precision, verification, packing)
 
 
 def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None = None) -> Imported:
@@ -119,10 +130,10 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
     with new_folder(out) as scratch:
         folder = RunFolder(scratch)
         item = folder.checkpoints / "0" / "weights"
-        _check_room(scratch, tensors, precision)
+        _check_room(scratch, [(t.dtype(precision), t.shape) for t in tensors], precision)
         writer = SliceWriter(item, weight_shapes(saved.config), tensors, precision)
-        for band in _stream(saved, tensors):
-            writer.write(*band)
+        for tensor, rows in _bands(tensors):
+            writer.write(tensor, rows, saved.read(tensor, rows))
         saved.origin.save(scratch)
         folder.write_setup(config, tokenizer)
         folder.write_record(
@@ -131,19 +142,21 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
     return Imported(out, size.params_total, precision, tokenizer is not None)
 
 
-def _stream(saved: SavedModel, tensors: list[Tensor]) -> Iterator[tuple[Tensor, slice, np.ndarray]]:
+def _bands(tensors: list[Tensor]) -> Iterator[tuple[Tensor, slice]]:
     logged_at = time.monotonic()
     for done, tensor in enumerate(tensors):
         if time.monotonic() - logged_at > 10:
             logger.info("tensor %d of %d", done, len(tensors))
             logged_at = time.monotonic()
         for rows in tensor.bands():
-            yield tensor, rows, saved.read(tensor, rows)
+            yield tensor, rows
 
 
-def _check_room(folder: Path, tensors: list[Tensor], precision: Precision) -> None:
+def _check_room(
+    folder: Path, arrays: Iterable[tuple[np.dtype, Shape]], precision: Precision
+) -> None:
     """A conversion can take hours, so a disk that is too small should be known at once."""
-    needed = sum(math.prod(t.shape) * t.dtype(precision).itemsize for t in tensors)
+    needed = sum(math.prod(shape) * dtype.itemsize for dtype, shape in arrays)
     if not is_remote(folder) and needed > (free := shutil.disk_usage(folder).free) > 0:
         raise UserError(
             f"The weights take {needed / 1e9:.1f} GB in {precision}, but {folder.parent} has "
@@ -153,13 +166,26 @@ def _check_room(folder: Path, tensors: list[Tensor], precision: Precision) -> No
 
 def _write_weights(folder: Path, saved: SavedModel, family: Family, precision: Precision) -> None:
     tensors = family.tensors(saved.config)
-    _check_room(folder, tensors, precision)
-    layout = {tensor.name: (tensor.dtype(precision), tensor.shape) for tensor in tensors}
+    layout: dict[str, Any] = {}
+    for tensor in tensors:
+        parts = {"": (tensor.dtype(precision), tensor.shape)}
+        if tensor.format:
+            parts = compressed.SCHEMES[tensor.format].layout(tensor, precision)
+        layout |= {tensor.name + ending: part for ending, part in parts.items()}
     for name, shape in family.empty_tensors(saved.config).items():
         layout[name] = (tensors[0].dtype(precision), shape)
+    _check_room(folder, layout.values(), precision)
     placed = shards.lay_out(folder, layout)
-    for tensor, rows, values in _stream(saved, in_storage_order(tensors)):
-        placed[tensor.name].write(values, rows.start)
+    for tensor, rows in _bands(in_storage_order(tensors)):
+        if tensor.format:
+            band = saved.read_packed(tensor, rows)
+            contents = compressed.SCHEMES[tensor.format].write(band, tensor, precision)
+        else:
+            contents = {"": saved.read(tensor, rows)}
+        for ending, values in contents.items():
+            placed[tensor.name + ending].write(values, rows.start)
+        if stated_shape := placed.get(tensor.name + compressed.SHAPE):
+            stated_shape.write(np.array(tensor.shape), 0)
     shards.sync(placed)
 
 
@@ -175,24 +201,33 @@ def _write_settings(
         if saved.origin is None or isinstance(tokenizer, ByteTokenizer):
             _begin_with_eos(folder)
     origin = saved.origin or _own_origin(saved, tokenizer)
+    staged = isinstance(saved, SavedRun) and saved.stages[-1].name  # it may have outgrown an import
     for file in family.code:
         shutil.copyfile(file, folder / file.name)
     usage = {
-        "max_position_embeddings": origin.max_positions,
+        "max_position_embeddings": max(origin.max_positions, saved.reach if staged else 0),
         **origin.token_ids,
         "dtype": precision,
     }
-    _write_json(folder / "generation_config.json", origin.generation)
-    _write_json(folder / "config.json", family.write(saved.config) | usage)
+    settings = family.write(saved.config)
+    if "text_config" in settings:
+        settings["text_config"] |= usage
+    if saved.config.vision:
+        usage |= write_processor(folder, saved.config, tokenizer)
+    if scheme := compressed.scheme_for(saved.config):
+        usage["quantization_config"] = scheme.settings()
+    generation = dict(origin.generation)
+    if tokenizer and tokenizer.chat_template == kimi_template():
+        generation["eos_token_id"] = sorted({tokenizer.eos_id, tokenizer.control_ids["<|im_end|>"]})
+    _write_json(folder / "generation_config.json", generation)
+    _write_json(folder / "config.json", settings | usage)
 
 
 def _own_origin(saved: SavedModel, tokenizer: Tokenizer | None) -> Origin:
     """In kimijax's training text, eos both begins and ends a document."""
     eos = tokenizer.eos_id if tokenizer else None
     ids = {"bos_token_id": eos, "eos_token_id": eos}
-    ropes = [getattr(spec.mixer, "rope", None) for spec in saved.config.layer_specs()]
-    stretched = [r.factor * r.original_length for r in ropes if r and hasattr(r, "factor")]
-    length = round(max([saved.seq_len, *stretched]))
+    length = saved.reach
     # A pad token in config.json would freeze its embedding in fine-tuning.
     return Origin(saved.name, length, ids | {"pad_token_id": None}, ids | {"pad_token_id": eos})
 

@@ -10,10 +10,13 @@ from kimijax.train import RunFolder
 
 
 def open_model(path: str | Path, *, trust_plugins: bool = False) -> SavedModel:
-    """A run folder, a Hugging Face folder or a Hub name. No weights are read yet."""
+    """A run folder or a checkpoint in it, a Hugging Face folder or a Hub name. Reads no weights."""
     folder = as_path(path)
     if RunFolder(folder).record():
         return SavedRun(RunFolder(folder), trust_plugins)
+    run = RunFolder(folder.parent.parent)
+    if folder.parent == run.checkpoints and folder.name.isdecimal() and run.record():
+        return SavedRun(run, trust_plugins, int(folder.name))
     if is_remote(folder):
         raise UserError(
             f"{path} has no run.json. Give a run folder; a Hugging Face folder must be local."

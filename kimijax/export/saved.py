@@ -11,10 +11,14 @@ from jax.sharding import Mesh
 from kimijax import checkpoint, params
 from kimijax.config import Raw
 from kimijax.data import Tokenizer
+from kimijax.errors import UserError
+from kimijax.export import compressed
+from kimijax.export.assemble import assemble
 from kimijax.export.families import family_for
 from kimijax.export.slices import SliceReader
-from kimijax.export.tensors import Precision, Tensor, weight_shapes
+from kimijax.export.tensors import Precision, Tensor, formats_of, weight_shapes
 from kimijax.files import absolute, read_record, write_record
+from kimijax.layers.quantization import FormatName
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.train import RunFolder
 
@@ -59,6 +63,33 @@ class SavedModel(abc.ABC):
     @abc.abstractmethod
     def dtype(self, tensor: Tensor) -> np.dtype: ...
 
+    @abc.abstractmethod
+    def _tensors(self) -> list[Tensor]:
+        """Pieces that `read` can give, and that make up the whole model."""
+
+    def for_decoding(self, mesh: Mesh | None = None) -> LanguageModel:
+        """`model`, but quantised experts are read packed. They then have no gradient."""
+        if not formats_of(self.config):
+            return self.model(mesh)
+        return assemble(self._outline(mesh), self._tensors(), self.read, self.read_packed)
+
+    def read_packed(self, tensor: Tensor, rows: slice) -> compressed.Band:
+        assert tensor.format
+        return compressed.pack(tensor.format, self.read(tensor, rows))
+
+    def quantize(self, name: FormatName) -> None:
+        """From here on, give the routed experts rounded. Nothing changes on disk."""
+        self.config = compressed.with_experts_in(self.config, name)
+        if not formats_of(self.config):
+            raise UserError(f"{self.name} has no routed experts to round. Leave out --quantize.")
+
+    @property
+    def reach(self) -> int:
+        """The length that it was trained at, or that its positions are stretched to."""
+        ropes = [getattr(spec.mixer, "rope", None) for spec in self.config.layer_specs()]
+        stretched = [r.factor * r.original_length for r in ropes if r and hasattr(r, "factor")]
+        return round(max([self.seq_len, *stretched]))
+
     def _outline(self, mesh: Mesh | None) -> LanguageModel:
         """A CPU computes in float32, even for a model that was trained in bfloat16."""
         dtype = "float32" if self.config.dtype == "float32" else "auto"
@@ -72,12 +103,13 @@ class SavedModel(abc.ABC):
 
 
 class SavedRun(SavedModel):
-    """A run folder's latest checkpoint."""
+    """A run folder's checkpoint: by default, its latest."""
 
-    def __init__(self, folder: RunFolder, trust_plugins: bool) -> None:
+    def __init__(self, folder: RunFolder, trust_plugins: bool, step: int | None = None) -> None:
         self.folder = folder
-        self.run = folder.config(trust_plugins=trust_plugins)
-        self.checkpoint = folder.latest_checkpoint()
+        self.checkpoint = folder.checkpoint_at(step)
+        self.stages = folder.stages_to(self.checkpoint, trust_plugins=trust_plugins)
+        self.run = self.stages[-1].config
         self.name = absolute(folder.path).name
         self.config, self.seq_len = self.run.model, self.run.train.seq_len
         self.origin = _find_origin(folder)
@@ -99,6 +131,17 @@ class SavedRun(SavedModel):
 
     def dtype(self, tensor: Tensor) -> np.dtype:
         return self._slices.dtype(tensor)
+
+    def _tensors(self) -> list[Tensor]:
+        """Named by their paths, as a plugin's weights have no names in PyTorch."""
+        formats, tensors = formats_of(self.config), []
+        for path, shape in weight_shapes(self.config).items():
+            if format := formats.get(path):
+                stack, matrix = np.ndindex(shape[:-2]), (shape[-1], shape[-2])
+                tensors += [Tensor(path, path, index, matrix, True, format) for index in stack]
+            else:
+                tensors.append(Tensor(path, path, (), shape, False))
+        return tensors
 
 
 def _find_origin(folder: RunFolder) -> Origin | None:

@@ -10,15 +10,19 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Int
+from jaxtyping import Bool, Float, Int
 
 from kimijax import hosts, sharding
-from kimijax.data import Batch, Corpus, Source, Tokenizer, open_corpus, read_documents
+from kimijax.data import Batch, Corpus, MediaBatch, Source, open_corpus, read_documents
+from kimijax.data.config import VisionData
 from kimijax.data.formats import is_prepared
+from kimijax.data.media.corpus import MediaCorpus, whole_sources
 from kimijax.errors import UserError
 from kimijax.export.locate import open_model
-from kimijax.export.saved import SavedModel, SavedRun
-from kimijax.train.evaluate import evaluate
+from kimijax.export.saved import SavedRun
+from kimijax.models import LanguageModel
+from kimijax.train.evaluate import evaluate, predict
+from kimijax.train.vision import with_media, with_media_score
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +31,10 @@ _BATCH_TOKENS = 2048
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """`loss` is in nats per token, and `perplexity` is per token too. A task has an `accuracy`."""
+    """`loss` is in nats per token, and `perplexity` is per token too. A task has an `accuracy`.
+
+    So have documents with media: the share that is exactly right. `vision_loss` is their loss.
+    """
 
     loss: float
     perplexity: float
@@ -36,6 +43,7 @@ class Evaluation:
     bytes: int
     seq_len: int
     accuracy: float | None = None
+    vision_loss: float | None = None
 
 
 class Window(NamedTuple):
@@ -45,35 +53,107 @@ class Window(NamedTuple):
     scored: int
 
 
+class Marks(NamedTuple):
+    """For each scored token of a window, its loss and whether it was the model's first choice."""
+
+    losses: Float[np.ndarray, " scored"]
+    right: Bool[np.ndarray, " scored"]
+
+
+class Subject:
+    """A model that is about to be scored. Its weights are not read yet."""
+
+    def __init__(
+        self, path: str | Path, seq_len: int | None, trust_plugins: bool, mesh: Mesh | None
+    ) -> None:
+        self.mesh = mesh or sharding.single_device()
+        hosts.check_all_used(self.mesh)
+        self.saved = saved = open_model(path, trust_plugins=trust_plugins)
+        if (tokenizer := saved.tokenizer()) is None:
+            place = saved.folder.path / "tokenizer" if isinstance(saved, SavedRun) else path
+            raise UserError(f"{path} has no tokenizer. Put the model's tokenizer.json in {place}.")
+        self.tokenizer, self.seq_len = tokenizer, seq_len or saved.seq_len
+        with jax.set_mesh(self.mesh):
+            sharding.check_divisible("--seq-len", [self.seq_len], "time")
+        self.rows = self.mesh.size * max(_BATCH_TOKENS // self.seq_len, 1)
+        bos = saved.origin.token_ids.get("bos_token_id") if saved.origin else None
+        self.start: int = bos if isinstance(bos, int) else tokenizer.eos_id
+
+    @property
+    def run(self) -> SavedRun | None:
+        """The model, if it was trained here."""
+        if isinstance(self.saved, SavedRun) and (record := self.saved.folder.record()):
+            return self.saved if record.steps else None
+        return None
+
+    def held_out(self) -> Corpus:
+        """The corpus of the stage that the checkpoint is from."""
+        if not (run := self.run) or not (record := run.folder.record()):
+            raise UserError(
+                f"{self.saved.name} has no held-out text of its own. Give some with --data."
+            )
+        tokenizer = str(run.folder.path / "tokenizer")
+        corpus = with_media(open_corpus(run.run.data.override({"tokenizer": tokenizer})), run.run)
+        if corpus.fingerprint != record.fingerprints()[len(run.stages) - 1]:
+            logger.warning("warning: the text has changed since %s was trained on it.", run.name)
+        return corpus
+
+    def media(self, sources: Sequence[Source]) -> Iterator[MediaBatch]:
+        if not (tower := self.saved.config.vision):
+            raise UserError(f"{self.saved.name} has no vision tower. Give it text, with --data.")
+        trained = self.run.run.data.vision if self.run else None
+        settings = VisionData(sources=tuple(sources), patches=trained and trained.patches)
+        return whole_sources(settings, tower, self.tokenizer, self.seq_len, self.rows)
+
+    def documents(self, sources: Sequence[Source]) -> Iterator[Int[np.ndarray, " length"]]:
+        """Each with the start token in front."""
+        for source in sources:
+            if is_prepared(Path(source.path).expanduser()):
+                raise UserError(f"{source.path} holds prepared shards. Give eval the text itself.")
+        for text in itertools.chain.from_iterable(map(read_documents, sources)):
+            tokens = np.append(self.start, self.tokenizer.encode_batch([text])[0]).astype(np.int32)
+            if tokens.max() >= (size := self.saved.config.vocabulary):
+                raise UserError(
+                    f"{self.saved.name}: its tokenizer gives the id {tokens.max()}, but the model "
+                    f"has only {size} tokens. Use the model's own tokenizer."
+                )
+            yield tokens
+
+
 def score_model(
     path: str | Path,
     sources: Sequence[Source] = (),
     *,
+    media: Sequence[Source] = (),
     seq_len: int | None = None,
     trust_plugins: bool = False,
     mesh: Mesh | None = None,
 ) -> Evaluation:
-    """Score every token of the sources. Without any, score a run's held-out text as it did."""
-    mesh = mesh or sharding.single_device()
-    hosts.check_all_used(mesh)
+    """Score every token of the sources and media. Without any, score a run as it did itself."""
     with hosts.together():
-        saved = open_model(path, trust_plugins=trust_plugins)
-        tokenizer = saved.tokenizer()
-        if tokenizer is None:
-            place = saved.folder.path / "tokenizer" if isinstance(saved, SavedRun) else path
-            raise UserError(f"{path} has no tokenizer. Put the model's tokenizer.json in {place}.")
-        seq_len = seq_len or saved.seq_len
-        with jax.set_mesh(mesh):
-            sharding.check_divisible("--seq-len", [seq_len], "time")
-        if sources:
-            batches = _rolling_batches(sources, saved, tokenizer, seq_len, mesh.size)
-            on_task = False
+        subject = Subject(path, seq_len, trust_plugins, mesh)
+        seq_len, tokenizer, on_task = subject.seq_len, subject.tokenizer, False
+        seen = subject.media(media) if media else None
+        if sources or media:
+            windows = (rolling_windows(tokens, seq_len) for tokens in subject.documents(sources))
+            batches = packed(itertools.chain.from_iterable(windows), subject.rows, seq_len)
         else:
-            corpus, batches = _held_out(saved, seq_len, mesh.size)
+            corpus = subject.held_out()
             tokenizer, on_task = corpus.tokenizer, corpus.task is not None
-        first = next(batches)  # bad text should not have to wait for the weights
-    batches = itertools.chain([first], batches)
-    score = evaluate(saved.model(mesh), batches, tokenizer.token_bytes, accuracy=on_task)
+            assert subject.run
+            train = subject.run.run.train
+            rows = min(subject.rows, subject.mesh.size * train.batch_size)
+            batches = corpus.eval_batches(
+                batch_size=rows, seq_len=seq_len, max_tokens=train.eval_tokens
+            )
+            if isinstance(corpus, MediaCorpus):
+                seen = corpus.eval_media(batch_size=rows, max_tokens=train.eval_tokens)
+        # Bad text should not have to wait for the weights.
+        first = [] if media and not sources else list(itertools.islice(batches, 1))
+    batches, model = itertools.chain(first, batches), subject.saved.model(subject.mesh)
+    text = evaluate(model, batches, tokenizer.token_bytes, accuracy=on_task) if first else None
+    score = with_media_score(text, model, seen, tokenizer) if seen else text
+    assert score
     with np.errstate(over="ignore"):
         perplexity = float(np.exp(score.loss))
     return Evaluation(
@@ -84,43 +164,21 @@ def score_model(
         score.bytes,
         seq_len,
         score.accuracy,
+        score.vision_loss,
     )
 
 
-def _held_out(saved: SavedModel, seq_len: int, devices: int) -> tuple[Corpus, Iterator[Batch]]:
-    if not isinstance(saved, SavedRun) or not (record := saved.folder.record()) or not record.steps:
-        raise UserError(f"{saved.name} has no held-out text of its own. Give some with --data.")
-    corpus = open_corpus(
-        saved.run.data.override({"tokenizer": str(saved.folder.path / "tokenizer")})
-    )
-    if corpus.fingerprint != record.data_fingerprint:
-        logger.warning("warning: the text has changed since %s was trained on it.", saved.name)
-    train = saved.run.train
-    rows = devices * min(train.batch_size, max(_BATCH_TOKENS // seq_len, 1))
-    batches = corpus.eval_batches(batch_size=rows, seq_len=seq_len, max_tokens=train.eval_tokens)
-    return corpus, batches
-
-
-def _rolling_batches(
-    sources: Sequence[Source], saved: SavedModel, tokenizer: Tokenizer, seq_len: int, devices: int
-) -> Iterator[Batch]:
-    for source in sources:
-        if is_prepared(Path(source.path).expanduser()):
-            raise UserError(f"{source.path} holds prepared shards. Give eval the text itself.")
-    bos = saved.origin.token_ids.get("bos_token_id") if saved.origin else None
-    start = bos if isinstance(bos, int) else tokenizer.eos_id
-
-    def windows() -> Iterator[Window]:
-        for text in itertools.chain.from_iterable(map(read_documents, sources)):
-            tokens = np.concatenate([[start], tokenizer.encode_batch([text])[0]], dtype=np.int32)
-            if tokens.max() >= saved.config.vocabulary:
-                raise UserError(
-                    f"{saved.name}: its tokenizer gives the id {tokens.max()}, but the model has "
-                    f"only {saved.config.vocabulary} tokens. Use the model's own tokenizer."
-                )
-            yield from rolling_windows(tokens, seq_len)
-
-    return packed(windows(), devices * max(_BATCH_TOKENS // seq_len, 1), seq_len)
+def marked(
+    subject: Subject, model: LanguageModel, windows: Iterable[Window], *, choose: bool = True
+) -> Iterator[Marks]:
+    """Score window by window. All lengths are packed into rows of one, and so compile once."""
+    for batch in packed(windows, subject.rows, subject.seq_len):
+        losses, choices, _ = predict(model, batch, choose=choose)
+        right = batch.targets == choices
+        for row, ids in enumerate(batch.segment_ids):
+            for segment in range(1, ids.max() + 1):
+                scored = (ids == segment) & (batch.weights[row] > 0)
+                yield Marks(losses[row, scored], right[row, scored])
 
 
 def rolling_windows(tokens: Int[np.ndarray, " length"], seq_len: int) -> Iterator[Window]:

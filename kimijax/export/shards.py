@@ -31,7 +31,13 @@ _DTYPES: dict[str, np.dtype] = {
     "BF16": jnp.dtype("bfloat16"),
     "F8_E4M3": jnp.dtype("float8_e4m3fn"),
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_ALL_DTYPES: dict[str, np.dtype] = {
+    **_DTYPES,
+    "I64": np.dtype("int64"),
+    "I32": np.dtype("int32"),
+    "U8": np.dtype("uint8"),
+}
+CODES = {dtype: code for code, dtype in _ALL_DTYPES.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +56,14 @@ class Stored:
 
     def read(self, shape: Shape, rows: slice) -> np.ndarray:
         """Some rows of the tensor, seen as having `shape`."""
-        dtype, width = _DTYPES[self.code], math.prod(shape[1:])
+        dtype, width = _ALL_DTYPES[self.code], math.prod(shape[1:])
         with self.file.open("rb") as file:
             file.seek(self.offset + rows.start * width * dtype.itemsize)
             content = file.read((rows.stop - rows.start) * width * dtype.itemsize)
         return np.frombuffer(content, dtype).reshape(-1, *shape[1:])
 
     def write(self, values: np.ndarray, first_row: int) -> None:
-        content = np.ascontiguousarray(values, self.dtype)
+        content = np.ascontiguousarray(values, _ALL_DTYPES[self.code])
         with self.file.open("r+b") as file:
             file.seek(self.offset + first_row * content[:1].nbytes)
             file.write(content.view(np.uint8).data)
@@ -135,7 +141,7 @@ def _write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> 
     entries, end = {}, 0
     for name, (dtype, shape) in tensors.items():
         start, end = end, end + dtype.itemsize * math.prod(shape)
-        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+        entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:

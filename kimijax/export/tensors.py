@@ -11,6 +11,8 @@ import numpy as np
 
 from kimijax import layers, params
 from kimijax.errors import UserError
+from kimijax.layers.moe import MixtureConfig
+from kimijax.layers.quantization import FormatName
 from kimijax.layers.rope import Llama3RoPEConfig, RoPEConfig, YaRNConfig
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
@@ -76,6 +78,21 @@ _NAMES: dict[type, dict[str, str]] = {
     layers.QuantileMoEConfig: _MOE,
     layers.StableLatentMoEConfig: _MOE,
 }
+_BLOCK = {
+    "attention_norm": "norm0",
+    "qkv": "wqkv",
+    "out": "wo",
+    "mlp_norm": "norm1",
+    "up": "mlp.fc0",
+    "down": "mlp.fc1",
+}
+_AROUND_BLOCKS = {
+    "vision.patches": "vision_tower.patch_embed.proj",
+    "vision.final_norm": "vision_tower.encoder.final_layernorm",
+    "projector.norm": "mm_projector.pre_norm",
+    "projector.up": "mm_projector.proj.0",
+    "projector.down": "mm_projector.proj.2",
+}
 _KNOWN = {
     *_NAMES,
     layers.PlainResidualConfig,
@@ -92,6 +109,8 @@ _ALWAYS_FLOAT32 = ("e_score_correction_bias", "A_log", "dt_bias")
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+VISION = ("vision_tower.", "mm_projector.")
+"""How the names of the tower's and the projector's tensors begin."""
 
 
 class Spelling(NamedTuple):
@@ -106,6 +125,7 @@ class Tensor:
     """A PyTorch tensor, which is `weights[path][index]` in kimijax, perhaps transposed.
 
     `plain_shape` is in PyTorch's order, without the axes of size 1 that `shape` may add.
+    `format` is set on a routed expert's matrix that the model rounds before using it.
     """
 
     name: str
@@ -113,17 +133,27 @@ class Tensor:
     index: tuple[int, ...]
     plain_shape: Shape
     transposed: bool
+    format: FormatName | None = None
 
     @property
     def shape(self) -> Shape:
         shape = list(self.plain_shape)
+        if self.name.endswith("patch_embed.proj.weight"):  # a convolution there
+            side = math.isqrt(shape[1] // 3)
+            return shape[0], 3, side, side
         for ending, axes in _EXTRA_AXES.items():
             for axis in axes if self.name.endswith(ending) else ():
                 shape.insert(axis, 1)
         return tuple(shape)
 
+    @property
+    def sees(self) -> bool:
+        return self.name.startswith(VISION)
+
     def dtype(self, precision: Precision) -> np.dtype:
-        return jnp.dtype("float32" if self.name.endswith(_ALWAYS_FLOAT32) else precision)
+        """Unpacked. An INT4 level times a bfloat16 scale can take 11 bits."""
+        is_delicate = self.name.endswith(_ALWAYS_FLOAT32) or self.format == "int4"
+        return jnp.dtype("float32" if is_delicate else precision)
 
     def bands(self) -> list[slice]:
         """Nearly equal runs of rows, each small enough to hold."""
@@ -156,16 +186,27 @@ def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
     return {path: blank.shape for path, blank in params.arrays(LanguageModel(config)).items()}
 
 
+def formats_of(config: ModelConfig) -> dict[str, FormatName]:
+    """Of the weights that are quantised, by path."""
+    return {
+        f"{place.path}.ffn.experts.{matrix}": spec.ffn.quantize
+        for spec, place in zip(config.layer_specs(), places(config), strict=True)
+        if isinstance(spec.ffn, MixtureConfig) and spec.ffn.quantize
+        for matrix in _SWIGLU
+    }
+
+
 def tensors_of(config: ModelConfig, spelling: Spelling) -> list[Tensor]:
     """Every tensor of a model, layer by layer."""
     check_known(config)
-    shapes = weight_shapes(config)
+    shapes, formats = weight_shapes(config), formats_of(config)
     tensors = []
     for name, path, index in _names(config, spelling, shapes):
         if path in shapes:
             shape = shapes[path][len(index) :]
             transposed = len(shape) == 2 and name != EMBEDDING
-            tensors.append(Tensor(name, path, index, shape[:: -1 if transposed else 1], transposed))
+            plain_shape = shape[:: -1 if transposed else 1]
+            tensors.append(Tensor(name, path, index, plain_shape, transposed, formats.get(path)))
     if unmapped := shapes.keys() - {tensor.path for tensor in tensors}:
         raise UserError(
             f"The weight {min(unmapped)} has no PyTorch name, so it cannot be converted."
@@ -203,6 +244,14 @@ def _names(
     yield from attention_residual("model.output_attn", 2 * config.layers)
     yield "model.norm.weight", "final_norm", ()
     yield HEAD, "head", ()
+    yield "vision_tower.patch_embed.pos_emb.weight", "vision.positions", ()
+    for kind in ("weight", "bias"):
+        for ours, theirs in _AROUND_BLOCKS.items():
+            yield f"{theirs}.{kind}", f"{ours}.{kind}", ()
+        for number in range(config.vision.layers if config.vision else 0):
+            for ours, theirs in _BLOCK.items():
+                name = f"vision_tower.encoder.blocks.{number}.{theirs}.{kind}"
+                yield name, f"vision.blocks.{ours}.{kind}", (number,)
 
 
 def empty_shared_experts(config: ModelConfig, spelling: Spelling) -> dict[str, Shape]:

@@ -19,7 +19,7 @@ from typing import Literal
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from kimijax import params
 from kimijax.errors import UserError
@@ -27,10 +27,12 @@ from kimijax.export.assemble import assemble
 from kimijax.export.families import family_for
 from kimijax.export.fields import read_json
 from kimijax.export.saved import SavedModel
-from kimijax.export.tensors import Precision, Tensor, weight_shapes
+from kimijax.export.tensors import Precision, Tensor, formats_of, weight_shapes
 from kimijax.layers.moe import MixtureConfig
+from kimijax.memory import free_memory
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
+from kimijax.patches import Item, PatchConfig, Patches, pack
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +76,7 @@ class Verification:
 
 def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verification:
     """Compare the whole model, or else as many of its first layers as memory holds."""
-    if obstacle := _obstacle():
+    if obstacle := _obstacle(saved.config):
         return Verification("not verified", obstacle)
     free, needed = free_memory(), _memory_needed(saved.config)
     if needed <= free:
@@ -113,7 +115,7 @@ def _verify_beginning(
     whole = {tensor.name: tensor for tensor in family.tensors(saved.config)}
 
     def read(tensor: Tensor, rows: slice) -> np.ndarray:
-        return saved.read(whole[tensor.name], rows).astype(tensor.dtype(precision))
+        return saved.read(whole[tensor.name], rows).astype(_rounded_to(tensor, precision))
 
     expected = expectation(assemble(LanguageModel.outline(short), family.tensors(short), read))
     with tempfile.TemporaryDirectory() as view:
@@ -142,7 +144,8 @@ def _compare(
         )
         if process.returncode == 0:
             found = json.loads(result.read_text())
-            unused = tuple(f"model.layers.{number}." for number in left_out)
+            layers = ("model.layers", "model.language_model.layers")
+            unused = tuple(f"{prefix}.{number}." for prefix in layers for number in left_out)
             found["unloaded"] = [name for name in found["unloaded"] if not name.startswith(unused)]
             return judge(found, expected["logits"])
     last_words = process.stderr.strip().rpartition("\n")[2]
@@ -172,10 +175,15 @@ def judge(result: dict, logits: Float[np.ndarray, "B T vocab"]) -> Verification:
     )
 
 
+def _rounded_to(tensor: Tensor, precision: Precision) -> np.dtype:
+    """Quantised experts are left to the model, which rounds them as it did in training."""
+    return tensor.dtype("float32" if tensor.format else precision)
+
+
 def as_written(saved: SavedModel, precision: Precision) -> LanguageModel:
     """The source, rounded as the export was. Reading the export back would repeat its mistakes."""
     config = saved.config.override({"dtype": "float32"})
-    dtypes = {t.path: t.dtype(precision) for t in family_for(config).tensors(config)}
+    dtypes = {t.path: _rounded_to(t, precision) for t in family_for(config).tensors(config)}
     weights = params.arrays(saved.model())
     for path, weight in weights.items():
         if dtypes[path] != np.float32:
@@ -188,9 +196,10 @@ def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
     """Random tokens, their logits, and each mixture's choices with the near ties among them."""
     config = model.config
     tokens = np.random.default_rng(0).integers(config.vocabulary, size=_TOKENS, dtype=np.int32)
+    media, expected = _random_media(config.vision, tokens) if config.vision else (None, {})
     with jax.default_matmul_precision("highest"):
-        output = model(tokens)
-        expected = {"tokens": tokens, "logits": np.asarray(output.logits)}
+        output = model(tokens, media=media)
+        expected = {"tokens": tokens, "logits": np.asarray(output.logits)} | expected
     for number, (spec, place) in enumerate(zip(config.layer_specs(), places(config), strict=True)):
         if isinstance(spec.ffn, MixtureConfig):
             choices, scores = (
@@ -200,6 +209,23 @@ def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
             expected[f"choices.{number}"] = choices
             expected[f"ties.{number}"] = near_ties(scores, spec.ffn)
     return expected
+
+
+def _random_media(
+    config: PatchConfig, tokens: Int[np.ndarray, "2 T"]
+) -> tuple[Patches, dict[str, np.ndarray]]:
+    """Images in the first row and clips in the second: for JAX, and as PyTorch takes them."""
+    rng, rows, inputs = np.random.default_rng(0), [], {"tokens": tokens.copy()}
+    clips = [(config.frames, 2, 4), (max(config.frames - 1, 1), 4, 2), (1, 2, 2)]
+    for row, (kind, grids) in enumerate({"image": [(1, 4, 6), (1, 6, 2)], "video": clips}.items()):
+        items = [Item(rng.integers(256, size=(*g, config.patch_values), dtype="u1")) for g in grids]
+        rows.append(list(zip(range(1, tokens.shape[1], 16), items, strict=False)))
+        for place, item in rows[-1]:
+            inputs["tokens"][row, place : place + item.tokens] = -1 - row
+        shape = -1, 3, config.patch_size, config.patch_size
+        pixels = np.concatenate([item.pixels.reshape(shape) for item in items])
+        inputs |= {kind: pixels / np.float32(127.5) - 1, f"{kind}_grids": np.array(grids)}
+    return pack(rows, config), inputs
 
 
 def near_ties(scores: Float[np.ndarray, "... E"], moe: MixtureConfig) -> Bool[np.ndarray, " ..."]:
@@ -216,7 +242,7 @@ def near_ties(scores: Float[np.ndarray, "... E"], moe: MixtureConfig) -> Bool[np
     return is_close(merit, moe.top_groups) | is_close(offered, moe.top_k)
 
 
-def _obstacle() -> str | None:
+def _obstacle(config: ModelConfig) -> str | None:
     """Why verification cannot run here, if it cannot."""
     try:
         has_torch = importlib.util.find_spec("torch") is not None
@@ -227,22 +253,6 @@ def _obstacle() -> str | None:
         return f"PyTorch or transformers is not installed. {_INSTALL}"
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRANSFORMERS:
         return f"transformers {version} is too old. {_INSTALL}"
+    if formats_of(config) and importlib.util.find_spec("compressed_tensors") is None:
+        return f"compressed-tensors is not installed. {_INSTALL}"
     return None
-
-
-def free_memory() -> float:
-    """In bytes, within the limit of a container or a scheduler's job."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with contextlib.suppress(OSError):
-        available = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-        limits += [1024 * int(size) for size in available]
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            own = Path("/sys/fs/cgroup", controller, group.lstrip("/"))
-            for folder in (own, *own.parents):
-                for file in (folder / "memory.max", folder / "memory.limit_in_bytes"):
-                    if file.is_file() and (limit := file.read_text().strip()).isdigit():
-                        limits.append(int(limit))
-    return min(limits)

@@ -8,7 +8,7 @@ from scipy import special
 
 from kimijax.errors import UserError
 from kimijax.fit.layout import Row, grouped, levels
-from kimijax.fit.results import Result, is_positive
+from kimijax.fit.results import Estimate, Result, is_positive
 from kimijax.fit.shared import SharedFit
 
 _UNMATCHED_FLOPS = 1.05
@@ -85,12 +85,29 @@ def without_a_fit(rows: list[Row], baseline: str) -> Iterator[str]:
             for (name, size, branch), loss in means.items()
             if name == arm and (baseline, size, branch) in means
         ]
-        if gaps:
+        own, base = ([row for row in rows if row.result.arm == name] for name in (arm, baseline))
+        if len(gaps) == 1 and (sentence := _paired_gap(own, base)):
+            yield sentence
+        elif gaps:
             yield (
                 f"{arm} has the lower loss at {sum(gap < 0 for gap in gaps)} of {len(gaps)} points "
                 f"shared with {baseline} (differences from {min(gaps):+.3g} to {max(gaps):+.3g})."
             )
     yield from _rising(rows)
+
+
+def _paired_gap(own: list[Row], base: list[Row]) -> str | None:
+    """At a single point: Student's interval for the difference in loss, seed by seed."""
+    losses = {(row.size, row.branch, row.result.seed): row.result.loss for row in base}
+    places = {(row.size, row.branch, row.result.seed): row.result.loss for row in own}
+    gaps = np.array([loss - losses[place] for place, loss in places.items() if place in losses])
+    if len(gaps) < 2:
+        return None
+    gap = Estimate(gaps.mean(), gaps.std(ddof=1) / len(gaps) ** 0.5, len(gaps) - 1).interval()
+    return (
+        f"The loss of {own[0].result.arm} differs from that of {base[0].result.arm} by "
+        f"{gap.value:+.3g} (95%: {gap.low:+.3g} to {gap.high:+.3g}, from {len(gaps)} paired seeds)."
+    )
 
 
 def uneven_gain(arm: str, by_rung: list[float]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from kimijax.layers.base import (
     Residual,
     ResidualConfig,
 )
+from kimijax.layers.cache import History, carry_over
 from kimijax.layers.gqa import GQAConfig
 from kimijax.layers.heads import merge_heads, split_heads
 from kimijax.layers.kda import KDAConfig
@@ -46,6 +47,7 @@ __all__ = [
     "GDNConfig",
     "GQAConfig",
     "GatedMLAConfig",
+    "History",
     "K3KDAConfig",
     "KDAConfig",
     "LatentMoEConfig",
@@ -67,6 +69,7 @@ __all__ = [
     "StableLatentMoEConfig",
     "Stat",
     "Stats",
+    "carry_over",
     "merge_heads",
     "short_conv",
     "split_heads",

@@ -6,10 +6,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
 
 from kimijax import sharding
 from kimijax.config import Component
+from kimijax.errors import UserError
 from kimijax.params import Init
 from kimijax.stats import Stats
 
@@ -19,10 +21,17 @@ Cache = Any
 
 
 class Context(NamedTuple):
-    """Where each token stands: in which document of its row, and how far into it."""
+    """Where each token stands: in which document of its row, and how far into it.
+
+    In decoding, a row goes on with one document, and then may have padding, with the id 0.
+    """
 
     segment_ids: Int[Array, "B T"]
     positions: Int[Array, "B T"]
+
+    @property
+    def real(self) -> Bool[Array, "B T"]:
+        return self.segment_ids > 0
 
     @classmethod
     def of(cls, segment_ids: Int[Array, "B T"]) -> Self:
@@ -47,6 +56,10 @@ class Module(nnx.Module):
         """
         return {}
 
+    def for_decoding(self) -> "Module":
+        """One layer's module with its weights in the form that decoding keeps them in."""
+        return self
+
 
 class Mixer(Module):
     """Moves information between tokens. The pre-norm and the skip are not its business."""
@@ -55,6 +68,16 @@ class Mixer(Module):
     def __call__(
         self, x: Activations, context: Context, cache: Cache = None
     ) -> tuple[Activations, Cache, Stats]: ...
+
+    def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> Cache:
+        """The cache of `rows` sequences that have yet to begin, and may reach `length` tokens.
+
+        Its leaves are `History` objects, and arrays with a leading axis of rows.
+        """
+        raise UserError(
+            f"{type(self).__name__} cannot decode. Give it an init_cache method, as the manual's "
+            "page on extending shows."
+        )
 
 
 class FeedForward(Module):

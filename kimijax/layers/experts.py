@@ -1,6 +1,8 @@
 """Routed experts: sort tokens by expert, multiply group by group, sort back. None is dropped."""
 
 import functools
+from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +12,34 @@ from jaxtyping import Array, Float, Int
 from kimijax import sharding
 from kimijax.layers.base import Activations
 from kimijax.layers.exchange import at_experts
+from kimijax.layers.expert_products import (
+    Decoding,
+    PackedDecoding,
+    Products,
+    QuantizedTraining,
+    Training,
+)
 from kimijax.layers.glu import GLU, swiglu
-from kimijax.params import Init, for_shards
-from pallas_kernels import grouped_matmul
+from kimijax.layers.quantization import Format, Packed
+from kimijax.params import Init, replaced
+
+MATRICES = ("gate", "up", "down")
 
 
 class Experts(nnx.Module):
     """On a mesh the experts stay where they are, and the tokens come to them."""
 
-    def __init__(self, count: int, width: int, hidden: int, init: Init, glu: GLU = swiglu) -> None:
-        self.glu = glu
+    def __init__(
+        self,
+        count: int,
+        width: int,
+        hidden: int,
+        init: Init,
+        glu: GLU = swiglu,
+        format: Format | None = None,
+    ) -> None:
+        self.glu, self.format = glu, format
+        self.products: Products = QuantizedTraining(glu, format) if format else Training(glu)
         self.gate = init.matrix((count, width, hidden), "experts embed hidden")
         self.up = init.matrix((count, width, hidden), "experts embed hidden")
         self.down = init.matrix((count, hidden, width), "experts hidden embed")
@@ -28,45 +48,44 @@ class Experts(nnx.Module):
         self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]
     ) -> Activations:
         partial_sums = sharding.on_shards(
-            functools.partial(_mixture, self.glu),
+            functools.partial(_mixture, self.products),
             *((z, "batch time _") for z in (x, choices, weights.astype(x.dtype))),
-            *(for_shards(matrix, x.dtype) for matrix in (self.gate, self.up, self.down)),
+            *(z for name in MATRICES for z in self.products.inputs(getattr(self, name), x.dtype)),
             out="hidden batch time _",
         )
         return partial_sums.sum(0)
 
+    def for_decoding(self) -> Self:
+        if not isinstance(self.products, Training):
+            return self
+        if format := self.format:
+            return self.packed(lambda name: Packed.of(getattr(self, name), format))
+        return replaced(self, products=Decoding(self.glu))
+
+    def packed(self, pack: Callable[[str], Packed]) -> Self:
+        """A copy for decoding, which holds `pack(name)` in place of each of `MATRICES`."""
+        assert self.format
+        matrices = {name: pack(name) for name in MATRICES}
+        return replaced(self, products=PackedDecoding(self.glu, self.format), **matrices)
+
 
 def _mixture(
-    glu: GLU,
+    products: Products,
     x: Activations,
     choices: Int[Array, "B T k"],
     weights: Float[Array, "B T k"],
-    gate: Float[Array, "E width hidden"],
-    up: Float[Array, "E width hidden"],
-    down: Float[Array, "E hidden width"],
+    *matrices: Array,
 ) -> Float[Array, "1 B T width"]:
     order = jnp.argsort(choices.ravel())
     slots = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
     shards = sharding.ways("experts")
-    sizes = jnp.bincount(choices.ravel(), length=shards * len(gate))
+    sizes = jnp.bincount(choices.ravel(), length=shards * len(matrices[0]))
     top_k = choices.shape[-1]
     route = order // top_k, slots.reshape(-1, top_k)
     rows = _spread(x.reshape(-1, x.shape[-1]), *route), weights.ravel()[order, None]
-    compute = functools.partial(_feed_forward, glu)
-    run = functools.partial(at_experts, compute) if shards > 1 else compute
-    results = run(rows, (jnp.concatenate([gate, up], -1), down), sizes)
+    run = functools.partial(at_experts, products) if shards > 1 else products
+    results = run(rows, products.arrange(*matrices), sizes)
     return _collect(results, *route).reshape(1, *x.shape)
-
-
-def _feed_forward(
-    glu: GLU,
-    rows: tuple[Float[Array, "M width"], Float[Array, "M 1"]],
-    matrices: tuple[Float[Array, "E width 2*hidden"], Float[Array, "E hidden width"]],
-    sizes: Int[Array, " E"],
-) -> Float[Array, "M width"]:
-    (x, weights), (gate_and_up, down) = rows, matrices
-    gates, ups = jnp.split(grouped_matmul(x, gate_and_up, sizes), 2, -1)
-    return grouped_matmul(weights * glu(gates, ups), down, sizes)
 
 
 # Spreading and collecting are each other's transposes. Saying so keeps both passes to gathers,

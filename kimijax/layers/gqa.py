@@ -2,10 +2,13 @@
 
 from typing import ClassVar, Self
 
+from jax.typing import DTypeLike
 from pydantic import PositiveInt, SerializeAsAny, model_validator
 
 from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
-from kimijax.layers.heads import attend, attention_flops, split_heads
+from kimijax.layers.cache import History
+from kimijax.layers.cached_attention import attend_to_history
+from kimijax.layers.heads import attend, attention_flops, merge_heads, split_heads
 from kimijax.layers.rope import RoPEConfig, RotaryConfig
 from kimijax.params import Clip, Init, linear
 from kimijax.stats import Stats
@@ -65,5 +68,14 @@ class GQA(Mixer):
         k, v = (split_heads(linear(x, weight), c.kv_heads) for weight in (self.k, self.v))
         if c.rope:
             q, k = (c.rope.rotate(z, context.positions, interleaved=False) for z in (q, k))
+        if cache is not None:
+            keys, values = cache[0].extended(k, context), cache[1].extended(v, context)
+            y = attend_to_history(q, keys, values, context, c.head_dim**-0.5)
+            return linear(merge_heads(y), self.out), [keys, values], {}
         y, stats = attend(q, k, v, context, c.head_dim**-0.5)
         return linear(y, self.out), cache, stats
+
+    def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> list[History]:
+        """Keys and values."""
+        c = self.config
+        return [History.empty(rows, length, c.kv_heads, c.head_dim, dtype) for _ in range(2)]

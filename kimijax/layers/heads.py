@@ -30,11 +30,14 @@ def attend(
     v: Float[Array, "B T G V"],
     context: Context,
     scale: float,
+    causal: bool = True,
 ) -> tuple[Float[Array, "B T H*V"], Stats]:
-    """Causal attention within documents, reporting each head's largest logit."""
+    """Attention within documents, reporting each head's largest logit."""
 
     def local(q: Array, k: Array, v: Array, segment_ids: Array) -> tuple[Array, Array]:
-        run = functools.partial(pallas_kernels.attention, scale=scale, segment_ids=segment_ids)
+        run = functools.partial(
+            pallas_kernels.attention, scale=scale, causal=causal, segment_ids=segment_ids
+        )
         split = sharding.ways("time") > 1
         out, max_logits = _on_whole_sequences(run, q, k, v) if split else run(q, k, v)
         return out, max_logits[None]

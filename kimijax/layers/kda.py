@@ -5,17 +5,21 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 from pydantic import PositiveInt
 
+from kimijax import sharding
 from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
 from kimijax.layers.heads import merge_heads, split_heads
 from kimijax.layers.norm import l2_norm, rms_norm
-from kimijax.layers.recurrent import delta_rule, short_conv
+from kimijax.layers.recurrent import STATE, continued_conv, continued_delta_rule, delta_rule
 from kimijax.params import Init, Role, gain, linear, parameter
 from kimijax.stats import Stats
 
 Channels = Float[Array, "B T H*D"]
+Tails = list[Float[Array, "B taps-1 H*D"] | None]
+_NO_TAILS: Tails = [None] * 3
 
 
 class KDAConfig(MixerConfig):
@@ -80,13 +84,27 @@ class KDA(Mixer):
     def __call__(
         self, x: Activations, context: Context, cache: Cache = None
     ) -> tuple[Activations, Cache, Stats]:
-        features = self._convolved([linear(x, w) for w in (self.q, self.k, self.v)], context)
+        state, tails = cache or (None, _NO_TAILS)
+        qkv = [linear(x, w) for w in (self.q, self.k, self.v)]
+        features, tails = self._convolved(qkv, context, tails)
         q, k, v = (split_heads(jax.nn.silu(z), self.config.heads) for z in features)
         beta = jax.nn.sigmoid(linear(x, self.beta).astype(jnp.float32))
         g, g_min = self._log_decay(x)
-        y = delta_rule(l2_norm(q), l2_norm(k), v, g, beta, context, g_min)
+        inputs = l2_norm(q), l2_norm(k), v, g, beta, context, g_min
+        if state is None:
+            y = delta_rule(*inputs)
+        else:
+            y, state = continued_delta_rule(*inputs, state)
+            cache = state, tails
         y = merge_heads(rms_norm(y, self.out_norm, self.norm_eps))
         return linear(self._gated(y, x), self.out), cache, {}
+
+    def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> tuple[Array, Tails]:
+        """The state, and the last inputs of each convolution. Neither grows."""
+        c = self.config
+        state = jnp.zeros((rows, c.heads, c.head_dim, c.head_dim), jnp.float32)
+        tail = jnp.zeros((rows, max(c.conv_size - 1, 0), c.inner), dtype)
+        return sharding.place(state, STATE), [sharding.place(tail, "batch _ heads")] * 3
 
     def _declare_convolutions(self, init: Init) -> None:
         shape = self.config.conv_size, self.config.inner
@@ -94,9 +112,12 @@ class KDA(Mixer):
             init.normal(shape, Role("filter", "_ heads")) for _ in range(3)
         )
 
-    def _convolved(self, qkv: list[Channels], context: Context) -> list[Channels]:
-        pairs = zip(qkv, (self.q_conv, self.k_conv, self.v_conv), strict=True)
-        return [short_conv(z, taps[...], context.positions) for z, taps in pairs]
+    def _convolved(
+        self, qkv: list[Channels], context: Context, tails: Tails
+    ) -> tuple[list[Channels], Tails]:
+        inputs = zip(qkv, (self.q_conv, self.k_conv, self.v_conv), tails, strict=True)
+        results = [continued_conv(z, taps[...], context, tail) for z, taps, tail in inputs]
+        return [z for z, _ in results], [tail for _, tail in results]
 
     def _declare_decay(self, width: int, init: Init) -> None:
         c = self.config

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from pydantic import NegativeFloat
 
 from kimijax.layers.base import Activations, Context
-from kimijax.layers.kda import KDA, Channels, KDAConfig, draw_dt_bias
+from kimijax.layers.kda import KDA, Channels, KDAConfig, Tails, draw_dt_bias
 from kimijax.params import Init, Role, linear, parameter, zeros
 
 
@@ -49,8 +49,10 @@ class NoConvKDA(KDA):
     def _declare_convolutions(self, init: Init) -> None:
         pass
 
-    def _convolved(self, qkv: list[Channels], context: Context) -> list[Channels]:
-        return qkv
+    def _convolved(
+        self, qkv: list[Channels], context: Context, tails: Tails
+    ) -> tuple[list[Channels], Tails]:
+        return qkv, tails
 
 
 class NoGateKDAConfig(KDAConfig):

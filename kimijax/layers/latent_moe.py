@@ -20,6 +20,7 @@ class WithLatent(MixtureConfig):
     latent: PositiveInt
 
     grows_with_width: ClassVar = ("hidden", "latent")
+    _width_setting: ClassVar = "moe.latent"
 
     def expert_width(self, width: int) -> int:
         return self.latent
@@ -35,11 +36,12 @@ class LatentExperts(Experts):
     """Equation 11: project down, mix the experts, normalise, project up."""
 
     def __init__(self, config: WithLatent, width: int, norm_eps: float, init: Init) -> None:
-        super().__init__(config.experts, config.latent, config.hidden, init, config.glu())
+        c = config
+        super().__init__(c.experts, c.latent, c.hidden, init, c.glu(), c.format())
         self.norm_eps = norm_eps
-        self.latent_down = init.matrix((width, config.latent), "embed _")
-        self.latent_norm = gain(config.latent)
-        self.latent_up = init.matrix((config.latent, width), "_ embed")
+        self.latent_down = init.matrix((width, c.latent), "embed _")
+        self.latent_norm = gain(c.latent)
+        self.latent_up = init.matrix((c.latent, width), "_ embed")
 
     def __call__(
         self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]

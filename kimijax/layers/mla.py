@@ -4,15 +4,18 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 from pydantic import PositiveInt, SerializeAsAny, model_validator
 
 from kimijax import sharding
 from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
-from kimijax.layers.heads import BY_HEAD, attend, attention_flops, split_heads
+from kimijax.layers.cache import History
+from kimijax.layers.cached_attention import attend_to_history
+from kimijax.layers.heads import BY_HEAD, attend, attention_flops, merge_heads, split_heads
 from kimijax.layers.norm import rms_norm
 from kimijax.layers.rope import RoPEConfig, RotaryConfig
-from kimijax.params import Clip, Init, gain, linear
+from kimijax.params import Clip, Init, for_shards, gain, linear
 from kimijax.stats import Stats
 
 LATENT_EPS = 1e-6  # the released models use this whatever their other norms use
@@ -92,19 +95,49 @@ class MLA(Mixer):
         q = rms_norm(linear(x, self.q_down), self.q_norm, LATENT_EPS) if c.q_rank else x
         q = split_heads(linear(q, self.q), c.heads)
         latent, k_shared = jnp.split(linear(x, self.kv_down), [c.kv_rank], axis=-1)
-        kv = split_heads(linear(rms_norm(latent, self.kv_norm, LATENT_EPS), self.kv_up), c.heads)
-        k_content, v = jnp.split(kv, [c.content_dim], axis=-1)
-        k_shared = k_shared[:, :, None]
+        latent, k_shared = rms_norm(latent, self.kv_norm, LATENT_EPS), k_shared[:, :, None]
         if c.rope:
             q_content, q_shared = jnp.split(q, [c.content_dim], axis=-1)
             q_shared = c.rope.rotate(q_shared, context.positions, interleaved=True)
             k_shared = c.rope.rotate(k_shared, context.positions, interleaved=True)
             q = jnp.concatenate([q_content, q_shared], axis=-1)
+        if cache is not None:
+            cache = cache.extended(jnp.concatenate([latent[:, :, None], k_shared], -1), context)
+            return self._output(self._absorbed(q, cache, context), x), cache, {}
+        kv = split_heads(linear(latent, self.kv_up), c.heads)
+        k_content, v = jnp.split(kv, [c.content_dim], axis=-1)
         k_shared = jnp.broadcast_to(k_shared, (*q.shape[:3], c.shared_dim))
         k_shared = sharding.place(k_shared, BY_HEAD)
         k = jnp.concatenate([k_content, k_shared], axis=-1)
         y, stats = attend(q, k, v, context, c.logit_scale)
         return self._output(y, x), cache, stats
+
+    def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> History:
+        """Only the latent and the shared key, once for all heads."""
+        return History.empty(rows, length, 1, self.config.kv_rank + self.config.shared_dim, dtype)
+
+    def _absorbed(
+        self, q: Float[Array, "B T H D"], history: History, context: Context
+    ) -> Float[Array, "B T H*V"]:
+        """Attention among the latents: the up-projection moves to the queries and the outputs."""
+        c = self.config
+
+        def by_head(up: Array) -> list[Array]:
+            up = up.reshape(c.kv_rank, -1, c.content_dim + c.value_dim)
+            return jnp.split(up, [c.content_dim], axis=-1)
+
+        def into_latent(q: Array, up: Array) -> Array:
+            content, shared = jnp.split(q, [c.content_dim], axis=-1)
+            content = jnp.einsum("bthd,rhd->bthr", content, by_head(up)[0])
+            return jnp.concatenate([content, shared], axis=-1)
+
+        def out_of_latent(y: Array, up: Array) -> Array:
+            return jnp.einsum("bthr,rhv->bthv", y[..., : c.kv_rank], by_head(up)[1])
+
+        up = for_shards(self.kv_up, q.dtype)
+        q = sharding.on_shards(into_latent, (q, BY_HEAD), up, out=BY_HEAD)
+        y = attend_to_history(q, history, history, context, c.logit_scale)
+        return merge_heads(sharding.on_shards(out_of_latent, (y, BY_HEAD), up, out=BY_HEAD))
 
     def _output(self, y: Float[Array, "B T H*V"], x: Activations) -> Activations:
         return linear(y, self.out)

@@ -1,17 +1,25 @@
 """Kimi's mixture of experts: DeepSeek-V3's (arXiv 2412.19437), with Moonlight's bias update."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_serializer,
+    model_validator,
+)
 
 from kimijax.layers.base import Activations, Context, FeedForward, FeedForwardConfig
 from kimijax.layers.experts import Experts
 from kimijax.layers.glu import GLU, swiglu
 from kimijax.layers.mlp import MLP
-from kimijax.params import Init, buffer, linear
+from kimijax.layers.quantization import FORMATS, GROUP, Format, FormatName
+from kimijax.params import Init, buffer, linear, replaced
 from kimijax.stats import Stat, Stats
 
 
@@ -22,6 +30,7 @@ class MixtureConfig(FeedForwardConfig):
         groups, top_groups: experts form equal groups, and a token chooses within its best few.
         scale: multiplies the routed experts' weights, which otherwise sum to 1.
         balance_loss: the weight of the sequence-wise balance loss.
+        quantize: round the routed experts' weights to this format wherever they are used.
     """
 
     experts: PositiveInt
@@ -32,8 +41,10 @@ class MixtureConfig(FeedForwardConfig):
     top_groups: PositiveInt = 1
     scale: PositiveFloat = 1.0
     balance_loss: NonNegativeFloat = 0.0
+    quantize: FormatName | None = None
 
     grows_with_width: ClassVar[tuple[str, ...]] = ("hidden",)
+    _width_setting: ClassVar[str] = "width"
 
     @model_validator(mode="after")
     def _check_choice(self) -> Self:
@@ -46,6 +57,24 @@ class MixtureConfig(FeedForwardConfig):
             raise ValueError(f"lower top_k to at most {offered}, the experts a token can choose.")
         return self
 
+    @model_serializer(mode="wrap")
+    def _without_unused_quantize(self, serialize: Any) -> Any:
+        """So that the setting is no part of the identity of a run that does not use it."""
+        return {k: v for k, v in serialize(self).items() if (k, v) != ("quantize", None)}
+
+    def check_groups(self, width: int) -> None:
+        """Quantised experts need whole groups along the inputs of all three matrices."""
+        inputs = {"moe.hidden": self.hidden, self._width_setting: self.expert_width(width)}
+        for name, size in inputs.items() if self.quantize else ():
+            if size % GROUP:
+                raise ValueError(
+                    f"moe.quantize rounds weights in groups of {GROUP}, but {name} is {size}. "
+                    f"Make it a multiple of {GROUP}, such as {size + -size % GROUP}."
+                )
+
+    def format(self) -> Format | None:
+        return FORMATS[self.quantize] if self.quantize else None
+
     def glu(self) -> GLU:
         return swiglu
 
@@ -54,7 +83,7 @@ class MixtureConfig(FeedForwardConfig):
         return width
 
     def build_experts(self, width: int, norm_eps: float, init: Init) -> Experts:
-        return Experts(self.experts, width, self.hidden, init, self.glu())
+        return Experts(self.experts, width, self.hidden, init, self.glu(), self.format())
 
     def routed_channels(self, width: int) -> int:
         return self.top_k * self.expert_width(width)
@@ -104,6 +133,9 @@ class Mixture(FeedForward):
             kept = _among_top(jax.lax.top_k(grouped, 2)[0].sum(-1), c.top_groups)
             scores = jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
         return jax.lax.top_k(scores, c.top_k)[1]
+
+    def for_decoding(self) -> Self:
+        return replaced(self, experts=self.experts.for_decoding())
 
     def idle_parameters(self) -> int:
         skipped = self.config.experts - self.config.top_k

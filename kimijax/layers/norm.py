@@ -13,6 +13,6 @@ def rms_norm(x: Float[Array, "... D"], gain: nnx.Param, eps: float) -> Float[Arr
 
 
 def l2_norm(x: Float[Array, "... D"]) -> Float[Array, "... D"]:
-    """Unit length, in float32. The epsilon is under the root, for a finite gradient at zero."""
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.sum(x**2, -1, keepdims=True) + 1e-6)
+    """Unit length. The epsilon is under the root, for a finite gradient at zero."""
+    exact = x.astype(jnp.float32)
+    return (exact * jax.lax.rsqrt(jnp.sum(exact**2, -1, keepdims=True) + 1e-6)).astype(x.dtype)

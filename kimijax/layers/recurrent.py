@@ -9,8 +9,10 @@ from jaxtyping import Array, Bool, Float, Int
 import pallas_kernels
 from kimijax import sharding
 from kimijax.layers.base import Context
+from kimijax.layers.cache import carry_over
 from kimijax.layers.heads import BY_HEAD
 
+STATE = "batch heads _ _"
 _AXIS = "context"
 
 
@@ -36,6 +38,20 @@ def short_conv(
         (positions, "batch time"),
         out=f"batch time {channels}",
     )
+
+
+def continued_conv(
+    x: Float[Array, "B T C"],
+    taps: Float[Array, "taps C"],
+    context: Context,
+    tail: Float[Array, "B taps-1 C"] | None,
+) -> tuple[Float[Array, "B T C"], Float[Array, "B taps-1 C"] | None]:
+    """`short_conv`, which in decoding goes on from the last few inputs, and gives the new ones."""
+    if tail is None:
+        return short_conv(x, taps, context.positions), None
+    joined, tail = carry_over(tail, x, context)
+    unbroken = jnp.full(joined.shape[:2], len(taps))
+    return short_conv(joined, taps, unbroken)[:, len(taps) - 1 :], tail
 
 
 def _behind_earlier_tokens(x: Float[Array, "B T C"], count: int) -> Float[Array, "B count+T C"]:
@@ -73,10 +89,62 @@ def delta_rule(
 
     return sharding.on_shards(
         local,
-        *((x, BY_HEAD if x.ndim == 4 else "batch time heads") for x in (q, k, v, g, beta)),
+        *_by_head(q, k, v, g, beta),
         *((x, "batch time") for x in context),
         out=BY_HEAD,
     )
+
+
+def continued_delta_rule(
+    q: Float[Array, "B T H K"],
+    k: Float[Array, "B T H K"],
+    v: Float[Array, "B T H V"],
+    g: Float[Array, "B T H K"] | Float[Array, "B T H"],
+    beta: Float[Array, "B T H"],
+    context: Context,
+    g_min: float | None,
+    state: Float[Array, "B H K V"],
+) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
+    """For decoding: from a state to the next. Padding neither decays it nor writes to it."""
+
+    def local(*inputs: Array) -> tuple[Array, Array]:
+        *tokens, state, real = inputs
+        q, k, v, g, beta = (
+            jnp.where(jnp.expand_dims(real, range(2, x.ndim)), x, 0) for x in tokens
+        )
+        if real.shape[1] == 1:
+            return _one_token(q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0], state)
+        return pallas_kernels.kda(q, k, v, g, beta, None, state, g_min=g_min)
+
+    return sharding.on_shards(
+        local,
+        *_by_head(q, k, v, g, beta),
+        (state, STATE),
+        (context.real, "batch time"),
+        out=(BY_HEAD, STATE),
+    )
+
+
+def _one_token(
+    q: Float[Array, "B H K"],
+    k: Float[Array, "B H K"],
+    v: Float[Array, "B H V"],
+    g: Float[Array, "B H K"] | Float[Array, "B H"],
+    beta: Float[Array, "B H"],
+    state: Float[Array, "B H K V"],
+) -> tuple[Float[Array, "B 1 H V"], Float[Array, "B H K V"]]:
+    """The recurrence, rearranged to pass over the state twice: to read it, and to write it."""
+    decay = jnp.exp(g).reshape(*beta.shape, -1)
+    probes = jnp.stack([decay * k, decay * q], axis=2)
+    predicted, read = jnp.unstack(jnp.matmul(probes, state, precision="highest"), axis=2)
+    written = beta[..., None] * (v - predicted)
+    out = k.shape[-1] ** -0.5 * (read + jnp.sum(q * k, -1, keepdims=True) * written)
+    state = decay[..., None] * state + k[..., None] * written[:, :, None]
+    return out[:, None].astype(v.dtype), state
+
+
+def _by_head(*arrays: Array) -> list[tuple[Array, str]]:
+    return [(x, BY_HEAD if x.ndim == 4 else "batch time heads") for x in arrays]
 
 
 def _across_shards(

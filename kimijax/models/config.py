@@ -9,12 +9,16 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
 from kimijax.config import Config
 from kimijax.errors import UserError, suggest
 from kimijax.layers import FeedForwardConfig, MixerConfig, PlainResidualConfig, ResidualConfig
+from kimijax.layers.moe import MixtureConfig
+from kimijax.models.vision import VisionConfig
 
 
 class LayerSpec(NamedTuple):
@@ -31,6 +35,7 @@ class ModelConfig(Config):
         last_mixer: replaces the pattern's choice in the last layer.
         mixers: settings by name. A name is also the kind, unless `kind` is given.
         dense_layers: how many leading layers take `mlp`. The rest take `moe`, if there is one.
+        vision: a tower that turns images and video into embeddings.
         dtype: of computation. "auto" is float32 on a CPU and bfloat16 elsewhere.
         remat: what the backward pass recomputes: each "layer", or each "period" and its layers.
         scan: false unrolls the layers, which compiles more slowly. The weights are the same.
@@ -46,6 +51,7 @@ class ModelConfig(Config):
     mlp: SerializeAsAny[FeedForwardConfig]
     moe: SerializeAsAny[FeedForwardConfig] | None = None
     residual: SerializeAsAny[ResidualConfig] = PlainResidualConfig()
+    vision: VisionConfig | None = None
     tie_embeddings: bool = False
     norm_eps: PositiveFloat = 1e-5
     init_std: PositiveFloat = 0.02
@@ -70,6 +76,18 @@ class ModelConfig(Config):
                 advice = suggest(name, {*self.mixers, *MixerConfig.kinds})
                 raise ValueError(f"the pattern names {name!r}, which is no known mixer. {advice}")
         return self
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        for part in (self.mlp, self.moe):
+            if isinstance(part, MixtureConfig):
+                part.check_groups(self.width)
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_absent_vision(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """Runs are named by a hash of their settings, and stored ones may have no such key."""
+        return {key: value for key, value in dump(self).items() if key != "vision" or self.vision}
 
     def layer_specs(self) -> list[LayerSpec]:
         names = [self.pattern[index % len(self.pattern)] for index in range(self.layers)]

@@ -12,12 +12,15 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from kimijax import materialize, sharding, stats
+from kimijax.errors import UserError
 from kimijax.layers.base import Activations, Context, Module
 from kimijax.layers.norm import rms_norm
 from kimijax.models.config import ModelConfig
 from kimijax.models.embedding import look_up
 from kimijax.models.stack import StackedSpan, fold
+from kimijax.models.vision import Projector, Tower, insert
 from kimijax.params import Init, Role, gain
+from kimijax.patches import Patches
 from kimijax.stats import Stats
 
 
@@ -50,6 +53,9 @@ class LanguageModel(nnx.Module):
         self.final_norm = gain(width)
         if not config.tie_embeddings:
             self.head = init.normal((width, vocabulary), Role("head", "embed _"))
+        if config.vision:
+            self.vision = Tower(config.vision, init, remat=config.remat != "none")
+            self.projector = Projector(config.vision, width, init)
 
     @classmethod
     def create(cls, config: ModelConfig, seed: int = 0, mesh: Mesh | None = None) -> Self:
@@ -73,15 +79,37 @@ class LanguageModel(nnx.Module):
         segment_ids: Int[ArrayLike, "B T"] | None = None,
         *,
         embeddings: Activations | None = None,
+        media: Patches | None = None,
     ) -> Output:
-        """Run on token ids, or on embeddings. A change of segment id begins a new document."""
+        """Run on token ids, or on embeddings. A change of segment id begins a new document.
+
+        `media` take the place of their placeholders.
+        """
         if (tokens is None) == (embeddings is None):
             raise ValueError("Pass either tokens or embeddings.")
         inputs = embeddings if tokens is None else self._checked(tokens)
         if segment_ids is not None:
             segment_ids = jnp.asarray(segment_ids)
         with self.mesh_context():
+            if media is not None:
+                inputs = self._with_media(inputs, media)
             return self._forward(inputs, segment_ids)
+
+    def see(self, media: Patches) -> Float[Array, "R P/4 width"]:
+        """The embeddings of each row's images and clips, one after another."""
+        if not self.config.vision:
+            raise UserError("This model has no vision tower, so it takes only text.")
+        with self.mesh_context():
+            return self._see(media)
+
+    @jax.jit
+    def _see(self, media: Patches) -> Array:
+        return self.projector(self.vision(media, self.dtype))
+
+    @jax.jit
+    def _with_media(self, x: Array, media: Patches) -> Activations:
+        x = look_up(self.embedding[...], x) if x.ndim == 2 else x
+        return insert(x.astype(self.dtype), self.see(media), media)
 
     def mesh_context(self) -> AbstractContextManager[Any]:
         """Makes the mesh that the weights live on the current one, while tracing."""
@@ -102,16 +130,23 @@ class LanguageModel(nnx.Module):
 
     @jax.jit
     def _forward(self, x: Array, segment_ids: Int[Array, "B T"] | None) -> Output:
-        if x.ndim == 2:
-            x = look_up(self.embedding[...], x)
         if segment_ids is None:
             segment_ids = jnp.zeros(x.shape[:2], jnp.int32)
-        context = Context.of(segment_ids)
-        carry = self.residual.start(sharding.place(x.astype(self.dtype), "batch time _"))
+        context, carry = Context.of(segment_ids), self.enter(x)
         reported: Stats = {}
         for number, span in enumerate(self.spans):
             carry, span_stats = span(self.residual, carry, context)
             reported |= stats.under(f"spans.{number}", span_stats)
+        return self.leave(carry, reported)
+
+    def enter(self, x: Int[Array, "B T"] | Activations) -> Any:
+        """The residual stream before the first layer, from tokens or embeddings."""
+        if x.ndim == 2:
+            x = look_up(self.embedding[...], x)
+        return self.residual.start(sharding.place(x.astype(self.dtype), "batch time _"))
+
+    def leave(self, carry: Any, reported: Stats) -> Output:
+        """The output, from the residual stream after the last layer."""
         x, output_stats = self.residual.read(carry, 2 * self.config.layers)
         head = self.embedding[...].T if self.config.tie_embeddings else self.head[...]
         return Output(

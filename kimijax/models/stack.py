@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from kimijax import materialize, stats
-from kimijax.layers.base import Context, Residual
+from kimijax.layers.base import Cache, Context, Residual
 from kimijax.layers.norm import rms_norm
 from kimijax.models.config import LayerSpec, ModelConfig
 from kimijax.params import Init, gain
@@ -78,17 +78,16 @@ class Layer(nnx.Module):
         self.ffn = spec.ffn.build(config.width, config.norm_eps, init)
 
     def __call__(
-        self, residual: Residual, carry: Any, context: Context, index: Index
-    ) -> tuple[Any, Stats]:
+        self, residual: Residual, carry: Any, context: Context, index: Index, cache: Cache = None
+    ) -> tuple[Any, Cache, Stats]:
         x, mixer_input = residual.read(carry, 2 * index)
-        y, _, mixer = self.mixer(rms_norm(x, self.mixer_norm, self.norm_eps), context, None)
+        y, cache, mixer = self.mixer(rms_norm(x, self.mixer_norm, self.norm_eps), context, cache)
         carry = residual.write(carry, y, 2 * index)
         x, ffn_input = residual.read(carry, 2 * index + 1)
         y, ffn = self.ffn(rms_norm(x, self.ffn_norm, self.norm_eps), context)
         carry = residual.write(carry, y, 2 * index + 1)
-        return carry, stats.under("mixer", mixer_input | mixer) | stats.under(
-            "ffn", ffn_input | ffn
-        )
+        reported = stats.under("mixer", mixer_input | mixer) | stats.under("ffn", ffn_input | ffn)
+        return carry, cache, reported
 
 
 class StackedSpan(nnx.Module):
@@ -111,8 +110,8 @@ class StackedSpan(nnx.Module):
             for offset, layer in enumerate(layers):
                 index = self.span.first + number * self.span.period + offset
                 run = functools.partial(layer, residual, context=context, index=index)
-                carry, layer_stats = (run if self.remat == "none" else jax.checkpoint(run))(carry)
-                reported |= stats.under(f"layers.{offset}", layer_stats)
+                carry, _, found = (run if self.remat == "none" else jax.checkpoint(run))(carry)
+                reported |= stats.under(f"layers.{offset}", found)
             return carry, reported
 
         if self.span.repeats == 1 or not self.scan:

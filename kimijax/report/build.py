@@ -8,8 +8,10 @@ from kimijax.errors import UserError
 from kimijax.files import local_path
 from kimijax.report import output
 from kimijax.report.logs import RunLog
+from kimijax.report.page import Page, Section
 from kimijax.report.progress import Progress
 from kimijax.report.study import read_study
+from kimijax.train.context_scores import ContextScores
 
 
 @dataclass(frozen=True)
@@ -61,3 +63,16 @@ def build_report(folder: str | Path, out: str | Path | None = None) -> Report:
 def write_report(folder: Path) -> Path:
     """Write `report.html` into a study's or a run's folder, and return its path."""
     return build_report(folder).path
+
+
+def write_context_report(name: str, scores: ContextScores, out: Path) -> Path:
+    """A page for one model's scores at long range, into a folder that `output.check` has passed."""
+    from kimijax.report import canvas, long_context
+
+    with canvas.house_style():
+        sections = [long_context.of_model(scores, name)]
+    headline = "How the model does at long range."
+    page = Page("Model", name, headline, Progress({}, []), [], Section(""), sections)
+    path, _ = output.write(page, out)
+    scores.write(out)
+    return path

@@ -52,7 +52,7 @@ def conventions(records: Sequence[RunRecord], first: Iterable[Point] = ()) -> Se
         "Counted from each architecture, not as 6ND: three times the forward pass, with 2 for a "
         "multiply-add. That covers the active experts, attention at the context length, KDA's "
         "state, Attention Residuals and the output head, and leaves out the embedding lookup, "
-        "recomputation and the optimizer."
+        "recomputation, the optimizer and RL's sampling."
     )
     time = "Training steps with the optimizer, without compiling, evaluating or saving."
     size = "Active parameters leave out the experts that a token skips, and include the embeddings."

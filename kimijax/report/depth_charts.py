@@ -74,7 +74,7 @@ def expert_map(trace: Trace) -> Chart | None:
     loads = np.array([load for _, load in layers], dtype=float)
     loads /= np.maximum(loads.mean(axis=1, keepdims=True), 1e-9)
     axes = canvas.new_axes(_title("Expert load", trace), "Expert", "Layer")
-    _heat_map(axes, loads, "RdBu_r", Normalize(0, 2), "Load over an even share")
+    heat_map(axes, loads, "RdBu_r", Normalize(0, 2), "Load over an even share")
     _label(axes.set_xticks, [str(number + 1) for number in range(loads.shape[1])], 10)
     _label(axes.set_yticks, [str(sublayer["layer"] + 1) for sublayer, _ in layers])
     caption = (
@@ -93,7 +93,7 @@ def source_map(trace: Trace) -> Chart | None:
         rows["output"] = last
     weights = np.array(list(rows.values()), dtype=float)
     axes = canvas.new_axes(_title("AttnRes weights", trace), "Source block", "Layer and sublayer")
-    _heat_map(axes, np.where(weights > 0, weights, np.nan), "viridis", Normalize(0, 1), "Weight")
+    heat_map(axes, np.where(weights > 0, weights, np.nan), "viridis", Normalize(0, 1), "Weight")
     _label(axes.set_xticks, ["emb.", *map(str, range(1, weights.shape[1]))], 10)
     _label(axes.set_yticks, [canvas.wrapped(label) for label in rows])
     caption = (
@@ -107,7 +107,7 @@ def _title(subject: str, trace: Trace) -> str:
     return f"{subject}: {trace.name}" if trace.name else subject
 
 
-def _heat_map(
+def heat_map(
     axes: Axes,
     values: Float[np.ndarray, "rows columns"],
     colours: str,

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from kimijax.fit import Share, Verdict
+from kimijax.fit.scores import Standing
 
 
 class Band(BaseModel):
@@ -86,3 +87,4 @@ class Findings(BaseModel):
     held_out: list[HeldOut] = []
     laws: dict[str, Law] = {}
     isoflop: dict[str, Law] = {}
+    standings: list[Standing] = []

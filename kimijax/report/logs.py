@@ -10,14 +10,28 @@ from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Float
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from kimijax.errors import UserError
+from kimijax.files import read_record
 from kimijax.train import RunFolder, RunRecord
+from kimijax.train.context_scores import ContextScores
+from kimijax.train.folder import FORMAT_VERSION
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Vector = Float[np.ndarray, " n"]
+
+
+class Played(BaseModel):
+    """An episode of an evaluation."""
+
+    environment: str
+    status: str
+    error: str | None
+    reward: float
+    messages: list[dict[str, Any]]
 
 
 class RunLog:
@@ -40,6 +54,10 @@ class RunLog:
         return self._read(self.folder.diagnostics, {})
 
     @functools.cached_property
+    def long_context(self) -> ContextScores | None:
+        return self._read(lambda: ContextScores.read(self.folder.path), None)
+
+    @functools.cached_property
     def config(self) -> dict[str, Any]:
         """Empty for the moment between a run's first record and its config."""
         stored = self.record and (self.folder.path / "config.yaml").exists()
@@ -53,9 +71,41 @@ class RunLog:
 
     def series(self, key: str) -> tuple[Vector, Vector]:
         """The steps at which a metric was finite, and its values there."""
-        points = [(row["step"], row[key]) for row in self.rows if _is_number(row.get(key))]
+        # The loss of an RL step is its objective, which is no cross-entropy.
+        rows = (row for row in self.rows if key != "loss" or "failed" not in row)
+        points = [(row["step"], row[key]) for row in rows if _is_number(row.get(key))]
         steps, values = np.array(points, dtype=float).reshape(-1, 2).T
         return steps, values
+
+    @property
+    def played(self) -> list[dict[str, Any]]:
+        """The rows of the evaluations that played episodes. The first is from before RL."""
+        return [row for row in self.rows if "eval_failed" in row]
+
+    def transcripts(self, step: int) -> list[Played]:
+        path = self.folder.path / "transcripts" / f"{step}.json"
+
+        def read() -> list[Played]:
+            episodes = read_record(path, version=FORMAT_VERSION).get("episodes")
+            try:
+                return TypeAdapter(list[Played]).validate_python(episodes)
+            except ValidationError:
+                raise UserError(f"{path} holds no transcripts.") from None
+
+        return self._read(read, []) if path.exists() else []
+
+    def stage_ends(self) -> dict[str, int]:
+        """The last step that each stage has logged."""
+        return {str(row["stage"]): row["step"] for row in self.rows if "stage" in row}
+
+    def flops_at(self, steps: Vector) -> Vector:
+        """Spent by each of these steps. Stages differ in what a step costs."""
+        assert self.record
+        if not self.stage_ends():
+            return steps * self.record.flops / self.record.steps
+        logged, tokens = self.series("tokens")
+        cost = self.series("flops_per_second")[1] / self.series("tokens_per_second")[1]
+        return np.interp(steps, logged, np.cumsum(np.diff(tokens, prepend=0) * cost))
 
     def by_depth(self, key: str) -> list[tuple[dict[str, Any], Any]]:
         """The sublayers that report a statistic, each with its value."""

@@ -3,7 +3,7 @@
 import collections
 
 from kimijax.fit.verdict import Gain, Verdict
-from kimijax.report import words
+from kimijax.report import standings, words
 from kimijax.report.page import Point, Section, Stat
 from kimijax.report.progress import Progress
 from kimijax.report.study import Study
@@ -14,9 +14,11 @@ _MOST_SENTENCES = 4
 
 def headline(study: Study, progress: Progress) -> str:
     verdicts, baseline = study.findings.verdicts, study.baseline
+    opening = "Provisional: " if progress.under_way else ""
+    if after_rl := standings.headline(study.findings.standings, baseline):
+        return opening + after_rl
     if not verdicts:
         return "No verdict yet: the study has not ended." if progress.under_way else "No verdict."
-    opening = "Provisional: " if progress.under_way else ""
     if len(verdicts) == 1:
         [(arm, verdict)] = verdicts.items()
         if verdict.outcome == "cannot tell":
@@ -41,7 +43,7 @@ def _is(number: int) -> str:
 def stats(study: Study) -> list[Stat]:
     """Large numbers suit one verdict; several go into a table."""
     if len(study.findings.verdicts) != 1:
-        return []
+        return standings.stats(study.findings.standings)
     [verdict] = study.findings.verdicts.values()
     found = [_stat("Compute multiplier, in FLOPs", verdict, verdict.outcome)]
     if timed := verdict.wall_time:
@@ -66,11 +68,13 @@ def section(study: Study, progress: Progress) -> Section:
         Point("Next step", _advice(findings.verdicts)),
         _held_out(study),
         Point("Fairness", flags or nothing, flagged=bool(flags)),
-        Point("The fit warns", findings.warnings, flagged=True),
+        Point("Warnings" if study.has_rl else "The fit warns", findings.warnings, flagged=True),
         Point("Design", [f"{_design(study)} {findings.tuning.sentence}"]),
         Point("Notes", [" ".join(part.split()) for part in study.notes.split("\n\n") if part]),
     ]
     tables = [verdict_table(study)] if len(findings.verdicts) > 1 else []
+    tables.append(standings.final_table(findings.standings))
+    tables.append(standings.differences_table(findings.standings, study.baseline))
     return Section.of("", text=_meaning(study, progress), tables=tables, points=points)
 
 
@@ -146,7 +150,8 @@ def _design(study: Study) -> str:
         parts.append(words.count(budgets, "budget"))
     parts.append(f"{fewest} to {most} seeds" if fewest < most else words.count(most, "seed"))
     sizes = [run.params for run in ladder]
-    span = f"{words.compact(min(sizes, default=0))} to {words.compact(max(sizes, default=0))}"
+    ends = (words.compact(end(sizes, default=0)) for end in (min, max))
+    span = " to ".join(dict.fromkeys(ends))
     sentence = f"{', '.join(parts)}; {span} active parameters."
     if most == 1 and study.findings.verdicts:
         sentence += " With one seed, the intervals rest on the scatter about the fitted laws."

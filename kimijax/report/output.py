@@ -23,7 +23,7 @@ def check(out: Path, source: Path) -> None:
     if out.is_file() or (out.suffix == ".html" and not out.exists()):
         raise UserError(f"--out {out}: give a folder. The page in it is named {_PAGE}.")
     holds_results = (out / "study.json").exists() or (out / "run.json").exists()
-    if holds_results and not out.samefile(source):
+    if holds_results and not (source.exists() and out.samefile(source)):
         raise UserError(f"{out} belongs to another study or run. Choose another with --out.")
     for path, foreign in (
         (page, page.exists() and _SIGNATURE not in read_text(page)),
@@ -53,21 +53,25 @@ def write(page: Page, out: Path) -> tuple[Path, list[Path]]:
     write_record(index, {"files": list(contents)}, version=_VERSION)
     for name, content in contents.items():
         write_atomic(folder / name, content)
-    write_atomic(out / _PAGE, html)
+    write_atomic(out / _PAGE, html.encode(errors="replace"))
     return out / _PAGE, [folder / name for name in contents]
 
 
-def _html(page: Page) -> str:
-    templates = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("kimijax.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["inline"] = _inline
+    environment.filters["inline"] = _inline
+    return environment
+
+
+def _html(page: Page) -> str:
     written = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
-    return templates.get_template("page.html").render(page=page, written=written, files=_FILES)
+    return templates().get_template("page.html").render(page=page, written=written, files=_FILES)
 
 
 def _inline(svg: str) -> str:

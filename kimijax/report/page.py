@@ -39,12 +39,29 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Passage:
+    """`image` is a `data:` URL."""
+
+    speaker: str
+    text: str
+    image: str = ""
+
+
+@dataclass(frozen=True)
+class Transcript:
+    title: str
+    outcome: str
+    passages: list[Passage]
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
     text: str = ""
     charts: list[Chart] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
+    transcripts: list[Transcript] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -66,7 +83,7 @@ class Section:
         )
 
     def __bool__(self) -> bool:
-        return bool(self.charts or self.tables or self.points)
+        return bool(self.charts or self.tables or self.points or self.transcripts)
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ class Progress:
 
     @property
     def under_way(self) -> bool:
-        return any(self.runs[status] for status in ("running", "queued", "waiting"))
+        return any(self.runs.get(status) for status in ("running", "queued", "waiting"))
 
     @property
     def total(self) -> int:

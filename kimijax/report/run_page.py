@@ -1,13 +1,27 @@
 """The page of a single run."""
 
 from kimijax.config import leaves
-from kimijax.report import accuracy, canvas, common_sections, training_charts, words
+from kimijax.report import (
+    accuracy,
+    canvas,
+    common_sections,
+    long_context,
+    rl_charts,
+    training_charts,
+    transcripts,
+    words,
+)
 from kimijax.report.logs import RunLog
 from kimijax.report.page import Page, Point, Section, Stat
 from kimijax.report.progress import Progress
 from kimijax.report.table import Table
 from kimijax.report.training_charts import Trace
 from kimijax.train import RunRecord
+
+_AFTER_RL = (
+    ("Held-out accuracy", "eval_accuracy", ".1%"),
+    ("Tokens per episode", "eval_length", ".1f"),
+)
 
 
 def page(log: RunLog) -> Page:
@@ -16,18 +30,22 @@ def page(log: RunLog) -> Page:
     assert record is not None
     name = log.folder.path.resolve().name
     traces = [Trace("", canvas.Look(canvas.COLOURS[0]), log)]
+    seeds = rl_charts.Seeds("", traces[0].look, [log])
     caption = "Loss on each logged training batch, and on held-out text at each evaluation."
     charts = [
         training_charts.losses(
             traces, "loss", "Loss in the course of training", caption, size=canvas.FULL
         ),
-        accuracy.over_steps(traces),
+        None if log.played else accuracy.over_steps(traces),
         training_charts.over_steps(training_charts.LEARNING_RATE, traces),
         training_charts.over_steps(training_charts.SPEED, traces),
     ]
     settings = [[key, words.setting(value)] for key, value in leaves(log.config)]
     sections = [
+        Section.of("Reinforcement learning", charts=rl_charts.charts([seeds])),
+        _transcripts(log),
         Section.of("Training", charts=charts),
+        long_context.of_model(log.long_context, name, record.loss),
         common_sections.diagnostics(traces),
         Section.of("Config", tables=[Table("config", "Settings", ["Key", "Value"], settings)]),
         common_sections.conventions([record]),
@@ -37,10 +55,20 @@ def page(log: RunLog) -> Page:
         name=name,
         headline=_headline(record, log),
         progress=Progress.of_run(name, record.status, log),
-        stats=_stats(record),
+        stats=_stats(record, log),
         opening=Section.of("", points=_concerns(record)),
         sections=[section for section in sections if section],
     )
+
+
+def _transcripts(log: RunLog) -> Section:
+    steps = [row["step"] for row in log.played]
+    whens = {step: f"Step {step:,}" for step in steps[-1:]} | dict.fromkeys(steps[:1], "Before RL")
+    shown = [
+        each for step, when in whens.items() for each in transcripts.of_run(log, step, when, 4)
+    ]
+    text = "Held-out episodes. The run's transcripts/ has more, with nothing shortened."
+    return Section("Transcripts", text, transcripts=shown)
 
 
 def _headline(record: RunRecord, log: RunLog) -> str:
@@ -50,12 +78,19 @@ def _headline(record: RunRecord, log: RunLog) -> str:
         return f"The run diverged at step {record.step:,} of {record.steps:,}."
     if record.status == "imported":
         return "These weights were imported, and not trained here."
+    if log.played and record.accuracy is not None:
+        return f"The run finished with a held-out accuracy of {record.accuracy:.1%}."
     return f"The run finished with a held-out loss of {words.fixed(record.loss)}."
 
 
-def _stats(record: RunRecord) -> list[Stat]:
+def _stats(record: RunRecord, log: RunLog) -> list[Stat]:
     stats = []
-    if record.accuracy is not None:
+    scored = [row for row in log.played if "eval_length" in row]
+    if scored and record.accuracy is not None:
+        for label, key, form in _AFTER_RL:
+            before, after = (format(row[key], form) for row in (scored[0], scored[-1]))
+            stats.append(Stat(label, after, f"{before} at step {scored[0]['step']:,}"))
+    elif record.accuracy is not None:
         detail = f"loss {words.fixed(record.loss)}"
         stats.append(Stat("Held-out accuracy", f"{record.accuracy:.1%}", detail))
     elif record.loss is not None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from kimijax.errors import UserError
 from kimijax.files import read_record
+from kimijax.fit.layout import grouped
 from kimijax.jobs.queue import RUNNING, Entry, Queue
 from kimijax.report.findings import Findings
 from kimijax.report.logs import RunLog
@@ -51,6 +52,7 @@ class _Manifest(BaseModel):
     arms: list[str]
     rungs: list[str]
     runs: list[Run]
+    has_rl: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Study:
     budgets: list[str]
     findings: Findings
     logs: dict[str | None, RunLog]
+    has_rl: bool = False
 
     @property
     def ladder(self) -> list[Run]:
@@ -91,6 +94,15 @@ class Study:
     def metric_label(self) -> str:
         in_nats = self.findings.metric == "loss"
         return "Held-out loss (nats per token)" if in_nats else "Held-out bits per byte"
+
+    def largest(self, runs: Iterable[Run]) -> dict[str, list[Run]]:
+        """For each arm, its seeds among these runs at the top rung and the longest budget."""
+
+        def size(run: Run) -> tuple[int, int]:
+            return self.rungs.index(run.rung), run.steps
+
+        arms = grouped(sorted(runs, key=lambda run: self.arms.index(run.arm)), lambda run: run.arm)
+        return {arm: max(grouped(own, size).items())[1] for arm, own in arms.items()}
 
     def score(self, run: Run) -> float:
         return getattr(run, self.findings.metric)
@@ -125,6 +137,7 @@ def read_study(folder: Path) -> Study:
         budgets=list(dict.fromkeys(run.budget for run in runs)),
         findings=_read(Findings, verdict) if verdict.exists() else Findings(),
         logs=logs,
+        has_rl=manifest.has_rl,
     )
 
 

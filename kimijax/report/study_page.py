@@ -10,9 +10,13 @@ from kimijax.report import (
     canvas,
     common_sections,
     law_charts,
+    long_context,
     opening,
+    rl_charts,
+    standings,
     study_tables,
     training_charts,
+    transcripts,
     verdict_charts,
 )
 from kimijax.report.page import Chart, Page, Point, Section
@@ -27,15 +31,12 @@ def page(study: Study) -> Page:
     largest = list({run.arm: run for run in examples}.values())
     records = [log.record for log in study.logs.values() if log.record]
     sections = [
-        Section.of(
-            "Accuracy",
-            charts=[
-                accuracy.over_steps(_traces(study, largest), _which(study, largest)),
-                accuracy.by_size(study),
-            ],
-            tables=[accuracy.table(study)],
+        *(
+            _after_rl(study, largest)
+            if study.has_rl
+            else [_accuracy(study, largest), _scaling(study)]
         ),
-        _scaling(study),
+        long_context.of_study(study),
         Section.of(
             "Each change",
             charts=[verdict_charts.shares(study)],
@@ -75,6 +76,39 @@ def page(study: Study) -> Page:
         opening=opening.section(study, progress),
         sections=[section for section in sections if section],
     )
+
+
+def _accuracy(study: Study, largest: list[Run]) -> Section:
+    by_step = accuracy.over_steps(_traces(study, largest), _which(study, largest))
+    charts = [by_step, accuracy.by_size(study)]
+    return Section.of("Accuracy", charts=charts, tables=[accuracy.table(study)])
+
+
+def _after_rl(study: Study, largest: list[Run]) -> list[Section]:
+    looks, found = canvas.looks(study.arms, study.baseline), study.findings.standings
+    begun, finished = (
+        study.largest(run for run in study.ladder if run.status == status)
+        for status in ("running", "finished")
+    )
+    arms = [
+        rl_charts.Seeds(arm, looks[arm], [study.logs[run.folder] for run in runs])
+        for arm in study.arms
+        if (runs := finished.get(arm) or begun.get(arm))
+    ]
+    curves = Section.of(
+        "Reinforcement learning",
+        text="Each line is the mean of an arm's seeds, at its largest rung and budget.",
+        charts=[*rl_charts.charts(arms), accuracy.by_size(study)],
+        tables=[standings.gains_table(found), standings.details_table(found)],
+    )
+    shown = [
+        transcript
+        for run in largest
+        for row in study.logs[run.folder].played[-1:]
+        for transcript in transcripts.of_run(study.logs[run.folder], row["step"], run.arm, 2)
+    ]
+    text = f"Held-out episodes of the last evaluation. {_which(study, largest)}"
+    return [curves, Section("Transcripts", text, transcripts=shown)]
 
 
 def _scaling(study: Study) -> Section:
@@ -133,7 +167,7 @@ def _which(study: Study, runs: list[Run]) -> str:
 def _loss_curves(study: Study, examples: list[Run], largest: list[Run]) -> Section:
     caption = f"{_which(study, largest)} Lines are training loss, and markers held-out loss."
     charts = [
-        training_charts.losses_against_compute(_traces(study, examples)),
+        None if study.has_rl else training_charts.losses_against_compute(_traces(study, examples)),
         training_charts.losses(
             _traces(study, largest), "loss_largest", "The largest runs", caption
         ),

@@ -72,7 +72,7 @@ SPEED = Metric(
 
 def pooled(steps: Vector, values: Vector, pool: Callable[[Vector], float]) -> tuple[Vector, Vector]:
     """At most a chart's worth of points, however long the run."""
-    width = math.ceil(len(steps) / _MOST_POINTS)
+    width = math.ceil(len(steps) / _MOST_POINTS) or 1
     bins = [slice(start, start + width) for start in range(0, len(steps), width)]
     middles = np.array([steps[each].mean() for each in bins])
     return middles, np.array([pool(values[each]) for each in bins])
@@ -141,7 +141,7 @@ def losses(
     pool: Callable[[Vector], float] = np.mean,
 ) -> Chart | None:
     """Training loss as a line, and held-out loss as markers."""
-    traces = [trace for trace in traces if len(trace.log.series("loss")[0])]
+    traces = [trace for trace in traces if len(trace.log.series("loss")[0]) or trace.log.played]
     if not traces:
         return None
     axes = step_axes(title, _LOSS, size)
@@ -151,6 +151,12 @@ def losses(
         from_the_end = slice(None, None, -max(math.ceil(len(steps) / 20), 1))
         axes.plot(steps[from_the_end], held_out[from_the_end], **trace.look.dots, ms=7, zorder=3)
     canvas.log_axis(axes, "y")
+    if len(traces) == 1 and len(stages := traces[0].log.stage_ends()) > 1:
+        for step in list(stages.values())[:-1]:
+            axes.axvline(step, color=canvas.MUTED, linestyle=":", linewidth=1)
+        caption += f" Dotted lines part the stages: {', '.join(stages)}."
+    if any(trace.log.played for trace in traces):
+        caption += " RL has only the held-out loss, which shows what it makes the model forget."
     entries: dict[str, Artist] = {t.name: t.look.handle(marker=False) for t in traces if t.name}
     if not entries:
         look = traces[0].look
@@ -168,7 +174,7 @@ def losses_against_compute(traces: Sequence[Trace]) -> Chart | None:
         steps, values = trace.log.series("loss")
         if record and record.steps and len(steps):
             steps, values = _smoothed(steps, values)
-            _draw(axes, steps * record.flops / record.steps, values, trace.look, 0.9)
+            _draw(axes, trace.log.flops_at(steps), values, trace.look, 0.9)
             if record.loss:
                 axes.plot(record.flops, record.loss, **trace.look.dots, zorder=3)
             drawn.append(trace)

@@ -14,6 +14,8 @@ from kimijax.sweeps.fairness import Finding, findings
 from kimijax.sweeps.launch import Launcher
 from kimijax.sweeps.runs import Ledger, Run
 from kimijax.sweeps.study import Study
+from kimijax.train.planning import sampling_flops
+from kimijax.train.stages import stages_of
 
 START_SECONDS = 20.0
 """What a run typically takes to start, compile and be scored."""
@@ -74,6 +76,8 @@ class StudyPlan:
     runs_left: int
     flops: float
     flops_left: float
+    sampling_flops: float
+    """At most, for RL's episodes. It is not part of `flops`."""
     tuning_flops: float
     flops_saved_by_trunks: float
     tokens_needed: int
@@ -107,6 +111,8 @@ class StudyPlan:
             flops += f"; tuning takes {self.tuning_flops:.2e}"
         if self.flops_saved_by_trunks:
             flops += f"; trunks save another {self.flops_saved_by_trunks:.2e}"
+        if self.sampling_flops:
+            flops += f"; sampling adds at most {self.sampling_flops:.2e}, and is not in the time"
         supply = f"{self.tokens_at_hand:,} at hand" if self.tokens_at_hand else "all generated"
         return "\n".join(
             [
@@ -138,7 +144,7 @@ def cost_of(ledger: Ledger, launcher: Launcher) -> StudyPlan:
     runs = ledger.distinct()
     left = [run for run in runs if ledger.status(run) == "waiting"]
     trials = [run for run in runs if run.purpose == "tuning"]
-    hungriest = max(runs, key=lambda run: (run.cell.corpus.epochs(run.tokens), run.tokens))
+    hungriest = max(runs, key=lambda run: (run.epochs, run.tokens))
 
     clock = Clock(ledger, launcher.speed)
     basis = f"a rough guess, assuming {launcher.speed:.0e} FLOP/s per run"
@@ -153,11 +159,12 @@ def cost_of(ledger: Ledger, launcher: Launcher) -> StudyPlan:
         runs_left=len(left),
         flops=_spent(runs),
         flops_left=_spent(left),
+        sampling_flops=sum(map(_sampling, runs)),
         tuning_flops=_spent(trials),
-        flops_saved_by_trunks=sum((r.steps - r.own_steps) * r.cell.flops_per_step for r in runs),
-        tokens_needed=hungriest.tokens,
-        tokens_at_hand=hungriest.cell.corpus.train_tokens,
-        epochs=hungriest.cell.corpus.epochs(hungriest.tokens),
+        flops_saved_by_trunks=sum(run.flops - run.own_flops for run in runs),
+        tokens_needed=sum(hungriest.drawn),
+        tokens_at_hand=hungriest.cell.corpora[0].train_tokens,
+        epochs=hungriest.epochs,
         workers=launcher.workers,
         seconds_left=makespan(map(clock.seconds, left), launcher.workers),
         time_basis=basis,
@@ -166,11 +173,17 @@ def cost_of(ledger: Ledger, launcher: Launcher) -> StudyPlan:
 
 
 def _spent(runs: list[Run]) -> float:
-    return sum(run.own_steps * run.cell.flops_per_step for run in runs)
+    return sum(run.own_flops for run in runs)
+
+
+def _sampling(run: Run) -> float:
+    if not any(stage.config.rl for stage in run.cell.stages):
+        return 0.0
+    return sum(map(sampling_flops, stages_of(run.config)))
 
 
 def _planned_rung(design: Design, rung: str) -> PlannedRung:
     cell = design.cells[design.baseline, rung]
-    steps = max(cell.steps.values())
-    tokens, flops = steps * cell.tokens_per_step, steps * cell.flops_per_step
-    return PlannedRung(rung, cell.params, cell.params_total, steps, tokens, flops)
+    steps = max(cell.stage_steps.values(), key=sum)
+    tokens, flops = sum(cell.tokens(steps)), cell.flops(steps)
+    return PlannedRung(rung, cell.params, cell.params_total, sum(steps), tokens, flops)

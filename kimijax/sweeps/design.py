@@ -4,21 +4,35 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kimijax.config import Raw, leaves, load_plugins, merge, read_config, validate
+from kimijax.config import Raw, leaves, load_plugins, validate
 from kimijax.data import Corpus, open_corpus
 from kimijax.errors import UserError
 from kimijax.files import read_text
 from kimijax.sweeps.arms import Arm, expand_arms
 from kimijax.sweeps.plugins import without_unused_plugins
 from kimijax.sweeps.study import Rung, Study
-from kimijax.train import RunConfig, plan
+from kimijax.train import RunConfig, RunFolder, plan
+from kimijax.train.config import read_settings
+from kimijax.train.objective import fingerprint, open_corpora
+from kimijax.train.stage_config import in_every_stage, laid_over, share_out
+from kimijax.train.stages import Stage, stages_of
 
 WARMUP_KEY = "optimizer.schedule.warmup_steps"
+_SEED = "{seed}"
+
+
+def with_seed(config: RunConfig, seed: int) -> RunConfig:
+    """With the seed in place of `{seed}`, in paths such as `init`."""
+    settings = json.dumps(config.to_raw())
+    if _SEED not in settings:
+        return config
+    return validate(RunConfig, json.loads(settings.replace(_SEED, str(seed))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,29 +42,68 @@ class Cell:
     arm: Arm
     rung: str
     config: RunConfig
-    corpus: Corpus
+    corpora: list[Corpus]
+    """One for each stage."""
     plugin_code: tuple[str, ...]
     """As it was at the start, so that editing a plugin cannot change a running study."""
     params: int
     """Active parameters."""
     params_total: int
-    flops_per_token: float
     seeds: tuple[int, ...]
-    steps: dict[str, int] = dataclasses.field(default_factory=dict)
+    stage_steps: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     """By budget, in the order of the study file."""
 
+    @functools.cached_property
+    def steps(self) -> dict[str, int]:
+        return {budget: sum(steps) for budget, steps in self.stage_steps.items()}
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        return stages_of(self.config)
+
     @property
-    def tokens_per_step(self) -> int:
-        return self.config.train.batch_size * self.config.train.seq_len
+    def shares(self) -> list[int]:
+        """The stages' steps as the config states them."""
+        return [stage.steps for stage in self.config.stages.values()] or [1]
+
+    @property
+    def corpus(self) -> Corpus:
+        """The one that its runs are scored on in the end."""
+        return self.corpora[-1]
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.corpora)
+
+    def tokens(self, stage_steps: Sequence[int]) -> list[int]:
+        return [n * s.tokens_per_step for n, s in zip(stage_steps, self.stages, strict=True)]
+
+    def flops(self, stage_steps: Sequence[int]) -> float:
+        return sum(n * cost for n, cost in zip(stage_steps, self.step_costs, strict=True))
+
+    @functools.cached_property
+    def step_costs(self) -> list[float]:
+        return [stage.flops_per_token * stage.tokens_per_step for stage in self.stages]
+
+    @property
+    def flops_per_token(self) -> float:
+        """The mean over its stages, as is `flops_per_step`."""
+        return self.flops(self.shares) / sum(self.tokens(self.shares))
 
     @property
     def flops_per_step(self) -> float:
-        return self.flops_per_token * self.tokens_per_step
+        return self.flops(self.shares) / sum(self.shares)
 
     @property
     def fewest_devices(self) -> int:
-        """What the sizes that its mesh states call for."""
-        return math.prod(size or 1 for size in self.config.mesh.to_raw().values())
+        """What the sizes that its meshes state call for."""
+        meshes = (stage.config.mesh.to_raw().values() for stage in self.stages)
+        return max(math.prod(size or 1 for size in mesh) for mesh in meshes)
+
+    def lasting(self, stage_steps: Sequence[int]) -> Raw:
+        """The changes to its config that give a run these steps."""
+        named = zip(self.config.stages, stage_steps, strict=False)
+        return {"train.steps": sum(stage_steps)} | {f"stages.{name}.steps": n for name, n in named}
 
     @property
     def first_budget(self) -> str:
@@ -73,6 +126,9 @@ class Design:
             for arm in self.arms
             for index, rung in enumerate(study.rungs)
         }
+        self.has_rl = any(s.config.rl for config in configs.values() for s in stages_of(config))
+        if self.has_rl:
+            _refuse_what_goes_by_loss(study)
         names = _name_rungs(
             study.rungs, [configs[self.baseline, i] for i in range(len(study.rungs))]
         )
@@ -80,7 +136,7 @@ class Design:
         for index, (rung, name) in enumerate(zip(study.rungs, names, strict=True)):
             cells = [self._measure(arm, rung, name, configs[arm.name, index]) for arm in self.arms]
             budgets = self._budgets(rung, baseline=cells[0])
-            rows.append([self._match(cell, rung, budgets) for cell in cells])
+            rows.append([self._match(cell, cells[0], rung, budgets) for cell in cells])
         rows.sort(key=lambda cells: cells[0].params)
 
         self.cells = {(cell.arm.name, cell.rung): cell for cells in rows for cell in cells}
@@ -100,29 +156,44 @@ class Design:
             if rung.width or rung.layers:
                 model = config.model.resized(rung.width or config.model.width, rung.layers)
                 config = validate(RunConfig, {**config.to_raw(), "model": model.to_raw()})
-            config = config.override(rung.overrides).override(self.study.overrides)
+            config = config.override(rung.overrides)
+            config = config.override(in_every_stage(config.to_raw(), self.study.overrides))
             return without_unused_plugins(config)
 
     def _measure(self, arm: Arm, rung: Rung, name: str, config: RunConfig) -> Cell:
+        seeds = [seed + arm.seed_offset for seed in arm.seeds or rung.seeds or self.study.seeds]
         with blame(f"arm {arm.name}, rung {name}"):
-            corpus = self._open_corpus(config.data_for_init())
-            config = config.fitted_to(corpus.tokenizer)
+            corpora = self._corpora(config, seeds)
+            config = config.fitted_to(corpora[0].tokenizer)
             size = plan(config)
-        seeds = arm.seeds or rung.seeds or self.study.seeds
         return Cell(
             arm,
             name,
             config,
-            corpus,
+            corpora,
             tuple(read_text(Path(plugin)) for plugin in config.plugins),
             size.params_active,
             size.params_total,
-            size.flops_per_token,
-            tuple(seed + arm.seed_offset for seed in seeds),
+            tuple(seeds),
         )
 
-    def _budgets(self, rung: Rung, baseline: Cell) -> dict[str, float]:
-        """The FLOPs that the baseline spends, in whole steps, on each budget."""
+    def _corpora(self, config: RunConfig, seeds: Sequence[int]) -> list[Corpus]:
+        """Seeds may start from weights of their own, but they share their data."""
+        found = {}
+        for own in dict.fromkeys(with_seed(config, seed) for seed in seeds):
+            if own.init and own.init != config.init:
+                with blame("init"):
+                    RunFolder(own.init).latest_checkpoint()
+            corpora = open_corpora(own, self._open_corpus)
+            found[fingerprint(corpora)] = corpora
+        if len(found) > 1:
+            raise UserError(
+                f"{_SEED} gives the seeds different text or tokenizers. Give all of them the same."
+            )
+        return corpora
+
+    def _budgets(self, rung: Rung, baseline: Cell) -> dict[str, list[int]]:
+        """The baseline's steps in each stage, for each budget."""
         per_token = baseline.flops_per_token
         if self.study.flops:
             asked = {f"{flops:g} FLOPs": flops for flops in self.study.flops}
@@ -133,41 +204,54 @@ class Design:
                 f"{ratio:g} tokens/param": ratio * baseline.params * per_token
                 for ratio in self.study.tokens_per_param
             }
-        return {
-            name: _whole_steps(flops, baseline) * baseline.flops_per_step
-            for name, flops in asked.items()
-        }
+        return {name: _whole_steps(flops, baseline) for name, flops in asked.items()}
 
-    def _match(self, cell: Cell, rung: Rung, budgets: dict[str, float]) -> Cell:
-        steps = {name: _whole_steps(flops, cell) for name, flops in budgets.items()}
-        if "train.steps" in _keys(self.study.overrides):
-            steps = {f"{cell.config.train.steps} steps": cell.config.train.steps}
+    def _match(self, cell: Cell, baseline: Cell, rung: Rung, budgets: dict[str, list[int]]) -> Cell:
+        steps = {name: _matching(cell, baseline, spent) for name, spent in budgets.items()}
+        asked = self.study.model_fields_set
+        as_stated = self.has_rl and not rung.tokens and "tokens_per_param" not in asked
+        if as_stated or "train.steps" in _keys(self.study.overrides):
+            steps = {f"{baseline.config.train.steps} steps": [stage.steps for stage in cell.stages]}
+        if not as_stated and "train.steps" in _keys(*cell.arm.overrides, rung.overrides):
+            raise UserError(
+                f"arm {cell.arm.name}, rung {cell.rung}: train.steps follows from the budget. "
+                "Set `tokens_per_param`, or `tokens` on a rung."
+            )
+        totals = {name: sum(counts) for name, counts in steps.items()}
         first = next(iter(steps.values()))
-        changes: Raw = {"train.steps": first}
+        changes: Raw = {"train.steps": sum(first)}
         stated = _keys(self.study.base, *cell.arm.overrides, rung.overrides, self.study.overrides)
-        if WARMUP_KEY not in stated:
-            changes[WARMUP_KEY] = round(self.study.warmup * first)
+        if WARMUP_KEY not in stated and (not as_stated or "warmup" in asked):
+            changes[WARMUP_KEY] = round(self.study.warmup * first[0])
         with blame(f"arm {cell.arm.name}, rung {cell.rung}"):
-            if len(set(steps.values())) < len(steps):
+            if len(set(totals.values())) < len(totals):
                 raise UserError(
-                    f"two budgets round to the same number of steps ({steps}). "
+                    f"two budgets round to the same number of steps ({totals}). "
                     "Spread them out, or lower train.batch_size."
                 )
             config = cell.config.override(changes)
-            for count in steps.values():
-                config.override({"train.steps": count})
-        return dataclasses.replace(cell, config=config, steps=steps)
+            for counts in steps.values():
+                config.override(cell.lasting(counts))
+        return dataclasses.replace(cell, config=config, stage_steps=steps)
 
 
-def _whole_steps(flops: float, cell: Cell) -> int:
-    return max(1, round(flops / cell.flops_per_step))
+def _whole_steps(flops: float, cell: Cell) -> list[int]:
+    return share_out(max(len(cell.stages), round(flops / cell.flops_per_step)), cell.shares)
+
+
+def _matching(cell: Cell, baseline: Cell, spent: list[int]) -> list[int]:
+    """The steps that cost what the baseline's do: stage by stage, if it has the same stages."""
+    if cell.shares != baseline.shares:
+        return _whole_steps(baseline.flops(spent), cell)
+    pairs = zip(spent, baseline.step_costs, cell.step_costs, strict=True)
+    return [max(1, round(steps * theirs / own)) for steps, theirs, own in pairs]
 
 
 def _load_base(study: Study) -> RunConfig:
     overrides = dict(study.base)
     parent = overrides.pop("extends", None)
     with blame("base"):
-        raw = merge(read_config(parent) if parent else {}, overrides)
+        raw = laid_over(read_settings(parent) if parent else {}, overrides)
         raw["plugins"] = list(dict.fromkeys([*(raw.get("plugins") or ()), *study.plugins]))
         load_plugins(raw["plugins"])
         return validate(RunConfig, raw)
@@ -177,13 +261,20 @@ def _keys(*overrides: Raw) -> set[str]:
     return {key for raw in overrides for key, _ in leaves(raw)}
 
 
+def _refuse_what_goes_by_loss(study: Study) -> None:
+    if study.tuning:
+        raise UserError(
+            "`tuning` goes by held-out loss, which RL does not lower. Set it to null, and list the "
+            "rates of the RL stage under `grid`."
+        )
+    for key in ("hold_out", "flops"):
+        if getattr(study, key):
+            raise UserError(f"`{key}` fits held-out loss, which RL does not lower. Remove it.")
+
+
 def _refuse_clashes(arm: Arm, rung: Rung) -> None:
     """One of two settings would be dropped without a word."""
     arm_keys, rung_keys = _keys(*arm.overrides), _keys(rung.overrides)
-    if "train.steps" in arm_keys | rung_keys:
-        raise UserError(
-            "train.steps follows from the budget. Set `tokens_per_param`, or `tokens` on a rung."
-        )
     if "seed" in arm_keys:
         raise UserError("`seed` cannot differ between arms this way. List `seeds` instead.")
     if "plugins" in arm_keys | rung_keys:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kimijax.config import leaves
 from kimijax.sweeps.design import WARMUP_KEY, Cell, Design
-from kimijax.sweeps.runs import Ledger, Run
+from kimijax.sweeps.runs import Ledger
 
 _FLOPS_TOLERANCE = 0.02
 _SET_BY_THE_STUDY = ("seed", "plugins", "train.steps", "optimizer.lr", WARMUP_KEY)
@@ -46,6 +46,7 @@ def findings(ledger: Ledger) -> list[Finding]:
         "rate_on_edge": _edges(ledger),
         "unmatched_flops": _unmatched_flops(design),
         "different_data": _different_data(design),
+        "different_tasks": _different_tasks(design),
         "changed_data": _changed_data(ledger),
         "unpaired_seeds": _unpaired_seeds(design),
         "identical_arms": _identical_arms(ledger),
@@ -79,11 +80,12 @@ def _unequal_rates(ledger: Ledger) -> Iterator[str]:
     rates = {(run.cell.arm.name, run.cell.rung): run.lr for run in ledger.endpoints}
     for arm in _variants(design):
         own, baseline = _pairs(design, arm)[0]
-        same_optimizer = own.config.optimizer.kind == baseline.config.optimizer.kind
+        # QK-Clip changes no step size, so one rate suits an optimizer with and without it.
+        kinds = {cell.config.optimizer.kind.removesuffix("_clip") for cell in (own, baseline)}
         same_rates = all(rates[arm, rung] == rates[design.baseline, rung] for rung in design.rungs)
         if (own.arm.rule is None) != (baseline.arm.rule is None):
             yield f"Only one of {arm} and {design.baseline} has a rule under `rates`."
-        elif own.arm.rule is None and same_rates and not same_optimizer:
+        elif own.arm.rule is None and same_rates and len(kinds) > 1:
             yield (
                 f"{arm} and {design.baseline} use different optimizers at one learning rate, "
                 "which may suit only one of them. Add `tuning`."
@@ -103,9 +105,9 @@ def _edges(ledger: Ledger) -> Iterator[str]:
 def _unmatched_flops(design: Design) -> Iterator[str]:
     for arm in _variants(design):
         ratios = [
-            (steps * own.flops_per_step) / (baseline.steps[budget] * baseline.flops_per_step)
+            own.flops(steps) / baseline.flops(baseline.stage_steps[budget])
             for own, baseline in _pairs(design, arm)
-            for budget, steps in own.steps.items()
+            for budget, steps in own.stage_steps.items()
         ]
         worst = max(ratios, key=lambda ratio: abs(ratio - 1))
         if abs(worst - 1) > _FLOPS_TOLERANCE:
@@ -120,18 +122,45 @@ def _different_data(design: Design) -> Iterator[str]:
         pairs = _pairs(design, arm)
         if any(a.corpus.tokenizer.fingerprint != b.corpus.tokenizer.fingerprint for a, b in pairs):
             yield f"{arm} has another tokenizer, so arms are compared in bits per byte."
-        elif any(a.corpus.fingerprint != b.corpus.fingerprint for a, b in pairs):
+        elif any(a.corpus.contents != b.corpus.contents for a, b in pairs):
             yield f"{arm} trains and is scored on other data than {design.baseline}."
-        if any(a.config.train.seq_len != b.config.train.seq_len for a, b in pairs):
+        elif any(_fingerprints(a) != _fingerprints(b) for a, b in pairs):
+            yield f"{arm} trains on other data than {design.baseline} before its last stage."
+        scored = [(a.stages[-1].config.train, b.stages[-1].config.train) for a, b in pairs]
+        if any(a.seq_len != b.seq_len for a, b in scored):
             yield f"{arm} has another context length, which changes the loss by itself."
-        elif any(a.config.train.eval_tokens != b.config.train.eval_tokens for a, b in pairs):
+        elif any(a.eval_tokens != b.eval_tokens for a, b in scored):
             yield f"{arm} is scored on another number of held-out tokens."
+
+
+def _different_tasks(design: Design) -> Iterator[str]:
+    for arm in _variants(design):
+        own, baseline = (_examination(cell) for cell in _pairs(design, arm)[0])
+        keys = sorted(key for key in own | baseline if own.get(key) != baseline.get(key))
+        if own and baseline and keys:
+            more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+            yield f"{arm} is evaluated differently: see {', '.join(keys[:3])}{more}."
+
+
+def _examination(cell: Cell) -> dict[str, Any]:
+    """The settings that decide which episodes it is scored on in the end, and how."""
+    config = cell.stages[-1].config
+    if not config.rl:
+        return {}
+    kept = {"environments", "correct_above", "eval_tasks", "eval_temperature"}
+    settings = dict(leaves(config.rl.model_dump(mode="json", include=kept), "rl."))
+    settings["data.held_out"] = config.data.held_out
+    return {key: value for key, value in settings.items() if not key.endswith(".share")}
+
+
+def _fingerprints(cell: Cell) -> set[str]:
+    return {corpus.contents for corpus in cell.corpora}
 
 
 def _changed_data(ledger: Ledger) -> Iterator[str]:
     for run in ledger.distinct():
         record = ledger.record(run)
-        if record and record.data_fingerprint != run.cell.corpus.fingerprint:
+        if record and record.data_fingerprint != run.cell.fingerprint:
             yield (
                 f"The text changed under the study, and {run.label} trained on the new one. "
                 f"Remove {ledger.path(run)} to train it again."
@@ -158,20 +187,18 @@ def _identical_arms(ledger: Ledger) -> Iterator[str]:
 
 
 def _repeated_data(ledger: Ledger) -> Iterator[str]:
-    def epochs(run: Run) -> float:
-        return run.cell.corpus.epochs(run.tokens)
-
-    if repeating := [run for run in ledger.endpoints if epochs(run) > 1]:
-        worst = max(repeating, key=epochs)
+    if repeating := [run for run in ledger.endpoints if run.epochs > 1]:
+        worst = max(repeating, key=lambda run: run.epochs)
         yield (
             f"{len(repeating)} of {len(ledger.endpoints)} runs repeat their data, up to "
-            f"{epochs(worst):.2f} passes ({worst.label}). Add text with --data."
+            f"{worst.epochs:.2f} passes ({worst.label}). Add text with --data."
         )
 
 
 def _uncooled(design: Design) -> Iterator[str]:
     for arm in design.arms:
-        if not all(own.config.optimizer.schedule.cools_down for own, _ in _pairs(design, arm.name)):
+        ends = [own.stages[-1].config for own, _ in _pairs(design, arm.name)]
+        if not all(config.rl or config.optimizer.schedule.cools_down for config in ends):
             yield f"{arm} ends at its peak learning rate, so its losses overstate the real ones."
 
 

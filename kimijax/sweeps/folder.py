@@ -56,6 +56,7 @@ def write_runs(ledger: Ledger) -> None:
         "arms": [arm.name for arm in design.arms],
         "rungs": design.rungs,
         "held_out": design.held_out,
+        "has_rl": design.has_rl,
         "runs": rows,
         "config": design.study.to_raw(),
     }
@@ -63,11 +64,12 @@ def write_runs(ledger: Ledger) -> None:
 
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(_COLUMNS)
+    columns = list(dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row["scores"])]))
+    writer.writerow(columns)
     for row in rows:
         if row["purpose"] != "tuning" and row["status"] != "waiting":
-            cells = row | {"run": row["folder"]}
-            writer.writerow(_as_text(cells[column]) for column in _COLUMNS)
+            cells = row["scores"] | row | {"run": row["folder"]}
+            writer.writerow(_as_text(cells.get(column)) for column in columns)
     write_atomic(ledger.folder / RESULTS, table.getvalue())
 
 
@@ -97,6 +99,7 @@ def _row(ledger: Ledger, run: Run) -> dict[str, Any]:
         "loss": finished.loss if finished else None,
         "bits_per_byte": finished.bits_per_byte if finished else None,
         "accuracy": finished.accuracy if finished else None,
+        "scores": ledger.scores(run),
         "seconds": record.seconds if record else None,
     }
 

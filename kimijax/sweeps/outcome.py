@@ -3,6 +3,7 @@
 import math
 import statistics
 import textwrap
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 from kimijax.errors import UserError
 from kimijax.files import to_json
 from kimijax.fit import Comparison, Result, Share, compare
-from kimijax.sweeps import evidence, fairness, laws
+from kimijax.fit.scores import Standing
+from kimijax.report import standings
+from kimijax.sweeps import evidence, fairness, laws, post_training
 from kimijax.sweeps.design import Design
 from kimijax.sweeps.held_out import check_predictions
 from kimijax.sweeps.runs import Ledger, Run
@@ -27,7 +30,7 @@ class StudyOutcome:
     failures: list[str]
     """The runs that ended in an error, each with the reason."""
     _verdict: dict[str, Any]
-    _table: list[str]
+    _findings: list[str]
 
     def to_raw(self) -> dict[str, Any]:
         """The contents of verdict.json."""
@@ -35,10 +38,7 @@ class StudyOutcome:
 
     def summary(self) -> str:
         verdict = self._verdict
-        judged = (
-            self.comparison.summary() if self.comparison else f"No verdict. {verdict['no_fit']}"
-        )
-        lines = [*self._table, "", judged]
+        lines = list(self._findings)
         if _UNPREDICTED in verdict["warnings"]:
             lines.append(f"Warning: {_UNPREDICTED}")
         sections = {
@@ -71,11 +71,8 @@ def conclude(ledger: Ledger) -> StudyOutcome:
     design = ledger.design
     found = evidence.results(ledger, ledger.endpoints)
     points = evidence.best_sizes(found) if design.study.flops else found.values()
-    comparison, no_fit = None, None
-    try:
-        comparison = compare(points, design.baseline)
-    except UserError as error:
-        no_fit = str(error)
+    comparison, no_fit = (None, post_training.NO_FIT) if design.has_rl else _fit(points, design)
+    after_rl = post_training.standings(ledger)
 
     failures = [
         f"{run.label}: {ledger.failures[run.name]}"
@@ -97,13 +94,34 @@ def conclude(ledger: Ledger) -> StudyOutcome:
         "tuning": _tuning(ledger),
         "shares": [asdict(share) for share in _shares(ledger, comparison)],
         "held_out": check_predictions(ledger),
-        "laws": laws.size_and_data(design, found),
+        "laws": {} if design.has_rl else laws.size_and_data(design, found),
         "isoflop": laws.isoflop(design, found),
+        "standings": [asdict(standing) for standing in after_rl],
         "failures": failures,
     }
     if design.held_out and verdict["complete"] and not verdict["held_out"]:
         verdict["warnings"].append(_UNPREDICTED)
-    return StudyOutcome(ledger.folder, comparison, failures, verdict, _tables(ledger, found))
+    if design.has_rl:
+        verdict["warnings"] += post_training.warnings(ledger)
+        findings = _after_rl(after_rl, design.baseline, verdict["warnings"])
+    else:
+        judged = comparison.summary() if comparison else f"No verdict. {no_fit}"
+        findings = [*_tables(ledger, found), "", judged]
+    return StudyOutcome(ledger.folder, comparison, failures, verdict, findings)
+
+
+def _fit(points: Iterable[Result], design: Design) -> tuple[Comparison | None, str | None]:
+    try:
+        return compare(points, design.baseline), None
+    except UserError as error:
+        return None, str(error)
+
+
+def _after_rl(found: list[Standing], baseline: str, warnings: list[str]) -> list[str]:
+    table = standings.final_table(found)
+    lines = [*_aligned([table.header, *table.rows]), ""]
+    lines += _section("With 95% intervals over seeds", standings.sentences(found, baseline))
+    return lines + [f"Warning: {warning}" for warning in warnings]
 
 
 def _tables(ledger: Ledger, found: dict[Run, Result]) -> list[str]:
@@ -129,6 +147,10 @@ def _table(design: Design, metric: str, scores: dict[Run, float]) -> list[str]:
     for label, by_rung in points.items():
         means = {rung: f"{statistics.fmean(seeds):.4f}" for rung, seeds in by_rung.items()}
         rows.append([label, *(means.get(rung, "-") for rung in design.rungs)])
+    return _aligned(rows)
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

@@ -87,7 +87,8 @@ class StudyProgress:
         waiting = [run for run in runs if self._ledger.status(run) == "waiting"]
         times = [running.get(run.name, self._clock.seconds(run)) for run in waiting]
         left = makespan(times, self._workers)
-        line = f"{len(runs) - len(waiting)} of {len(runs)} runs done, about {duration(left)} left"
+        line = f"{len(runs) - len(waiting)} of {len(runs)} runs done"
+        line += f", about {duration(left)} left" if left >= 1 else ""
         if self._bar.disable:
             logger.info("%s", line)
         else:

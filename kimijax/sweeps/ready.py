@@ -56,7 +56,7 @@ class Frontier:
         return str(copy.resolve())
 
     def _fork(self, run: Run) -> Raw | None:
-        """Start from the latest checkpoint on the trunk, which a shorter budget has left."""
+        """Start from the latest checkpoint that a shorter budget or a leader has left."""
         parent = run.parent
         while parent:
             path = self._ledger.path(parent)

@@ -2,16 +2,19 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from kimijax.config import digest
+from kimijax.fit.scores import BEFORE
 from kimijax.optim.schedules import ScheduleConfig, WSDConfig
-from kimijax.sweeps.design import Cell, Design
+from kimijax.sweeps.design import Cell, Design, with_seed
 from kimijax.sweeps.study import RateRule
 from kimijax.sweeps.tuning import Curve, fit_rule, search
 from kimijax.train import RunConfig, RunFolder, RunRecord
+from kimijax.train.objective import epochs
+from kimijax.train.stages import history
 
 Purpose = Literal["tuning", "ladder", "held_out"]
 Status = Literal["waiting", "finished", "diverged", "failed"]
@@ -27,6 +30,12 @@ class Run:
     purpose: Purpose
     lr: float | None
     """None until the search has chosen one."""
+    leader: "Run | None" = field(default=None, compare=False)
+    """The run that trains their common first stage."""
+
+    @property
+    def stage_steps(self) -> list[int]:
+        return self.cell.stage_steps[self.budget]
 
     @property
     def steps(self) -> int:
@@ -34,11 +43,21 @@ class Run:
 
     @property
     def tokens(self) -> int:
-        return self.steps * self.cell.tokens_per_step
+        return sum(self.cell.tokens(self.stage_steps))
 
     @property
     def flops(self) -> float:
-        return self.steps * self.cell.flops_per_step
+        return self.cell.flops(self.stage_steps)
+
+    @property
+    def drawn(self) -> list[int]:
+        """The tokens that each stage takes from its corpus."""
+        stages = zip(self.stage_steps, self.cell.stages, strict=True)
+        return [n * s.data_rows // s.steps * s.config.train.seq_len for n, s in stages]
+
+    @property
+    def epochs(self) -> float:
+        return epochs(self.cell.corpora, self.drawn)
 
     @property
     def label(self) -> str:
@@ -54,10 +73,10 @@ class Run:
             "seed": self.seed,
             "plugins": [],
             "optimizer.lr": self.lr,
-            "train.steps": self.steps,
             "train.keep_steps": sorted(keep),
         }
-        return self.cell.config.override(changes)
+        config = with_seed(self.cell.config, self.seed)
+        return config.override(changes | self.cell.lasting(self.stage_steps))
 
     @functools.cached_property
     def name(self) -> str | None:
@@ -65,20 +84,34 @@ class Run:
         if self.lr is None:
             return None
         model = self.cell.config.model
-        contents = {"data": self.cell.corpus.fingerprint, "plugins": self.cell.plugin_code}
+        contents = {"data": self.cell.fingerprint, "plugins": self.cell.plugin_code}
         identity = digest(self.config.identity() | contents)
         return f"{model.width}x{model.layers}-seed{self.seed}-{identity}"
+
+    @functools.cached_property
+    def opening(self) -> str | None:
+        """A hash of all that decides its first stage, if others follow."""
+        if self.lr is None or len(self.stage_steps) == 1:
+            return None
+        data = [corpus.fingerprint for corpus in self.cell.corpora]
+        return digest([history(self.config, data, self.branch_step), self.cell.plugin_code])
 
     @property
     def trunk(self) -> str | None:
         """Names the constant-rate run whose cooldowns the budgets of this seed are."""
-        if len(self.cell.steps) == 1 or not isinstance(self._schedule, WSDConfig):
+        config = self.cell.config
+        branches = len(self.cell.steps) > 1 and not config.stages and not config.rl
+        if (vision := config.data.vision) and vision.is_scheduled:
+            return None
+        if not branches or not isinstance(self._schedule, WSDConfig):
             return None
         return f"{self.cell.arm.name}/{self.cell.rung}/{self.seed}"
 
     @property
     def branch_step(self) -> int:
-        """Where this run leaves its trunk; 0 if it has none."""
+        """Where this run leaves its trunk or its first stage; 0 if it has neither."""
+        if len(self.stage_steps) > 1:
+            return self.stage_steps[0]
         if self.trunk and isinstance(self._schedule, WSDConfig):
             return self._schedule.cooldown_start(self.steps)
         return 0
@@ -89,7 +122,9 @@ class Run:
 
     @functools.cached_property
     def parent(self) -> "Run | None":
-        """The next shorter budget. This run carries the trunk on from where that one left it."""
+        """Its leader, or else the next shorter budget, whose trunk this run carries on."""
+        if self.cell.config.stages:
+            return self.leader
         shorter = [budget for budget, steps in self.cell.steps.items() if steps < self.steps]
         if self.purpose == "tuning" or not shorter:
             return None
@@ -101,6 +136,10 @@ class Run:
     def own_steps(self) -> int:
         """The steps that it does not inherit."""
         return self.steps - (self.parent.branch_step if self.parent else 0)
+
+    @property
+    def own_flops(self) -> float:
+        return self.flops - (self.steps - self.own_steps) * self.cell.step_costs[0]
 
 
 @dataclass(frozen=True)
@@ -137,6 +176,7 @@ class Ledger:
         self.searches: dict[str, Search] = {}
         self._records: dict[str | None, RunRecord | None] = {None: None}
         self._run = functools.cache(Run)
+        self._scores = functools.cache(_episode_scores)
         self.refresh()
 
     def refresh(self) -> None:
@@ -154,6 +194,15 @@ class Ledger:
             rate = self._rate(cell)
             for seed in cell.seeds:
                 self.runs += [self._run(cell, seed, name, purpose, rate) for name in cell.steps]
+        self._share_first_stages()
+
+    def _share_first_stages(self) -> None:
+        leaders: dict[str, Run] = {}
+        for index, run in enumerate(self.runs):
+            if run.opening and (leader := leaders.setdefault(run.opening, run)).name != run.name:
+                self.runs[index] = self._run(
+                    run.cell, run.seed, run.budget, run.purpose, run.lr, leader
+                )
 
     def _search(self, arm: str) -> Search:
         assert self.design.study.tuning is not None
@@ -200,6 +249,11 @@ class Ledger:
         record = self.record(run)
         return record.loss if record and record.status == "finished" else None
 
+    def scores(self, run: Run) -> dict[str, float]:
+        """Of the held-out episodes, if the run has finished with RL."""
+        ended = run.cell.stages[-1].config.rl and self.status(run) == "finished"
+        return self._scores(self.path(run)) if ended else {}
+
     def distinct(self) -> list[Run]:
         """One run for each folder that the study will fill."""
         runs: dict[object, Run] = {}
@@ -211,3 +265,16 @@ class Ledger:
             if run.name or not reuses_a_trial:
                 runs.setdefault(run.name or run, run)
         return list(runs.values())
+
+
+def _episode_scores(run: Path) -> dict[str, float]:
+    """All that its last evaluation says of episodes, and its first, which comes before RL."""
+    played = [row for row in RunFolder(run).metrics() if "eval_failed" in row]
+    if not played or "eval_reward" not in played[-1]:
+        return {}
+    return {
+        when + key.removeprefix("eval_"): value
+        for when, row in (("", played[-1]), (BEFORE, played[0]))
+        for key, value in row.items()
+        if key.startswith("eval_") and key != "eval_loss" and value is not None
+    }

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Self, TypeVar
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny
 
-from kimijax.config import INHERITED, Config, Raw, leaves, locate, merge, read_config, validate
+from kimijax.config import Config, Raw, leaves, locate, merge, read_config, validate
 from kimijax.errors import UserError, suggest
 from kimijax.files import is_url
 from kimijax.sweeps.launch import LaunchConfig
 from kimijax.sweeps.local import LocalConfig
 from kimijax.train import RunConfig
+from kimijax.train.stage_config import as_overrides
 
 _T = TypeVar("_T")
 
@@ -47,13 +48,6 @@ Seeds = Annotated[
 ]
 
 
-def _as_overrides(raw: Any) -> Any:
-    """Drop what `merge` notes about a change of kind: it holds for whole configs only."""
-    if not isinstance(raw, Mapping):
-        return raw
-    return {key: _as_overrides(item) for key, item in raw.items() if key != INHERITED}
-
-
 class WithOverrides(Config):
     """A section whose keys of a run config, such as `model.layers`, are overrides."""
 
@@ -73,7 +67,7 @@ class WithOverrides(Config):
             dotted = " A name cannot hold a dot." if key[:1].isdigit() else ""
             raise ValueError(f"unknown key {key!r}. {suggest(key, known)}{dotted}")
         gathered = {key: own.pop(key) for key in list(own) if key in run_keys}
-        overrides = _as_overrides(merge(own.get("overrides") or {}, gathered))
+        overrides = as_overrides(merge(own.get("overrides") or {}, gathered))
         if "seed" in overrides:
             raise ValueError("`seed` cannot be set here. List `seeds` instead.")
         return handler({**own, "overrides": overrides})
@@ -142,12 +136,14 @@ class Study(WithOverrides):
     name: str = Field(pattern=r"^[^/\\]+$")
     notes: str = ""
     plugins: tuple[str, ...] = ()
-    base: Annotated[Raw, pydantic.BeforeValidator(_as_overrides)] = Field(default_factory=dict)
+    base: Annotated[Raw, pydantic.BeforeValidator(as_overrides)] = Field(default_factory=dict)
     arms: dict[str, ArmSpec] = Field(default_factory=dict)
     changes: dict[str, WithOverrides] = Field(default_factory=dict)
     grid: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
     baseline: str | None = None
-    rungs: Annotated[tuple[Rung, ...], pydantic.BeforeValidator(_as_rungs), Field(min_length=1)]
+    rungs: Annotated[tuple[Rung, ...], pydantic.BeforeValidator(_as_rungs), Field(min_length=1)] = (
+        Rung(),
+    )
     hold_out: bool = False
     tokens_per_param: Amounts = (20.0,)
     flops: Amounts | None = None
@@ -241,7 +237,7 @@ def load_study(
         )
     if cluster:
         raw |= load_cluster(cluster).to_raw()
-    raw["rungs"] = _as_rungs(raw.get("rungs") or [])
+    raw["rungs"] = _as_rungs(raw.get("rungs") or [{}])
     try:
         raw = _pin_paths(raw, path.parent)
         raw = _pin_paths(merge(raw, overrides or {}), Path())

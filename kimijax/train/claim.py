@@ -2,28 +2,36 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-from jax.sharding import Mesh
 
 from kimijax import buckets, hosts
 from kimijax.config import Raw, leaves
-from kimijax.data import Corpus
+from kimijax.data import Corpus, Tokenizer
+from kimijax.data.kimi_tokenizer import with_chat
 from kimijax.errors import UserError
 from kimijax.files import LOCK, is_vacant
 from kimijax.train.config import Fork, RunConfig
 from kimijax.train.folder import RunFolder, RunRecord
+from kimijax.train.objective import fingerprint
+from kimijax.train.stages import history
 
 logger = logging.getLogger(__name__)
 
+Corpora = Sequence[Corpus]
+"""One for each stage."""
 
-def check_same_everywhere(config: RunConfig, corpus: Corpus, mesh: Mesh) -> None:
+_OTHER_PLUGINS = "the code of its plugins was different"
+_OTHER_DATA = "its text, mixture or tokenizer was different"
+
+
+def check_same_everywhere(config: RunConfig, corpora: Corpora) -> None:
     """Refuse processes that were started differently: they would wait for each other for ever."""
-    hosts.check_all_used(mesh)
     settings = config.to_raw() | {"plugins": config.identity()["plugins"]}
-    first, *others = hosts.gather(dict(leaves(settings | {"data": corpus.fingerprint})))
+    first, *others = hosts.gather(dict(leaves(settings | {"data": fingerprint(corpora)})))
     for index, other in enumerate(others, 1):
         for key in sorted(first.keys() | other.keys()):
             if first.get(key) != other.get(key):
@@ -34,14 +42,14 @@ def check_same_everywhere(config: RunConfig, corpus: Corpus, mesh: Mesh) -> None
 
 
 @contextlib.contextmanager
-def held(folder: RunFolder, config: RunConfig, corpus: Corpus) -> Iterator[RunRecord | None]:
+def held(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Iterator[RunRecord | None]:
     """Hold the folder for this run. Yields its record, if the run has already ended."""
     with contextlib.ExitStack() as stack:
 
         def take() -> Raw | None:
-            _check_same_run(folder, config, corpus)
+            _check_same_run(folder, config, corpora)
             stack.enter_context(buckets.exclusive(folder.path))
-            _check_same_run(folder, config, corpus)  # another run may have come first
+            _check_same_run(folder, config, corpora)  # another run may have come first
             record = folder.record()
             return dataclasses.asdict(record) if record and record.status != "running" else None
 
@@ -55,16 +63,18 @@ def held(folder: RunFolder, config: RunConfig, corpus: Corpus) -> Iterator[RunRe
         yield RunRecord(**ended) if ended else None
 
 
-def starting_point(folder: RunFolder, config: RunConfig, corpus: Corpus) -> tuple[str, bool] | None:
+def starting_point(
+    folder: RunFolder, config: RunConfig, corpora: Corpora
+) -> tuple[str, bool] | None:
     """The checkpoint to start from, if any, and whether to take more than its weights."""
     if folder.checkpoint_steps():
         return str(folder.latest_checkpoint()), True
     if config.train.fork:
-        return str(_fork_point(config.train.fork, config, corpus)), True
-    return (str(_init_point(config.init, corpus)), False) if config.init else None
+        return str(_fork_point(config.train.fork, config, corpora)), True
+    return (str(_init_point(config.init, corpora[0].tokenizer)), False) if config.init else None
 
 
-def _check_same_run(folder: RunFolder, config: RunConfig, corpus: Corpus) -> None:
+def _check_same_run(folder: RunFolder, config: RunConfig, corpora: Corpora) -> None:
     """Refuse a folder that holds anything but this very run."""
     advice = "Choose another folder with --out."
     if (record := folder.record()) is None:
@@ -72,25 +82,43 @@ def _check_same_run(folder: RunFolder, config: RunConfig, corpus: Corpus) -> Non
             raise UserError(f"{folder.path} is not empty, and is not a run folder. {advice}")
     elif record.status == "imported":
         raise UserError(f"{folder.path} holds an imported model. {advice}")
-    elif (folder.path / "config.yaml").exists() and (changes := _changes(folder, config, corpus)):
+    elif (folder.path / "config.yaml").exists() and (changes := _changes(folder, config, corpora)):
+        if fork := _last_shared(folder, config, corpora):
+            setting = shlex.quote(f"train.fork={json.dumps(fork.to_raw(), ensure_ascii=False)}")
+            advice += f" Both runs begin alike: --set {setting} saves {fork.step} steps."
         raise UserError(
-            f"{folder.path} holds a different run: {'; '.join(changes.values())}. "
+            f"{folder.path} holds a different run: {'; '.join(changes)}. "
             f"{advice} To resume, restore the settings."
         )
 
 
-def _fork_point(fork: Fork, config: RunConfig, corpus: Corpus) -> Path:
+def _last_shared(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Fork | None:
+    """The latest of another run's checkpoints that this one could fork from."""
+    shared = None
+    with contextlib.suppress(UserError):
+        for step in folder.checkpoint_steps():
+            fork = Fork(run=str(folder.path), step=step)
+            _fork_point(fork, config, corpora)
+            shared = fork
+    return shared
+
+
+def _fork_point(fork: Fork, config: RunConfig, corpora: Corpora) -> Path:
     """The checkpoint to fork from, if this run would have reached that very state by itself."""
     trunk = RunFolder(fork.run)
-    changes = _changes(trunk, config, corpus)
-    for free in ("train.steps", "optimizer.schedule.cooldown"):
-        changes.pop(free, None)
+    changes, parted = [_OTHER_PLUGINS], False
+    if stored := _stored(trunk):
+        record = trunk.record()
+        old = history(stored, record.fingerprints() if record else [], fork.step)
+        new = history(config, [corpus.fingerprint for corpus in corpora], fork.step)
+        parted = old.pop("rates") != new.pop("rates")
+        changes = _differences(old, new)
     if changes:
         raise UserError(
-            f"train.fork: {fork.run} is a different run: {'; '.join(changes.values())}. "
+            f"train.fork: {fork.run} is a different run: {'; '.join(changes)}. "
             "To start from its weights alone, use `init`."
         )
-    if fork.step >= config.train.steps or _rates(trunk.config(), fork) != _rates(config, fork):
+    if fork.step >= config.train.steps or parted:
         raise UserError(
             f"train.fork: the two runs part before step {fork.step}. Fork before either cools down."
         )
@@ -102,8 +130,8 @@ def _fork_point(fork: Fork, config: RunConfig, corpus: Corpus) -> Path:
     return trunk.checkpoints / str(fork.step)
 
 
-def _init_point(init: str, corpus: Corpus) -> Path:
-    """The checkpoint to take starting weights from, if they know this corpus's tokens."""
+def _init_point(init: str, wanted: Tokenizer) -> Path:
+    """The checkpoint to take starting weights from, if they know these tokens."""
     source = RunFolder(init)
     if source.record() is None:
         raise UserError(
@@ -112,7 +140,7 @@ def _init_point(init: str, corpus: Corpus) -> Path:
     tokenizer = source.tokenizer()
     if tokenizer is None:
         logger.warning("warning: %s has no tokenizer. Check that data.tokenizer is its own.", init)
-    elif tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+    elif tokenizer.fingerprint != wanted.fingerprint != with_chat(tokenizer).fingerprint:
         raise UserError(
             f"init: {init} uses another tokenizer than the data. "
             f"Set data.tokenizer={source.path / 'tokenizer'}"
@@ -120,28 +148,37 @@ def _init_point(init: str, corpus: Corpus) -> Path:
     return source.latest_checkpoint()
 
 
-def _rates(config: RunConfig, fork: Fork) -> list[float]:
-    return [config.optimizer.schedule.factor(i, config.train.steps) for i in range(fork.step)]
-
-
-def _changes(folder: RunFolder, config: RunConfig, corpus: Corpus) -> dict[str, str]:
-    """How a config differs from a stored one, by dotted path. Data counts by content alone."""
+def _stored(folder: RunFolder) -> RunConfig | None:
+    """None if it needs plugins that are not this run's."""
     try:
-        stored = folder.config()
+        return folder.config()
     except UserError:
         if not folder.raw_config()["plugins"]:
             raise
-        return {"plugins": "the code of its plugins was different"}
-    old, new = (dict(leaves(_without_data(run.identity()))) for run in (stored, config))
-    changes = {
-        key: f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
-        for key in old | new
-        if old.get(key) != new.get(key)
-    }
+        return None
+
+
+def _changes(folder: RunFolder, config: RunConfig, corpora: Corpora) -> list[str]:
+    """How a config differs from a stored one. Data counts by content alone."""
+    if (stored := _stored(folder)) is None:
+        return [_OTHER_PLUGINS]
+    changes = _differences(*(dict(leaves(_without_data(c.identity()))) for c in (stored, config)))
     record = folder.record()
-    if record and record.data_fingerprint != corpus.fingerprint:
-        changes["data"] = "its text, mixture or tokenizer was different"
+    if record and record.data_fingerprint != fingerprint(corpora):
+        changes.append(_OTHER_DATA)
     return changes
+
+
+def _differences(old: Raw, new: Raw) -> list[str]:
+    def describe(key: str) -> str:
+        if key.startswith("data"):
+            return _OTHER_DATA
+        # A stage lists only the settings in which it departs from the run.
+        of_run = key.split(".", 2)[-1] if key.startswith("stages.") else key
+        was, now = (side.get(key, side.get(of_run)) for side in (old, new))
+        return f"{key} was {was!r} and is now {now!r}"
+
+    return [describe(key) for key in old | new if old.get(key) != new.get(key)]
 
 
 def _without_data(identity: Raw) -> Raw:

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
 
+from kimijax import swarm  # noqa: F401 (it registers its kinds)
 from kimijax.buckets import local_copy, reaching
 from kimijax.config import (
     Config,
     Raw,
     digest,
+    leaves,
     load_plugins,
     merge,
     parse_yaml,
@@ -22,7 +25,15 @@ from kimijax.errors import UserError
 from kimijax.files import as_path, is_remote, is_url, read_text
 from kimijax.models import ModelConfig
 from kimijax.optim.config import MuonClipConfig, OptimizerConfig
+from kimijax.rl.config import RlConfig
 from kimijax.sharding import MeshConfig
+from kimijax.train.stage_config import (
+    StageConfig,
+    check_left_out,
+    in_every_stage,
+    laid_over,
+    share_out,
+)
 
 
 class Fork(Config):
@@ -75,6 +86,7 @@ class TrainConfig(Config):
 _EXECUTION: dict[str, Any] = {
     "mesh": True,
     "model": {"remat", "scan"},
+    "rl": {"slots", "concurrency"},
     "train": {
         "microbatches",
         "log_every",
@@ -99,6 +111,15 @@ class RunConfig(Config):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     mesh: MeshConfig = MeshConfig()
+    rl: Annotated[RlConfig | None, pydantic.BeforeValidator(lambda raw: raw or None)] = None
+    stages: dict[str, StageConfig] = pydantic.Field(default_factory=dict)
+
+    @pydantic.field_validator("stages", mode="before")
+    @classmethod
+    def _drop_switched_off(cls, raw: Any) -> Any:
+        if raw and not isinstance(raw, Mapping):
+            raise ValueError("name each stage, as in {main: {steps: 900}, long: {steps: 100}}.")
+        return {name: stage or {} for name, stage in (raw or {}).items() if stage is not False}
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
@@ -106,10 +127,68 @@ class RunConfig(Config):
             raise ValueError(f"train.seq_len: {fault}")
         return self
 
+    @model_validator(mode="after")
+    def _check_tower(self) -> Self:
+        if self.data.vision and not self.model.vision:
+            raise ValueError("data.vision needs a tower to see with. Set model.vision.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rl(self) -> Self:
+        if self.rl and (self.data.vision or self.data.task):
+            raise ValueError("rl takes no data.vision or data.task. Set it to null.")
+        if self.rl and (fault := self.rl.batch_fault(self.train.batch_size)):
+            raise ValueError(f"train.batch_size: {fault}")
+        return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _settle_stages(cls, raw: Any, handler: Any) -> Any:
+        """`train.steps` is by default the stages' sum, and leaves each of them at least one."""
+        config = handler(raw)
+        if not config.stage_configs():
+            return config
+        steps = sum(stage.steps for stage in config.stages.values())
+        if "steps" in config.train.model_fields_set:
+            steps = max(config.train.steps, len(config.stages))
+        return config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_absent_parts(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
+        """Runs are named by a hash of their settings, and stored ones may have no such key."""
+        return {k: value for k, value in dump(self).items() if value or k not in ("stages", "rl")}
+
+    def override(self, changes: Mapping[str, Any]) -> Self:
+        return validate(type(self), laid_over(self.to_raw(), changes))
+
+    def stage_steps(self) -> dict[str, int]:
+        steps = share_out(self.train.steps, [stage.steps for stage in self.stages.values()])
+        return dict(zip(self.stages, steps, strict=True))
+
+    def stage_configs(self) -> dict[str, Self]:
+        """The settings in force during each stage."""
+        configs, latest = {}, self.model_copy(update={"stages": {}})
+        for name, stage in self.stages.items():
+            try:
+                configs[name] = latest = latest.override(stage.changes())
+            except UserError as error:
+                raise ValueError(f"stages.{name}: {error}") from None
+        return configs
+
     def identity(self) -> Raw:
         """The settings that decide the result. Plugins count by their content."""
-        settings = self.model_dump(mode="json", exclude=_EXECUTION)
-        return settings | {"plugins": [digest(read_text(Path(file))) for file in self.plugins]}
+        settings = self.model_dump(mode="json", exclude=_EXECUTION | {"stages": True})
+        settings["plugins"] = [digest(read_text(Path(file))) for file in self.plugins]
+        common, steps = dict(leaves(settings)), self.stage_steps()
+        for place, (name, config) in enumerate(self.stage_configs().items()):
+            stage, own = self.stages[name], config.identity()
+            settings["data"].setdefault("stages", {})[name] = own.pop("data")
+            settings.setdefault("stages", {})[name] = {
+                **stage.model_dump(mode="json", include={"trains", "freezes"}),
+                **{"place": place, "steps": steps[name], "schedule": "schedule" in stage.optimizer},
+                **{key: value for key, value in leaves(own) if common.get(key, ...) != value},
+            }
+        return settings
 
     def data_for_init(self) -> DataConfig:
         """`data`, with the tokenizer of the starting weights in place of the default one."""
@@ -132,7 +211,7 @@ class RunConfig(Config):
 def read_settings(name: str | Path) -> Raw:
     """`read_config`, for a file in a bucket too. Its plugins are fetched, but not run."""
     if not is_remote(name):
-        return read_config(name)
+        return read_config(name, lay=laid_over)
     path = as_path(name)
 
     def beside(other: str) -> Path:
@@ -146,14 +225,16 @@ def read_settings(name: str | Path) -> Raw:
         sources = map(beside, plugins if isinstance(plugins, list) else [plugins])
         raw["plugins"] = [str(local_copy(f.parent, [f.name]) / f.name) for f in sources]
     if parent := raw.pop("extends", None):
-        return merge(read_config(parent), raw)
+        return laid_over(read_config(parent, lay=laid_over), raw)
     return raw
 
 
 def load_run_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:
     """Read a preset or a YAML file, run the plugins that it lists, and validate it."""
-    raw = merge(read_settings(name), overrides or {})
-    if "rungs" in raw:
+    raw = read_settings(name)
+    check_left_out(raw, overrides or {})
+    raw = laid_over(raw, in_every_stage(raw, overrides or {}))
+    if "rungs" in raw or "arms" in raw:
         raise UserError(f"{name} describes a study, not one run. Use: kimijax ladder {name}")
     if isinstance(raw.get("plugins"), str):
         raw["plugins"] = [raw["plugins"]]

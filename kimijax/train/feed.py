@@ -1,11 +1,15 @@
 """Which rows of a batch this process reads, and how they reach its devices on the current mesh."""
 
+from typing import TypeVar
+
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
 from kimijax import sharding
-from kimijax.data import Batch
+
+Rows = TypeVar("Rows")
+"""A batch: a pytree of arrays whose first axis counts rows."""
 
 
 def _own_pieces() -> tuple[list[int], int]:
@@ -22,19 +26,21 @@ def own_rows(batch_size: int, microbatches: int = 1) -> list[int]:
     return np.arange(batch_size).reshape(microbatches, count, -1)[:, pieces].ravel().tolist()
 
 
-def to_devices(batch: Batch, microbatches: int = 1) -> Batch:
+def to_devices(batch: Rows, microbatches: int = 1) -> Rows:
     """From each process's `own_rows` to the whole batch, as [microbatch, row, time]."""
     pieces, count = _own_pieces()
-    placement = NamedSharding(jax.sharding.get_mesh(), sharding.spec("_ batch time"))
 
-    def place(x: np.ndarray) -> jax.Array:
-        x = x.reshape(microbatches, len(pieces), -1, x.shape[-1])
-        rows, time = x.shape[2:]
+    def place(path: tuple[object, ...], x: np.ndarray) -> jax.Array:
+        layout = "_ batch" if jax.tree_util.GetAttrKey("media") in path else "_ batch time"
+        placement = NamedSharding(jax.sharding.get_mesh(), sharding.spec(layout))
+        x = x.reshape(microbatches, len(pieces), -1, *x.shape[1:])
+        rows, *rest = x.shape[2:]
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index
-            return x[:, pieces.index((index[1].start or 0) // rows), :, index[2]]
+            within = (slice(None), slice(None), *index[2:])
+            return x[:, pieces.index((index[1].start or 0) // rows)][within]
 
-        return jax.make_array_from_callback((microbatches, count * rows, time), placement, shard)
+        return jax.make_array_from_callback((microbatches, count * rows, *rest), placement, shard)
 
-    return Batch._make(map(place, batch))
+    return jax.tree.map_with_path(place, batch)

@@ -23,6 +23,7 @@ from kimijax.files import (
 )
 from kimijax.models import LanguageModel
 from kimijax.train.config import RunConfig, read_settings
+from kimijax.train.stages import Stage, stages_of, up_to
 
 FORMAT_VERSION = 1
 """Of the whole folder, checkpoints included."""
@@ -56,6 +57,10 @@ class RunRecord:
     device: str | None = None
     reason: str | None = None
     accuracy: float | None = None
+
+    def fingerprints(self) -> list[str]:
+        """Of each stage's data."""
+        return (self.data_fingerprint or "").split("+")
 
     def scores(self) -> str:
         """Those of a finished run, in words."""
@@ -132,10 +137,24 @@ class RunFolder:
             raise UserError(f"{self.path} has no checkpoint. Train it first, or check the path.")
         return self.checkpoints / str(steps[-1])
 
+    def checkpoint_at(self, step: int | None) -> Path:
+        """None means the latest."""
+        if step is None:
+            return self.latest_checkpoint()
+        if step not in (steps := self.checkpoint_steps()):
+            raise UserError(f"{self.path} has checkpoints at {steps}, not at {step}. Choose one.")
+        return self.checkpoints / str(step)
+
+    def stages_to(self, checkpoint: Path, *, trust_plugins: bool = False) -> list[Stage]:
+        """The stages that led to one of its checkpoints, which has the settings of the last."""
+        return up_to(stages_of(self.config(trust_plugins=trust_plugins)), int(checkpoint.name))
+
     def model(self, mesh: Mesh | None = None, *, trust_plugins: bool = False) -> LanguageModel:
         """The model at the latest checkpoint."""
-        model = LanguageModel.outline(self.config(trust_plugins=trust_plugins).model, mesh)
-        weights = checkpoint.restore(self.latest_checkpoint(), "weights", params.arrays(model))
+        latest = self.latest_checkpoint()
+        settings = self.stages_to(latest, trust_plugins=trust_plugins)[-1].config.model
+        model = LanguageModel.outline(settings, mesh)
+        weights = checkpoint.restore(latest, "weights", params.arrays(model))
         return params.with_arrays(model, weights)
 
     def write_record(self, record: RunRecord) -> None:
@@ -143,6 +162,10 @@ class RunFolder:
 
     def write_diagnostics(self, diagnostics: dict[str, Any]) -> None:
         write_record(self.path / "diagnostics.json", diagnostics, version=FORMAT_VERSION)
+
+    def write_transcripts(self, step: int, episodes: list[dict[str, Any]]) -> None:
+        path = self.path / "transcripts" / f"{step}.json"
+        write_record(path, {"step": step, "episodes": episodes}, version=FORMAT_VERSION)
 
     def write_setup(self, config: RunConfig, tokenizer: Tokenizer | None) -> None:
         """Store the config with copies of its plugins and tokenizer. Repeating this is safe."""

@@ -86,7 +86,19 @@ class Footprint:
         # One layer's weights and their gradients are gathered at a time, and so is the head.
         layer = (self.dense + self.routed / sizes["expert"]) / layers / sizes["tensor"]
         gathered = 4 * _VALUE * (layer + model.width * (model.vocab_size or 0))
-        return self.resting(sizes) + gathered + per_token * self._tokens(sizes) / microbatches
+        text = per_token * self._tokens(sizes) / microbatches
+        return self.resting(sizes) + gathered + text + self._tower(sizes, microbatches, remat)
+
+    def _tower(self, sizes: Sizes, microbatches: int, remat: str) -> float:
+        """Bytes of the vision tower's activations."""
+        tower, media, train = self.config.model.vision, self.config.data.vision, self.config.train
+        if not (tower and media):
+            return 0
+        rows = self._tokens(sizes) * sizes["context"] / train.seq_len / microbatches
+        patches = math.ceil(rows * media.peak) * media.row_patches(train.seq_len) / sizes["context"]
+        working = (5 * tower.width + tower.hidden) * (tower.layers if remat == "none" else 1)
+        kept = _VALUE * tower.layers * tower.width
+        return patches * (kept + _PER_OUTPUT * working / sizes["tensor"])
 
     def traffic(self, sizes: Sizes, microbatches: int) -> dict[tuple[str, ...], float]:
         """The fewest bytes that a device sends in a step, by the mesh axes that they travel along.

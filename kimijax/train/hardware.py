@@ -12,14 +12,16 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from kimijax import sharding
-from kimijax.data import Batch
+from kimijax.data import Batch, MediaBatch
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
 from kimijax.train.collectives import Total, in_program
 from kimijax.train.config import RunConfig
-from kimijax.train.layout import Layout, Machine, Planner, choose
-from kimijax.train.planning import with_vocabulary
+from kimijax.train.layout import Layout, Machine, Planner, choose_for_stage
+from kimijax.train.planning import EngineSize, in_bytes, with_vocabulary
+from kimijax.train.stages import stages_of
 from kimijax.train.step import Stepper
+from kimijax.train.vision import patches_outline
 from pallas_kernels import targets
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ QUICKER: dict[str, Any] = {
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One layout on one kind of hardware. Bytes are those of one device.
+    """One layout on one kind of hardware. Bytes are those of one device, RL's engine included.
 
     Attributes:
         compiled: false if the state alone is too large, which is then `bytes_per_device`.
@@ -60,7 +62,10 @@ class Trial:
 
 @dataclasses.dataclass(frozen=True)
 class HardwarePlan:
-    """`trial` is what `train` would do there. If that does not fit, `suggestion` does."""
+    """`trial` is what `train` would do there. If that does not fit, `suggestion` does.
+
+    Of a run with stages, both are for the `stage` that needs the most memory.
+    """
 
     hardware: str
     devices: int
@@ -68,37 +73,43 @@ class HardwarePlan:
     trial: Trial
     suggestion: Trial | None
     least_devices: int
+    stage: str | None = None
 
     def to_raw(self) -> dict[str, Any]:
         return self.trial.to_raw() | {
             "hardware": self.hardware,
             "devices": self.devices,
+            "stage": self.stage,
             "bytes_available": self.bytes_available,
             "suggestion": self.suggestion and self.suggestion.to_raw(),
         }
 
     def summary(self) -> str:
-        trial = self.trial
+        trial, used = self.trial, in_bytes(self.trial.bytes_per_device)
         needs = "" if trial.compiled else "weights and optimizer state alone take "
         lines = [
             f"hardware    {self.hardware} (devices: {self.devices})",
             f"layout      {trial.layout.flags()}",
-            f"memory      {needs}{_size(trial.bytes_per_device)} of {_size(self.bytes_available)} "
+            f"memory      {needs}{used} of {in_bytes(self.bytes_available)} "
             f"on each device: it {'fits' if trial.fits else 'does not fit'}",
         ]
+        if self.stage:
+            lines.append(f"{'':12}in {self.stage}, the stage that needs the most")
         if trial.collectives:
             sent = sum(total.bytes_sent for total in trial.collectives.values())
-            least = _size(trial.least_bytes_sent)
-            lines.append(f"traffic     {_size(sent)} from each device in a step (minimum {least})")
+            least = in_bytes(trial.least_bytes_sent)
+            lines.append(
+                f"traffic     {in_bytes(sent)} from each device in a step (minimum {least})"
+            )
             lines += [
-                f"{'':12}{total.count:,} x {kind}: {_size(total.bytes_sent)}"
+                f"{'':12}{total.count:,} x {kind}: {in_bytes(total.bytes_sent)}"
                 for kind, total in trial.collectives.items()
             ]
         if trial.pallas_kernels:
             lines.append(f"kernels     {trial.pallas_kernels} calls of Pallas kernels")
         if self.suggestion:
             lines.append(f"instead     {self.suggestion.layout.flags()}")
-            lines.append(f"{'':12}fits, in {_size(self.suggestion.bytes_per_device)}")
+            lines.append(f"{'':12}fits, in {in_bytes(self.suggestion.bytes_per_device)}")
         elif not trial.fits:
             lines.append(
                 f"instead     No layout was found that fits. Take about {self.least_devices} "
@@ -113,8 +124,13 @@ def plan_hardware(config: RunConfig, hardware: str) -> HardwarePlan:
         devices = targets.devices(hardware)
     except ValueError as error:
         raise UserError(f"--hardware: {error}") from error
-    config, machine = with_vocabulary(config), Machine.of(devices)
-    trial = _try(Planner(config, machine), choose(config, machine), devices)
+    machine = Machine.of(devices)
+    trials = {
+        stage: _try(Planner(stage.config, machine), choose_for_stage(stage, machine), devices)
+        for stage in stages_of(with_vocabulary(config))
+    }
+    stage = max(trials, key=lambda stage: (not trials[stage].fits, trials[stage].bytes_per_device))
+    config, trial = stage.config, trials[stage]
     suggestions = () if trial.fits else _alternatives(config, machine, devices, trial)
     resting = Planner(config, machine).footprint.resting({"fsdp": 1})
     return HardwarePlan(
@@ -124,6 +140,7 @@ def plan_hardware(config: RunConfig, hardware: str) -> HardwarePlan:
         trial,
         suggestion=next((other for other in suggestions if other.fits), None),
         least_devices=max(math.ceil(2 * resting / machine.memory), 2 * len(devices)),
+        stage=stage.name,
     )
 
 
@@ -147,7 +164,8 @@ def _alternatives(
 def _try(planner: Planner, layout: Layout, devices: Sequence[jax.Device]) -> Trial:
     sizes, available = layout.mesh.to_raw(), planner.machine.memory
     least = int(sum(planner.footprint.traffic(sizes, layout.microbatches).values()))
-    state = int(planner.footprint.state(sizes))
+    engine = EngineSize.of(planner.config).on_each_device(sizes)
+    state = int(planner.footprint.state(sizes)) + engine
     trial = Trial(layout, False, state, compiled=False, least_bytes_sent=least)
     if state > available:
         return trial
@@ -158,7 +176,7 @@ def _try(planner: Planner, layout: Layout, devices: Sequence[jax.Device]) -> Tri
         compiled = lowered.compile(QUICKER.get(devices[0].platform))
     except jax.errors.JaxRuntimeError as error:
         return dataclasses.replace(trial, bytes_per_device=state + _bytes_refused(error))
-    needed, text = bytes_needed(compiled), compiled.as_text() or ""
+    needed, text = bytes_needed(compiled) + engine, compiled.as_text() or ""
     return dataclasses.replace(
         trial,
         fits=needed <= available,
@@ -180,7 +198,9 @@ def lower_step(config: RunConfig, devices: Sequence[jax.Device]) -> jax.stages.L
             jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
             for dtype in (np.int32, np.float32)
         )
-        batch = Batch._make(weights if name == "weights" else ids for name in Batch._fields)
+        batch: Any = Batch(ids, ids, ids, ids, weights)  # type: ignore[arg-type]
+        if (media := patches_outline(config, mesh)) is not None:
+            batch = MediaBatch._make([*batch, media])
         traced = stepper.step.trace(stepper.outline(), batch, np.float32(0))
         platform = "cuda" if devices[0].platform == "gpu" else devices[0].platform
         return traced.lower(lowering_platforms=(platform,))
@@ -202,8 +222,3 @@ def _bytes_refused(error: Exception) -> int:
     if not (size := re.search(r"(?is)out of memory.*?hbm.*?(\d[\d.]*)([KMGT])\b", str(error))):
         raise error
     return int(float(size[1]) * 1024 ** (1 + "KMGT".index(size[2].upper())))
-
-
-def _size(count: float) -> str:
-    unit = min(int(math.log10(max(count, 1))) // 3, 4)
-    return f"{count / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"

@@ -12,9 +12,11 @@ import jax
 from kimijax import params, sharding
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
+from kimijax.patches import MERGE
 from kimijax.sharding import MeshConfig
 from kimijax.train.config import RunConfig
 from kimijax.train.footprint import Footprint, Sizes
+from kimijax.train.stages import Stage, stages_of
 from pallas_kernels import chips
 
 logger = logging.getLogger(__name__)
@@ -76,9 +78,17 @@ def choose(config: RunConfig, machine: Machine) -> Layout:
     return planner.layout(sizes)
 
 
+def choose_for_stage(stage: Stage, machine: Machine) -> Layout:
+    try:
+        return choose(stage.config, machine)
+    except UserError as error:
+        raise UserError(f"stages.{stage.name}: {error}" if stage.name else str(error)) from None
+
+
 def mesh_for(config: RunConfig, devices: int) -> MeshConfig:
-    """The mesh that a run takes on so many devices, or an error that lists workable ones."""
-    return choose(config, Machine(devices)).mesh
+    """The smallest mesh that a run takes on so many devices, or an error with workable ones."""
+    meshes = [choose_for_stage(stage, Machine(devices)).mesh for stage in stages_of(config)]
+    return min(meshes, key=lambda mesh: math.prod(mesh.to_raw().values()))
 
 
 class Planner:
@@ -171,6 +181,11 @@ def _sizes_to_split(config: RunConfig, model: LanguageModel) -> dict[tuple[int, 
     for name, mixer in config.model.mixers.items():
         if (heads := mixer.splittable_heads()) and mixer in used:
             found.setdefault((heads, "heads"), f"The number of heads in model.mixers.{name}")
+    if tower := config.model.vision:
+        found.setdefault((tower.heads, "heads"), "model.vision.heads")
+    if media := config.data.vision:
+        tokens = media.row_patches(config.train.seq_len) // MERGE**2
+        found.setdefault((tokens, "time"), "A quarter of data.vision.patches")
     for name, blank in params.blanks(model).items():
         for size, axis in zip(blank.shape, blank.layout.split(), strict=True):
             what = "The number of experts" if axis == "experts" else f"The {axis} axis of {name}"

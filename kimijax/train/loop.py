@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,17 +16,21 @@ import jax
 import numpy as np
 
 from kimijax import checkpoint, hosts, params, sharding
-from kimijax.data import Batch, Corpus, open_corpus
+from kimijax.data import Corpus
 from kimijax.files import absolute, as_path
 from kimijax.models import LanguageModel
 from kimijax.train import claim, diagnostics, metrics, process
 from kimijax.train.config import RunConfig
-from kimijax.train.evaluate import Score, evaluate
-from kimijax.train.feed import own_rows, to_devices
+from kimijax.train.evaluate import Score
 from kimijax.train.folder import RunFolder, RunRecord
-from kimijax.train.layout import Layout, Machine, choose
+from kimijax.train.layout import Machine, choose_for_stage
+from kimijax.train.objective import Objective, epochs, fingerprint, objectives_of, open_corpora
 from kimijax.train.planning import plan
+from kimijax.train.reinforce import reinforced
+from kimijax.train.stages import stages_of, tokens_up_to, up_to
 from kimijax.train.step import Report, State, Stepper
+from kimijax.train.vision import new_tower
+from kimijax.train.vocabulary import restore_grown
 
 logger = logging.getLogger(__name__)
 
@@ -38,18 +43,15 @@ def train(config: RunConfig, out: str | Path) -> RunRecord:
     """
     process.use_compile_cache()
     with hosts.together():
-        corpus = open_corpus(config.data_for_init())
-        config = config.fitted_to(corpus.tokenizer)
+        corpora = open_corpora(config)
+        config = config.fitted_to(corpora[0].tokenizer)
         if config.init:
             config = config.override({"init": str(absolute(as_path(config.init)))})
         folder = RunFolder(out)
-    layout = choose(config, Machine.of(jax.devices()))
-    mesh = layout.mesh.build()
-    claim.check_same_everywhere(config, corpus, mesh)
-    with jax.set_mesh(mesh):
-        trainer = _Trainer(config, layout, corpus, folder)
-        with claim.held(folder, config, corpus) as ended:
-            return ended or trainer.run()
+    trainer = _Trainer(config, corpora, folder)
+    claim.check_same_everywhere(config, corpora)
+    with claim.held(folder, config, corpora) as ended, trainer.on_mesh:
+        return ended or trainer.run()
 
 
 class _Outcome(NamedTuple):
@@ -70,17 +72,34 @@ class _DivergedError(Exception):
     """Its arguments are the reason, and the first step whose weights cannot be trusted."""
 
 
+class _Setup:
+    """How one stage is carried out on this machine. Nothing is compiled or allocated."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.stage = objective, objective.stage
+        config = self.stage.config
+        self.layout = choose_for_stage(self.stage, Machine.of(jax.devices()))
+        self.mesh = self.layout.mesh.build()
+        hosts.check_all_used(self.mesh)
+        with jax.set_mesh(self.mesh):
+            self.model = LanguageModel.outline(config.model, self.mesh)
+            self.frozen = self.stage.frozen(self.model)
+            self.stepper = Stepper(config, self.model, objective.loss, self.frozen)
+
+    def carries_on_from(self, earlier: "_Setup") -> bool:
+        """Whether it can use the state that the other's optimizer has left."""
+        kinds = {(s.stage.config.optimizer.kind, s.objective.on_policy) for s in (self, earlier)}
+        return len(kinds) == 1 and self.frozen == earlier.frozen
+
+
 class _Trainer:
-    def __init__(
-        self, config: RunConfig, layout: Layout, corpus: Corpus, folder: RunFolder
-    ) -> None:
-        self.config, self.corpus, self.folder = config, corpus, folder
-        self.rows = config.train.batch_size // layout.microbatches
-        if jax.device_count() > 1 or layout.microbatches > 1:
-            logger.info("Training with %s", layout.flags())
-        self.model = LanguageModel.outline(config.model, jax.sharding.get_mesh())
-        self.stepper = Stepper(config, self.model)
-        self.plan = plan(config)
+    def __init__(self, config: RunConfig, corpora: Sequence[Corpus], folder: RunFolder) -> None:
+        self.config, self.corpora, self.folder = config, corpora, folder
+        self.plan, self.stages = plan(config), stages_of(config)
+        self.setups = [_Setup(reinforced(each)) for each in objectives_of(self.stages, corpora)]
+        self.epochs = epochs(corpora, [s.data_rows * s.config.train.seq_len for s in self.stages])
+        self.kept = {*config.train.keep_steps, *(stage.stop for stage in self.stages)}
+        self.on_mesh = contextlib.ExitStack()
         self.step, self.seconds = 0, 0.0
         profile = config.train.profile
         self.profiled = range(profile.start, profile.start + profile.steps) if profile else range(0)
@@ -90,13 +109,18 @@ class _Trainer:
     def run(self) -> RunRecord:
         # All that bad input can break comes before the first write.
         hosts.by_first(lambda: metrics.check_installed(self.config.train.trackers))
-        self.state, rows = self._restore()
-        with hosts.together():
-            self._compile()
+        logger.info("%s parameters", f"{self.plan.params_total:,}")
+        if self.epochs > 1:
+            logger.warning(
+                "warning: this run repeats its data (%.3g passes), which flatters the training "
+                "loss and bends a scaling law. Add text with --data, or train less.",
+                self.epochs,
+            )
+        rows = self._restore()
         with contextlib.ExitStack() as stack:
             stop = stack.enter_context(process.deferred_stop())
             self._record("running")
-            hosts.by_first(lambda: self.folder.write_setup(self.config, self.corpus.tokenizer))
+            hosts.by_first(lambda: self.folder.write_setup(self.config, self.corpora[0].tokenizer))
             self.journal = stack.enter_context(metrics.Journal(self.folder, self.config))
             hosts.by_first(lambda: self.journal.open(self.step, rows))
             self.writer = checkpoint.Writer(self.folder.checkpoints)
@@ -106,69 +130,97 @@ class _Trainer:
             except _DivergedError as error:
                 reason, first_bad = error.args
                 return self._end("diverged", range(first_bad), reason=reason)
-            kept = {self.step, *self.config.train.keep_steps}
             scores = {name: getattr(score, name) for name in ("loss", "bits_per_byte", "accuracy")}
-            return self._end("finished", kept, **scores)
+            return self._end("finished", self.kept, **scores)
 
-    def _restore(self) -> tuple[State, list[dict[str, Any]]]:
-        """The state to go on from, and the rows of metrics that led to it."""
-        config, outline = self.config, self.stepper.outline()
-        start = hosts.by_first(lambda: claim.starting_point(self.folder, config, self.corpus))
-        if start is None:
-            model = LanguageModel.create(config.model, config.seed, jax.sharding.get_mesh())
-            return self.stepper.start(params.arrays(model)), []
-        source, resumes = as_path(start[0]), start[1]
-        if not resumes:
-            return self.stepper.start(checkpoint.restore(source, "weights", outline.weights)), []
+    def _restore(self) -> list[dict[str, Any]]:
+        """Take up the state to go on from, and give the rows of metrics that led to it."""
+        start = hosts.by_first(lambda: claim.starting_point(self.folder, self.config, self.corpora))
+        source, resumes = (as_path(start[0]), start[1]) if start else (None, False)
+        if not (source and resumes):
+            self._enter(self.setups[0], source, with_optimizer=False)
+            return []
         self.step, self.seconds = int(source.name), checkpoint.restore_progress(source)["seconds"]
         logger.info("Going on from %s", source)
-        state = State(*(checkpoint.restore(source, *item) for item in outline._asdict().items()))
+        self._enter(self._setup_at(self.step), source, with_optimizer=True)
         with hosts.together():
             rows = RunFolder(source.parent.parent).metrics() if hosts.is_first() else []
         # An evaluation follows its step's checkpoint, so it is done again.
-        return state, [row for row in rows if row["step"] + ("eval_loss" in row) <= self.step]
+        rows = [row for row in rows if row["step"] + ("eval_loss" in row) <= self.step]
+        return [self._with_stage(row) for row in rows]
+
+    def _setup_at(self, step: int) -> _Setup:
+        return self.setups[len(up_to(self.stages, step)) - 1]
+
+    def _enter(self, setup: _Setup, source: Path | None, *, with_optimizer: bool) -> None:
+        """Take up a stage, with the state of a checkpoint or else fresh weights."""
+        self.setup, self.stage, self.settings = setup, setup.stage, setup.stage.config.train
+        self.on_mesh.close()
+        self.on_mesh.enter_context(jax.set_mesh(setup.mesh))
+        outline = setup.stepper.outline()
+        if source is None:
+            model = LanguageModel.create(self.stage.config.model, self.config.seed, setup.mesh)
+            weights = params.arrays(model)
+        else:
+            weights = {} if self.step else new_tower(self.stage.config, source, setup.mesh)
+            stored = {path: x for path, x in outline.weights.items() if path not in weights}
+            restore = checkpoint.restore if self.step else restore_grown
+            weights |= restore(source, "weights", stored)
+        if source and with_optimizer:
+            self.state = State(weights, checkpoint.restore(source, "optimizer", outline.optimizer))
+        else:
+            self.state = setup.stepper.start(weights)
+        is_under_way = self.step > self.stage.start
+        progress = checkpoint.restore_progress(source) if source and is_under_way else {}
+        setup.objective.enter(self._model, progress.get("objective"))
+        self.logged = self.step, self.seconds
+        if self.step < self.stage.stop:
+            with hosts.together():
+                self._compile()
+
+    def _model(self) -> LanguageModel:
+        return params.with_arrays(self.setup.model, self.state.weights)
 
     def _compile(self) -> None:
-        logger.info("%s parameters; compiling the step", f"{self.plan.params_total:,}")
-        if (epochs := self.corpus.epochs(self.plan.tokens)) > 1:
-            logger.warning(
-                "warning: this run repeats its data (%.3g passes), which flatters the training "
-                "loss and bends a scaling law. Add text with --data, or train less.",
-                epochs,
-            )
-        self.batches = self._batches()
-        self.batch = next(self.batches)
-        step = self.stepper.step.lower(self.state, self.batch, np.float32(0))
+        stage, layout = self.stage, self.setup.layout
+        if stage.name:
+            logger.info("Stage %s: steps %d to %d", stage.name, stage.start + 1, stage.stop)
+        if jax.device_count() > 1 or layout.microbatches > 1:
+            logger.info("Training with %s", layout.flags())
+        logger.info("Compiling the step")
+        batches = self.setup.objective.batches(self.step, layout.microbatches)
+        self.batches = itertools.chain([first := next(batches)], batches)
+        step = self.setup.stepper.step.lower(self.state, first, np.float32(0))
         self.compiled_step = step.compile()
 
-    def _batches(self) -> Iterator[Batch]:
-        settings = self.config.train
-        microbatches = settings.batch_size // self.rows
-        batches = self.corpus.train_batches(
-            seed=self.config.seed,
-            batch_size=settings.batch_size,
-            seq_len=settings.seq_len,
-            start_step=self.step,
-            rows=own_rows(settings.batch_size, microbatches),
-        )
-        return (to_devices(batch, microbatches) for batch in batches)
+    def _next_stage(self) -> None:
+        """It starts from a checkpoint, just as if it were resumed, so its mesh may be another."""
+        if self.step not in self.writer.finished_steps():  # as in a run that was forked here
+            self._save()
+            self.writer.finished_steps()
+        del self.state
+        self.setup.objective.leave()
+        setup, source = self._setup_at(self.step + 1), self.folder.checkpoints / str(self.step)
+        self._enter(setup, source, with_optimizer=setup.carries_on_from(self.setup))
 
     def _train(self, stop: threading.Event) -> Score:
-        settings = self.config.train
-        self.logged = self.step, self.seconds
+        steps = self.config.train.steps
         tracing, traced = contextlib.ExitStack(), False
-        with tracing, process.progress_bar(self.step, settings.steps) as show:
-            while self.step < settings.steps:
-                if self.step and self.step % settings.eval_every == 0:
+        with tracing, process.progress_bar(self.step, steps) as show:
+            while self.step < steps:
+                if self.step and self._due(self.settings.eval_every):
                     self._evaluate()
+                if self.step == self.stage.stop:
+                    self._next_stage()
+                if self.step == self.stage.start and self.setup.objective.on_policy:
+                    self._evaluate()  # what RL starts from
                 if self.step in self.profiled and not traced:
                     tracing.enter_context(self.journal.trace())
                     traced = True
                 stopping = self._run_steps(self._next_pause(), stop, show)
                 if self.step not in self.profiled:
                     tracing.close()
-                keeping = self.step in settings.keep_steps
-                if stopping or keeping or self._due(settings.checkpoint_every):
+                if stopping or self.step in self.kept or self._due(self.settings.checkpoint_every):
                     self._save()
                 if stopping:
                     raise KeyboardInterrupt
@@ -176,10 +228,9 @@ class _Trainer:
 
     def _next_pause(self) -> int:
         """The next step after which there is more to do than to log it."""
-        settings = self.config.train
-        cadences = settings.eval_every, settings.checkpoint_every
+        cadences = self.settings.eval_every, self.settings.checkpoint_every
         pauses = [(self.step // every + 1) * every for every in cadences]
-        pauses += [settings.steps, *settings.keep_steps, self.profiled.start, self.profiled.stop]
+        pauses += [*self.kept, self.profiled.start, self.profiled.stop]
         return min(step for step in pauses if step > self.step)
 
     def _run_steps(
@@ -190,11 +241,11 @@ class _Trainer:
         The devices never wait for the host: each step is queued before the last one is reviewed.
         A thread waits for the results meanwhile, so that steps are timed by when they end.
         """
-        settings, optimizer = self.config.train, self.config.optimizer
         queued: collections.deque[Future[_Outcome]] = collections.deque()
         stopping, clock = False, time.perf_counter()
         # Gloo, which joins CPU processes, hangs if collectives start in different orders.
-        ahead = 1 if hosts.count() > 1 and sharding.on_cpu() else 2
+        in_turn = hosts.count() > 1 and sharding.on_cpu()
+        ahead = 1 if in_turn or self.setup.objective.on_policy else 2
         with ThreadPoolExecutor(1) as waiter:
             while True:
                 while (
@@ -202,11 +253,10 @@ class _Trainer:
                     and (step := self.step + len(queued)) < until
                     and not stopping
                 ):
-                    lr = optimizer.lr * optimizer.schedule.factor(step, settings.steps)
-                    self.state, report = self.compiled_step(self.state, self.batch, np.float32(lr))
+                    lr, batch = self.stage.rate(step), next(self.batches)
+                    self.state, report = self.compiled_step(self.state, batch, np.float32(lr))
                     results = hosts.whole((report, hosts.flags(stop.is_set())))
                     queued.append(waiter.submit(_await_step, results, lr))
-                    self.batch = next(self.batches)
                 if not queued:
                     return stopping
                 outcome = queued.popleft().result()
@@ -216,49 +266,59 @@ class _Trainer:
                 show(self.step, float(outcome.report.loss))
 
     def _due(self, every: int) -> bool:
-        return self.step % every == 0 or self.step == self.config.train.steps
+        return self.step % every == 0 or self.step == self.stage.stop
+
+    def _with_stage(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A row that was inherited from another run may have had another stage, or none."""
+        name = self._setup_at(row["step"]).stage.name
+        rest = {key: value for key, value in row.items() if key != "stage"}
+        return {"step": row["step"], "stage": name, **rest} if name else rest
+
+    def _write(self, **values: Any) -> None:
+        self.journal.write(**self._with_stage({"step": self.step, **values}))
 
     def _review(self, report: Report, lr: float) -> None:
         """Log the step if it is due, and stop if it has diverged."""
-        limit = self.config.train.max_loss or 3 * math.log(self.config.model.vocabulary)
+        stage = self.stage
+        limit = self.settings.max_loss or self.setup.objective.max_loss()
         norm = diagnostics.grad_norm(report)
         healthy = report.loss <= limit and math.isfinite(norm)
-        if self._due(self.config.train.log_every) or self.step == 1 or not healthy:
-            tokens_per_step = self.plan.tokens // self.config.train.steps
-            speed = tokens_per_step * (self.step - self.logged[0]) / (self.seconds - self.logged[1])
+        if self._due(self.settings.log_every) or self.step == stage.start + 1 or not healthy:
+            pace = (self.step - self.logged[0]) / (self.seconds - self.logged[1])
+            speed = pace * stage.tokens_per_step
             self.logged = self.step, self.seconds
-            self.journal.write(
-                self.step,
-                **diagnostics.summarise(report, self.config),
+            self._write(
+                **diagnostics.summarise(report, stage.config),
+                **self.setup.objective.figures(report.stats),
                 lr=lr,
-                tokens=tokens_per_step * self.step,
-                **diagnostics.speeds(speed, self.plan.flops_per_token, jax.sharding.get_mesh()),
+                tokens=tokens_up_to(self.stages, self.step),
+                **diagnostics.speeds(speed, stage.flops_per_token, self.setup.mesh),
             )
         if not healthy:
             reason = f"loss {report.loss:.4g} (limit {limit:.4g}), gradient norm {norm:.4g}"
             raise _DivergedError(reason, self.step - 1)
 
     def _evaluate(self) -> Score:
-        settings = self.config.train
-        batches = self.corpus.eval_batches(
-            batch_size=self.rows, seq_len=settings.seq_len, max_tokens=settings.eval_tokens
-        )
-        model = params.with_arrays(self.model, self.state.weights)
-        on_task = self.corpus.task is not None
-        score = evaluate(model, batches, self.corpus.tokenizer.token_bytes, accuracy=on_task)
-        row = {"eval_loss": score.loss, "bits_per_byte": score.bits_per_byte}
-        self.journal.write(self.step, **row, **{"eval_accuracy": score.accuracy} if on_task else {})
+        model = self._model()
+        score = self.setup.objective.score(model, self.setup.layout.microbatches)
+        others = {"eval_accuracy": score.accuracy, "eval_vision_loss": score.vision_loss}
+        others = {name: value for name, value in others.items() if value is not None}
+        others |= {f"eval_{name}": value for name, value in score.others.items()}
+        if score.transcripts:
+            hosts.by_first(lambda: self.folder.write_transcripts(self.step, score.transcripts))
+        self._write(eval_loss=score.loss, bits_per_byte=score.bits_per_byte, **others)
         if not math.isfinite(score.loss):
             raise _DivergedError(f"held-out loss {score.loss}", self.step)
-        by_depth = diagnostics.by_depth(score.stats, self.config.model)
+        by_depth = diagnostics.by_depth(score.stats, model.config)
         hosts.by_first(lambda: self.folder.write_diagnostics({"step": self.step, **by_depth}))
         return score
 
     def _save(self) -> None:
         # The previous checkpoint stays until a later step has shown that this one is sound.
-        self.writer.keep_only({*self.writer.finished_steps()[-1:], *self.config.train.keep_steps})
+        self.writer.keep_only({*self.writer.finished_steps()[-1:], *self.kept})
         hosts.by_first(self.journal.sync)
-        self.writer.save(self.step, {"seconds": self.seconds}, **self.state._asdict())
+        progress = {"seconds": self.seconds, "objective": self.setup.objective.state()}
+        self.writer.save(self.step, progress, **self.state._asdict())
         self._record("running")
 
     def _end(self, status: str, kept: Collection[int], **outcome: Any) -> RunRecord:
@@ -269,7 +329,7 @@ class _Trainer:
         return self._record(status, **outcome)
 
     def _record(self, status: Any, **outcome: Any) -> RunRecord:
-        devices = jax.sharding.get_mesh().devices
+        devices = self.setup.mesh.devices
         record = RunRecord(
             status=status,
             params=self.plan.params_total,
@@ -279,9 +339,9 @@ class _Trainer:
             steps=self.config.train.steps,
             tokens=self.plan.tokens,
             flops=self.plan.flops,
-            epochs=self.corpus.epochs(self.plan.tokens),
+            epochs=self.epochs,
             seconds=self.seconds,
-            data_fingerprint=self.corpus.fingerprint,
+            data_fingerprint=fingerprint(self.corpora),
             device=f"{devices.size} x {devices.flat[0].device_kind}",
             **outcome,
         )

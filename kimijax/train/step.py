@@ -1,6 +1,6 @@
 """One training step: accumulate gradients, clip them, update weights and buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +35,7 @@ class Report(NamedTuple):
 
 
 def next_token_loss(model: LanguageModel, batch: Batch) -> tuple[Float[Array, ""], Stats]:
-    output = model(batch.tokens, batch.segment_ids)
+    output = model(batch.tokens, batch.segment_ids, media=getattr(batch, "media", None))
     targets, weights = jnp.asarray(batch.targets), jnp.asarray(batch.weights)
     return summed_loss(output, targets, weights), output.stats
 
@@ -44,11 +44,15 @@ class Stepper:
     """Compiles the step of one run. Use it with the mesh of `model` current."""
 
     def __init__(
-        self, config: RunConfig, model: LanguageModel, loss: Loss = next_token_loss
+        self,
+        config: RunConfig,
+        model: LanguageModel,
+        loss: Loss = next_token_loss,
+        frozen: Collection[str] = (),
     ) -> None:
-        """`model` gives the structure, and may be an outline."""
-        self._config, self._model, self._loss = config, model, loss
-        self._roles = params.roles(model)
+        """`model` gives the structure, and may be an outline. `frozen` lists dotted paths."""
+        self._config, self._model, self._loss, self._frozen = config, model, loss, frozen
+        self._roles = self._moving(params.roles(model))
         self.step = jax.jit(self._step, donate_argnums=0)
 
     def outline(self) -> State:
@@ -72,6 +76,9 @@ class Stepper:
         optimizer = self._config.optimizer.build(lr, self._roles, self._model.dtype)
         return optax.with_extra_args_support(optimizer)
 
+    def _moving(self, by_path: dict[str, Any]) -> dict[str, Any]:
+        return {path: value for path, value in by_path.items() if path not in self._frozen}
+
     def _trainable(self, weights: Weights) -> Weights:
         return {name: weights[name] for name in self._roles}
 
@@ -83,11 +90,13 @@ class Stepper:
         if limit := self._config.train.grad_clip:
             norm = jnp.sqrt(sum(x.sum() for x in squares.values()))
             grads = optax.tree.scale(limit / jnp.maximum(norm, limit), grads)
+        out_of_reach = self._frozen and not any(role.clip for role in self._roles.values())
+        max_logits = {} if out_of_reach else stats.named(reported, "max_logit")
         updates, optimizer = self._optimizer(lr).update(
-            grads, state.optimizer, trainable, max_logits=stats.named(reported, "max_logit")
+            grads, state.optimizer, trainable, max_logits=max_logits
         )
         weights = state.weights | optax.apply_updates(trainable, updates)
-        weights |= model.updated_buffers(reported)
+        weights |= self._moving(model.updated_buffers(reported))
         return State(weights, optimizer), Report(loss, squares, stats.for_logs(reported))
 
     def _accumulate(
@@ -105,7 +114,7 @@ class Stepper:
 
         gradient = jax.grad(objective, has_aux=True)
         if count == 1:
-            grads, (loss, reported) = gradient(trainable, Batch(*(x[0] for x in batch)))
+            grads, (loss, reported) = gradient(trainable, jax.tree.map(lambda x: x[0], batch))
             return loss, grads, reported
 
         def add(grads: Weights, microbatch: Batch) -> tuple[Weights, Any]:

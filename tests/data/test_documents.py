@@ -20,6 +20,7 @@ COMPRESSORS = {
     ".zst": zstandard.compress,
     ".xz": lzma.compress,
     ".bz2": bz2.compress,
+    ".dz": gzip.compress,
 }
 
 
@@ -82,6 +83,7 @@ def test_parquet(tmp_path, documents):
     [
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not JSON"),
         ("a.jsonl", b'{"content": "a"}', "line 1: no field 'text'.*text_field.*content"),
+        ("a.jsonl", b'{"messages": []}', r"data\.format=chat"),
         ("a.jsonl", b'{"text": ["a"]}', "holds list"),
         ("a.json", b'[{"text": "a"}]', "one per line"),
         ("a.parquet", b"PAR1", "Parquet|pyarrow"),

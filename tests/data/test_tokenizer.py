@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from kimijax.data import DataConfig, Source, Tokenizer, load_tokenizer, open_corpus
+from kimijax.data import DataConfig, Source, Tokenizer, load_tokenizer, open_corpus, prepare_corpus
 from kimijax.data.bpe import sample_passages, train_bpe
 from kimijax.data.documents import SplitText
-from kimijax.data.kimi_tokenizer import SPLIT_PATTERN
+from kimijax.data.kimi_tokenizer import CHAT_TOKENS, SPLIT_PATTERN, kimi_template, with_chat
 from kimijax.data.tokenizer import BYTE_ALPHABET
 from kimijax.errors import UserError
 
@@ -278,3 +278,38 @@ def test_hub_tokenizers_agree_with_transformers(name, tmp_path, auto_tokenizer):
     assert tokenizer.token_bytes[tokenizer.encode(SPELLINGS)].sum() == len(SPELLINGS)
     assert saved.chat_template == original.chat_template
     assert load_tokenizer(tmp_path).fingerprint == tokenizer.fingerprint
+
+
+@given(texts)
+def test_control_tokens_come_last_and_change_no_id_of_text(ours, chatting, text):
+    for plain, tokenizer in zip(ours, chatting, strict=True):
+        assert tokenizer.encode(text + "<think>") == plain.encode(text + "<think>")
+        assert tokenizer.eos_id == plain.eos_id
+
+
+@pytest.fixture(scope="module")
+def chatting(ours):
+    return [with_chat(tokenizer) for tokenizer in ours]
+
+
+def test_chat_is_an_opt_in_that_is_saved_with_the_tokenizer(ours, chatting, tmp_path):
+    assert ours[0].fingerprint == "d3c6816e9c1d" and ours[0].chat_template is None
+    assert [chatting[0].control_ids[name] for name in CHAT_TOKENS] == list(range(257, 273))
+    assert chatting[2].fingerprint == ours[2].fingerprint, "Kimi's own has them already"
+    load_tokenizer("bytes+chat").save(tmp_path)
+    for again in (load_tokenizer(tmp_path), load_tokenizer(f"{tmp_path}+chat")):
+        assert again.fingerprint == chatting[0].fingerprint != ours[0].fingerprint
+        assert again.chat_template == kimi_template()
+
+
+def test_a_trained_or_prepared_bpe_gains_control_tokens(jsonl, tmp_path):
+    config = DataConfig(sources=jsonl, tokenizer="bpe:300+chat")
+    prepare_corpus(config.override({"tokenizer": "bpe:300"}), tmp_path / "plain")
+    prepare_corpus(config, tmp_path / "chat")
+    corpora = [
+        open_corpus(config),
+        open_corpus(config.override({"sources": [str(tmp_path / "plain")]})),
+        open_corpus(DataConfig(sources=tmp_path / "chat")),
+    ]
+    assert {corpus.tokenizer.vocab_size for corpus in corpora} == {316}
+    assert len({corpus.fingerprint for corpus in corpora}) == 1

@@ -66,6 +66,13 @@ def float32_in_bfloat16(folder):
     return {k: v.flatten().tolist() for k, v in model.state_dict().items() if v.itemsize == 4}
 
 
+def greedy(folder, prompt, count):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    tokens = load(folder).generate(ids, max_new_tokens=count, do_sample=False)[0, ids.shape[1] :]
+    return {"tokens": tokens.tolist(), "text": tokenizer.decode(tokens, skip_special_tokens=True)}
+
+
 def generation(folder):
     """Cached decoding of a left-padded batch gives what each prompt gives alone, uncached."""
     model = load(folder)
@@ -213,6 +220,41 @@ def harness(folder, text_file, scratch):
         bootstrap_iters=0,
     )
     return results["results"]["local_text"]["bits_per_byte,none"]
+
+
+def decompressed(folder, out):
+    """Save each packed matrix as the compressed-tensors library unpacks it."""
+    from compressed_tensors import BaseCompressor, QuantizationConfig
+    from safetensors.torch import load_file
+
+    settings = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
+    [scheme] = QuantizationConfig.model_validate(settings).config_groups.values()
+    compressor = BaseCompressor.get_value_from_registry(settings["format"])
+    stored, weights = load_file(Path(folder, "model.safetensors")), {}
+    for name in (key.removesuffix("_packed") for key in stored if key.endswith("_packed")):
+        parts = {key.rpartition(".")[2]: x for key, x in stored.items() if key.startswith(name)}
+        weights[name] = compressor.decompress(parts, scheme)["weight"].float().numpy()
+    np.savez(out, **weights)
+
+
+def compress(folder, out, preset, dtype, targets, group_size):
+    """Quantise by the compressed-tensors library's own rules, and save as it does."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model = load(folder, getattr(torch, dtype))
+    scheme = quantization.preset_name_to_scheme(preset, targets)
+    scheme.weights.group_size = group_size
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme})
+    quantization.apply_quantization_config(model, config)
+    for module in filter(lambda m: hasattr(m, "quantization_scheme"), model.modules()):
+        groups = module.weight.detach().unflatten(1, (-1, group_size))
+        scales, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
+        module.weight_scale.data.copy_(scales)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(out)
+    compressor.update_config(out)
 
 
 for line in sys.stdin:

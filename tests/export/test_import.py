@@ -156,7 +156,7 @@ def test_wrong_tensors_are_named(change, message, copy, tmp_path):
         ("config.json", lambda f: f.unlink(), "neither a run.json nor a config.json"),
         (
             "config.json",
-            lambda f: zoo.edit_json(f, {"quantization_config.quant_method": "compressed-tensors"}),
+            lambda f: zoo.edit_json(f, {"quantization_config.quant_method": "gptq"}),
             "quantization_config.quant_method",
         ),
     ],

@@ -28,10 +28,10 @@ ABLATIONS = {
         "mlp": zoo.BASE["moe"] | {"kind": "latent_moe", "latent": 10, "shared": 0},
         "moe.kind": "quantile_moe",
     },
-    "other": {
-        **with_mixers("kda_silu_gate", "kda_full_gate", "kda_bounded"),
-        "dense_layers": 2,
-        "moe": {"kind": "situ_moe", **zoo.SITU},
+    # One layer each: a stack of random KDA layers can amplify float32's rounding past 1e-4.
+    **{
+        kind: {**with_mixers(kind), "dense_layers": 0, "moe": {"kind": "situ_moe", **zoo.SITU}}
+        for kind in ("kda_silu_gate", "kda_full_gate", "kda_bounded")
     },
 }
 
@@ -135,8 +135,8 @@ MXFP4 = {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
 @pytest.mark.parametrize(
     ("fields", "tensors", "message"),
     [
-        ({"text_config.quantization_config": MXFP4}, {}, "text_config.quantization_config.quant_"),
-        ({"quantization_config": MXFP4}, {}, ": quantization_config.quant_method"),
+        ({"text_config.quantization_config": MXFP4}, {}, "text_config.quantization_config.config_"),
+        ({"quantization_config": MXFP4}, {}, ": quantization_config.config_groups"),
         ({"text_config.latent_moe_use_norm": False}, {}, "latent_moe_use_norm is false"),
         ({}, {A_LOG: np.ones(8, "f4")}, r"A_log has shape \[8\]"),
         ({}, {"audio_tower.weight": np.ones(2, "f4")}, "holds audio_tower.weight"),

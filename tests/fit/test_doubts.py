@@ -1,7 +1,22 @@
+import re
+
 import pytest
+import scipy.stats
 
 from kimijax.errors import UserError
 from kimijax.fit import Result, compare, read_table
+
+
+def test_a_single_size_still_gets_an_interval_for_its_difference():
+    base, new = [3.0, 3.2, 2.9], [2.9, 3.0, 2.85]
+    results = [
+        Result(arm, 1e9, loss, seed=seed)
+        for arm, own in {"base": base, "new": new}.items()
+        for seed, loss in enumerate(own)
+    ]
+    low, high = scipy.stats.ttest_rel(new, base).confidence_interval()
+    with pytest.raises(UserError, match=re.escape(f"by -0.117 (95%: {low:+.3g} to {high:+.3g}")):
+        compare(results, "base")
 
 
 def test_a_refusal_still_says_which_arm_is_lower():

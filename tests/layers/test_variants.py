@@ -23,6 +23,7 @@ from kimijax.layers import (
 from kimijax.layers.glu import SiTUGLU
 from kimijax.optim import muon
 from kimijax.sharding import MeshConfig
+from kimijax.testing.decoding import check_decoding
 from kimijax.train import load_run_config, plan
 
 QUICK = {"xla_backend_optimization_level": 0}
@@ -53,6 +54,12 @@ def feed_forward(kind):
 
 def call(module, x):
     return module(sharding.place(x, "batch time _"), Context.of(SEGMENTS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", DELTA_RULES)
+def test_a_delta_rule_decodes_what_it_computes_whole(kind):
+    check_decoding(delta_rule(kind).build(16, 1e-5, params.Init(0.25)), 16, 21)
 
 
 def shaken(module):

@@ -9,10 +9,10 @@ import random
 import pytest
 
 from kimijax.config import digest, to_yaml
-from kimijax.data import open_corpus
 from kimijax.jobs import trainer
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunFolder, RunRecord, load_run_config, plan
+from kimijax.train.objective import fingerprint, open_corpora
 
 
 @pytest.fixture(scope="session")
@@ -128,7 +128,7 @@ class Lab:
             tokens=size.tokens,
             flops=size.flops,
             seconds=size.flops / self.speed,
-            data_fingerprint=open_corpus(config.data).fingerprint,
+            data_fingerprint=fingerprint(open_corpora(config)),
             **ending,
         )
         folder.write_record(record)

@@ -14,3 +14,8 @@ def test_a_plugin_stays_needed_after_the_user_imports_it_too():
     assert (
         without_unused_plugins(load_run_config("tiny", {"plugins": config.plugins})).plugins == ()
     )
+
+
+def test_a_setting_may_be_named_like_a_method_of_dict():
+    config = load_run_config("tiny", {"data.task": {"kind": "recall", "keys": 64}})
+    assert without_unused_plugins(config) == config

@@ -3,12 +3,16 @@
 from kimijax.config import Raw, merge
 from kimijax.export.families.latent import KimiLinear
 from kimijax.export.fields import Fields
+from kimijax.models import ModelConfig
 
 
 class KimiK3(KimiLinear):
     """Read only. It has Kimi Linear's model_type, and is told from it by its activation."""
 
     activation = "situ"
+
+    def read(self, fields: Fields) -> ModelConfig:
+        return super().read(text_model(fields))
 
     def _read(self, fields: Fields) -> Raw:
         linear = fields.section("linear_attn_config")
@@ -38,8 +42,7 @@ class KimiK3(KimiLinear):
 
 
 def text_model(fields: Fields) -> Fields:
-    """The language model's own fields, which Kimi K3 nests beside those of its vision tower."""
-    if fields.get("model_type") != "kimi_k3":
+    """The language model's own fields, which K2.5 and K3 nest beside those of their towers."""
+    if fields.get("model_type") not in ("kimi_k25", "kimi_k3"):
         return fields
-    fields.section("quantization_config").expect(quant_method=None)
     return fields.section("text_config")

@@ -12,7 +12,7 @@ from kimijax.export.families.base import (
 )
 from kimijax.export.fields import Fields
 from kimijax.export.rope import read_rope, write_rope
-from kimijax.export.tensors import Spelling
+from kimijax.export.tensors import Spelling, formats_of
 from kimijax.layers import KDAConfig, MLAConfig, MLPConfig, MoEConfig
 from kimijax.models import ModelConfig
 
@@ -145,6 +145,9 @@ class KimiLinear(_Latent):
         # The class ignores RoPE and tied embeddings, and raises if no layer is MLA.
         mlas = mixers_of(config, MLAConfig)
         if not mlas or config.tie_embeddings or any(mla.rope for mla in mlas):
+            return False
+        # Its loader loses KDA's convolutions from a folder that uses compressed-tensors.
+        if formats_of(config) and mixers_of(config, KDAConfig):
             return False
         return is_ordinary(config, KDAConfig, MLAConfig) and self._has_feed_forwards(config)
 

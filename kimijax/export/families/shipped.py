@@ -11,7 +11,7 @@ from kimijax.layers import BlockAttnResConfig, FullAttnResConfig, KDAConfig
 from kimijax.models import ModelConfig
 
 _FORMAT_VERSION = 1
-_TRAINING_ONLY = {"bias_rate", "balance_loss", "bias_step", "bins"}
+_TRAINING_ONLY = {"bias_rate", "balance_loss", "bias_step", "bins", "quantize"}
 _FILES = ("modeling", "attention", "delta", "feed_forward", "common")
 
 

@@ -3,10 +3,12 @@
 Usage: check.py FOLDER EXPECTED.npz RESULT.json
 """
 
+import contextlib
 import json
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -16,6 +18,13 @@ try:
 except ImportError as error:
     print(error, file=sys.stderr)
     sys.exit(3)
+
+MEDIA = {
+    "pixel_values": "image",
+    "image_grid_thw": "image_grids",
+    "pixel_values_videos": "video",
+    "video_grid_thw": "video_grids",
+}
 
 
 class Routing:
@@ -45,18 +54,36 @@ class Routing:
         router.register_forward_hook(compare)
 
 
+def unpacking_in_float32(folder: str) -> contextlib.AbstractContextManager:
+    """transformers' own classes would round INT4 experts to the dtype of their stored scales."""
+    if "quantization_config" not in json.loads(Path(folder, "config.json").read_text()):
+        return contextlib.nullcontext()
+    from compressed_tensors.compressors import PackedQuantizationCompressor as Compressor
+
+    def widened(parts: dict, scheme: Any, decompress: Any = Compressor.decompress) -> dict:
+        return decompress(parts | {"weight_scale": parts["weight_scale"].float()}, scheme)
+
+    return mock.patch.object(Compressor, "decompress", widened)
+
+
 def check(folder: str, expected_file: str) -> dict[str, Any]:
     expected = np.load(expected_file)
+    sees = "image" in expected
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     # The only code in the folder is the model's, which kimijax has just put there.
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=True, output_loading_info=True
-    )
+    with unpacking_in_float32(folder):
+        loaded: Any = auto.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=True, output_loading_info=True
+        )
     (model, loading), routing = loaded, Routing()
-    for number, layer in enumerate(model.model.layers):
+    media = {ours: torch.from_numpy(expected[key]) for ours, key in MEDIA.items() if sees}
+    if sees:  # Random tokens could be the true placeholders.
+        model.config.image_token_id, model.config.video_token_id = -1, -2
+    for number, layer in enumerate(getattr(model.model, "language_model", model.model).layers):
         if f"choices.{number}" in expected:
             routing.watch(layer.mlp.gate, expected[f"choices.{number}"], expected[f"ties.{number}"])
     with torch.no_grad():
-        logits = model(torch.from_numpy(expected["tokens"]).long()).logits.numpy()
+        logits = model(torch.from_numpy(expected["tokens"]).long(), **media).logits.numpy()
     unloaded = (*loading["missing_keys"], *loading["unexpected_keys"], *loading["mismatched_keys"])
     return {
         "logit_error": float(np.abs(logits - expected["logits"]).max()),

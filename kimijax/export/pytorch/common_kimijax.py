@@ -1,13 +1,14 @@
 """What the layers of modeling_kimijax.py share."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Context(NamedTuple):
+@dataclass(frozen=True)  # compressed-tensors would turn a named tuple into a plain one
+class Context:
     positions: Tensor  # [B, T]; 0 begins a document
     is_real: Tensor  # [B, T]; false on padding
     visible: Tensor | None  # [B, 1, T, keys]; None if plainly causal

@@ -10,13 +10,23 @@ from torch import Tensor, nn
 from .common_kimijax import RMSNorm, linear
 
 
+class Projection(nn.Linear):
+    """compressed-tensors unpacks MXFP4 to bfloat16, whatever the model's dtype."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype))
+
+
 class MLP(nn.Module):
     def __init__(self, width: int, eps: float, settings: SimpleNamespace, copies: int = 1) -> None:
         super().__init__()
         self.settings = settings
         hidden = copies * settings.hidden
-        self.gate_proj, self.up_proj = linear(width, hidden), linear(width, hidden)
-        self.down_proj = linear(hidden, width)
+        self.gate_proj, self.up_proj = Projection(width, hidden), Projection(width, hidden)
+        self.down_proj = Projection(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.glu(self.gate_proj(x), self.up_proj(x)))

@@ -1,0 +1,89 @@
+"""`kimijax swarm`: an orchestrator and its subagents, on your documents or on a built-in search."""
+
+import itertools
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kimijax.cli.common import JsonOption, OutOption, SetOption, emit
+from kimijax.errors import UserError
+from kimijax.files import is_vacant
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def swarm(
+    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="A YAML file.")] = None,
+    model: Annotated[
+        str | None, _option("NAME", "The orchestrator: a checkpoint, or a model at --url.")
+    ] = None,
+    subagent: Annotated[str | None, _option("NAME", "Likewise. By default, --model.")] = None,
+    url: Annotated[str | None, _option("BASE", "Of an OpenAI-compatible endpoint.")] = None,
+    key_variable: Annotated[
+        str | None, _option("NAME", "The environment variable that holds its key.")
+    ] = None,
+    data: Annotated[str | None, _option("PATH", "The documents: a folder, file or glob.")] = None,
+    question: Annotated[str | None, _option("TEXT", "What to ask about them.")] = None,
+    questions: Annotated[
+        str | None, _option("FILE", "JSON Lines, each with a prompt and perhaps an answer.")
+    ] = None,
+    teach: Annotated[
+        bool, typer.Option("--teach", help="Write a scripted teacher's files for SFT instead.")
+    ] = False,
+    settings: SetOption = None,
+    out: OutOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Answer questions with a swarm of agents, and count what it took beside a single agent."""
+    from kimijax.config import parse_overrides
+    from kimijax.swarm import evaluation, teacher
+
+    if (url and not model) or (key_variable and not url):
+        raise UserError("An endpoint needs both --url and --model. Add the one that is missing.")
+
+    def player(name: str | None) -> dict[str, Any] | None:
+        hosted = {"url": url, "model": name, "key_variable": key_variable}
+        return (hosted if url else {"path": name}) if name else None
+
+    flags = {
+        "model": player(model),
+        "swarm.subagents.model": player(subagent),
+        "swarm.search": {"kind": "documents", "path": data} if data else None,
+        "swarm.search.question": question,
+        "swarm.search.questions": questions,
+    }
+    changes = {key: value for key, value in flags.items() if value is not None}
+    loaded = evaluation.load_evaluation(config, changes | parse_overrides(settings or []))
+    out = out or _vacant(Path("runs", "teacher" if teach else "swarm"))
+    if teach:
+        counts = teacher.teach(loaded.swarm, out, delegation=loaded.delegation)
+        lines = [f"{out / role}.jsonl: {count:,} conversations" for role, count in counts.items()]
+        return emit({"out": out, "conversations": counts}, "\n".join(lines), as_json)
+    try:
+        played = evaluation.evaluate(loaded, out)
+    except KeyboardInterrupt:
+        print(f"Stopped. Whatever was played is in {out}.", file=sys.stderr)
+        sys.exit(130)
+    _show(played, out, as_json)
+
+
+def _show(played: dict[str, Any], out: Path, as_json: bool) -> None:
+    from kimijax.report import swarm_page
+    from kimijax.swarm.evaluation import means
+
+    report, answers = swarm_page.write(played, out), [each.answer for each in played["swarm"]]
+    rows = swarm_page.table(played)
+    lines = [f"{answers[0] or 'The swarm gave no answer.'}\n"] if len(answers) == 1 else []
+    lines += [f"{row[0]:30}" + "".join(f"{cell:>12}" for cell in row[1:]) for row in rows]
+    arms = {arm: means(episodes) for arm, episodes in played.items()}
+    result = {"out": out, "report": report, "answers": answers, "arms": arms}
+    emit(result, "\n".join([*lines, f"Report: {report}"]), as_json)
+
+
+def _vacant(folder: Path) -> Path:
+    numbered = (Path(f"{folder}-{number}") for number in itertools.count(2))
+    return next(filter(is_vacant, itertools.chain([folder], numbered)))

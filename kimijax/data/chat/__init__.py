@@ -1,0 +1,7 @@
+"""Conversations to token ids and back, by a tokenizer's chat template."""
+
+from kimijax.data.chat.format import Chat, Example
+from kimijax.data.chat.messages import Message
+from kimijax.data.chat.parser import Parser
+
+__all__ = ["Chat", "Example", "Message", "Parser"]

@@ -1,0 +1,152 @@
+"""Messages and tool declarations as OpenAI's API writes them, checked and in one plain form."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kimijax.errors import UserError, suggest
+
+Message = dict[str, Any]
+"""`role` and `content`; perhaps `name`, `reasoning_content`, `tool_calls` or `tool_call_id`."""
+
+Declaration = dict[str, Any]
+"""`{"type": "function", "function": {"name", "description", "parameters"}}`"""
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_IMAGES = ("image", "image_url")
+
+
+def checked_messages(raw: Any) -> list[Message]:
+    """Copies without null fields, whose content is one string unless it has images."""
+    messages = _items(raw, "messages")
+    if not messages:
+        raise UserError('messages: is empty. Add one, such as {"role": "user", "content": "Hi"}.')
+    return [_message(message, place) for place, message in messages]
+
+
+def checked_tools(raw: Any) -> list[Declaration]:
+    """A declaration may also be given as the function alone."""
+    tools = []
+    for place, tool in _items(raw, "tools"):
+        function = _function(tool, place)
+        _text(function, "description", place)
+        if not isinstance(function.get("parameters") or {}, Mapping):
+            raise UserError(f"{place}.parameters: must be a JSON Schema object.")
+        tools.append({"type": "function", "function": dict(function)})
+    return tools
+
+
+def count_images(messages: Sequence[Message]) -> int:
+    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    return sum(part["type"] in _IMAGES for parts in lists for part in parts)
+
+
+def with_kimi_ids(messages: Sequence[Message]) -> list[Message]:
+    """Only a call's id names its function in Kimi's format, so `call_x7` is `functions.NAME:0`.
+
+    Calls are counted across the conversation. A result with no id answers the next call in order.
+    """
+    renamed, count = [], 0
+    calls: list[tuple[str | None, str]] = []
+    results = 0
+    for message in messages:
+        if "tool_calls" in message:
+            calls, results, written = [], 0, []
+            for call in message["tool_calls"]:
+                stem, given = f"functions.{call['function']['name']}:", call.get("id")
+                calls.append((given, given if (given or "").startswith(stem) else f"{stem}{count}"))
+                written.append(call | {"id": calls[-1][1]})
+                count += 1
+            message = message | {"tool_calls": written}
+        elif message["role"] == "tool":
+            given = message.get("tool_call_id")
+            matches = [call for call in calls if call[0] == given] if given else calls[results:]
+            message = message | {"tool_call_id": matches[0][1] if matches else given or ""}
+            results += 1
+        renamed.append(message)
+    return renamed
+
+
+def with_parsed_arguments(messages: Sequence[Message]) -> list[Message]:
+    """Templates other than Kimi's take a call's arguments as an object, and write the JSON."""
+
+    def parsed(call: dict[str, Any]) -> dict[str, Any]:
+        try:
+            arguments = json.loads(call["function"]["arguments"])
+        except ValueError:
+            return call
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        m | {"tool_calls": list(map(parsed, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in messages
+    ]
+
+
+def _message(raw: Mapping[str, Any], place: str) -> Message:
+    role = raw.get("role")
+    if role not in _ROLES:
+        raise UserError(f"{place}.role: {role!r} is not a role. {suggest(str(role), _ROLES)}")
+    message: Message = {"role": role, "content": _content(raw.get("content"), f"{place}.content")}
+    for key in ("name", "reasoning_content", "tool_call_id"):
+        if text := _text(raw, key, place):
+            message[key] = text
+    if calls := _items(raw.get("tool_calls"), f"{place}.tool_calls"):
+        message["tool_calls"] = [_call(call, where) for where, call in calls]
+    if role != "assistant" and (stray := message.keys() & {"reasoning_content", "tool_calls"}):
+        raise UserError(f"{place}.{min(stray)}: only the assistant has this. Remove it.")
+    if role == "assistant" and isinstance(message["content"], list):
+        raise UserError(f"{place}.content: the assistant writes only text. Remove the image.")
+    if raw.get("weight") not in (None, 0, 1):
+        raise UserError(f"{place}.weight: must be 1 to train on the message, or 0 not to.")
+    return message | ({"weight": 0} if raw.get("weight") == 0 else {})
+
+
+def _content(raw: Any, place: str) -> str | list[dict[str, Any]]:
+    if isinstance(raw, str):
+        return raw
+    if not isinstance(raw, list | tuple | None):
+        raise UserError(f"{place}: must be text or a list of parts, not {type(raw).__name__}.")
+    parts = []
+    for where, part in _items(raw, place):
+        if (kind := part.get("type")) == "text":
+            parts.append({"type": "text", "text": _text(part, "text", where)})
+        elif kind in _IMAGES:
+            parts.append(dict(part))
+        else:
+            raise UserError(f"{where}.type: {kind!r} is not known. Give text, image or image_url.")
+    has_images = any(part["type"] != "text" for part in parts)
+    return parts if has_images else "".join(part["text"] for part in parts)
+
+
+def _call(raw: Mapping[str, Any], place: str) -> dict[str, Any]:
+    function = _function(raw, place)
+    arguments = function.get("arguments")
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments or {}, ensure_ascii=False)
+    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"id": raw["id"], **call} if _text(raw, "id", place) else call
+
+
+def _function(raw: Mapping[str, Any], place: str) -> Mapping[str, Any]:
+    function = raw.get("function") or raw
+    if not isinstance(function, Mapping) or not _text(function, "name", place):
+        raise UserError(f'{place}: names no function. Write {{"function": {{"name": ...}}}}.')
+    return function
+
+
+def _text(raw: Mapping[str, Any], key: str, place: str) -> str:
+    if not isinstance(value := raw.get(key), str | None):
+        raise UserError(f"{place}.{key}: must be text, not {type(value).__name__}. Quote it.")
+    return value or ""
+
+
+def _items(raw: Any, place: str) -> list[tuple[str, Mapping[str, Any]]]:
+    """The objects of a list, each with its place for errors. Null is an empty list."""
+    if not isinstance(raw, list | tuple | None):
+        raise UserError(f"{place}: must be a list, not {type(raw).__name__}.")
+    items = [(f"{place}.{index}", item) for index, item in enumerate(raw or ())]
+    for where, item in items:
+        if not isinstance(item, Mapping):
+            raise UserError(f"{where}: must be an object, not {type(item).__name__}.")
+    return items

@@ -1,0 +1,1 @@
+"""Images, video and PDF pages: from files to rows that mix with those of text."""

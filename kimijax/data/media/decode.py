@@ -1,0 +1,190 @@
+"""From an image, a video or a PDF to the items that the tower sees."""
+
+import contextlib
+import io
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
+
+import numpy as np
+
+from kimijax.data.config import MediaLimits
+from kimijax.data.media.pixels import Frame, shrunk, to_item
+from kimijax.errors import UserError, require
+from kimijax.patches import Item, PatchConfig
+
+Kind = Literal["image", "video", "pdf"]
+
+_IMAGES = ("avif", "bmp", "gif", "jpeg", "jpg", "png", "ppm", "tif", "tiff", "webp")
+_VIDEOS = ("avi", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "webm")
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(_IMAGES, "image"),
+    **dict.fromkeys(_VIDEOS, "video"),
+    "pdf": "pdf",
+}
+# Other formats can start a program (EPS) or name further files and addresses (playlists).
+_PILLOW_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_CONTAINERS = "avi,gif,matroska,mov,mpeg,mpegts,ogg"
+_PIXELS_PER_POINT = 2  # 144 dots per inch
+
+
+class BadMediaError(UserError):
+    """A file that is missing, corrupt or too large."""
+
+
+class Media(NamedTuple):
+    """`name` is for messages. Frames that are already decoded are taken at `fps`."""
+
+    kind: Kind
+    name: str
+    content: Path | bytes | list[Frame]
+
+
+class Shown(NamedTuple):
+    """An item. A clip also has the time of its first frame, in seconds."""
+
+    item: Item
+    seconds: float | None = None
+
+
+def kind_of(name: str | Path) -> Kind | None:
+    return _KINDS.get(str(name).rpartition(".")[2].lower())
+
+
+def media_file(path: str | Path) -> Media:
+    if (kind := kind_of(path)) is None:
+        raise UserError(f"{path} is no image, video or PDF. Give one of: {', '.join(_KINDS)}.")
+    return Media(kind, str(path), Path(path).expanduser())
+
+
+def decode(media: Media, config: PatchConfig, limits: MediaLimits | None = None) -> list[Shown]:
+    """One item for an image, one for each page of a PDF, and one for each clip of a video."""
+    size, budget = config.patch_size, config.image_patches
+    frames = _frames(media, config.fps, limits or MediaLimits())
+    if media.kind != "video":
+        return [Shown(to_item([shrunk(frame, size, budget)], size)) for frame, _ in frames]
+    small = [(shrunk(frame, size, config.frame_patches), seconds) for frame, seconds in frames]
+    clips = (small[first : first + config.frames] for first in range(0, len(small), config.frames))
+    return [Shown(to_item([frame for frame, _ in clip], size), clip[0][1]) for clip in clips]
+
+
+def page_texts(media: Media) -> list[str]:
+    """The text that each page of a PDF carries."""
+    pdfium = _library("pypdfium2", media)
+    with _opened(media) as file, pdfium.PdfDocument(file) as pages:
+        return [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in pages]
+
+
+def _frames(media: Media, fps: float, limits: MediaLimits) -> Iterator[tuple[Frame, float]]:
+    if isinstance(media.content, list):
+        return ((frame, number / fps) for number, frame in enumerate(media.content))
+    if media.kind == "video":
+        return _video(media, fps, limits)
+    stills = _pages(media, limits) if media.kind == "pdf" else [pixels_of(media, limits)]
+    return ((frame, 0.0) for frame in stills)
+
+
+def _library(module: str, media: Media) -> Any:
+    return require(module, extra="vision", purpose=f"Reading {media.name}")
+
+
+@contextlib.contextmanager
+def _opened(media: Media) -> Iterator[IO[bytes]]:
+    content = media.content
+    assert not isinstance(content, list)
+    # Path.is_file raises for too long a name, such as base64 that lacks its "data:".
+    if isinstance(content, Path) and not os.path.isfile(content):  # noqa: PTH113
+        raise BadMediaError(f"{media.name}: there is no file {str(content)[:300]}. Check the path.")
+    try:
+        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+            yield file
+    except UserError:
+        raise
+    except Exception as error:  # Decoders raise all sorts on damaged input.
+        cause = str(error).partition(" <")[0]  # Pillow appends the file object.
+        raise BadMediaError(
+            f"{media.name} is not a readable {media.kind} ({cause}). Fetch it again or remove it."
+        ) from error
+
+
+def _check_size(media: Media, limits: MediaLimits, width: int, height: int, count: int) -> None:
+    if width * height > limits.max_pixels:
+        raise BadMediaError(
+            f"{media.name} is too large: {width} x {height} pixels, where "
+            f"data.vision.max_pixels is {limits.max_pixels:,}. Shrink it."
+        )
+    if count > limits.max_frames:
+        raise BadMediaError(
+            f"{media.name} is too long: {count} frames or pages, where "
+            f"data.vision.max_frames is {limits.max_frames}. Split it."
+        )
+
+
+@contextlib.contextmanager
+def _unread_image(media: Media, limits: MediaLimits) -> Iterator[Any]:
+    pillow = _library("PIL.Image", media)
+    pillow.init()
+    formats = [name for name in _PILLOW_FORMATS if name in pillow.OPEN]
+    with _opened(media) as file, warnings.catch_warnings(action="ignore"):
+        image = pillow.open(file, formats=formats)
+        _check_size(media, limits, image.width, image.height, count=1)
+        yield image
+
+
+def mime_type(media: Media) -> str:
+    """Of an image. Only its header is read, so this is also a quick check."""
+    with _unread_image(media, MediaLimits()) as image:
+        return str(image.get_format_mimetype())
+
+
+def pixels_of(media: Media, limits: MediaLimits | None = None) -> Frame:
+    """An image, upright and in 8-bit RGB, with white behind whatever is transparent."""
+    pillow, operations = _library("PIL.Image", media), _library("PIL.ImageOps", media)
+    with _unread_image(media, limits or MediaLimits()) as image:
+        image = operations.exif_transpose(image)
+        if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+            image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = pillow.new("RGBA", image.size, "white")
+            image = pillow.alpha_composite(white, image.convert("RGBA"))
+        return np.asarray(image.convert("RGB"))
+
+
+def _pages(media: Media, limits: MediaLimits) -> Iterator[Frame]:
+    pdfium = _library("pypdfium2", media)
+    with _opened(media) as file, pdfium.PdfDocument(file) as pages:
+        for page in pages:
+            width, height = (math.ceil(_PIXELS_PER_POINT * side) for side in page.get_size())
+            _check_size(media, limits, width, height, len(pages))
+            yield np.asarray(page.render(scale=_PIXELS_PER_POINT).to_pil().convert("RGB"))
+
+
+def _video(media: Media, fps: float, limits: MediaLimits) -> Iterator[tuple[Frame, float]]:
+    """Evenly spaced frames, upright, with their times."""
+    av = _library("av", media)
+    options = {"mode": "r", "container_options": {"format_whitelist": _CONTAINERS}}
+    with _opened(media) as file:
+        with av.open(file, **options) as video:
+            if not video.streams.video:
+                raise ValueError("it holds no pictures")
+            stream = video.streams.video[0]
+            rate = float(stream.average_rate or stream.guessed_rate)
+            size = {"width": stream.codec_context.width, "height": stream.codec_context.height}
+            # Some containers state no count, and a trimmed video holds frames that it never shows.
+            hidden = [packet.is_discard for packet in video.demux(stream) if packet.size]
+            total = (stream.frames or len(hidden)) - sum(hidden)
+        count = max(min(int(total / rate * fps), total), 1)
+        _check_size(media, limits, **size, count=count)
+        wanted = {number * total // count for number in range(count)}
+        file.seek(0)
+        with av.open(file, **options) as video:
+            for number, frame in enumerate(video.decode(video=0)):
+                if number in wanted:
+                    pixels = frame.to_ndarray(format="rgb24", **size)
+                    yield np.rot90(pixels, round(frame.rotation / 90)), number / rate
+                if number == max(wanted):
+                    return
+        raise EOFError(f"it ends before the last of its {total} frames")

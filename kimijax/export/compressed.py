@@ -1,0 +1,186 @@
+"""Four-bit matrices as compressed-tensors stores them, for Kimi K2 Thinking, K2.5 and K3.
+
+Here, as in PyTorch, a matrix is [out, in]: the transpose of `kimijax.layers.quantization`'s.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from kimijax import sharding
+from kimijax.config import Raw
+from kimijax.errors import UserError
+from kimijax.export.fields import Fields
+from kimijax.export.tensors import Precision, Shape, Tensor
+from kimijax.layers.moe import MixtureConfig
+from kimijax.layers.quantization import FORMATS, GROUP, PER_WORD, FormatName
+from kimijax.models import ModelConfig
+
+METHOD = "compressed-tensors"
+WORDS, SCALES, SHAPE = "_packed", "_scale", "_shape"
+"""Endings for the name of a weight."""
+
+Layout = dict[str, tuple[np.dtype, Shape]]
+Band = tuple[np.ndarray, np.ndarray]
+"""Some rows of a packed matrix: uint32 words, and a float32 scale for each 32 weights."""
+
+# Every linear layer but the routed experts.
+_IGNORED = [
+    "re:.*lm_head",
+    "re:.*self_attn.*",
+    "re:.*shared_experts.*",
+    r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+    r"re:.*\.gate$",
+    "re:.*_res_proj$",
+    "re:.*routed_expert_(up|down)_proj$",
+    "re:.*vision_tower.*",
+    "re:.*mm_projector.*",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme(abc.ABC):
+    """Others' files may have groups of a multiple of 32."""
+
+    group: int = GROUP
+
+    name: ClassVar[FormatName]
+    format: ClassVar[str]
+    numbers: ClassVar[Raw]
+    exact_dtype: ClassVar[Precision]
+    """Holds any unpacked weight."""
+
+    @abc.abstractmethod
+    def layout(self, tensor: Tensor, precision: Precision) -> Layout:
+        """What stands in for a matrix, by the ending of its name."""
+
+    @abc.abstractmethod
+    def _write_scales(self, scales: np.ndarray, precision: Precision) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def _read_scales(self, stored: np.ndarray) -> np.ndarray: ...
+
+    def write(self, band: Band, tensor: Tensor, precision: Precision) -> dict[str, np.ndarray]:
+        words = np.ascontiguousarray(band[0]).view(self.layout(tensor, precision)[WORDS][0])
+        return {WORDS: words, SCALES: self._write_scales(band[1], precision)}
+
+    def read(self, words: np.ndarray, scales: np.ndarray) -> Band:
+        return words.view(np.uint32), self._read_scales(scales).repeat(self.group // GROUP, 1)
+
+    def settings(self) -> Raw:
+        """The `quantization_config` of config.json."""
+        weights = {"num_bits": 4, "symmetric": True, "strategy": "group", "group_size": self.group}
+        weights |= {"dynamic": False, "observer": "minmax", **self.numbers}
+        group = {"targets": ["Linear"], "weights": weights, "format": self.format}
+        return {
+            "quant_method": METHOD,
+            "format": self.format,
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": group},
+            "ignore": _IGNORED,
+        }
+
+
+class _Int4(Scheme):
+    name, format, exact_dtype = "int4", "pack-quantized", "float32"
+    numbers: ClassVar = {"type": "int"}
+
+    def layout(self, tensor: Tensor, precision: Precision) -> Layout:
+        rows, columns = tensor.shape
+        return {
+            WORDS: (np.dtype(np.int32), (rows, columns // PER_WORD)),
+            SCALES: (np.dtype(precision), (rows, columns // self.group)),
+            SHAPE: (np.dtype(np.int32), (2,)),
+        }
+
+    def _write_scales(self, scales: np.ndarray, precision: Precision) -> np.ndarray:
+        stored = scales.astype(precision)
+        if not np.array_equal(stored.astype(np.float32), scales, equal_nan=True):
+            raise UserError(
+                f"The experts were rounded with scales that {precision} cannot hold, so this "
+                "would change them. Export with --dtype float32."
+            )
+        return stored
+
+    def _read_scales(self, stored: np.ndarray) -> np.ndarray:
+        return stored.astype(np.float32)
+
+
+class _MXFP4(Scheme):
+    """A scale is stored as the byte that is its exponent in float32."""
+
+    name, format, exact_dtype = "mxfp4", "mxfp4-pack-quantized", "bfloat16"
+    numbers: ClassVar = {"type": "float", "scale_dtype": "torch.uint8"}
+
+    def layout(self, tensor: Tensor, precision: Precision) -> Layout:
+        rows, columns = tensor.shape
+        return {
+            WORDS: (np.dtype(np.uint8), (rows, columns // 2)),
+            SCALES: (np.dtype(np.uint8), (rows, columns // self.group)),
+        }
+
+    def _write_scales(self, scales: np.ndarray, precision: Precision) -> np.ndarray:
+        return (scales.view(np.uint32) >> 23).astype(np.uint8)
+
+    def _read_scales(self, stored: np.ndarray) -> np.ndarray:
+        return (stored.astype(np.uint32) << 23).view(np.float32)
+
+
+SCHEMES: dict[FormatName, Scheme] = {scheme.name: scheme for scheme in (_Int4(), _MXFP4())}
+
+
+def read_scheme(settings: Fields) -> Scheme:
+    """The scheme that a `quantization_config` describes, or a refusal that names the field."""
+    by_format = {scheme.format: scheme for scheme in SCHEMES.values()}
+    if (scheme := by_format.get(str(settings.need("format")))) is None:
+        settings.refuse("format", f"kimijax reads only {' and '.join(by_format)}")
+    settings.expect(kv_cache_scheme=None, transform_config=None, sparsity_config=None)
+    groups, sizes = settings.section("config_groups"), set()
+    for group in map(groups.section, groups.raw):
+        group.expect(input_activations=None, output_activations=None)
+        weights = group.section("weights")
+        weights.expect(num_bits=4, type=scheme.numbers["type"], symmetric=True, strategy="group")
+        sizes.add(size := weights.size("group_size"))
+        if size % GROUP:
+            weights.refuse("group_size", f"it must be a multiple of {GROUP}")
+    if len(sizes) != 1:
+        settings.refuse("config_groups", "it must give one size of group")
+    return dataclasses.replace(scheme, group=sizes.pop())
+
+
+def scheme_for(config: ModelConfig) -> Scheme | None:
+    """How a model's routed experts are written."""
+    names = {mixture.quantize for mixture in _mixtures(config).values()}
+    if len(names) > 1:
+        raise UserError(
+            "model.mlp and model.moe are mixtures that differ in `quantize`, which one export "
+            "cannot express. Export with --quantize to give both the same format."
+        )
+    return SCHEMES[name] if (name := next(iter(names), None)) else None
+
+
+def with_experts_in(config: ModelConfig, name: FormatName | None) -> ModelConfig:
+    return config.override({f"{section}.quantize": name for section in _mixtures(config)})
+
+
+def _mixtures(config: ModelConfig) -> dict[str, MixtureConfig]:
+    used = {spec.ffn for spec in config.layer_specs()}
+    sections = {"mlp": config.mlp, "moe": config.moe}.items()
+    return {name: x for name, x in sections if isinstance(x, MixtureConfig) and x in used}
+
+
+def pack(name: FormatName, rows: np.ndarray) -> Band:
+    return _transposed(FORMATS[name].pack, rows.astype(np.float32, copy=False))
+
+
+def unpack(name: FormatName, band: Band) -> np.ndarray:
+    return _transposed(FORMATS[name].unpack, *band)
+
+
+def _transposed(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
+    with jax.set_mesh(sharding.single_device()):
+        return jax.tree.map(lambda x: np.asarray(x).T, function(*(x.T for x in arrays)))

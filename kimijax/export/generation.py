@@ -1,0 +1,97 @@
+"""Continuing a text with a saved model."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from kimijax.data import media_prompt
+from kimijax.decode import Engine, Request
+from kimijax.decode.text import TextStream
+from kimijax.errors import UserError
+from kimijax.export.saved import SavedModel
+
+logger = logging.getLogger(__name__)
+
+_SHORTEST_CACHE = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Continuation:
+    """`text` leaves out the stop token or stop text, and `tokens` does not."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    finish: str | None
+    prompt_tokens: int
+
+
+def continue_text(
+    saved: SavedModel,
+    prompt: str,
+    show: Callable[[str], object],
+    *,
+    media: Sequence[Path] = (),
+    stops: Sequence[str] = (),
+    max_length: int | None = None,
+    mesh: Mesh | None = None,
+    **settings: Any,
+) -> Continuation:
+    """`media` precede the prompt, `show` gets each new piece, and `settings` are a `Request`'s."""
+    tokenizer = saved.tokenizer()
+    if tokenizer is None:
+        raise UserError(f"{saved.name} has no tokenizer. Give kimijax.decode.Engine token ids.")
+    if not prompt and not media:
+        raise UserError("The prompt is empty. Give some text to continue.")
+    tokens = [*tokenizer.opening, *tokenizer.encode(prompt)]
+    if media:
+        tokens, settings["media"] = media_prompt([*media, prompt], tokenizer, saved.config.vision)
+    request = Request(tokens, stop={tokenizer.eos_id, *end_tokens(saved)}, **settings)
+    length = _checked_length(saved, request, max_length)
+    # Rounded up, so that the next prompt finds its programs compiled.
+    room = max(_SHORTEST_CACHE, min(1 << (length - 1).bit_length(), length + -length % 2**16))
+    engine = Engine(saved.for_decoding(mesh), max_length=room, slots=1, prefix_bytes=0)
+
+    stream, pieces = TextStream(tokenizer.decode, tokens, stops), []
+    for completion in engine.stream(request):
+        if completion.error:
+            raise UserError(f"{saved.name}: {completion.error}")
+        if completion.finish != "stop":
+            pieces.append(stream.add(completion.tokens[-1]))
+            show(pieces[-1])
+        if stream.stopped:
+            break
+    pieces.append(stream.end())
+    show(pieces[-1])
+    finish = "stop" if stream.stopped else completion.finish
+    text = "".join(pieces)
+    return Continuation(text, completion.tokens, completion.logprobs, finish, len(tokens))
+
+
+def end_tokens(saved: SavedModel) -> list[int]:
+    ends = saved.origin.generation.get("eos_token_id") if saved.origin else None
+    return [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
+
+
+def _checked_length(saved: SavedModel, request: Request, max_length: int | None) -> int:
+    """Of prompt and continuation together. Bad input should not have to wait for the weights."""
+    length = len(request.prompt) + (request.max_tokens or 1)
+    known = saved.origin.max_positions if saved.origin else saved.reach
+    if saved.origin and not max_length and len(request.prompt) > known:
+        raise UserError(
+            f"The prompt has {len(request.prompt):,} tokens, over {saved.name}'s limit of "
+            f"{known:,}. Shorten it, or go beyond the limit with --max-length {length}."
+        )
+    if max_length and length > max_length:
+        raise UserError(
+            f"The prompt's {len(request.prompt):,} tokens and {request.max_tokens:,} more pass the "
+            f"limit of {max_length:,}. Shorten it, lower --max-tokens or raise --max-length."
+        )
+    request.check(saved.config.vocabulary, max(length, 2))
+    if length > known + 1:
+        logger.warning("warning: this may pass the %d tokens that the model knows.", known)
+    return length

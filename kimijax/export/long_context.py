@@ -1,0 +1,146 @@
+"""Scoring a saved model at long range: its loss by position, and its recall."""
+
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float
+
+from kimijax import hosts
+from kimijax.data import Corpus, Source
+from kimijax.errors import UserError
+from kimijax.export.recall import FILLER, Prompts, Tokens, measure_recall
+from kimijax.export.scoring import Subject, Window, marked
+from kimijax.models import ModelConfig, cache_size
+from kimijax.train.context_scores import Band, ContextScores, PositionLoss
+
+logger = logging.getLogger(__name__)
+
+_WINDOWS, _TRIALS = 64, 8
+_CANDIDATES = 16  # windows read from the user's text for each that is scored
+
+
+def score_context(
+    path: str | Path,
+    sources: Sequence[Source] = (),
+    *,
+    seq_len: int | None = None,
+    by_position: bool = True,
+    recall: bool = True,
+    samples: int | None = None,
+    trust_plugins: bool = False,
+    mesh: Mesh | None = None,
+) -> ContextScores:
+    """Measure up to `seq_len` tokens, on the sources or else on a run's held-out text.
+
+    `samples` is the number of windows, and of prompts at each length and depth.
+    """
+    with hosts.together():  # bad text should not have to wait for the weights
+        subject = Subject(path, seq_len, trust_plugins, mesh)
+        if subject.run and subject.run.run.data.task:
+            raise UserError(f"{path} was trained on a task, and reads no text. Use plain eval.")
+        if subject.run and subject.run.run.data.only_media and not sources:
+            raise UserError(f"{path} was trained on media alone. Give some text with --data.")
+        corpus = subject.held_out() if not sources and (by_position or subject.run) else None
+        if by_position:
+            windows = _windows(subject, sources, corpus, samples or _WINDOWS)
+        if recall:
+            trials = samples or _TRIALS
+            haystack = _haystack(subject, sources, corpus, trials * subject.seq_len)
+            prompts = Prompts(subject.tokenizer, subject.start, haystack)
+            lengths = prompts.lengths(subject.seq_len, trials)
+    mark = functools.partial(marked, subject, subject.saved.model(subject.mesh))
+    per_token, fixed = _cache_bytes(subject.saved.config)
+    scores = ContextScores(
+        trained_length=subject.run.seq_len if subject.run else None,
+        cache_bytes_per_token=per_token,
+        cache_bytes_fixed=fixed,
+    )
+    if by_position:
+        marks = mark((Window(tokens, subject.seq_len) for tokens in windows), choose=False)
+        scores.by_position = in_bands(np.array([each.losses for each in marks], float))
+    if recall:
+        scores.recall = measure_recall(mark, prompts, lengths, trials)
+    return scores
+
+
+def in_bands(losses: Float[np.ndarray, "windows length"]) -> PositionLoss:
+    """Two bands to each doubling of the position."""
+    count, length = losses.shape
+    steps = (times * 2**power for power in range(length.bit_length()) for times in (1, 3))
+    edges = sorted({0, length, *(edge for edge in steps if edge < length)})
+    bands = []
+    for before, last in itertools.pairwise(edges):
+        means = losses[:, before:last].mean(axis=1)
+        finite = np.isfinite(means).all()
+        error = means.std(ddof=1) / math.sqrt(count) if finite and count > 1 else None
+        bands.append(
+            Band(first=before + 1, last=last, loss=means.mean() if finite else None, error=error)
+        )
+    return PositionLoss(windows=count, bands=bands)
+
+
+def _windows(
+    subject: Subject, sources: Sequence[Source], corpus: Corpus | None, count: int
+) -> list[Tokens]:
+    """Evenly chosen, each inside one document: attention and state begin anew with the next."""
+    length = subject.seq_len
+    if corpus:
+        found = _held_out_windows(corpus, length, count)
+    else:
+        cut = (
+            tokens[start : start + length + 1]
+            for tokens in subject.documents(sources)
+            for start in range(0, len(tokens) - length, length)
+        )
+        found = list(itertools.islice(cut, _CANDIDATES * count))
+    if not found:
+        raise UserError(
+            f"--by-position: no window of {length} tokens lies inside one document. "
+            "Lower --seq-len, or give longer documents with --data."
+        )
+    if len(found) < count:
+        logger.warning("warning: only %d windows lie inside one document.", len(found))
+        return found
+    return [found[(2 * index + 1) * len(found) // (2 * count)] for index in range(count)]
+
+
+def _held_out_windows(corpus: Corpus, length: int, count: int) -> list[Tokens]:
+    """Look ever more closely, until there are enough or no text is left."""
+    tokens = count * length
+    while True:
+        rows = corpus.eval_batches(batch_size=1, seq_len=length, max_tokens=tokens)
+        found = [
+            np.append(row.tokens[0], row.targets[0, -1])
+            for row in rows
+            if row.weights.all() and row.segment_ids.max() == 1
+        ]
+        if len(found) >= count or tokens > 4 * corpus.held_out_tokens:
+            return found
+        tokens *= 4
+
+
+def _haystack(
+    subject: Subject, sources: Sequence[Source], corpus: Corpus | None, size: int
+) -> Tokens:
+    """Up to `size` tokens of text, as one document."""
+    pieces: Iterable[Tokens] = subject.tokenizer.encode_batch([FILLER])
+    if corpus:
+        rows = corpus.eval_batches(batch_size=1, seq_len=subject.seq_len, max_tokens=size)
+        pieces = (row.targets[row.targets != corpus.tokenizer.eos_id] for row in rows)
+    elif sources:
+        pieces = (tokens[1:] for tokens in subject.documents(sources))
+    tokens: Iterator[int] = itertools.chain.from_iterable(pieces)
+    return np.fromiter(itertools.islice(tokens, size), np.int32)
+
+
+def _cache_bytes(config: ModelConfig) -> tuple[int, int] | tuple[None, None]:
+    try:
+        return cache_size(config)
+    except UserError:  # a mixer that cannot decode
+        return None, None

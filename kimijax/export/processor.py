@@ -1,0 +1,79 @@
+"""The files of transformers' Kimi K2.5 processor, and the tokens that it puts in for media."""
+
+import tempfile
+from pathlib import Path
+
+from kimijax.config import Raw, validate
+from kimijax.data import Tokenizer, load_tokenizer
+from kimijax.data.media.render import MARKS
+from kimijax.export.fields import Fields, read_json
+from kimijax.files import to_json, write_atomic
+from kimijax.models import ModelConfig
+from kimijax.patches import LONGEST_SIDE, MERGE
+
+PLACEHOLDER_IDS = ("image_token_id", "video_token_id")
+
+_PROCESSOR = "processor_config.json"
+_VIDEO_TOKEN = "<|kimi_k25_video_placeholder|>"
+_FIXED = {
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "merge_size": MERGE,
+    "size": {"max_height": LONGEST_SIDE, "max_width": LONGEST_SIDE},
+}
+# Each part's class, its file in older folders, and our name for each of its settings.
+_PARTS = {
+    "image_processor": (
+        "Kimi_K25ImageProcessor",
+        "preprocessor_config.json",
+        {"max_patches": "image_patches"},
+    ),
+    "video_processor": (
+        "Kimi_K25VideoProcessor",
+        "video_preprocessor_config.json",
+        {"max_patches": "frame_patches", "temporal_patch_size": "frames", "fps": "fps"},
+    ),
+}
+
+
+def write_processor(folder: Path, config: ModelConfig, tokenizer: Tokenizer | None) -> Raw:
+    """After the tokenizer has been saved. Gives the placeholders' ids, if it has them."""
+    settings: Raw = {"processor_class": "Kimi_K25Processor"}
+    for part, (kind, _, names) in _PARTS.items():
+        own = (names | {"patch_size": "patch_size"}).items()
+        sizes = {theirs: getattr(config.vision, ours) for theirs, ours in own}
+        settings[part] = {f"{part}_type": kind, **_FIXED, **sizes}
+    write_atomic(folder / _PROCESSOR, to_json(settings, indent=2) + "\n")
+    if tokenizer is None or (pad := tokenizer.control_ids.get(MARKS[2])) is None:
+        return {}
+    # The processor spells its placeholders out. It gives video one of its own, which transformers
+    # adds after the last token and never looks up.
+    words = read_json(folder / "tokenizer_config.json")
+    words |= {"split_special_tokens": False, "video_token": _VIDEO_TOKEN}
+    write_atomic(folder / "tokenizer_config.json", to_json(words, indent=2) + "\n")
+    video = tokenizer.control_ids.get(_VIDEO_TOKEN, tokenizer.vocab_size)
+    return dict(zip(PLACEHOLDER_IDS, (pad, video), strict=True))
+
+
+def with_processor(config: ModelConfig, folder: Path) -> ModelConfig:
+    """The model, cutting up media as the folder's processor does."""
+    raw = config.to_raw()
+    for part, (_, older, names) in _PARTS.items():
+        for file in filter(Path.is_file, (folder / older, folder / _PROCESSOR)):
+            fields = Fields(read_json(file), file)
+            fields = fields.section(part) if file.name == _PROCESSOR else fields
+            fields.expect(**_FIXED)
+            raw["vision"] |= {ours: fields.get(x) for x, ours in names.items() if fields.get(x)}
+    return validate(ModelConfig, raw, folder / _PROCESSOR)
+
+
+def without_video_token(tokenizer: Tokenizer, vocabulary: int) -> Tokenizer:
+    """Where transformers has saved it past the vocabulary. kimijax has no use for it."""
+    if tokenizer.control_ids.get(_VIDEO_TOKEN, 0) < vocabulary:
+        return tokenizer
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(folder)
+        pipeline = read_json(file := Path(folder, "tokenizer.json"))
+        kept = [token for token in pipeline["added_tokens"] if token["content"] != _VIDEO_TOKEN]
+        write_atomic(file, to_json(pipeline | {"added_tokens": kept}))
+        return load_tokenizer(Path(folder))

@@ -1,0 +1,101 @@
+"""The encoder. Images and clips share its weights, and each item attends only to itself."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from kimijax import materialize, sharding
+from kimijax.layers.base import Context
+from kimijax.layers.heads import attend, split_heads
+from kimijax.models.vision import positions
+from kimijax.models.vision.config import VisionConfig
+from kimijax.models.vision.parts import Dense, LayerNorm
+from kimijax.params import Init, Role, for_shards
+from kimijax.patches import MERGE, Patches
+
+Features = Float[Array, "R P width"]
+_BY_PATCH = "batch time _"
+
+
+class Block(nnx.Module):
+    def __init__(self, config: VisionConfig, init: Init) -> None:
+        self.config = c = config
+        self.attention_norm = LayerNorm(c.width)
+        self.qkv = Dense((c.width, 3 * c.width), "embed _", init, per_head=(c.head_dim,))
+        self.out = Dense((c.width, c.width), "heads embed", init)
+        self.mlp_norm = LayerNorm(c.width)
+        self.up = Dense((c.width, c.hidden), "embed hidden", init)
+        self.down = Dense((c.hidden, c.width), "hidden embed", init)
+
+    def __call__(self, x: Features, context: Context, turns: tuple[Array, Array]) -> Features:
+        q, k, v = (split_heads(z, self.config.heads) for z in self._qkv(self.attention_norm(x)))
+        q, k = positions.rotate(q, *turns), positions.rotate(k, *turns)
+        x += self.out(attend(q, k, v, context, self.config.head_dim**-0.5, causal=False)[0])
+        return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x)), approximate=True))
+
+    def _qkv(self, x: Features) -> tuple[Features, Features, Features]:
+        """The weight is fused, as released. A device takes its own heads from each third."""
+
+        def project(x: Array, weight: Array, bias: Array) -> tuple[Array, ...]:
+            y = x.reshape(-1, len(weight)) @ weight.reshape(len(weight), -1) + bias.ravel()
+            return tuple(jnp.split(y.reshape(*x.shape[:2], -1), 3, axis=-1))
+
+        weight, bias = (w[...].astype(x.dtype) for w in (self.qkv.weight, self.qkv.bias))
+        return sharding.on_shards(
+            project,
+            (x, _BY_PATCH),
+            (weight.reshape(len(weight), 3, -1), "_ _ heads"),
+            (bias.reshape(3, -1), "_ heads"),
+            out=("batch time heads",) * 3,
+        )
+
+
+class Tower(nnx.Module):
+    def __init__(self, config: VisionConfig, init: Init, *, remat: bool) -> None:
+        self.config = c = config
+        self.remat = remat
+        self.patches = Dense((c.patch_values, c.width), "_ embed", init)
+        table = (c.table_size, c.table_size, c.width)
+        self.positions = init.normal(table, Role("embedding", "_ _ embed"))
+        self.blocks = materialize.stack(Block(c, init), range(c.layers))
+        self.final_norm = LayerNorm(c.width)
+
+    def __call__(self, patches: Patches, dtype: DTypeLike) -> Float[Array, "R P/4 4 width"]:
+        """For each token, its four patches, averaged over the frames of their clip."""
+        c = self.config
+        pixels, coordinates, grids = (
+            sharding.place(jnp.asarray(x), _BY_PATCH) for x in patches[:3]
+        )
+        firsts = jnp.asarray(patches.firsts)
+
+        def locate(table: Array, coordinates: Array, grids: Array) -> Array:
+            where = positions.from_table(table, coordinates, grids)
+            if c.time_embedding:
+                where += positions.in_time(coordinates, grids, c.frames, c.width).astype(dtype)
+            return where
+
+        layout = (coordinates, _BY_PATCH), (grids, _BY_PATCH)
+        x = self.patches((pixels.astype(jnp.float32) / 127.5 - 1).astype(dtype))
+        x += sharding.on_shards(locate, for_shards(self.positions, dtype), *layout, out=_BY_PATCH)
+        context, turns = Context.of(firsts), positions.rotations(coordinates, c.head_dim, c.theta)
+
+        def step(x: Features, block: Block) -> tuple[Features, None]:
+            return block(x, context, turns), None
+
+        body = jax.checkpoint(step, prevent_cse=False) if self.remat else step
+        x = self.final_norm(jax.lax.scan(body, x, self.blocks)[0])
+        whole = ((z, "batch _ _") for z in (x, coordinates, grids))
+        pooled = sharding.on_shards(jax.vmap(_pool), *whole, (firsts, "batch _"), out="batch _ _ _")
+        return sharding.place(pooled, "batch time _ _")
+
+
+def _pool(x: Array, coordinates: Array, grids: Array, firsts: Array) -> Float[Array, "P/4 4 D"]:
+    """One row's patches go to their tokens, in reading order. Padding falls off the end."""
+    (_, row, column), (frames, _, columns) = coordinates.T, grids.T
+    token = firsts + row // MERGE * (columns // MERGE) + column // MERGE
+    slot = token * MERGE**2 + row % MERGE * MERGE + column % MERGE
+    shares = x.astype(jnp.float32) / frames[:, None]
+    pooled = jnp.zeros_like(shares).at[slot].add(shares, mode="drop")
+    return pooled.reshape(-1, MERGE**2, x.shape[-1]).astype(x.dtype)

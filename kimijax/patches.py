@@ -1,0 +1,119 @@
+"""Images and clips as patches, packed into arrays whose shapes do not depend on their sizes.
+
+The data pipeline makes these with NumPy alone, and the vision tower reads them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, UInt8
+from pydantic import PositiveFloat, PositiveInt
+
+from kimijax.config import Config
+
+MERGE = 2
+"""A token stands for a square of patches with this side."""
+
+LONGEST_SIDE = 512
+"""In patches."""
+
+
+class PatchConfig(Config):
+    """How media are cut up. The defaults are Kimi K2.5's.
+
+    Attributes:
+        image_patches: an image with more patches is shrunk to about so many.
+        frame_patches: the same for a frame of a video.
+        frames: a video is cut into clips of so many frames. Each takes the tokens of one frame.
+        fps: the frames that are taken from a second of video.
+    """
+
+    patch_size: PositiveInt = 14
+    image_patches: PositiveInt = 16384
+    frame_patches: PositiveInt = 4096
+    frames: PositiveInt = 4
+    fps: PositiveFloat = 2.0
+
+    @property
+    def patch_values(self) -> int:
+        return 3 * self.patch_size**2
+
+
+class Item(NamedTuple):
+    """An image, or a clip of a few frames. A patch is laid out [colour, y, x]."""
+
+    pixels: UInt8[np.ndarray, "frames rows columns values"]
+
+    @property
+    def patches(self) -> int:
+        return math.prod(self.pixels.shape[:3])
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.pixels.shape[1:3]) // MERGE**2
+
+
+class Patches(NamedTuple):
+    """R rows of P patches. A row makes up to P / 4 tokens, all for one row of text.
+
+    Attributes:
+        coordinates: a patch's frame, row and column in its item.
+        grids: the frames, rows and columns of its item.
+        firsts: the number of its item's first token, which also tells items apart. Each patch of
+            padding has a number of its own past the last token, so it attends only to itself.
+        places: where each token goes in the row of text, or -1.
+        owners: that row. On a mesh, it must lie on the same devices as the row of patches.
+    """
+
+    pixels: UInt8[np.ndarray, "R P values"]
+    coordinates: Int[np.ndarray, "R P 3"]
+    grids: Int[np.ndarray, "R P 3"]
+    firsts: Int[np.ndarray, "R P"]
+    places: Int[np.ndarray, "R P/4"]
+    owners: Int[np.ndarray, " R"]
+
+
+Placed = tuple[int, Item]
+"""An item, after the position of the first of its placeholders."""
+
+
+def pack(rows: Sequence[Sequence[Placed]], config: PatchConfig, size: int | None = None) -> Patches:
+    """The items of each row of text, in rows of `size` patches.
+
+    By default that is the power of two that holds them, so that few shapes are ever compiled.
+    """
+    needed = max(sum(item.patches for _, item in row) for row in rows)
+    size = size or max(1 << (needed - 1).bit_length(), 64)
+    if size < needed or size % MERGE**2:
+        raise ValueError(f"size must be a multiple of {MERGE**2}, and at least {needed}.")
+    count = len(rows)
+    packed = Patches(
+        pixels=np.zeros((count, size, config.patch_values), np.uint8),
+        coordinates=np.zeros((count, size, 3), np.int32),
+        grids=np.ones((count, size, 3), np.int32),
+        firsts=np.tile(np.arange(size, 2 * size, dtype=np.int32), (count, 1)),
+        places=np.full((count, size // MERGE**2), -1, np.int32),
+        owners=np.arange(count, dtype=np.int32),
+    )
+    for number, row in enumerate(rows):
+        patch = token = 0
+        for place, item in row:
+            grid, own = item.pixels.shape[:3], (number, slice(patch, patch + item.patches))
+            packed.pixels[own] = item.pixels.reshape(item.patches, -1)
+            packed.coordinates[own] = np.indices(grid).reshape(3, -1).T
+            packed.grids[own], packed.firsts[own] = grid, token
+            packed.places[number, token : token + item.tokens] = place + np.arange(item.tokens)
+            patch, token = patch + item.patches, token + item.tokens
+    return packed
+
+
+def stacked(parts: Sequence[Patches], config: PatchConfig) -> Patches:
+    """The rows of several, padded to the longest, for as many rows of text."""
+    starts = np.cumsum([0, *(len(part.owners) for part in parts)])
+    whole = pack([[]] * starts[-1], config, max(part.firsts.shape[1] for part in parts))
+    for start, part in zip(starts, parts, strict=False):
+        for into, x in zip(whole[:-1], part[:-1], strict=True):
+            into[start : start + len(x), : x.shape[1]] = x
+    return whole

@@ -1,0 +1,148 @@
+"""The verdict of a study with RL, in words and tables."""
+
+import collections
+from collections.abc import Callable, Sequence
+
+from kimijax.fit.scores import BEFORE, Mean, Standing
+from kimijax.report.page import Stat
+from kimijax.report.table import Table
+
+_MAIN = {"accuracy": "Accuracy", "reward": "Reward", "length": "Tokens"}
+_SHARES = ("accuracy", "cut_short", "failed")
+_FINDINGS = {
+    "accuracy": {1: "more accurate", -1: "less accurate"},
+    "length": {1: "longer", -1: "shorter"},
+}
+
+
+def written(name: str, mean: Mean | None, *, signed: bool = False) -> str:
+    """A mean and its interval. A difference of shares is in percentage points."""
+    if mean is None:
+        return ""
+    name, sign = name.removeprefix(BEFORE), "+" if signed else ""
+    scale, places, unit = 1, 1 if name.startswith("length") else 3, ""
+    if name.startswith(_SHARES):
+        scale, places, unit = 100, 1, " points" if signed else "%"
+    value, low, high = (
+        f"{scale * (x or 0):{sign}z.{places}f}" for x in (mean.value, mean.low, mean.high)
+    )
+    return f"{value}{unit}" + (f" ({low} to {high})" if signed and mean.low is not None else "")
+
+
+def labels(standings: Sequence[Standing]) -> list[str]:
+    """The rung and the budget are named where there are several."""
+    parts = [part for part in ("rung", "budget") if len({getattr(s, part) for s in standings}) > 1]
+    return [", ".join(getattr(s, part) for part in ("arm", *parts)) for s in standings]
+
+
+def accuracy_word(gap: Mean) -> str:
+    return {1: "better", -1: "worse", 0: "cannot tell"}[gap.sign]
+
+
+def length_word(gap: Mean) -> str:
+    return {1: "longer", -1: "shorter", 0: "cannot tell"}[gap.sign]
+
+
+def sentences(standings: Sequence[Standing], baseline: str) -> list[str]:
+    lines = []
+    for label, standing in zip(labels(standings), standings, strict=True):
+        if gaps := standing.differences:
+            accuracy, reward, length = (written(n, gaps[n], signed=True) for n in _MAIN)
+            accuracy += f", {accuracy_word(gaps['accuracy'])}"
+            length += f", {length_word(gaps['length'])}"
+            lines.append(
+                f"{label} less {baseline}: accuracy {accuracy}; reward {reward}; tokens {length}."
+            )
+    return lines
+
+
+def headline(standings: Sequence[Standing], baseline: str) -> str | None:
+    named = zip(labels(standings), standings, strict=True)
+    gaps = {label: s.differences for label, s in named if s.differences}
+    if not gaps:
+        return "What RL did, with no baseline to set it against." if standings else None
+    found = collections.Counter(
+        word
+        for own in gaps.values()
+        for name, words in _FINDINGS.items()
+        if (word := words.get(own[name].sign))
+    )
+    if len(gaps) > 1:
+        counts = [f"{n} {'is' if n == 1 else 'are'} {word}" for word, n in found.items()]
+        outcome = ", ".join(counts) or "none can be told from it"
+        return f"Of {len(gaps)} arms against {baseline}, {outcome}."
+    [(arm, own)] = gaps.items()
+    if not found:
+        return f"Cannot tell {arm} from {baseline}, in accuracy or in length."
+    undecided = "".join(f"; cannot tell their {n} apart" for n in _FINDINGS if not own[n].sign)
+    return f"{arm} is {' and '.join(found)} than {baseline}{undecided}."
+
+
+def stats(standings: Sequence[Standing]) -> list[Stat]:
+    """Large numbers suit one comparison."""
+    compared = [standing.differences for standing in standings if standing.differences]
+    if len(compared) != 1:
+        return []
+    found = []
+    for name, judge in ("accuracy", accuracy_word), ("length", length_word):
+        gap = compared[0][name]
+        value, _, interval = written(name, gap, signed=True).removesuffix(")").partition(" (")
+        detail = f"95%: {interval}" if interval else "one seed, so no interval"
+        found.append(Stat(f"Difference in {_MAIN[name].lower()}", value, detail, judge(gap)))
+    return found
+
+
+def final_table(standings: Sequence[Standing]) -> Table:
+    rows = [
+        [
+            label,
+            str(s.scores["accuracy"].seeds),
+            *(written(n, s.scores.get(when + n)) for n in _MAIN for when in (BEFORE, "")),
+        ]
+        for label, s in zip(labels(standings), standings, strict=True)
+    ]
+    header = ["Arm", "Seeds", *(h for name in _MAIN.values() for h in (f"{name} before", "after"))]
+    return Table("scores", "Held-out means, before and after RL", header, rows, range(1, 8))
+
+
+def differences_table(standings: Sequence[Standing], baseline: str) -> Table:
+    title = f"Differences from {baseline}, with 95% intervals over seeds"
+    return _changes("score_differences", title, standings, lambda s: s.differences)
+
+
+def gains_table(standings: Sequence[Standing]) -> Table:
+    title = "What RL added, with 95% intervals over seeds"
+    return _changes("score_gains", title, standings, lambda s: s.gains)
+
+
+def _changes(
+    name: str, title: str, standings: Sequence[Standing], of: Callable[[Standing], dict[str, Mean]]
+) -> Table:
+    rows = [
+        [label, *(written(score, of(s).get(score), signed=True) for score in _MAIN)]
+        for label, s in zip(labels(standings), standings, strict=True)
+        if of(s)
+    ]
+    return Table(name, title, ["Arm", *_MAIN.values()], rows, range(1, 4))
+
+
+def details_table(standings: Sequence[Standing]) -> Table:
+    """Each environment's figures, and any others that were not always 0."""
+    means = (item for standing in standings for item in standing.scores.items())
+    telling = {name.removeprefix(BEFORE) for name, mean in means if mean.value}
+    rows = [
+        [
+            score,
+            label,
+            written(score, s.scores.get(BEFORE + score)),
+            written(score, s.scores[score]),
+            written(score, s.gains.get(score), signed=True),
+            written(score, s.differences.get(score), signed=True),
+        ]
+        for label, s in zip(labels(standings), standings, strict=True)
+        for score in s.scores
+        if score in telling and score not in _MAIN
+    ]
+    header = ["Score", "Arm", "Before RL", "After", "Gain", "Difference from the baseline"]
+    rows.sort(key=lambda row: row[0])
+    return Table("other_scores", "Other scores, with 95% intervals", header, rows, range(2, 6))

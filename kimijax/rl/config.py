@@ -1,0 +1,94 @@
+"""The `rl` section of a run or a stage."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SerializeAsAny
+
+from kimijax.config import Config
+from kimijax.rl.losses import PolicyLoss, TokenClip
+from kimijax.rl.shaping import Shaping, Toggle
+from kimijax.rl.tasks import Curriculum
+from kimijax.rollouts import Environment
+
+
+def _listed(raw: Any) -> Any:
+    return raw if isinstance(raw, list | tuple) else [raw] if raw else []
+
+
+def _switched_on(raw: Any) -> Any:
+    return {k: v for k, v in raw.items() if v is not False} if isinstance(raw, Mapping) else raw
+
+
+class Ptx(Config):
+    """Against forgetting: `rows` of each batch come from `data`, and add their cross-entropy."""
+
+    rows: PositiveInt
+    weight: PositiveFloat = 0.1
+
+
+class RlConfig(Config):
+    """
+    Attributes:
+        environments: by name. `false` leaves out one that was inherited.
+        group: episodes of each task, which are one another's baseline.
+        updates: steps of an iteration, whose episodes are all sampled before the first.
+        pause_after: the most tokens that an episode gains in one round of sampling.
+        correct_above: a higher reward counts as a success.
+        survey: the most tasks of an environment to play first, for Toggle and the curriculum.
+        slots, concurrency: the engine's, and the rollout manager's.
+    """
+
+    environments: Annotated[
+        dict[str, SerializeAsAny[Environment]],
+        Field(min_length=1),
+        pydantic.BeforeValidator(_switched_on),
+    ]
+    group: int = Field(8, ge=2)
+    updates: PositiveInt = 1
+    loss: SerializeAsAny[PolicyLoss] = TokenClip()
+    shaping: Annotated[tuple[SerializeAsAny[Shaping], ...], pydantic.BeforeValidator(_listed)] = ()
+    temperature: PositiveFloat = 1.0
+    final_temperature: PositiveFloat | None = None
+    pause_after: PositiveInt | None = None
+    prioritised: bool = False
+    curriculum: Curriculum | None = None
+    correct_above: float = 0.5
+    survey: PositiveInt = 1024
+    ptx: Ptx | None = None
+    eval_tasks: PositiveInt = 256
+    eval_temperature: NonNegativeFloat = 1.0
+    slots: PositiveInt = 32
+    concurrency: PositiveInt = 1024
+
+    @pydantic.model_validator(mode="after")
+    def _check_one_toggle(self) -> Self:
+        if sum(isinstance(shaping, Toggle) for shaping in self.shaping) > 1:
+            raise ValueError("a task has one budget, so shaping takes one toggle. Remove the rest.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_some_trained(self) -> Self:
+        if not any(environment.share for environment in self.environments.values()):
+            raise ValueError("every environment has a share of 0. Give one a share above 0.")
+        return self
+
+    @property
+    def toggle(self) -> Toggle | None:
+        return next((shaping for shaping in self.shaping if isinstance(shaping, Toggle)), None)
+
+    def episodes(self, batch_size: int) -> int:
+        """Those of one step."""
+        return batch_size - (self.ptx.rows if self.ptx else 0)
+
+    def batch_fault(self, batch_size: int) -> str | None:
+        if self.episodes(batch_size) > 0 and not self.episodes(batch_size) % self.group:
+            return None
+        more = f", plus the {self.ptx.rows} of rl.ptx.rows" if self.ptx else ""
+        return f"is {batch_size}. Make it a multiple of rl.group ({self.group}){more}."
+
+    def temperature_at(self, progress: float) -> float:
+        """A straight line from the first iteration, 0, to the last, 1."""
+        final = self.final_temperature or self.temperature
+        return self.temperature + progress * (final - self.temperature)

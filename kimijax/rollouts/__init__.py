@@ -1,0 +1,35 @@
+"""Episodes of a policy in an environment, many at once. Only the decoding engine needs JAX."""
+
+from kimijax.data.chat.images import image_part
+from kimijax.rollouts import built_in, rubric, verifiers  # noqa: F401 (they register their kinds)
+from kimijax.rollouts.endpoint import Endpoint, EndpointPolicy
+from kimijax.rollouts.engine_policy import EnginePolicy
+from kimijax.rollouts.environment import Environment
+from kimijax.rollouts.episode import Episode, Group, Task
+from kimijax.rollouts.judge import Judge
+from kimijax.rollouts.manager import RolloutManager
+from kimijax.rollouts.policy import Dialogue, Policy, Reply, Sampling, ScriptedPolicy
+from kimijax.rollouts.storage import load_groups, save_groups
+from kimijax.rollouts.tools import Tool, ToolError
+
+__all__ = [
+    "Dialogue",
+    "Endpoint",
+    "EndpointPolicy",
+    "EnginePolicy",
+    "Environment",
+    "Episode",
+    "Group",
+    "Judge",
+    "Policy",
+    "Reply",
+    "RolloutManager",
+    "Sampling",
+    "ScriptedPolicy",
+    "Task",
+    "Tool",
+    "ToolError",
+    "image_part",
+    "load_groups",
+    "save_groups",
+]

@@ -1,0 +1,107 @@
+"""Environments that need no code: questions from a file, and reasoning-gym's generated tasks."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, JsonValue, PositiveInt, SerializeAsAny
+
+from kimijax.data import Source
+from kimijax.data.chat.images import with_images
+from kimijax.data.chat.messages import checked_messages, count_images
+from kimijax.data.formats import is_blank, read_records
+from kimijax.data.listing import list_files
+from kimijax.errors import UserError, require, suggest
+from kimijax.rollouts.environment import Environment
+from kimijax.rollouts.episode import Episode, Task
+from kimijax.rollouts.judge import Judge
+from kimijax.rollouts.verifiers import Exact, Verifier
+
+
+class Questions(Environment):
+    """Each record of JSON Lines or Parquet files is a task, with a `prompt` or `messages`."""
+
+    kind: str = "questions"
+    path: str = Field(min_length=1)
+    judges: tuple[SerializeAsAny[Judge], ...] = Field((Exact(),), min_length=1)
+
+    def tasks(self) -> Iterator[Task]:
+        for file in list_files(Source(path=self.path)):
+            for place, task in read_records(file):
+                try:
+                    self._check(task)
+                    task = _located(task, file.parent)
+                except UserError as error:
+                    raise UserError(f"{file}, {place}: {error}") from None
+                yield task
+
+    def _check(self, task: Task) -> None:
+        if not (task.get("messages") or task.get("prompt")):
+            filled = ", ".join(key for key, value in task.items() if value) or "empty fields"
+            raise UserError(f'has no "prompt" or "messages", only {filled}. Add one.')
+        for judge in self.judges:
+            if isinstance(judge, Verifier) and is_blank(task.get(judge.field)):
+                raise UserError(f"has no {judge.field!r}. Add it, or set the judge's field.")
+
+
+def _located(task: Task, folder: Path) -> Task:
+    """A task with images has them all in its `messages`, by paths that hold outside its file."""
+    prompt = task.get("messages") or task["prompt"]
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not count_images(messages := with_images(checked_messages(given), task, folder)):
+        return task
+    rest = {key: value for key, value in task.items() if key not in ("prompt", "image", "images")}
+    return rest | {"messages": messages}
+
+
+class Outside(Environment):
+    """Marks the episodes that `kimijax serve` recorded. It has no tasks of its own."""
+
+    kind: str = "outside"
+
+
+class ReasoningGym(Environment):
+    """An answer is the whole reply, or what its last <answer> tag holds, and must be fully right.
+
+    Attributes:
+        dataset, options: what `reasoning_gym.create_dataset` takes.
+        own_scorer: use the data set's own, which knows other right answers. Some pass the reply to
+            `eval`, so this can run the model's code.
+    """
+
+    kind: str = "reasoning_gym"
+    dataset: str
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    size: PositiveInt = 10_000
+    own_scorer: bool = False
+
+    def tasks(self) -> Iterator[Task]:
+        for entry, index in zip(self._entries, range(self.size), strict=False):
+            if entry["answer"] is None and not self.own_scorer:
+                raise UserError(
+                    f"reasoning-gym's {self.dataset} has no single right answer. "
+                    "Set own_scorer, which can run the model's code, or choose another."
+                )
+            task = {"prompt": entry["question"], "answer": entry["answer"]}
+            yield task | ({"index": index} if self.own_scorer else {})
+
+    async def score(self, episode: Episode) -> float:
+        tagged = re.findall("<answer>(.*?)</answer>", episode.answer, re.DOTALL)
+        if not (answer := (tagged or [episode.answer])[-1].strip()):
+            return 0
+        if self.own_scorer:  # Its partial credit can go to a wrong number that holds the right one.
+            return self._entries.score_answer(answer, self._entries[episode.task["index"]]) == 1
+        return Exact().check(answer, str(episode.task["answer"]))
+
+    @cached_property
+    def _entries(self) -> Any:
+        factory = require("reasoning_gym.factory", extra="gym", purpose="This environment")
+        if self.dataset not in factory.DATASETS:
+            raise UserError(f"dataset: unknown. {suggest(self.dataset, factory.DATASETS)}")
+        settings = {"seed": 0, **self.options, "size": self.size}
+        try:
+            return factory.create_dataset(self.dataset, **settings)
+        except (AssertionError, TypeError, ValueError) as error:
+            raise UserError(f"options: {error}. See reasoning-gym's {self.dataset}.") from error

@@ -1,0 +1,188 @@
+"""Judges that score an answer from 0 to 1 against the task's own.
+
+Kimi K2.5 names the visual ones (section 4.4.2) and gives no formulas, so those here are ours.
+"""
+
+import abc
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from pydantic import PositiveFloat, field_validator
+
+from kimijax.data.formats import composed
+from kimijax.errors import UserError, require
+from kimijax.rollouts.episode import Episode
+from kimijax.rollouts.judge import Judge
+from kimijax.rollouts.policy import Policy
+
+# Not the digits of a name, such as x1 or bbox_2d.
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?", re.ASCII)
+_LARGEST = 1e15
+_RASTER = 1024
+
+
+class Verifier(Judge):
+    """
+    Attributes:
+        field: the key of the task that holds the truth.
+        pattern: finds the answer in the reply: its last match, or that match's first group.
+    """
+
+    field: str = "answer"
+    pattern: str | None = None
+
+    @field_validator("pattern")
+    @classmethod
+    def _check_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression ({error}). Correct it.") from None
+        return pattern
+
+    @abc.abstractmethod
+    def check(self, answer: str, truth: Any) -> float: ...
+
+    async def scores(self, episodes: Sequence[Episode], policy: Policy) -> list[float]:
+        if (truth := episodes[0].task.get(self.field)) is None:
+            raise UserError(
+                f"judge {self.kind}: a task has no {self.field!r}. Add it, or set field."
+            )
+        answers = (self._found(episode.answer).strip() for episode in episodes)
+        return [float(self.check(answer, truth)) if answer else 0.0 for answer in answers]
+
+    def _found(self, reply: str) -> str:
+        if self.pattern is None:
+            return reply
+        matches = list(re.finditer(self.pattern, reply, re.DOTALL))
+        return matches[-1][min(matches[-1].re.groups, 1)] or "" if matches else ""
+
+    def _rows(self, truth: Any, width: int) -> Float[np.ndarray, "count width"]:
+        try:
+            return np.array(truth, float).reshape(-1, width)
+        except (TypeError, ValueError):
+            raise UserError(
+                f"judge {self.kind}: a task's {self.field} is {truth!r}. "
+                f"Give numbers, {width} to an item."
+            ) from None
+
+
+class Exact(Verifier):
+    """The same words, however they are spaced. A list holds answers that are all right."""
+
+    kind: str = "exact"
+    ignore_case: bool = False
+
+    def check(self, answer: str, truth: Any) -> bool:
+        def words(text: Any) -> list[str]:
+            return composed(str(text).casefold() if self.ignore_case else str(text)).split()
+
+        right = truth if isinstance(truth, list) else [truth]
+        # A table saves 12 as 12.0 if its column has any fraction or gap.
+        whole = [int(each) for each in right if isinstance(each, float) and each.is_integer()]
+        return words(answer) in map(words, right + whole)
+
+
+class Maths(Verifier):
+    """The same value, by math-verify: 0.5 is \\frac{1}{2}."""
+
+    kind: str = "math"
+
+    def check(self, answer: str, truth: Any) -> bool:
+        library = require("math_verify", extra="rl", purpose="The math judge")
+        # Its time limit is an alarm, which only the main thread can set.
+        seconds = 5 if threading.current_thread() is threading.main_thread() else None
+        latex = str(truth) if "$" in str(truth) else f"${truth}$"
+        if not (expected := library.parse(latex, parsing_timeout=seconds)):
+            raise UserError(f"judge math: a task's {self.field} is {truth!r}. Give it as LaTeX.")
+        found = library.parse(answer, parsing_timeout=seconds)
+        return library.verify(expected, found, timeout_seconds=seconds)
+
+
+class Ocr(Verifier):
+    """1 - edit distance / the longer length."""
+
+    kind: str = "ocr"
+
+    def check(self, answer: str, truth: Any) -> float:
+        distances = require("rapidfuzz.distance", extra="rl", purpose="The ocr judge")
+        return distances.Levenshtein.normalized_similarity(
+            composed(answer), composed(str(truth).strip())
+        )
+
+
+class Count(Verifier):
+    """1 - |error| / max(1, truth), and at least 0, for the last number in the answer."""
+
+    kind: str = "count"
+
+    def check(self, answer: str, truth: Any) -> float:
+        expected = self._rows(truth, 1).sum()
+        found = _numbers(re.sub(r"(?<=\d),(?=\d{3}\b)", "", answer), 1)
+        return max(0, 1 - abs(found[-1, 0] - expected) / max(1, expected)) if len(found) else 0
+
+
+class Boxes(Verifier):
+    """F1 of boxes [x1, y1, x2, y2], where a match counts as its intersection over union."""
+
+    kind: str = "boxes"
+
+    def check(self, answer: str, truth: Any) -> float:
+        found, expected = _numbers(answer, 4)[:, None], self._rows(truth, 4)[None]
+
+        def area(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+            return np.maximum(high - low, 0).prod(-1)
+
+        both = area(np.maximum(found, expected)[..., :2], np.minimum(found, expected)[..., 2:])
+        either = sum(area(boxes[..., :2], boxes[..., 2:]) for boxes in (found, expected)) - both
+        return _soft_f1(both / np.maximum(either, 1e-300), answer)
+
+
+class Points(Verifier):
+    """F1 of points [x, y], where a match at distance d counts as exp(-d^2 / (2 sigma^2))."""
+
+    kind: str = "points"
+    sigma: PositiveFloat
+
+    def check(self, answer: str, truth: Any) -> float:
+        offsets = _numbers(answer, 2)[:, None] - self._rows(truth, 2)[None]
+        return _soft_f1(np.exp(-(offsets**2).sum(-1) / (2 * self.sigma**2)), answer)
+
+
+class Polygon(Verifier):
+    """Intersection over union of two polygons [[x, y], ...], drawn on a grid that spans both."""
+
+    kind: str = "polygon"
+
+    def check(self, answer: str, truth: Any) -> float:
+        from PIL import Image, ImageDraw
+
+        shapes = _numbers(answer, 2), self._rows(truth, 2)
+        if min(map(len, shapes)) < 3:
+            return 0
+        corners, masks = np.concatenate(shapes), []
+        for shape in shapes:
+            scaled = (shape - corners.min(0)) / np.maximum(np.ptp(corners, axis=0), 1e-300)
+            image = Image.new("1", (_RASTER, _RASTER))
+            ImageDraw.Draw(image).polygon((scaled * (_RASTER - 1)).ravel().tolist(), fill=1)
+            masks.append(np.asarray(image))
+        return (masks[0] & masks[1]).sum() / max((masks[0] | masks[1]).sum(), 1)
+
+
+def _numbers(text: str, width: int) -> Float[np.ndarray, "count width"]:
+    """However they are bracketed. There are none if some are left over."""
+    found = np.clip([float(number) for number in _NUMBER.findall(text)], -_LARGEST, _LARGEST)
+    return (found[:0] if len(found) % width else found).reshape(-1, width)
+
+
+def _soft_f1(matches: Float[np.ndarray, "found expected"], answer: str) -> float:
+    """Twice the best one-to-one sum, over the items on both sides."""
+    from scipy.optimize import linear_sum_assignment
+
+    if not matches.size:  # Where there is nothing to find, an answer with no numbers is right.
+        return not matches.shape[1] and not _NUMBER.search(answer)
+    return 2 * matches[linear_sum_assignment(matches, maximize=True)].sum() / sum(matches.shape)

@@ -1,0 +1,78 @@
+"""Ways to wait that leave nothing running behind them."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_SLICES = 16
+
+
+async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Their results in order, or the first error, raised once the others have been cancelled."""
+    pending = list(coroutines)
+    if len(pending) < 2:
+        return [await coroutine for coroutine in pending]
+    # Before Python 3.13, a TaskGroup whose child fails can leave its parent marked as cancelled.
+    tasks = [asyncio.create_task(coroutine) for coroutine in pending]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+    finally:
+        if running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running)
+        errors = [error for task in tasks if not task.cancelled() and (error := task.exception())]
+    if errors:
+        raise errors[0]
+    return [task.result() for task in tasks]
+
+
+@contextlib.asynccontextmanager
+async def time_limit(seconds: float | None, what: str) -> AsyncIterator[None]:
+    """Counted in slices, each at least one round of the event loop.
+
+    With very many episodes a round takes long, and one plain deadline would fail innocent tools.
+    """
+    if seconds is None:
+        yield
+        return
+    loop, deadline = asyncio.get_running_loop(), asyncio.timeout(None)
+    timer: asyncio.TimerHandle
+
+    def tick(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / _SLICES, tick, left - 1)
+        else:
+            deadline.reschedule(loop.time())
+
+    timer = loop.call_later(seconds / _SLICES, tick, _SLICES - 1)
+    try:
+        async with deadline:
+            yield
+    except TimeoutError:
+        if deadline.expired():
+            raise TimeoutError(f"{what} took more than {seconds:g} s") from None
+        raise
+    finally:
+        timer.cancel()
+
+
+async def on_a_thread(function: Callable[[], T]) -> T:
+    """Python cannot stop a thread, so one that hangs must hold up neither a pool nor the exit."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function())
+            except (SystemExit, StopIteration) as error:  # An event loop can pass on neither.
+                outcome.set_exception(RuntimeError(repr(error)))
+            except Exception as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,87 @@
+"""JSON mode and forced tool calls: llguidance says which tokens may come next."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import llguidance
+import numpy as np
+from jaxtyping import Bool
+
+from kimijax.data import Tokenizer
+from kimijax.data.chat.controls import END_THINK, THINK
+from kimijax.data.chat.messages import Declaration
+from kimijax.errors import UserError
+
+_SECTION = "<|tool_calls_section_begin|>"
+# Given free white space, a weak model can write nothing else until its tokens run out.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _SPACING})}"
+
+
+class Grammars:
+    """For one vocabulary, and the tokens that end a reply. Rules are in llguidance's Lark."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop: Collection[int]) -> None:
+        self._ids = {token.content: index for index, token in tokenizer.added_tokens.items()}
+        try:
+            size = max(vocabulary, tokenizer.vocab_size)
+            self._tokenizer = llguidance.LLTokenizer(tokenizer.to_json(), size, list(stop))
+        except ValueError as error:
+            raise UserError(f"JSON mode cannot read this model's tokenizer: {error}.") from None
+        self._within_reasoning = np.ones(vocabulary, bool)
+        self._within_reasoning[[*stop, self._ids.get(_SECTION, min(stop))]] = False
+
+    def calls_rule(self, tools: Sequence[Declaration], *, many: bool) -> str:
+        """Kimi's section of tool calls, with arguments that fit each tool's schema."""
+
+        def token(name: str) -> str:
+            return f"<[{self._ids[f'<|tool_{name}|>']}]>"
+
+        def call(function: dict[str, Any]) -> str:
+            name = json.dumps(f"functions.{function['name']}:")
+            arguments = json_rule({"type": "object", **(function.get("parameters") or {})})
+            return f"{name} /[0-9]{{1,4}}/ {token('call_argument_begin')} {arguments}"
+
+        any_call = " | ".join(call(tool["function"]) for tool in tools)
+        calls = f"({token('call_begin')} ({any_call}) {token('call_end')}){'+' * many}"
+        return f"{token('calls_section_begin')} {calls} {token('calls_section_end')}"
+
+    def constraint(self, rule: str, prompt: Sequence[int]) -> "Constraint":
+        """If the prompt opens the reasoning, the rule holds from its end."""
+        matcher = llguidance.LLMatcher(self._tokenizer, f"start: {rule}", log_level=0)
+        if matcher.is_error():
+            cause = matcher.get_error().splitlines()[0]
+            raise UserError(f"A JSON schema cannot be enforced: {cause}. Correct or simplify it.")
+        begin, end = self._ids.get(THINK), self._ids.get(END_THINK)
+        is_reasoning = begin in prompt[-2:] and end not in prompt[-2:]
+        return Constraint(matcher, end if is_reasoning else None, self._within_reasoning)
+
+
+class Constraint:
+    """The `allowed` of one request. Until `opener` comes, its mask is `before`."""
+
+    def __init__(
+        self, matcher: llguidance.LLMatcher, opener: int | None, before: Bool[np.ndarray, " vocab"]
+    ) -> None:
+        self._matcher, self._opener, self._before, self._read = matcher, opener, before, 0
+
+    def __call__(self, tokens: Sequence[int]) -> Bool[np.ndarray, " vocab"]:
+        for token in tokens[self._read :]:
+            if self._opener is None:
+                self._matcher.consume_token(token)
+            elif token == self._opener:
+                self._opener = None
+        self._read = len(tokens)
+        if self._opener is not None:
+            return self._before
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().splitlines()[0]
+            raise UserError(f"The JSON schema could not be followed: {cause}. Simplify it.")
+        return np.unpackbits(bits, count=len(self._before), bitorder="little").view(bool)

@@ -1,0 +1,172 @@
+"""From what a client sends to the engine's requests."""
+
+import base64
+import functools
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from kimijax.data import Tokenizer
+from kimijax.data.chat import Chat, Message
+from kimijax.data.chat.messages import Declaration, checked_messages, checked_tools
+from kimijax.data.media.decode import Media, decode
+from kimijax.decode import Request
+from kimijax.errors import UserError, suggest
+from kimijax.patches import Item, PatchConfig, Placed
+from kimijax.serve.bodies import MOST_CHOICES, ChatBody, SamplingBody, TextBody
+from kimijax.serve.choices import ChatChoice, TextChoice
+from kimijax.serve.grammar import ANY_TEXT, Grammars, json_rule
+
+logger = logging.getLogger(__name__)
+
+
+class Prompter:
+    """Its methods take time, and are safe on any thread.
+
+    Args:
+        vocabulary, max_length, vision: the engine's.
+        ends: tokens that end any completion, besides eos.
+        thinking: for a request that does not say.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        vocabulary: int,
+        max_length: int,
+        vision: PatchConfig | None = None,
+        ends: Collection[int] = (),
+        thinking: bool = True,
+    ) -> None:
+        self._tokenizer, self._vocabulary, self._vision = tokenizer, vocabulary, vision
+        self.max_length, self.thinking = max_length, thinking
+        self._ends = frozenset({tokenizer.eos_id, *ends})
+        self._grammars = functools.cache(functools.partial(Grammars, tokenizer, vocabulary))
+        self._chat: Chat | str
+        try:
+            self._chat = Chat(tokenizer)
+        except UserError as error:
+            self._chat = f"This model serves only /v1/completions. {error}"
+            logger.info(self._chat)
+
+    @property
+    def chat(self) -> Chat:
+        if isinstance(self._chat, str):
+            raise UserError(self._chat)
+        return self._chat
+
+    def text_choices(self, body: TextBody) -> list[TextChoice]:
+        if len(body.prompt) * body.n > MOST_CHOICES:
+            raise UserError(f"That is over {MOST_CHOICES} completions. Send several requests.")
+        tokenizer, schema = self._tokenizer, body.json_schema
+        rule = None if schema is None else json_rule(schema)
+        prompts = (
+            [*tokenizer.opening, *tokenizer.encode(prompt)] if isinstance(prompt, str) else prompt
+            for prompt in body.prompt
+        )
+        return [
+            TextChoice(request, tokenizer, body.stop, scored=body.logprobs is not None)
+            for prompt in prompts
+            for request in self._requests(body, prompt, self._ends, rule)
+        ]
+
+    def chat_choices(self, body: ChatBody, prompt: list[int] | None = None) -> list[ChatChoice]:
+        """`prompt` is given where the ids of the messages are known already."""
+        chat, messages, tools = self.chat, checked_messages(body.messages), self.tools(body)
+        items, stop = self._images(messages), self._ends | set(chat.stop_ids)
+        if prompt is None:
+            sizes, thinking = [item.tokens for item in items], body.thinks(self.thinking)
+            prompt = chat.encode(
+                messages, tools, prompt=True, thinking=thinking, image_tokens=sizes
+            )
+        rule, media = self._rule(body, tools, stop), self._placed(items, prompt)
+        return [
+            ChatChoice(each, self._tokenizer, chat.parser(prompt), body.stop, scored=body.logprobs)
+            for each in self._requests(body, prompt, stop, rule, media)
+        ]
+
+    def tools(self, body: ChatBody) -> list[Declaration]:
+        """Those that the model is told of."""
+        tools = [] if body.tool_choice == "none" else checked_tools(body.tools)
+        if tools and not self.chat.parses_calls:
+            raise UserError(
+                "tools: calls are read only in Kimi's format, and this model has its own template. "
+                "Leave them out, or train it on Kimi's by adding +chat to its tokenizer."
+            )
+        return tools
+
+    def _requests(
+        self,
+        body: SamplingBody,
+        prompt: list[int],
+        stop: frozenset[int],
+        rule: str | None,
+        media: Sequence[Placed] = (),
+    ) -> Iterator[Request]:
+        for choice in range(body.n):
+            allowed = self._grammars(stop).constraint(rule, prompt) if rule else None
+            settings = body.settings(choice)
+            request = Request(prompt, stop=stop, media=media, allowed=allowed, **settings)
+            request.check(self._vocabulary, self.max_length)
+            yield request
+
+    def _rule(self, body: ChatBody, tools: list[Declaration], stop: frozenset[int]) -> str | None:
+        """What the reply must be, if it is not free."""
+        schema, many = body.json_schema, body.parallel_tool_calls
+        if not isinstance(body.tool_choice, str):
+            name, named = body.tool_choice.function.name, {t["function"]["name"]: t for t in tools}
+            if name not in named:
+                advice = suggest(name, named) if named else "Add it."
+                raise UserError(f"tool_choice: {name!r} is not among the tools. {advice}")
+            return self._grammars(stop).calls_rule([named[name]], many=False)
+        if body.tool_choice == "required" and not tools:
+            raise UserError("tool_choice: a call is required, but there are no tools. Add one.")
+        if body.tool_choice != "required" and schema is None and (many or not tools):
+            return None
+        if not tools:
+            return json_rule(schema or {})
+        calls = self._grammars(stop).calls_rule(tools, many=many)
+        if body.tool_choice == "required":
+            return calls
+        return f"{ANY_TEXT} ({calls})?" if schema is None else f"{json_rule(schema)} | {calls}"
+
+    def _images(self, messages: Sequence[Message]) -> list[Item]:
+        parts = (
+            (f"messages.{number}.content.{index}", part)
+            for number, message in enumerate(messages)
+            if isinstance(message["content"], list)
+            for index, part in enumerate(message["content"])
+            if part["type"] != "text"
+        )
+        items: list[Item] = []
+        for place, part in parts:
+            content = image_bytes(part.get("image_url"), place)
+            if self._vision is None:
+                raise UserError(f"{place}: this model has no vision tower. Give it only text.")
+            items += [shown.item for shown in decode(Media("image", place, content), self._vision)]
+            if sum(item.tokens for item in items) >= self.max_length:
+                raise UserError(f"The images pass the limit of {self.max_length:,} tokens.")
+        return items
+
+    def _placed(self, items: Sequence[Item], prompt: list[int]) -> list[Placed]:
+        placed, end = [], 0
+        for item in items:
+            start = prompt.index(self._tokenizer.control_ids["<|media_pad|>"], end)
+            placed.append((start, item))
+            end = start + item.tokens
+        return placed
+
+
+def image_bytes(given: Any, place: str) -> bytes:
+    url = given.get("url") if isinstance(given, dict) else given
+    head, _, data = url.partition(",") if isinstance(url, str) else ("", "", "")
+    if not (head.startswith("data:") and head.endswith(";base64")):
+        raise UserError(
+            f"{place}: this server opens no address or file. "
+            'Send the image itself, as {"image_url": {"url": "data:image/png;base64,..."}}.'
+        )
+    try:
+        return base64.b64decode(data)
+    except ValueError as error:
+        raise UserError(f"{place}: is not base64 ({error}). Encode the image again.") from None

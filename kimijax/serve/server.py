@@ -1,0 +1,93 @@
+"""A saved model behind a socket."""
+
+import contextlib
+import ipaddress
+import logging
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+from jax.sharding import Mesh
+from starlette.types import ASGIApp
+
+from kimijax.decode import Engine, Request
+from kimijax.errors import UserError
+from kimijax.export.generation import end_tokens
+from kimijax.export.saved import SavedModel
+from kimijax.files import exclusive
+from kimijax.rollouts.engine_policy import Batcher
+from kimijax.serve.app import make_app
+from kimijax.serve.gateway import Gateway
+from kimijax.serve.prompts import Prompter
+
+logger = logging.getLogger(__name__)
+
+_LENGTH = 4096
+_GRACE_SECONDS = 5
+
+
+def serve(
+    saved: SavedModel,
+    ready: Callable[[str], object],
+    *,
+    host: str,
+    port: int,
+    key: str | None,
+    max_length: int | None,
+    slots: int,
+    max_bytes: int,
+    thinking: bool,
+    record: Path | None,
+    mesh: Mesh | None,
+) -> None:
+    """Until it is interrupted. `ready` gets the base URL once requests are taken."""
+    if (tokenizer := saved.tokenizer()) is None:
+        raise UserError(f"{saved.name} has no tokenizer. Give kimijax.decode.Engine token ids.")
+    length = max_length or min(_LENGTH, saved.origin.max_positions if saved.origin else _LENGTH)
+    prompter = Prompter(
+        tokenizer,
+        vocabulary=saved.config.vocabulary,
+        max_length=length,
+        vision=saved.config.vision,
+        ends=end_tokens(saved),
+        thinking=thinking,
+    )
+    # The port and the folder come first, since the weights can take minutes.
+    with bound(host, port) as door, exclusive(record) if record else contextlib.nullcontext():
+        address, port = door.getsockname()[:2]
+        if not key and not ipaddress.ip_address(address).is_loopback:
+            logger.warning("warning: anyone who reaches %s can use it. Set KIMIJAX_API_KEY.", host)
+        engine = Engine(saved.for_decoding(mesh), max_length=length, slots=slots)
+        engine.generate([Request([tokenizer.eos_id] * min(2, length - 1), max_tokens=1)])
+        gateway = Gateway(record, prompter) if record else None
+        app = make_app(
+            saved.name, Batcher(engine), prompter, key=key, max_bytes=max_bytes, gateway=gateway
+        )
+        door.listen()
+        ready(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        with contextlib.suppress(KeyboardInterrupt):
+            server_of(app).run([door])
+
+
+def server_of(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app, log_level="warning", ws="none", timeout_graceful_shutdown=_GRACE_SECONDS
+    )
+    return uvicorn.Server(config)
+
+
+def bound(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so a client that waits for the server is refused and not held."""
+    door = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    )
+    try:
+        door.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        door.bind((host, port))
+    except OSError as error:
+        door.close()
+        raise UserError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+        ) from None
+    return door

@@ -1,0 +1,9 @@
+"""Kimi K2.5's Agent Swarm: an orchestrator, frozen subagents, their ledgers, and PARL's reward."""
+
+from kimijax.swarm import facts, masked, parl  # noqa: F401 (they register their kinds)
+from kimijax.swarm.agent import Agent
+from kimijax.swarm.ledger import Ledger
+from kimijax.swarm.orchestrator import Swarm
+from kimijax.swarm.searches import Search
+
+__all__ = ["Agent", "Ledger", "Search", "Swarm"]

@@ -1,0 +1,152 @@
+"""What a stage teaches: its batches, its loss and its evaluation. The loop knows no more of it."""
+
+import collections
+import dataclasses
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from kimijax.config import Raw
+from kimijax.data import AnyBatch, Corpus, DataConfig, open_corpus
+from kimijax.data.media.corpus import Draw, MediaCorpus
+from kimijax.errors import UserError
+from kimijax.models import LanguageModel
+from kimijax.stats import Stats
+from kimijax.train.config import RunConfig
+from kimijax.train.evaluate import Score, evaluate
+from kimijax.train.feed import own_rows, to_devices
+from kimijax.train.stages import Stage, stages_of
+from kimijax.train.step import Loss, next_token_loss
+from kimijax.train.vision import mixed_batches, with_media, with_media_score
+
+
+@dataclasses.dataclass
+class Objective:
+    """To predict a corpus. Use it with the stage's mesh current.
+
+    `first_row` counts the rows that earlier stages took from the same sequence of them.
+    """
+
+    stage: Stage
+    corpus: Corpus
+    first_row: int = 0
+    loss: Loss = next_token_loss
+    on_policy: ClassVar[bool] = False
+    """Whether a batch comes from the weights that the step before it left."""
+
+    def enter(self, model: Callable[[], LanguageModel], saved: Raw | None) -> None:
+        """`model` gives the latest weights. `saved` is `state`, if the stage is being resumed."""
+
+    def leave(self) -> None:
+        """Free the devices for the next stage."""
+
+    def state(self) -> Raw | None:
+        """What its next batches depend on besides the step, as JSON for a checkpoint."""
+        return None
+
+    def max_loss(self) -> float:
+        """Above this, a run has diverged: three times a uniform guess's."""
+        return 3 * math.log(self.stage.config.model.vocabulary)
+
+    def figures(self, reported: Stats) -> Raw:
+        """More for the latest step's row of metrics."""
+        return {}
+
+    def batches(self, step: int, microbatches: int) -> Iterator[Any]:
+        """Those that follow `step` finished steps of the run, on the devices."""
+        config = self.stage.config
+        batches = self.corpus.train_batches(
+            seed=config.seed,
+            batch_size=config.train.batch_size,
+            seq_len=config.train.seq_len,
+            start_step=step - self.stage.start,
+            rows=[self.first_row + row for row in own_rows(config.train.batch_size, microbatches)],
+        )
+        return (to_devices(batch, microbatches) for batch in batches)
+
+    def score(self, model: LanguageModel, microbatches: int) -> Score:
+        settings, corpus = self.stage.config.train, self.corpus
+        batches = corpus.eval_batches(
+            batch_size=settings.batch_size // microbatches,
+            seq_len=settings.seq_len,
+            max_tokens=settings.eval_tokens,
+        )
+        return evaluate(model, batches, corpus.tokenizer.token_bytes, accuracy=bool(corpus.task))
+
+
+@dataclasses.dataclass
+class MediaObjective(Objective):
+    """To predict text, some of it about media. `first_row` counts rows of text alone."""
+
+    corpus: MediaCorpus
+    first_media: int = 0
+
+    def batches(self, step: int, microbatches: int) -> Iterator[AnyBatch]:
+        if not self.corpus.settings.share:
+            return super().batches(step, microbatches)
+        stage, size = self.stage, self.stage.config.train.batch_size
+        draw = Draw(stage.config.seed, stage.steps * size, self.first_row, self.first_media)
+        return mixed_batches(self.corpus, draw, (step - stage.start) * size, size, microbatches)
+
+    def score(self, model: LanguageModel, microbatches: int) -> Score:
+        settings = self.stage.config.train
+        text = super().score(model, microbatches) if self.corpus.held_out_tokens else None
+        rows = settings.batch_size // microbatches
+        batches = self.corpus.eval_media(batch_size=rows, max_tokens=settings.eval_tokens)
+        return with_media_score(text, model, batches, self.corpus.tokenizer)
+
+
+def objectives_of(stages: Sequence[Stage], corpora: Sequence[Corpus]) -> list[Objective]:
+    taken: collections.Counter[tuple[str, int]] = collections.Counter()
+    objectives: list[Objective] = []
+    for stage, corpus in zip(stages, corpora, strict=True):
+        seq_len, count = stage.config.train.seq_len, stage.data_rows
+        corpus.check_length(seq_len)
+        if isinstance(corpus, MediaCorpus):
+            rows, media = (corpus.text.fingerprint, seq_len), (corpus.media_fingerprint, seq_len)
+            objectives.append(MediaObjective(stage, corpus, taken[rows], first_media=taken[media]))
+            taken[media] += (seen := corpus.settings.rows_among(count, count))
+            taken[rows] += count - seen
+        else:
+            objectives.append(Objective(stage, corpus, taken[corpus.fingerprint, seq_len]))
+            taken[corpus.fingerprint, seq_len] += count
+    return objectives
+
+
+def open_corpora(
+    config: RunConfig, open_one: Callable[[DataConfig], Corpus] = open_corpus
+) -> list[Corpus]:
+    """Each stage's corpus, all in the tokens of the first."""
+    stages = stages_of(config)
+    wanted = [stage.config.data_for_init() for stage in stages]
+    opened = {wanted[0]: open_one(wanted[0])}
+    tokenizer = opened[wanted[0]].tokenizer
+    for stage, data in zip(stages, wanted, strict=True):
+        if data in opened:
+            continue
+        with tempfile.TemporaryDirectory(suffix="-first-stage-tokenizer") as folder:
+            tokenizer.save(folder)
+            try:
+                opened[data] = open_one(data.override({"tokenizer": folder}))
+            except UserError as error:
+                raise UserError(f"stages.{stage.name}: {error}") from None
+        if opened[data].tokenizer.fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"stages.{stage.name}: its data has other tokens than the first stage's. Keep to "
+                "text in all stages, or to tasks with the same symbols."
+            )
+    return [with_media(opened[data], s.config) for s, data in zip(stages, wanted, strict=True)]
+
+
+def fingerprint(corpora: Sequence[Corpus]) -> str:
+    """Of a run's data. `RunRecord.fingerprints` takes it apart again."""
+    return "+".join(corpus.fingerprint for corpus in corpora)
+
+
+def epochs(corpora: Sequence[Corpus], tokens: Sequence[int]) -> float:
+    """The passes over the most repeated source, given each stage's corpus and tokens."""
+    drawn: collections.Counter[str] = collections.Counter()
+    for corpus, count in zip(corpora, tokens, strict=True):
+        drawn[corpus.fingerprint] += count
+    return max(corpus.epochs(drawn[corpus.fingerprint]) for corpus in corpora)
