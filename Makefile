@@ -2,34 +2,50 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
+# With dev,compile-cuda or dev,compile, the tests also compile for H100s, or for TPUs as well.
+EXTRAS ?= dev
 # A test file's tests share compiled programs, so each file stays with one worker.
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile -ra
 
-.PHONY: quickstart test test-slow lint
+.PHONY: quickstart test test-slow lint lock smoke-unlocked
 
 quickstart: $(VENV)/.core
 	$(BIN)/kimijax ladder quickstart
 
-test: $(VENV)/.dev
+test: $(VENV)/.$(EXTRAS)
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.$(EXTRAS)
 	$(PYTEST) -m slow
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.$(EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# Keeps the pins that pyproject.toml still allows. `make lock UPGRADE=--upgrade` takes the newest.
+lock: | $(BIN)/python
+	$(INSTALL) --constraint constraints.txt uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --extra compile-cuda $(UPGRADE) \
+	  --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" \
+	  --quiet --output-file constraints.txt
+
+# What plain pip gives a user today, so that a release that breaks kimijax shows here first.
+smoke-unlocked:
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+	$(PYTHON) -m venv "$$scratch/venv" && \
+	"$$scratch/venv/bin/python" -m pip install --quiet . && \
+	cd "$$scratch" && venv/bin/python -m pip freeze && \
+	KIMIJAX_CACHE="$$scratch/cache" venv/bin/kimijax ladder smoke
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.core: pyproject.toml | $(BIN)/python
-	$(INSTALL) -e .
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --constraint constraints.txt --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(INSTALL) -e ".[dev]"
-	$(INSTALL) -e ".[compile]" || echo "No libtpu: the tests that compile for TPUs will be skipped, and will fail in CI."
+$(VENV)/.$(EXTRAS): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@

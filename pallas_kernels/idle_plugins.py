@@ -1,7 +1,7 @@
 """Keeping JAX from starting the compilers' plugins on a machine that has no accelerator.
 
-Started there, libtpu prints errors and takes a lock. Both plugins still compile for absent
-hardware when JAX is told to run on the CPU.
+Started there, libtpu prints errors and takes a lock, and the CUDA plugin's version check can
+crash the process. Both still compile for absent hardware when JAX is told to run on the CPU.
 """
 
 import importlib.metadata

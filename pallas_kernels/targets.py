@@ -63,11 +63,11 @@ def devices(name: str) -> tuple[jax.Device, ...]:
     kind, count = _parse(name)
     if kind.platform == "gpu":
         nodes = _nodes(name, count)
-        _require(name, "jax_cuda13_plugin", "jax_cuda12_plugin")
+        _require(name, "compile-cuda", "jax_cuda13_plugin", "jax_cuda12_plugin")
         found = topologies.get_topology_desc(name, "cuda", target_config=_H100, topology=nodes)
         return tuple(found.devices)
     shape = _torus(name, kind, count) if kind.name in _MOST_CUBES else _grid(name, kind, count)
-    _require(name, "libtpu")
+    _require(name, "compile-tpu", "libtpu")
     for variable, value in _NO_TPU_HERE.items():
         os.environ.setdefault(variable, value)
     host = {"chips_per_host_bounds": (1, 1, 1)} if count == 1 else {}
@@ -95,11 +95,11 @@ def _parse(name: str) -> tuple[Chip, int]:
     return CHIPS[match[1]], int(match[2])
 
 
-def _require(name: str, *any_of: str) -> None:
+def _require(name: str, extra: str, *any_of: str) -> None:
     if not any(importlib.util.find_spec(module) for module in any_of):
         raise MissingCompilerError(
             f"Compiling for {name} needs {any_of[0]}, which is not installed. "
-            "In the kimijax checkout, on x86-64 Linux, run: pip install '.[compile]'"
+            f"In the kimijax checkout, on x86-64 Linux, run: pip install '.[{extra}]'"
         )
 
 

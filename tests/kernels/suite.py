@@ -18,7 +18,7 @@ ON_GPU = os.environ.get("KERNELS_ON_GPU") == "1"
 
 
 def require(reason):
-    """What a laptop lacks is skipped there. CI has everything."""
+    """What a laptop lacks is skipped there, and fails CI."""
     if reason:
         (pytest.fail if os.environ.get("KIMIJAX_CI") == "1" else pytest.skip)(reason)
 
@@ -31,6 +31,8 @@ def require_compiler(hardware):
     try:
         targets.devices(hardware)
     except targets.MissingCompilerError as error:
+        if targets.chip(hardware).platform == "tpu":  # Not every package index serves libtpu.
+            pytest.skip("Compiling for TPUs needs libtpu, which the extra compile-tpu installs.")
         require(str(error))
 
 

@@ -32,7 +32,7 @@ def cases():
 
 def compiled(hardware, problem, tiles=None):
     backend = targets.chip(hardware).platform
-    suite.require_backend(backend)
+    suite.require(backends.unavailable(backend))
     suite.require_compiler(hardware)
     kernel = backends.load(problem.op, backend, tiles=tiles)
     program = targets.compile_for(
@@ -62,6 +62,6 @@ def test_float32_compiles(hardware, name):
 @pytest.mark.parametrize("hardware", HARDWARE)
 def test_every_candidate_compiles(hardware, name):
     problem, backend = as_in_training(name), targets.chip(hardware).platform
-    suite.require_backend(backend)
+    suite.require(backends.unavailable(backend))
     for tiles in backends.module(problem.op, backend).CANDIDATES[1:]:
         compiled(hardware, problem, tiles)

@@ -2,7 +2,10 @@ import importlib.util
 
 import jax
 import pytest
+from typer.testing import CliRunner
 
+from kimijax.cli import app
+from kimijax.errors import UserError
 from pallas_kernels import chips, targets
 from tests.kernels import suite
 
@@ -44,12 +47,35 @@ def test_what_does_not_exist_is_explained(name, complaint):
         targets.devices(name)
 
 
-@pytest.mark.parametrize("name", ["v6e-128", "h100-2"])
-def test_a_missing_compiler_names_the_extra_and_fails_ci(name, monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda module: None)
+@pytest.fixture
+def no_compilers(monkeypatch):
+    find_spec = importlib.util.find_spec
+    hidden = ("libtpu", "jax_cuda12_plugin", "jax_cuda13_plugin")
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, *rest: name not in hidden and find_spec(name, *rest),
+    )
+    targets.devices.cache_clear()
+
+
+@pytest.mark.parametrize(("name", "extra"), [("v6e-4", "compile-tpu"), ("h100-4", "compile-cuda")])
+def test_a_missing_compiler_is_one_line_that_names_its_extra(name, extra, no_compilers):
+    result = CliRunner().invoke(app, ["plan", "tiny", "--hardware", name])
+    assert isinstance(result.exception, UserError)
+    (line,) = str(result.exception).splitlines()
+    assert line.endswith(f"pip install '.[{extra}]'")
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "reason"),
+    [("v6e-4", pytest.skip, "needs libtpu"), ("h100-4", pytest.fail, "compile-cuda")],
+)
+def test_ci_may_lack_only_the_tpu_compiler(name, outcome, reason, no_compilers, monkeypatch):
     monkeypatch.setenv("KIMIJAX_CI", "1")
-    with pytest.raises(pytest.fail.Exception, match=r"\.\[compile\]"):
+    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match=reason) as raised:
         suite.require_compiler(name)
+    assert raised.type is outcome.Exception
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,10 @@ def test_unknown_hardware_is_explained():
         plan_hardware(load_run_config("kimi-k2"), "v9-8")
 
 
-def test_a_model_far_too_large_is_judged_without_compiling():
-    require_compiler("v6e-8")
-    result = CliRunner().invoke(app, ["plan", "kimi-k2", "--hardware", "v6e-8", "--json"])
+@pytest.mark.parametrize("hardware", ["v6e-8", "h100-8"])
+def test_a_model_far_too_large_is_judged_without_compiling(hardware):
+    require_compiler(hardware)
+    result = CliRunner().invoke(app, ["plan", "kimi-k2", "--hardware", hardware, "--json"])
     plan = json.loads(result.stdout)
     assert (plan["fits"], plan["compiled"], plan["suggestion"]) == (False, False, None)
     assert plan["bytes_per_device"] == plan["params_total"]  # 8 bytes each, over 8 devices
@@ -34,14 +35,15 @@ def test_each_slice_holds_whole_replicas():
 
 
 @pytest.mark.slow
-def test_a_step_too_large_for_a_tpu_gets_a_layout_that_fits():
-    require_compiler("v5e-4")
+@pytest.mark.parametrize("hardware", ["v5e-4", "h100-4"])
+def test_a_step_too_large_gets_a_layout_that_fits(hardware):
+    require_compiler(hardware)
     settings = {
         "model": {"vocab_size": 256, "layers": 1, "pattern": ["gqa"], "residual": "plain"},
         "optimizer": "adamw",
         "train": {"batch_size": 2**17, "seq_len": 1024, "microbatches": 1},
     }
-    plan = plan_hardware(load_run_config("tiny", settings), "v5e-4")
+    plan = plan_hardware(load_run_config("tiny", settings), hardware)
     assert plan.trial.compiled and not plan.trial.fits
     assert plan.trial.bytes_per_device > plan.bytes_available > plan.suggestion.bytes_per_device
     assert plan.suggestion.layout.microbatches > 1
