@@ -1,0 +1,83 @@
+"""What each release stored opens whole. write.py makes the archives."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kimijax
+from kimijax.data import DataConfig, open_corpus
+from kimijax.export import export_model
+from kimijax.report import write_report
+from kimijax.sweeps import load_study, run_study
+from kimijax.train import RunFolder, load_run_config, train
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)
+def expected(request, tmp_path, monkeypatch):
+    """Works in a copy of an archive, and gives what that release read back from it."""
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return dict(np.load("expected.npz"))
+
+
+def losses(run):
+    return {row["step"]: row["loss"] for row in RunFolder(run).metrics() if "loss" in row}
+
+
+def assert_same_logits(folder, wanted, tokens):
+    found = kimijax.load(folder)(tokens).logits
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_shards_give_the_same_batches(expected):
+    corpus = open_corpus(DataConfig(sources=["shards"]))
+    batch = next(corpus.train_batches(seed=0, batch_size=2, seq_len=32))
+    assert corpus.fingerprint == expected["fingerprint"]
+    np.testing.assert_array_equal(batch.tokens, expected["tokens"])
+
+
+def test_a_stopped_run_goes_on_as_the_release_did(expected):
+    before, stop = losses("stopped"), RunFolder("stopped").record().step
+    record = train(load_run_config("run.yaml"), "stopped")
+    found, wanted = losses("stopped"), losses("finished")
+    assert (record.status, list(found)) == ("finished", list(wanted))
+    assert 0 < stop < record.step and before.items() <= found.items()
+    # These depend on the optimizer's state. Later, another CPU's rounding may change a routing.
+    for step in range(stop + 1, stop + 5):
+        assert found[step] == pytest.approx(wanted[step], rel=1e-5)
+    assert write_report(Path("stopped")).stat().st_size
+
+
+def test_a_study_is_refitted_without_training(expected):
+    def stored():
+        runs = {file: file.read_bytes() for file in Path("study/runs").rglob("*.json*")}
+        return runs, Path("study/results.csv").read_text()
+
+    before, old = stored(), json.loads(Path("study/verdict.json").read_text())["verdicts"]["kimi"]
+    Path("study/report.html").unlink()
+    page = write_report(Path("study")).read_text()
+    assert f"{old['low']:.2f} to {old['high']:.2f}" in page
+
+    Path("study/verdict.json").unlink()
+    new = run_study(load_study("study.yaml"), Path("study")).to_raw()["verdicts"]["kimi"]
+    assert stored() == before
+    for key in ("multiplier", "low", "high"):
+        assert new[key] == pytest.approx(old[key], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "folder", ["finished", "imported", "export-with-code", "export-deepseek-v3"]
+)
+def test_a_model_gives_the_same_logits(expected, folder):
+    assert_same_logits(folder, expected[folder], expected["tokens"])
+
+
+def test_a_run_is_exported(expected):
+    export_model("finished", "exported", verified=False)
+    assert_same_logits("exported", expected["finished"], expected["tokens"])
