@@ -75,7 +75,7 @@ def export(
     summary = (
         f"{result.out}: {result.model_type} in {result.dtype}{experts}, "
         f"{result.verification.summary()}.\n"
-        f"Load it with: AutoModelForCausalLM.from_pretrained({str(result.out)!r}{trust})"
+        f"Load it with: {result.auto_class}.from_pretrained({str(result.out)!r}{trust})"
     )
     emit(dataclasses.asdict(result), summary, as_json)
 

@@ -61,6 +61,11 @@ print(processor.decode(model.generate(**inputs, max_new_tokens=40)[0]))
 """
 
 
+def auto_class(saved: SavedModel) -> str:
+    """The class of transformers that loads the whole of an export."""
+    return "AutoModelForImageTextToText" if saved.config.vision else "AutoModelForCausalLM"
+
+
 def model_card(
     saved: SavedModel,
     family: Family,
@@ -75,7 +80,7 @@ def model_card(
     # Indented, so that names and messages are shown as they are and never read as Markdown.
     return _CARD.format(
         pipeline="image-text-to-text" if sees else "text-generation",
-        auto="AutoModelForImageTextToText" if sees else "AutoModelForCausalLM",
+        auto=auto_class(saved),
         reader="AutoProcessor" if sees else "AutoTokenizer",
         precision=precision,
         architecture=family.architecture,

@@ -19,7 +19,7 @@ from kimijax.data.kimi_tokenizer import kimi_template
 from kimijax.data.tokenizer import ByteTokenizer
 from kimijax.errors import UserError
 from kimijax.export import compressed, shards
-from kimijax.export.card import model_card
+from kimijax.export.card import auto_class, model_card
 from kimijax.export.families import Family, family_for
 from kimijax.export.fields import read_json
 from kimijax.export.hugging_face import EXPORT_RECORD, SavedHuggingFace
@@ -51,6 +51,7 @@ _FURTHER_TRAINING = {"kind": "adamw", "lr": 5e-5}
 class Exported:
     out: Path
     model_type: str
+    auto_class: str
     remote_code: bool
     dtype: Precision
     verification: Verification
@@ -110,7 +111,15 @@ def export_model(
                 f"kept in {kept}. Unless the weights have diverged, please report this as a bug."
             )
     packing = scheme.name if scheme else None
-    return Exported(out, family.model_type, bool(family.code), precision, verification, packing)
+    return Exported(
+        out,
+        family.model_type,
+        auto_class(saved),
+        bool(family.code),
+        precision,
+        verification,
+        packing,
+    )
 
 
 def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None = None) -> Imported:

@@ -76,7 +76,7 @@ class Mixer(Module):
         """
         raise UserError(
             f"{type(self).__name__} cannot decode. Give it an init_cache method, as the manual's "
-            "page on extending shows."
+            "page on extending shows. A trained run reads its own copy, in its folder plugins/."
         )
 
 

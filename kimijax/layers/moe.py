@@ -69,7 +69,7 @@ class MixtureConfig(FeedForwardConfig):
             if size % GROUP:
                 raise ValueError(
                     f"moe.quantize rounds weights in groups of {GROUP}, but {name} is {size}. "
-                    f"Make it a multiple of {GROUP}, such as {size + -size % GROUP}."
+                    f"Train with a multiple of {GROUP}, such as {size + -size % GROUP}."
                 )
 
     def format(self) -> Format | None:

@@ -146,7 +146,7 @@ async def content_of(request: Request, limit: int) -> bytes:
 def _described(error: Exception) -> tuple[int, Raw]:
     """What is not the client's mistake is told only to the log."""
     if isinstance(error, HTTPException):
-        status, message = error.status_code, f"{error.detail}. The base URL ends in /v1."
+        status, message = error.status_code, f"{error.detail}. The base URL must end in /v1"
     elif isinstance(error, UserError | ClientDisconnect):
         status, message = getattr(error, "status", 400), str(error)
     else:

@@ -191,7 +191,7 @@ def test_meshes_agree_with_one_device():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({}, "moe.hidden is 48. Make it a multiple of 32, such as 64"),
+        ({}, "moe.hidden is 48. Train with a multiple of 32, such as 64"),
         ({"moe.hidden": 32, "width": 80}, "width is 80"),
         ({"moe": {"kind": "latent_moe", "hidden": 32, "latent": 16}}, "moe.latent is 16"),
         ({"moe.quantize": "int8"}, "model.moe.quantize: .*'int4' or 'mxfp4'"),

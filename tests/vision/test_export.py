@@ -45,7 +45,8 @@ def random_weights(config):
 def exported(request, tmp_path_factory):
     root, config = tmp_path_factory.mktemp("case"), zoo.model_config(COMMON | CASES[request.param])
     model = zoo.save_run(root / "run", config, random_weights(config), tokenizer="bytes+chat")
-    assert export_model(root / "run", root / "out", verified=False).model_type == request.param
+    result = export_model(root / "run", root / "out", verified=False)
+    assert (result.model_type, result.auto_class) == (request.param, "AutoModelForImageTextToText")
     return model, root / "out"
 
 

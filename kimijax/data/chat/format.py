@@ -42,8 +42,8 @@ class Chat:
         is_kimi = tokenizer.control_ids.keys() >= set(CHAT_TOKENS)
         if not tokenizer.chat_template and not is_kimi:
             raise UserError(
-                "The tokenizer has no chat template. "
-                "Give it Kimi's by adding +chat to its name, as in data.tokenizer=bytes+chat"
+                "The tokenizer has no chat template. Use a chat model, or train one on "
+                "conversations with +chat after the name, as in data.tokenizer=bytes+chat"
             )
         self.tokenizer = tokenizer
         self._template = tokenizer.chat_template or kimi_template()
