@@ -37,7 +37,7 @@ class SliceReader:
         if (count := len(metadata.get("tree_metadata", ()))) != len(shapes):
             raise _damaged(folder, f"it holds {count} arrays, not {len(shapes)}")
         store: Any = kvstore(folder)
-        if metadata.get("use_ocdbt"):
+        if (folder / "manifest.ocdbt").exists():  # as Orbax tells; older metadata does not say
             store = {"driver": "ocdbt", "base": store}
         driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
         spec = {

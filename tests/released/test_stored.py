@@ -78,6 +78,10 @@ def test_a_model_gives_the_same_logits(expected, folder):
     assert_same_logits(folder, expected[folder], expected["tokens"])
 
 
-def test_a_run_is_exported(expected):
+@pytest.mark.parametrize("left_out", [(), ("use_ocdbt",)], ids=["as-stored", "orbax-0.11.30"])
+def test_a_run_is_exported(expected, left_out):
+    file = RunFolder("finished").latest_checkpoint() / "weights/_METADATA"
+    metadata = json.loads(file.read_text())
+    file.write_text(json.dumps({key: metadata[key] for key in metadata if key not in left_out}))
     export_model("finished", "exported", verified=False)
     assert_same_logits("exported", expected["finished"], expected["tokens"])
