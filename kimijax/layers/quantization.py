@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt16, UInt32
 
 from kimijax import sharding
 from kimijax.params import Buffer
@@ -26,6 +26,8 @@ Matrices = Float[Array, "... in out"]
 Words = UInt32[Array, "... in/8 out"]
 """Row 8w + j is in bits 4j to 4j + 3 of word w."""
 Scales = Float[Array, "... in/32 out"]
+_ScaleBits = UInt16[Array, "... in/32 out"]
+"""Scales in bfloat16. To slice that dtype on a CPU, jax 0.10 first widens the whole array."""
 _Groups = Float[Array, "... in/32 32 out"]
 _PerGroup = Float[Array, "... in/32 1 out"]
 _Codes = Int[Array, "... in/32 32 out"]
@@ -63,7 +65,8 @@ class Format(abc.ABC):
         return jnp.sum(_in_runs(codes, PER_WORD) << _SHIFTS, -2), scales.squeeze(-2)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def unpack(self, words: Words, scales: Scales) -> Matrices:
+    def unpack(self, words: Words, scales: Scales | _ScaleBits) -> Matrices:
+        scales = scales.view(jnp.bfloat16) if scales.dtype == jnp.uint16 else scales
         codes = (words[..., None, :] >> _SHIFTS & 15).astype(jnp.int32)
         *stack, groups, columns = scales.shape
         levels = self._levels(codes.reshape(*stack, groups, GROUP, columns))
@@ -194,6 +197,7 @@ def _pack_on_shards(weights: Matrices, format: Format, layout: str) -> tuple[Arr
     return tuple(sharding.place(x, sharding.stored(x.shape, layout)) for x in parts)
 
 
-def _narrowed(scales: Scales) -> Scales:
+def _narrowed(scales: Scales) -> Scales | _ScaleBits:
     short = scales.astype(jnp.bfloat16)
-    return short if not isinstance(scales, jax.core.Tracer) and (short == scales).all() else scales
+    is_exact = not isinstance(scales, jax.core.Tracer) and (short == scales).all()
+    return short.view(jnp.uint16) if is_exact else scales
