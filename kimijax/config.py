@@ -15,7 +15,8 @@ import pydantic
 import yaml
 
 from kimijax.errors import UserError, suggest
-from kimijax.files import is_url, read_text
+from kimijax.files import is_url
+from kimijax.text import read_text
 
 Raw = dict[str, Any]
 """A config as written, before validation."""

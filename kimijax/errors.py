@@ -10,6 +10,10 @@ class UserError(Exception):
     """A mistake in the input. The message names the file or field, the cause and the fix."""
 
 
+class DamagedError(UserError):
+    """Something that kimijax stored is no longer as it was written."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence offering the choice nearest to a mistyped word, or else all of them."""
     choices = sorted(choices)

@@ -75,21 +75,6 @@ def encoding_of(head: bytes) -> str:
     return next(marked, "utf-8-sig")
 
 
-def read_text(path: Path) -> str:
-    """A small text file, however an editor or a spreadsheet saved it, with plain newlines."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UserError(
-            f"{path}: {error.strerror or 'it cannot be read'}. Check the path."
-        ) from error
-    try:
-        text = raw.decode(encoding_of(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _scratch_beside(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -181,25 +166,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return str(value) if isinstance(value, os.PathLike) else value
-
-
-def write_record(path: Path, record: Mapping[str, Any], *, version: int) -> None:
-    """Write a JSON object, stamped with the version of its format."""
-    write_atomic(path, to_json({"format_version": version, **record}, indent=2) + "\n")
-
-
-def read_record(path: Path, *, version: int) -> dict[str, Any]:
-    """Read what `write_record` wrote, refusing a format newer than `version`."""
-    try:
-        record = json.loads(read_text(path))
-        found = int(record.pop("format_version"))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"{path} is damaged or was not written by kimijax. Restore it from a copy."
-        ) from error
-    if found > version:
-        raise UserError(
-            f"{path} has format version {found}, and this kimijax reads up to {version}. "
-            "Upgrade kimijax."
-        )
-    return record

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kimijax import files
+from kimijax import files, integrity
 from kimijax.errors import UserError
 
 
@@ -19,7 +19,7 @@ def test_a_folder_with_results_is_never_replaced(tmp_path):
 
 
 def test_records_are_strict_json_and_refuse_a_newer_format(tmp_path):
-    files.write_record(tmp_path / "r.json", {"x": np.array([1.0, np.nan])}, version=2)
-    assert files.read_record(tmp_path / "r.json", version=2) == {"x": [1.0, None]}
+    integrity.write_record(tmp_path / "r.json", {"x": np.array([1.0, np.nan])}, version=2)
+    assert integrity.read_record(tmp_path / "r.json", version=2) == {"x": [1.0, None]}
     with pytest.raises(UserError, match="Upgrade kimijax"):
-        files.read_record(tmp_path / "r.json", version=1)
+        integrity.read_record(tmp_path / "r.json", version=1)

@@ -10,7 +10,7 @@ import typer
 from kimijax.cli.common import JsonOption, MeshOption, TrustOption, emit, mesh_from
 from kimijax.cli.convert import ModelArgument
 from kimijax.errors import UserError
-from kimijax.files import read_text
+from kimijax.text import read_text
 
 
 def generate(

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, models
 
 from kimijax.data.tokenizer import BYTE_ALPHABET, Tokenizer, byte_level
 from kimijax.errors import UserError
-from kimijax.files import read_text
+from kimijax.text import read_text
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

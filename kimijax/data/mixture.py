@@ -19,7 +19,7 @@ from kimijax.data.formats import CORPUS_RECORD, is_prepared
 from kimijax.data.overlap import Finder, Mask, pieces, spans_of, with_margin
 from kimijax.data.shards import FORMAT_VERSION, open_shards
 from kimijax.data.tokenizer_files import load_tokenizer
-from kimijax.files import read_record
+from kimijax.integrity import read_record
 
 # Raise this with any change to how text is sampled or found.
 VERSION = 1

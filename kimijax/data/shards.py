@@ -12,7 +12,7 @@ from jaxtyping import Int
 
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.errors import UserError
-from kimijax.files import read_record, write_record
+from kimijax.integrity import read_record, write_record
 
 FORMAT_VERSION = 1
 SHARD_TOKENS = 2**30

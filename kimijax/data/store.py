@@ -22,7 +22,8 @@ from kimijax.data.task_corpus import TaskCorpus
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.data.tokenizer_files import load_tokenizer
 from kimijax.errors import UserError
-from kimijax.files import atomic_folder, read_record, write_record
+from kimijax.files import atomic_folder
+from kimijax.integrity import read_record, write_record
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from kimijax.data.config import BYTES, CHAT
 from kimijax.data.kimi_tokenizer import read_tiktoken, with_chat
 from kimijax.data.tokenizer import EOS, ByteTokenizer, Tokenizer
 from kimijax.errors import UserError
-from kimijax.files import as_path, is_remote, read_text
+from kimijax.files import as_path, is_remote
+from kimijax.text import read_text
 
 _VOCABULARIES = ("tokenizer.json", "tiktoken.model")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")

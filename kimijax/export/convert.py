@@ -29,15 +29,8 @@ from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel, SavedRun
 from kimijax.export.slices import SliceWriter
 from kimijax.export.tensors import Precision, Shape, Tensor, in_storage_order, weight_shapes
 from kimijax.export.verify import Verification, verify
-from kimijax.files import (
-    as_path,
-    atomic_folder,
-    is_remote,
-    local_path,
-    to_json,
-    write_atomic,
-    write_record,
-)
+from kimijax.files import as_path, atomic_folder, is_remote, local_path, to_json, write_atomic
+from kimijax.integrity import write_record
 from kimijax.layers.quantization import FormatName
 from kimijax.train import RunConfig, RunFolder, RunRecord, plan
 

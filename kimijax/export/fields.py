@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from kimijax.config import Raw
 from kimijax.errors import UserError
-from kimijax.files import read_text
+from kimijax.text import read_text
 
 
 def read_json(path: Path) -> Raw:

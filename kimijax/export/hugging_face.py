@@ -23,7 +23,7 @@ from kimijax.export.processor import PLACEHOLDER_IDS, with_processor, without_vi
 from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel
 from kimijax.export.shards import CODES, Stored, list_tensors
 from kimijax.export.tensors import EMBEDDING, HEAD, VISION, Tensor
-from kimijax.files import read_record
+from kimijax.integrity import read_record
 from kimijax.models import LanguageModel, ModelConfig
 
 logger = logging.getLogger(__name__)

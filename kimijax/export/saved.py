@@ -17,7 +17,8 @@ from kimijax.export.assemble import assemble
 from kimijax.export.families import family_for
 from kimijax.export.slices import SliceReader
 from kimijax.export.tensors import Precision, Tensor, formats_of, weight_shapes
-from kimijax.files import absolute, read_record, write_record
+from kimijax.files import absolute
+from kimijax.integrity import read_record, write_record
 from kimijax.layers.quantization import FormatName
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.train import RunFolder

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.errors import UserError
-from kimijax.files import read_text
+from kimijax.text import read_text
 
 MAX_ROWS = 100_000
 

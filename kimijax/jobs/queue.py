@@ -13,8 +13,9 @@ from pathlib import Path
 import pydantic
 
 from kimijax.errors import UserError
-from kimijax.files import read_record, read_text, write_record
+from kimijax.integrity import read_record, write_record
 from kimijax.jobs import trainer
+from kimijax.text import read_text
 
 _VERSION = 1
 _SECONDS_TO_ANSWER = 120

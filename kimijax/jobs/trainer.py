@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from kimijax.files import read_text
+from kimijax.text import read_text
 
 _KILLED = 128 + 9
 """The exit code that a shell gives to SIGKILL."""

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from kimijax.errors import UserError
-from kimijax.files import read_record
+from kimijax.integrity import read_record
 from kimijax.train import RunFolder, RunRecord
 from kimijax.train.context_scores import ContextScores
 from kimijax.train.folder import FORMAT_VERSION

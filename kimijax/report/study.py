@@ -10,8 +10,8 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from kimijax.errors import UserError
-from kimijax.files import read_record
 from kimijax.fit.layout import grouped
+from kimijax.integrity import read_record
 from kimijax.jobs.queue import RUNNING, Entry, Queue
 from kimijax.report.findings import Findings
 from kimijax.report.logs import RunLog

@@ -13,7 +13,7 @@ import zstandard
 
 from kimijax.config import Raw, validate
 from kimijax.errors import UserError
-from kimijax.files import read_record, write_record
+from kimijax.integrity import read_record, write_record
 from kimijax.patches import Item
 from kimijax.rollouts.environment import Environment
 from kimijax.rollouts.episode import Episode, Group

@@ -14,7 +14,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from kimijax.config import Config, Raw, load_plugins, merge, read_config, validate
 from kimijax.data.chat.split import ticket
 from kimijax.errors import UserError
-from kimijax.files import exclusive, is_vacant, write_record
+from kimijax.files import exclusive, is_vacant
+from kimijax.integrity import write_record
 from kimijax.rollouts import Episode, Group, RolloutManager, Task, save_groups
 from kimijax.rollouts.episode import derived_seed
 from kimijax.swarm.agent import Agent

@@ -13,8 +13,8 @@ from kimijax.data.formats import composed, cut, read_file
 from kimijax.data.listing import list_files
 from kimijax.data.media.decode import media_file, page_texts
 from kimijax.errors import UserError
-from kimijax.files import read_text
 from kimijax.rollouts import ToolError
+from kimijax.text import read_text
 
 logger = logging.getLogger(__name__)
 

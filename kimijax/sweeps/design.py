@@ -14,12 +14,12 @@ from kimijax.config import Raw, leaves, load_plugins, validate
 from kimijax.data import CommonText, Corpus, open_corpus
 from kimijax.data.config import texts_of
 from kimijax.errors import UserError
-from kimijax.files import read_text
 from kimijax.sweeps.arms import Arm, expand_arms
 from kimijax.sweeps.plugins import without_unused_plugins
 from kimijax.sweeps.rules import BatchRule, RateRule
 from kimijax.sweeps.study import Rung, Study
 from kimijax.sweeps.tuning import Point
+from kimijax.text import read_text
 from kimijax.train import RunConfig, RunFolder, plan
 from kimijax.train.config import read_settings
 from kimijax.train.objective import fingerprint, open_corpora

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.errors import UserError
-from kimijax.files import exclusive, is_vacant, local_path, read_record, write_atomic, write_record
+from kimijax.files import exclusive, is_vacant, local_path, write_atomic
+from kimijax.integrity import read_record, write_record
 from kimijax.sweeps.runs import Ledger, Run
 
 logger = logging.getLogger(__name__)

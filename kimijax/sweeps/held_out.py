@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from kimijax.errors import UserError
-from kimijax.files import read_record, write_record
 from kimijax.fit import Differences
 from kimijax.fit.frontier import mean_loss
+from kimijax.integrity import read_record, write_record
 from kimijax.sweeps import evidence
 from kimijax.sweeps.runs import Ledger, Run
 

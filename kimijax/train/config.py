@@ -22,11 +22,12 @@ from kimijax.config import (
 )
 from kimijax.data import DataConfig, Tokenizer
 from kimijax.errors import UserError
-from kimijax.files import as_path, is_remote, is_url, read_text
+from kimijax.files import as_path, is_remote, is_url
 from kimijax.models import ModelConfig
 from kimijax.optim.config import MuonClipConfig, OptimizerConfig
 from kimijax.rl.config import RlConfig
 from kimijax.sharding import MeshConfig
+from kimijax.text import read_text
 from kimijax.train.stage_config import (
     StageConfig,
     check_left_out,

@@ -8,7 +8,7 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from kimijax.errors import UserError
-from kimijax.files import read_record, write_record
+from kimijax.integrity import read_record, write_record
 
 FILE = "long_context.json"
 _VERSION = 1

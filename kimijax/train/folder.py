@@ -13,16 +13,10 @@ from kimijax import buckets, checkpoint, params
 from kimijax.config import Raw, load_plugins, plugin_is_loaded, to_yaml, validate
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import UserError
-from kimijax.files import (
-    as_path,
-    atomic_folder,
-    is_remote,
-    read_record,
-    read_text,
-    write_atomic,
-    write_record,
-)
+from kimijax.files import as_path, atomic_folder, is_remote, write_atomic
+from kimijax.integrity import read_record, write_record
 from kimijax.models import LanguageModel
+from kimijax.text import read_text
 from kimijax.train.config import RunConfig, read_settings
 from kimijax.train.stages import Stage, stages_of, up_to
 

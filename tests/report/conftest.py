@@ -104,6 +104,7 @@ def drawn(monkeypatch):
 def edit():
     def edit(path, change):
         content = json.loads(path.read_text())
+        content.pop("checksum", None)
         change(content)
         path.write_text(json.dumps(content))
 

@@ -1,5 +1,6 @@
 """Studies on a make-believe Slurm. test_real_slurm.py has the real one."""
 
+import json
 import logging
 import re
 import shlex
@@ -11,6 +12,7 @@ import pytest
 from submitit.core.utils import DelayedSubmission
 
 from kimijax.errors import UserError
+from kimijax.integrity import read_record, write_record
 from kimijax.jobs import queue
 from kimijax.report.progress import Progress
 from kimijax.report.study import read_study
@@ -142,7 +144,8 @@ def test_a_local_command_follows_the_jobs_too_even_if_their_ids_were_never_noted
 ):
     slurm.run_until_ctrl_c()
     note = lab.out / "slurm/jobs.json"
-    note.write_text(re.sub(r'"1_\d"', "null", note.read_text()))
+    jobs = json.dumps(read_record(note, version=1))
+    write_record(note, json.loads(re.sub(r'"1_\d"', "null", jobs)), version=1)
     slurm.fate = lambda job: slurm.train(job) if "Following 4" in caplog.text else "PENDING"
     assert lab.run(rungs=[16, 32]).to_raw()["complete"]
     assert not lab.started

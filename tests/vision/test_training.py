@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import jax
@@ -30,9 +31,7 @@ def test_it_learns_to_name_colours_while_it_learns_text(seeing):
 def test_a_resumed_run_ends_with_the_same_weights(config, seeing, tmp_path):
     folder = RunFolder(shutil.copytree(seeing, tmp_path / "run"))
     shutil.rmtree(folder.latest_checkpoint())
-    (folder.path / "run.json").write_text(
-        (seeing / "run.json").read_text().replace("finished", "running")
-    )
+    folder.write_record(dataclasses.replace(RunFolder(seeing).record(), status="running"))
     train(config, folder.path)
     jax.tree.map(np.testing.assert_array_equal, last(folder.path), last(seeing))
     with pytest.raises(UserError, match="holds a different run"):

@@ -22,7 +22,7 @@ from kimijax.data.listing import list_files
 from kimijax.data.media.decode import Media, decode
 from kimijax.data.media.store import Decoded, stamp_with_files, store_of
 from kimijax.errors import UserError, suggest
-from kimijax.files import read_record, write_record
+from kimijax.integrity import read_record, write_record
 from kimijax.patches import MERGE, PatchConfig, Placed
 
 logger = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ from kimijax.data.media.records import Document, read_records
 from kimijax.data.media.render import mark_ids, render
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.errors import UserError
-from kimijax.files import read_record, write_record
+from kimijax.integrity import read_record, write_record
 from kimijax.patches import Item, PatchConfig
 
 logger = logging.getLogger(__name__)
