@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from kimijax.config import digest, to_yaml
+from kimijax.config import digest
+from kimijax.config_files import to_yaml
 from kimijax.data import open_corpus
 from kimijax.files import to_json
 from kimijax.jobs import trainer

@@ -56,7 +56,7 @@ MeshOption = Annotated[
 
 def overrides_from(settings: list[str] | None, data: list[str] | None) -> dict[str, Any]:
     """The changes to a config that `--data` and `--set` ask for."""
-    from kimijax.config import parse_overrides
+    from kimijax.config_files import parse_overrides
 
     sources = {"data.sources": [{"path": path} for path in data]} if data else {}
     return sources | parse_overrides(settings or [])
@@ -64,7 +64,8 @@ def overrides_from(settings: list[str] | None, data: list[str] | None) -> dict[s
 
 def mesh_from(settings: list[str] | None, verb: str) -> "MeshConfig":
     """For a verb whose `--set` takes nothing else."""
-    from kimijax.config import merge, parse_overrides, validate
+    from kimijax.config import merge, validate
+    from kimijax.config_files import parse_overrides
     from kimijax.sharding import MeshConfig
 
     changes = merge({}, parse_overrides(settings or []))

@@ -30,7 +30,7 @@ def plan(
     if hardware is not None:
         common.leave_accelerators_alone()
     from kimijax import sweeps, train
-    from kimijax.config import read_config
+    from kimijax.config_files import read_config
     from kimijax.sweeps.design import Design
 
     overrides = common.overrides_from(settings, data)

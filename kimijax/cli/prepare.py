@@ -34,7 +34,8 @@ def prepare(
     as_json: JsonOption = False,
 ) -> None:
     """Tokenize raw text once, into a folder to pass to --data."""
-    from kimijax.config import merge, parse_overrides, validate
+    from kimijax.config import merge, validate
+    from kimijax.config_files import parse_overrides
     from kimijax.data import DataConfig, prepare_corpus
 
     folder = local_path(out, "prepared shards")

@@ -39,7 +39,7 @@ def swarm(
     as_json: JsonOption = False,
 ) -> None:
     """Answer questions with a swarm of agents, and count what it took beside a single agent."""
-    from kimijax.config import parse_overrides
+    from kimijax.config_files import parse_overrides
     from kimijax.swarm import evaluation, teacher
 
     if (url and not model) or (key_variable and not url):

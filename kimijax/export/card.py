@@ -3,7 +3,8 @@
 import textwrap
 from pathlib import Path
 
-from kimijax.config import Raw, to_yaml
+from kimijax.config import Raw
+from kimijax.config_files import to_yaml
 from kimijax.export.compressed import scheme_for
 from kimijax.export.families import Family
 from kimijax.export.saved import SavedModel, SavedRun

@@ -11,11 +11,13 @@ from typing import Any
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from kimijax.config import Config, Raw, load_plugins, merge, read_config, validate
+from kimijax.config import Config, Raw, merge, validate
+from kimijax.config_files import read_config
 from kimijax.data.chat.split import ticket
 from kimijax.errors import UserError
 from kimijax.files import exclusive, is_vacant
 from kimijax.integrity import write_record
+from kimijax.plugins import load_plugins
 from kimijax.rollouts import Episode, Group, RolloutManager, Task, save_groups
 from kimijax.rollouts.episode import derived_seed
 from kimijax.swarm.agent import Agent

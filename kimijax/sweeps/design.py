@@ -10,10 +10,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kimijax.config import Raw, leaves, load_plugins, validate
+from kimijax.config import Raw, leaves, validate
 from kimijax.data import CommonText, Corpus, open_corpus
 from kimijax.data.config import texts_of
 from kimijax.errors import UserError
+from kimijax.plugins import load_plugins
 from kimijax.sweeps.arms import Arm, expand_arms
 from kimijax.sweeps.plugins import without_unused_plugins
 from kimijax.sweeps.rules import BatchRule, RateRule

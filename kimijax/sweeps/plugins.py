@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kimijax.config import Component, Config, plugin_module
+from kimijax.config import Component, Config
+from kimijax.plugins import plugin_module
 from kimijax.train import RunConfig
 
 

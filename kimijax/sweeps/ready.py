@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from kimijax.config import Raw, digest, to_yaml
+from kimijax.config import Raw, digest
+from kimijax.config_files import to_yaml
 from kimijax.files import write_atomic
 from kimijax.jobs import trainer
 from kimijax.sweeps.held_out import write_predictions

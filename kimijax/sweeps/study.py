@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny
 
-from kimijax.config import Config, Raw, leaves, locate, merge, read_config, validate
+from kimijax.config import Config, Raw, leaves, merge, validate
+from kimijax.config_files import locate, read_config
 from kimijax.errors import UserError, suggest
 from kimijax.files import is_url
 from kimijax.sweeps.launch import LaunchConfig

@@ -9,22 +9,14 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny,
 
 from kimijax import swarm  # noqa: F401 (it registers its kinds)
 from kimijax.buckets import local_copy, reaching
-from kimijax.config import (
-    Config,
-    Raw,
-    digest,
-    leaves,
-    load_plugins,
-    merge,
-    parse_yaml,
-    read_config,
-    validate,
-)
+from kimijax.config import Config, Raw, digest, leaves, merge, validate
+from kimijax.config_files import parse_yaml, read_config
 from kimijax.data import DataConfig, Tokenizer
 from kimijax.errors import UserError
 from kimijax.files import as_path, is_remote, is_url
 from kimijax.models import ModelConfig
 from kimijax.optim.config import MuonClipConfig, OptimizerConfig
+from kimijax.plugins import load_plugins
 from kimijax.rl.config import RlConfig
 from kimijax.sharding import MeshConfig
 from kimijax.text import read_text

@@ -10,12 +10,14 @@ from typing import Any, Literal
 from jax.sharding import Mesh
 
 from kimijax import buckets, checkpoint, params
-from kimijax.config import Raw, load_plugins, plugin_is_loaded, to_yaml, validate
+from kimijax.config import Raw, validate
+from kimijax.config_files import to_yaml
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import UserError
 from kimijax.files import as_path, atomic_folder, is_remote, write_atomic
 from kimijax.integrity import read_record, write_record
 from kimijax.models import LanguageModel
+from kimijax.plugins import load_plugins, plugin_is_loaded
 from kimijax.text import read_text
 from kimijax.train.config import RunConfig, read_settings
 from kimijax.train.stages import Stage, stages_of, up_to

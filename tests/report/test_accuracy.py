@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from kimijax.config import to_yaml
+from kimijax.config_files import to_yaml
 from kimijax.files import to_json
 from kimijax.jobs import trainer
 from kimijax.report import build_report

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from kimijax.config import parse_yaml, validate
+from kimijax.config import validate
+from kimijax.config_files import parse_yaml
 from kimijax.rollouts import Judge
 
 

@@ -8,7 +8,8 @@ import random
 
 import pytest
 
-from kimijax.config import digest, to_yaml
+from kimijax.config import digest
+from kimijax.config_files import to_yaml
 from kimijax.jobs import trainer
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunFolder, RunRecord, eval_sets, load_run_config, plan

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kimijax.config import read_config
+from kimijax.config_files import read_config
 from kimijax.errors import UserError
 from kimijax.sweeps import Study, is_study, load_study, plan_study
 from kimijax.sweeps.arms import expand_arms

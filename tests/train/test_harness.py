@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kimijax.config import to_yaml
+from kimijax.config_files import to_yaml
 from kimijax.errors import UserError
 from kimijax.export import export_model, score_model
 from kimijax.train import RunFolder, eval_sets, load_run_config, train

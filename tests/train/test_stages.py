@@ -10,7 +10,7 @@ import pytest
 
 import kimijax
 from kimijax import checkpoint, params
-from kimijax.config import parse_overrides, to_yaml
+from kimijax.config_files import parse_overrides, to_yaml
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, score_model
 from kimijax.report.logs import RunLog
