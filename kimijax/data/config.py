@@ -17,6 +17,7 @@ PYTHON = "python"
 """The path of the built-in corpus. A folder of that name is `./python`."""
 
 BYTES = "bytes"
+TRAIN, ALL = "train", "all"
 
 CHAT = "+chat"
 """After a tokenizer's name, this adds Kimi's control tokens and chat template."""
@@ -33,7 +34,17 @@ class Source(Config):
     weight: pydantic.PositiveFloat | None = None
     """Relative share of the training rows. With no weights, sources count by their size."""
     text_field: str = "text"
-    """The key or column that holds a document, in JSON Lines and Parquet."""
+    """The key or column that holds a document, in a file of records."""
+    split: str = pydantic.Field(TRAIN, min_length=1)
+    """Which files of a folder, a glob or a Hub data set: `validation`, say, or `all`."""
+    subset: str | None = None
+    """One of the configs that a Hub data set's card declares."""
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_defaults(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
+        """Runs are named by a hash of their settings, and stored runs have no such keys."""
+        defaults = (("split", TRAIN), ("subset", None))
+        return {key: value for key, value in dump(self).items() if (key, value) not in defaults}
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -115,6 +126,8 @@ class TextConfig(Config):
     """The share of each source that is kept for evaluation."""
     also_held_out: Annotated[tuple["TextConfig", ...], pydantic.BeforeValidator(_listed)] = ()
     """What these mixtures hold out is held out of this one too, if it is not of conversations."""
+    split_version: Literal[1, 2] = 2
+    """The rules that choose, split and frame the text. A run stored by 0.1.0 keeps the first."""
 
     @property
     def is_weighted(self) -> bool:
@@ -126,6 +139,7 @@ class TextConfig(Config):
         optional = ("task", "vision", "eval", "also_held_out")
         absent = {key for key in optional if not getattr(self, key, None)}
         absent |= {"format"} if self.format == "text" else set()
+        absent |= {"split_version"} if self.split_version == 2 else set()
         return {key: value for key, value in dump(self).items() if key not in absent}
 
     @pydantic.field_validator("sources", mode="before")
