@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import reprlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -16,6 +17,9 @@ Raw = dict[str, Any]
 # When a section changes kind, this key lists the settings it inherited. The new kind keeps those
 # it knows and drops the rest, so `optimizer.kind=adamw` keeps the learning rate.
 INHERITED = "_inherited"
+
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxstring = _BRIEFLY.maxother = 200
 
 
 class Config(pydantic.BaseModel):
@@ -117,13 +121,18 @@ def _describe(problem: Mapping[str, Any]) -> str:
     elif problem["type"] == "too_short":
         message = f"needs at least {problem['ctx']['min_length']} valid entries. Add one."
     elif problem["type"] != "value_error":
-        message = f"{problem['msg']}, but got {problem['input']!r}."
+        message = f"{problem['msg']}, but got {_BRIEFLY.repr(problem['input'])}."
     elif isinstance(cause := problem["ctx"]["error"], _UnknownKeyError):
         path.append(cause.args[0])
         message = f"unknown key. {cause.args[1]}"
     else:
         message = str(cause)
     return f"{'.'.join(path)}: {message}" if path else message
+
+
+def is_off(value: Any) -> bool:
+    """Whether this leaves a section out. YAML 1.2 reads `no` and `off` as text."""
+    return value is False or (isinstance(value, str) and value.lower() in ("no", "off"))
 
 
 def leaves(raw: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -146,12 +155,14 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Raw:
     for path, value in changes.items():
         key, _, rest = str(path).partition(".")
         merged[key] = _merge_value(key, merged.get(key), {rest: value} if rest else value)
-        if key != INHERITED and INHERITED in merged:
+        if key != INHERITED and isinstance(merged.get(INHERITED), list):
             merged[INHERITED] = [name for name in merged[INHERITED] if name != key]
     return merged
 
 
 def _merge_value(key: str, old: Any, new: Any) -> Any:
+    if isinstance(old, Mapping) and is_off(new):
+        return False
     if isinstance(new, str) and isinstance(old, Mapping) and "kind" in old:
         new = {"kind": new}
     if not isinstance(new, Mapping):
@@ -162,7 +173,7 @@ def _merge_value(key: str, old: Any, new: Any) -> Any:
             raise UserError(f"{key} is a list of {len(old)}. Index it from 0, or set all of it.")
         return list(items.values())
     if not isinstance(old, Mapping):
-        old = {"kind": old} if isinstance(old, str) else {}
+        old = {"kind": old} if isinstance(old, str) and not is_off(old) else {}
     if "kind" in new and new["kind"] != old.get("kind", new["kind"]):
         old = {**old, INHERITED: list(old)}
     return merge(old, new)

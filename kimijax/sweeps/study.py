@@ -1,5 +1,6 @@
 """A study as its YAML file states it."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -7,15 +8,18 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny
 
-from kimijax.config import Config, Raw, leaves, merge, validate
-from kimijax.config_files import locate, read_config
+from kimijax.config import Config, Raw, is_off, leaves, merge, validate
+from kimijax.config_files import locate, pinned, read_config
 from kimijax.errors import UserError, suggest
 from kimijax.files import is_url
+from kimijax.limits import Limit
 from kimijax.sweeps.launch import LaunchConfig
 from kimijax.sweeps.local import LocalConfig
 from kimijax.sweeps.rules import SETTINGS, BatchRule, DecayRule, RateRule, Setting
 from kimijax.train import RunConfig
 from kimijax.train.stage_config import as_overrides
+
+SEEDS = Limit("Seeds in a study", 1000, "To name one seed, write it in brackets: seeds: [N].")
 
 _T = TypeVar("_T")
 
@@ -31,11 +35,20 @@ def _without_repeats(values: tuple[_T, ...]) -> tuple[_T, ...]:
 
 
 def _as_rungs(value: Any) -> Any:
-    return [{"width": rung} if isinstance(rung, int) else rung for rung in _as_list(value)]
+    return [{"width": rung} if _is_count(rung) else rung for rung in _as_list(value)]
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, str) and value.isdecimal())
 
 
 def _count_from_zero(value: Any) -> Any:
-    return list(range(value)) if isinstance(value, int) else value
+    if _is_count(value):
+        count = pydantic.TypeAdapter(int).validate_python(value)
+        if count > SEEDS.most:
+            raise ValueError(str(SEEDS.refusal(f"{count} is taken as a count")))
+        return list(range(count))
+    return value
 
 
 Amounts = Annotated[
@@ -66,10 +79,14 @@ class WithOverrides(Config):
         run_keys = RunConfig.model_fields.keys() - cls.model_fields.keys()
         for key in own.keys() - run_keys - cls.model_fields.keys():
             known = (run_keys | cls.model_fields.keys()) - {"overrides", "seed"}
-            dotted = " A name cannot hold a dot." if key[:1].isdigit() else ""
-            raise ValueError(f"unknown key {key!r}. {suggest(key, known)}{dotted}")
+            advice = suggest(key, known)
+            if cls in (ArmSpec, WithOverrides) and isinstance(own[key], Mapping | None):
+                advice += " If it ends a name: a name cannot hold a dot, so write _ in its place."
+            raise ValueError(f"unknown key {key!r}. {advice}")
         gathered = {key: own.pop(key) for key in list(own) if key in run_keys}
-        overrides = as_overrides(merge(own.get("overrides") or {}, gathered))
+        if not isinstance(stated := own.get("overrides") or {}, Mapping):
+            raise ValueError("`overrides` holds settings, such as {model.layers: 2}.")
+        overrides = as_overrides(merge(stated, gathered))
         if "seed" in overrides:
             raise ValueError("`seed` cannot be set here. List `seeds` instead.")
         return handler({**own, "overrides": overrides})
@@ -131,7 +148,7 @@ class Study(WithOverrides):
 
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
-    name: str = Field(pattern=r"^[^/\\]+$")
+    name: str
     notes: str = ""
     plugins: tuple[str, ...] = ()
     base: Annotated[Raw, pydantic.BeforeValidator(as_overrides)] = Field(default_factory=dict)
@@ -155,12 +172,22 @@ class Study(WithOverrides):
     workers: PositiveInt | None = None
     launch: SerializeAsAny[LaunchConfig] = LocalConfig()
 
+    @pydantic.field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 255:
+            raise ValueError(
+                f"{name[:80]!r} cannot be the name of a folder in runs/. Choose a short one with "
+                "no slash; --out puts a study elsewhere."
+            )
+        return name
+
     @pydantic.field_validator("arms", "changes", mode="before")
     @classmethod
     def _drop_switched_off(cls, raw: Any) -> Any:
         if not isinstance(raw, Mapping):
-            return raw or {}
-        return {name: spec for name, spec in raw.items() if spec is not False}
+            return raw if raw and not is_off(raw) else {}
+        return {name: spec for name, spec in raw.items() if not is_off(spec)}
 
     @pydantic.field_validator("grid", mode="before")
     @classmethod
@@ -187,7 +214,7 @@ class Study(WithOverrides):
                 arm, key = arm.removesuffix(".search"), f"search.{key}"
             elif not arm or (key[:1].isdigit() and "=" in arm):
                 arm, key = path, field
-            rules[arm] = merge(rules.get(arm, {}), {key: value})
+            rules[arm] = merge(rules.get(arm, {}), {key: False if is_off(value) else value})
         off = {field: None}, {field: False}
         return {arm: rule for arm, rule in rules.items() if rule not in off}
 
@@ -258,7 +285,7 @@ def load_study(
     if "seed" in raw:
         raw["seeds"] = [raw.pop("seed")]
     if isinstance(raw.get("arms"), Mapping):
-        off = [arm for arm, spec in raw["arms"].items() if spec is False]
+        off = [arm for arm, spec in raw["arms"].items() if is_off(spec)]
         ruled = [s.section for s in SETTINGS if isinstance(raw.get(s.section), Mapping)]
         raw = merge(raw, {f"{section}.{arm}": False for section in ruled for arm in off})
     # A key left empty, or set to null, goes back to its default.
@@ -272,18 +299,14 @@ def _pin_paths(raw: Any, near: Path) -> Any:
         return [_pin_paths(item, near) for item in raw]
     if not isinstance(raw, Mapping):
         return raw
-    pinned = {key: _pin_paths(value, near) for key, value in raw.items()}
+    changed = {key: _pin_paths(value, near) for key, value in raw.items()}
     if isinstance(raw.get("init"), str) and not is_url(raw["init"]):
-        pinned["init"] = _absolute(raw["init"], near)
+        changed["init"] = pinned(raw["init"], near)
     if "plugins" in raw:
-        pinned["plugins"] = [_absolute(file, near) for file in _as_list(raw["plugins"] or [])]
+        changed["plugins"] = [pinned(file, near) for file in _as_list(raw["plugins"] or [])]
     if "base" in raw and "rungs" in raw:
-        pinned["base"] = _pin_base(pinned["base"], near)
-    return pinned
-
-
-def _absolute(path: Any, near: Path) -> str:
-    return str((near / Path(str(path)).expanduser()).resolve())
+        changed["base"] = _pin_base(changed["base"], near)
+    return changed
 
 
 def _pin_base(base: Any, near: Path) -> Any:

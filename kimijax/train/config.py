@@ -9,8 +9,8 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny,
 
 from kimijax import swarm  # noqa: F401 (it registers its kinds)
 from kimijax.buckets import local_copy, reaching
-from kimijax.config import Config, Raw, digest, leaves, merge, validate
-from kimijax.config_files import parse_yaml, read_config
+from kimijax.config import Config, Raw, digest, is_off, leaves, merge, validate
+from kimijax.config_files import read_config, read_mapping
 from kimijax.data import DataConfig, Tokenizer
 from kimijax.errors import UserError
 from kimijax.files import as_path, is_remote, is_url
@@ -94,6 +94,10 @@ _EXECUTION: dict[str, Any] = {
 }
 
 
+def _unless_off(raw: Any) -> Any:
+    return raw if raw and not is_off(raw) else None
+
+
 class RunConfig(Config):
     """`init` names a run folder, or an imported model, whose weights this run starts from."""
 
@@ -105,15 +109,15 @@ class RunConfig(Config):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     mesh: MeshConfig = MeshConfig()
-    rl: Annotated[RlConfig | None, pydantic.BeforeValidator(lambda raw: raw or None)] = None
+    rl: Annotated[RlConfig | None, pydantic.BeforeValidator(_unless_off)] = None
     stages: dict[str, StageConfig] = pydantic.Field(default_factory=dict)
 
     @pydantic.field_validator("stages", mode="before")
     @classmethod
     def _drop_switched_off(cls, raw: Any) -> Any:
-        if raw and not isinstance(raw, Mapping):
+        if (raw := _unless_off(raw)) and not isinstance(raw, Mapping):
             raise ValueError("name each stage, as in {main: {steps: 900}, long: {steps: 100}}.")
-        return {name: stage or {} for name, stage in (raw or {}).items() if stage is not False}
+        return {name: stage or {} for name, stage in (raw or {}).items() if not is_off(stage)}
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
@@ -226,7 +230,7 @@ def read_settings(name: str | Path) -> Raw:
         return as_path(other) if is_url(other) or other.startswith("/") else path.parent / other
 
     with reaching(path):
-        raw = merge({}, parse_yaml(read_text(path), path) or {})
+        raw = merge({}, read_mapping(path))
     if isinstance(raw.get("init"), str):
         raw["init"] = str(beside(raw["init"]))
     if plugins := raw.get("plugins"):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, PositiveInt
 
-from kimijax.config import INHERITED, Config, Raw, leaves, merge
+from kimijax.config import INHERITED, Config, Raw, is_off, leaves, merge
 from kimijax.errors import UserError, suggest
 
 Patterns = Annotated[
@@ -52,7 +52,7 @@ class StageConfig(Config):
                 raise ValueError(f"{key} holds for the whole run. Move it out of the stage.")
         if isinstance(raw.get("optimizer"), str):
             raw["optimizer"] = {"kind": raw["optimizer"]}
-        return raw
+        return raw | {"rl": False} if is_off(raw.get("rl")) else raw
 
     @pydantic.model_serializer(mode="wrap")
     def _without_empty_sections(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
@@ -86,7 +86,7 @@ def laid_over(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Raw:
     """`merge`. Changes that give the stages new lengths also put an end to the old total."""
     nested = merge({}, changes)
     stages = _stages(nested).values()
-    resized = any(stage is False or _touches(stage, "steps") for stage in stages)
+    resized = any(is_off(stage) or _touches(stage, "steps") for stage in stages)
     if resized and isinstance(train := base.get("train"), Mapping):
         base = {**base, "train": {key: value for key, value in train.items() if key != "steps"}}
     return merge(base, changes)
@@ -111,7 +111,7 @@ def in_every_stage(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Raw:
 
 def check_left_out(base: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
     for name, stage in _stages(merge({}, changes)).items():
-        if stage is False and name not in (known := _stages(base)):
+        if is_off(stage) and name not in (known := _stages(base)):
             advice = suggest(name, known) if known else "This run has none."
             raise UserError(f"stages.{name}: there is no such stage to leave out. {advice}")
 
