@@ -14,6 +14,13 @@ from kimijax.files import local_path, to_json
 if TYPE_CHECKING:
     from kimijax.sharding import MeshConfig
 
+
+def _out(out: str) -> Path:
+    """`absent/..` would pass every check for what a folder holds, and then come to exist."""
+    path = local_path(out, "this command's --out")
+    return path.resolve() if ".." in path.parts and not path.exists() else path
+
+
 ConfigArgument = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A preset's name or a YAML file.")
 ]
@@ -34,7 +41,7 @@ OutOption = Annotated[
     typer.Option(
         "--out",
         metavar="DIR",
-        parser=lambda out: local_path(out, "this command's --out"),
+        parser=_out,
         help="Where to write.",
     ),
 ]

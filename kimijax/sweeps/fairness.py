@@ -53,7 +53,6 @@ def findings(ledger: Ledger) -> list[Finding]:
         "unmatched_flops": _unmatched_flops(ledger),
         "different_data": _different_data(design),
         "different_tasks": _different_tasks(design),
-        "changed_data": _changed_data(ledger),
         "different_software": _different_software(ledger),
         "unpaired_seeds": _unpaired_seeds(design),
         "identical_arms": _identical_arms(ledger),
@@ -181,16 +180,6 @@ def _examination(cell: Cell) -> dict[str, Any]:
 
 def _fingerprints(cell: Cell) -> set[str]:
     return {corpus.contents for corpus in cell.corpora}
-
-
-def _changed_data(ledger: Ledger) -> Iterator[str]:
-    for run in ledger.distinct():
-        record = ledger.record(run)
-        if record and record.data_fingerprint != run.cell.fingerprint:
-            yield (
-                f"The text changed under the study, and {run.label} trained on the new one. "
-                f"Remove {ledger.path(run)} to train it again."
-            )
 
 
 def _different_software(ledger: Ledger) -> Iterator[str]:

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kimijax.errors import UserError
+from kimijax.errors import DamagedError, UserError
 from kimijax.files import exclusive, is_vacant, local_path, write_atomic
-from kimijax.integrity import read_record, write_record
+from kimijax.integrity import CHECKSUMS, file_checksum, read_record, seal, sealed, write_record
+from kimijax.sweeps import held_out
 from kimijax.sweeps.runs import Ledger, Run
 
 logger = logging.getLogger(__name__)
@@ -29,11 +30,10 @@ _COLUMNS = [
 
 
 def check(folder: Path) -> None:
-    """Refuse a folder that holds anything but a study."""
-    local_path(folder, "a study's folder")
-    if (folder / MANIFEST).is_file():
-        _read_rows(folder)
-    elif not is_vacant(folder):
+    """Refuse a folder that holds anything but a study. One with runs may have lost its manifest."""
+    real = local_path(folder, "a study's folder").resolve()  # `absent/..` may hold anything
+    has_runs = any(real.glob("runs/*x*-seed*-????????????.yaml"))
+    if _read_rows(real) is None and not has_runs and not is_vacant(real):
         raise UserError(f"{folder} is not empty and holds no study. Choose another with --out.")
 
 
@@ -42,15 +42,38 @@ def claim(folder: Path) -> Iterator[None]:
     """Hold a study's folder, or an empty one, against other processes."""
     check(folder)
     with exclusive(folder):
+        _clear_damage(folder)
         yield
+
+
+def _clear_damage(folder: Path) -> None:
+    """All of these can be written again from the runs. What is left of them is kept."""
+    records = (MANIFEST, VERDICT, held_out.FILE, CHECKSUMS)
+    altered = [name for name in records if _read(folder / name) is None]
+    if CHECKSUMS not in altered:
+        altered += [name for name, was in sealed(folder).items() if _differs(folder / name, was)]
+    if altered := [name for name in altered if (folder / name).exists()]:
+        place = _set_aside(folder)
+        for name in altered:
+            (folder / name).replace(place / name)
+        logger.warning(
+            "warning: %s was damaged or edited. It is kept in %s, and written again from the runs.",
+            " and ".join(str(folder / name) for name in altered),
+            place,
+        )
+
+
+def _differs(file: Path, checksum: str) -> bool:
+    return file.exists() and file_checksum(file) != checksum
 
 
 def write_runs(ledger: Ledger) -> None:
     """Write the manifest and the table, first setting aside results that they would not list."""
     design = ledger.design
     rows = [_row(ledger, run) for run in ledger.runs]
-    if _results(_read_rows(ledger.folder)) - _results(rows):
-        _set_aside(ledger.folder)
+    if _results(_read_rows(ledger.folder) or []) - _results(rows):
+        place = _set_aside(ledger.folder)
+        logger.info("Some finished runs no longer count. The earlier results are in %s.", place)
     manifest = {
         "name": design.study.name,
         "notes": design.study.notes,
@@ -72,7 +95,9 @@ def write_runs(ledger: Ledger) -> None:
         if row["purpose"] != "tuning" and row["status"] != "waiting":
             cells = row["scores"] | row | {"run": row["folder"]}
             writer.writerow(_as_text(cells.get(column)) for column in columns)
+    (ledger.folder / CHECKSUMS).unlink(missing_ok=True)  # so that a kill leaves no false alarm
     write_atomic(ledger.folder / RESULTS, table.getvalue())
+    seal(ledger.folder, [RESULTS])
 
 
 def write_verdict(folder: Path, verdict: dict[str, Any]) -> None:
@@ -90,7 +115,7 @@ def _row(ledger: Ledger, run: Run) -> dict[str, Any]:
         "purpose": run.purpose,
         "folder": f"runs/{run.name}" if run.name else None,
         "status": status,
-        "reason": record.reason if record else ledger.failures.get(run.name),
+        "reason": ledger.failures[run.name] if status == "failed" else record and record.reason,
         "steps": run.steps,
         "tokens": run.tokens,
         "flops": run.flops,
@@ -115,10 +140,15 @@ def _as_text(value: Any) -> Any:
     return f"'{value}" if formula else value
 
 
-def _read_rows(folder: Path) -> list[dict[str, Any]]:
-    if not (folder / MANIFEST).exists():
-        return []
-    return read_record(folder / MANIFEST, version=_VERSION)["runs"]
+def _read(file: Path) -> dict[str, Any] | None:
+    """None if it is absent or damaged."""
+    with contextlib.suppress(DamagedError):
+        return read_record(file, version=_VERSION) if file.is_file() else None
+    return None
+
+
+def _read_rows(folder: Path) -> list[dict[str, Any]] | None:
+    return (_read(folder / MANIFEST) or {}).get("runs")
 
 
 def _results(rows: list[dict[str, Any]]) -> set[tuple[Any, ...]]:
@@ -129,11 +159,11 @@ def _results(rows: list[dict[str, Any]]) -> set[tuple[Any, ...]]:
     }
 
 
-def _set_aside(folder: Path) -> None:
+def _set_aside(folder: Path) -> Path:
     places = (folder / "earlier" / str(number) for number in itertools.count(1))
     place = next(path for path in places if not path.exists())
     place.mkdir(parents=True)
     for name in (MANIFEST, RESULTS, VERDICT, "report.html"):
         if (folder / name).exists():
             shutil.copy2(folder / name, place)
-    logger.info("The study has changed. Its earlier results are kept in %s.", place)
+    return place

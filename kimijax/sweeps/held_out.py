@@ -14,7 +14,7 @@ from kimijax.sweeps.runs import Ledger, Run
 
 logger = logging.getLogger(__name__)
 
-_FILE = "predictions.json"
+FILE = "predictions.json"
 _VERSION = 1
 
 
@@ -69,7 +69,7 @@ def write_predictions(ledger: Ledger) -> None:
         )
         added.append(forecast)
     forecasts = [asdict(forecast) for forecast in earlier + added]
-    write_record(ledger.folder / _FILE, {"predictions": forecasts}, version=_VERSION)
+    write_record(ledger.folder / FILE, {"predictions": forecasts}, version=_VERSION)
 
 
 def check_predictions(ledger: Ledger) -> list[dict[str, Any]]:
@@ -121,7 +121,7 @@ def _find(ledger: Ledger, forecasts: list[Forecast], runs: list[Run]) -> Forecas
 
 
 def _read(ledger: Ledger) -> list[Forecast]:
-    path = ledger.folder / _FILE
+    path = ledger.folder / FILE
     if not path.exists():
         return []
     return [Forecast(**raw) for raw in read_record(path, version=_VERSION)["predictions"]]

@@ -152,5 +152,4 @@ class _Dispatcher:
             return record.scores()
         if record and record.status != "finished":
             return f"diverged at step {record.step} ({record.reason})"
-        self._ledger.failures[run.name] = reason
-        return f"failed: {reason}"
+        return f"failed: {self._ledger.failures.setdefault(run.name, reason)}"

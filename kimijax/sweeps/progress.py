@@ -10,6 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from kimijax.errors import UserError
 from kimijax.report.words import duration
 from kimijax.sweeps.cost import Clock, makespan
 from kimijax.sweeps.launch import Launcher
@@ -96,8 +97,10 @@ class StudyProgress:
             self._bar.update(self._task, completed=done, description=line, refresh=True)
 
     def _seconds_left(self, run: Run) -> float:
-        rows = RunFolder(self._ledger.path(run)).metrics()
-        recent = [row for row in rows if row.get("flops_per_second")][-5:]
+        recent = []
+        with contextlib.suppress(UserError):  # its trainer reports any damage
+            rows = RunFolder(self._ledger.path(run)).metrics()
+            recent = [row for row in rows if row.get("flops_per_second")][-5:]
         if not recent:
             starting = time.monotonic() - self._active[run]
             return self._clock.seconds(run) - min(starting, self._clock.start_seconds)

@@ -2,9 +2,10 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from kimijax.config import digest
 from kimijax.errors import UserError
@@ -23,6 +24,7 @@ from kimijax.train.stages import history
 Purpose = Literal["tuning", "ladder", "held_out"]
 Status = Literal["waiting", "finished", "diverged", "failed"]
 
+_T = TypeVar("_T")
 _BUDGET_SPREAD = 0.15
 """The doubt about the exponent by which an arm's best settings move with the length of a run."""
 
@@ -167,15 +169,14 @@ class Ledger:
         self.metrics = metrics_of(design)
         """The verdict is about the first."""
         self.failures: dict[str | None, str] = {}
-        """Why runs ended in an error. They are tried again the next time the study is run."""
+        """Why runs ended in an error or cannot be read. The next command tries them again."""
         self.runs: list[Run] = []
         self.searches: dict[str, Search] = {}
         self.cells: dict[tuple[str, str], Cell] = {}
         """The design's, with the settings that tuning has given them so far."""
         self._records: dict[str | None, RunRecord | None] = {None: None}
-        self._set_scores: dict[str | None, dict[str, float] | None] = {}
+        self._scores: dict[str | None, dict[str, float] | None] = {}
         self._run = functools.cache(Run)
-        self._episode_scores = functools.cache(_episode_scores)
         self.refresh()
 
     def refresh(self) -> None:
@@ -185,7 +186,7 @@ class Ledger:
             for name, record in self._records.items()
             if name is None or record is not None
         }
-        self._set_scores = {name: each for name, each in self._set_scores.items() if each}
+        self._scores = {name: each for name, each in self._scores.items() if each}
         self.runs = []
         if self.design.tuned_rungs:
             self.searches = {arm.name: self._search(arm.name) for arm in self.design.arms}
@@ -264,27 +265,29 @@ class Ledger:
     def record(self, run: Run) -> RunRecord | None:
         """The record of a run that has finished or diverged."""
         if run.name not in self._records:
-            record = RunFolder(self.path(run)).record()
-            self._records[run.name] = record if record and record.status != "running" else None
+            self._records[run.name] = self._read(run, _ended)
         return self._records[run.name]
+
+    def _read(self, run: Run, reader: Callable[[Run, RunFolder], _T]) -> _T | None:
+        """What is wrong with one run's folder fails that run alone."""
+        try:
+            return reader(run, RunFolder(self.path(run)))
+        except UserError as error:
+            self.failures[run.name] = f"{error} To train the run anew, rename its folder."
+            return None
 
     def status(self, run: Run) -> Status:
         """One that has trained but lacks a score waits again, for its trainer to score it."""
         if (record := self.record(run)) and record.status != "finished":
             return "diverged"
-        if record and (run.purpose == "tuning" or self._of_sets(run) is not None):
+        if record and (run.purpose == "tuning" or self._all_scores(run) is not None):
             return "finished"
         return "failed" if run.name in self.failures else "waiting"
 
-    def _of_sets(self, run: Run) -> dict[str, float] | None:
-        """A finished run's scores on the evaluation sets, if it has them all."""
-        if not (sets := run.cell.sets):
-            return {}
-        if run.name not in self._set_scores:
-            stored = RunFolder(self.path(run)).scores()
-            found = {n: stored[s.fingerprint] for n, s in sets.items() if s.fingerprint in stored}
-            self._set_scores[run.name] = columns(found) if len(found) == len(sets) else None
-        return self._set_scores[run.name]
+    def _all_scores(self, run: Run) -> dict[str, float] | None:
+        if run.name not in self._scores:
+            self._scores[run.name] = self._read(run, _scores)
+        return self._scores[run.name]
 
     def loss(self, run: Run) -> float | None:
         record = self.record(run)
@@ -294,8 +297,7 @@ class Ledger:
         """Of a finished run: on its held-out episodes if it ends with RL, and on the sets."""
         if self.status(run) != "finished":
             return {}
-        played = self._episode_scores(self.path(run)) if run.cell.stages[-1].config.rl else {}
-        return (self._of_sets(run) or {}) | played
+        return self._all_scores(run) or {}
 
     def later_trials(self) -> list[Run]:
         """Stand-ins for the runs that the searches are sure to need once they reach a setting."""
@@ -332,9 +334,26 @@ def _following(rules: dict[Setting, Rule], cell: Cell) -> Point:
     return point
 
 
-def _episode_scores(run: Path) -> dict[str, float]:
+def _ended(run: Run, folder: RunFolder) -> RunRecord | None:
+    if not (record := folder.record()) or record.status == "running":
+        return None
+    if record.data_fingerprint != run.cell.fingerprint:
+        raise UserError(f"The text changed under the study, and {folder.path} trained on the new.")
+    return record
+
+
+def _scores(run: Run, folder: RunFolder) -> dict[str, float] | None:
+    """None if it lacks those of an evaluation set."""
+    sets = run.cell.sets
+    stored = folder.scores() if sets else {}
+    found = {name: stored[s.fingerprint] for name, s in sets.items() if s.fingerprint in stored}
+    played = _episode_scores(folder) if run.cell.stages[-1].config.rl else {}
+    return columns(found) | played if len(found) == len(sets) else None
+
+
+def _episode_scores(folder: RunFolder) -> dict[str, float]:
     """All that its last evaluation says of episodes, and its first, which comes before RL."""
-    played = [row for row in RunFolder(run).metrics() if "eval_failed" in row]
+    played = [row for row in folder.metrics() if "eval_failed" in row]
     if not played or "eval_reward" not in played[-1]:
         return {}
     return {

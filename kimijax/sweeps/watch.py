@@ -72,9 +72,11 @@ class SlurmJob:
             return None
         if entry.state in ("COMPLETED", FORGOTTEN):
             self._stale_until = self._stale_until or time.monotonic() + _SECONDS_STALE
-            record = RunFolder(self._run).record()
-            if (not record or record.status == "running") and time.monotonic() < self._stale_until:
-                return None
+            with contextlib.suppress(UserError):  # the ledger reports any damage
+                record = RunFolder(self._run).record()
+                seems_running = not record or record.status == "running"
+                if seems_running and time.monotonic() < self._stale_until:
+                    return None
         return self._watch.queue.explain(entry)
 
     def interrupt(self) -> None:

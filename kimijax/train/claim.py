@@ -13,7 +13,7 @@ from kimijax.config import Raw, leaves
 from kimijax.data import Corpus, Tokenizer
 from kimijax.data.kimi_tokenizer import with_chat
 from kimijax.errors import UserError
-from kimijax.files import LOCK, is_vacant
+from kimijax.files import LOCK, absolute, is_vacant
 from kimijax.train.config import Fork, RunConfig
 from kimijax.train.folder import RunFolder, RunRecord
 from kimijax.train.objective import fingerprint
@@ -81,7 +81,7 @@ def _check_same_run(folder: RunFolder, config: RunConfig, corpora: Corpora) -> N
     """Refuse a folder that holds anything but this very run."""
     advice = "Choose another folder with --out."
     if (record := folder.record()) is None:
-        if not is_vacant(folder.path):
+        if not is_vacant(absolute(folder.path)):
             raise UserError(f"{folder.path} is not empty, and is not a run folder. {advice}")
     elif record.status == "imported":
         raise UserError(f"{folder.path} holds an imported model. {advice}")
