@@ -1,6 +1,5 @@
-"""Reading and writing files so that nothing is lost: atomic writes, locks and format versions."""
+"""Reading and writing files so that nothing is lost: atomic writes and locks."""
 
-import codecs
 import contextlib
 import glob
 import json
@@ -18,13 +17,6 @@ import filelock
 from kimijax.errors import UserError, require
 
 LOCK = ".lock"
-
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def is_url(path: str | Path) -> bool:
@@ -69,15 +61,9 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kimijax"
 
 
-def encoding_of(head: bytes) -> str:
-    """The codec that a file's first bytes announce; UTF-8 if they announce none."""
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
-    return next(marked, "utf-8-sig")
-
-
-def _scratch_beside(path: Path) -> Path:
+def _scratch_beside(path: Path, job: str | None = None) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    return path.with_name(f".{path.name}.{(job or uuid.uuid4().hex)[:8]}.partial")
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:
@@ -109,25 +95,29 @@ def is_vacant(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path, job: str | None = None) -> Iterator[Path]:
     """A scratch folder that becomes `path` only if the block finishes. Never overwrites.
 
-    It first frees the disk of what killed attempts at the same path left behind.
+    It first frees the disk of what killed attempts at the same path left behind. With `job`, a
+    hash of the work, an interrupted attempt is kept, and the next one at that work is given it.
     """
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists and is not empty. Choose another with --out.")
     path = path.resolve()
-    for lock in list(path.parent.glob(f".{glob.escape(path.name)}.????????.partial/{LOCK}")):
-        with contextlib.suppress(UserError), exclusive(lock.parent):  # its writer may be alive
-            shutil.rmtree(lock.parent, ignore_errors=True)
-    scratch = _scratch_beside(path)
-    try:
-        with exclusive(scratch):
+    scratch = _scratch_beside(path, job)
+    locks = path.parent.glob(f".{glob.escape(path.name)}.????????.partial/{LOCK}")
+    for other in {lock.parent for lock in locks} - {scratch}:
+        with contextlib.suppress(UserError), exclusive(other):  # its writer may be alive
+            shutil.rmtree(other, ignore_errors=True)
+    with exclusive(scratch):
+        try:
             yield scratch
-        (scratch / LOCK).unlink(missing_ok=True)
-        scratch.replace(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+            (scratch / LOCK).unlink(missing_ok=True)
+            scratch.replace(path)
+        except BaseException as error:
+            if job is None or isinstance(error, UserError):
+                shutil.rmtree(scratch, ignore_errors=True)
+            raise
 
 
 @contextlib.contextmanager

@@ -1,8 +1,12 @@
 """Users' files as text, however an editor or a spreadsheet saved them."""
 
 import functools
+import io
 import logging
+from collections.abc import Iterator
 from pathlib import Path
+
+from xopen import xopen
 
 from kimijax.errors import UserError
 from kimijax.limits import Limit
@@ -10,6 +14,14 @@ from kimijax.limits import Limit
 logger = logging.getLogger(__name__)
 
 FILE_BYTES = Limit("Bytes in a file that is read whole", 2**28, "Check the path, or split it.")
+LINE_CHARACTERS = Limit(
+    "Characters in one line of a file of records", 2**27, "Write each record on its own line."
+)
+_CHUNK = 2**16
+
+
+class NotTextError(UserError):
+    """A file in no format that can be read. It is left out when it comes with others."""
 
 
 def decode(content: bytes, source: object) -> str:
@@ -38,3 +50,41 @@ def read_text(path: Path, limit: Limit = FILE_BYTES) -> str:
         ) from error
     limit.check(len(content), path)
     return decode(content, path).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_chunks(path: Path) -> Iterator[str]:
+    """A file of any size, compressed or not, with plain newlines."""
+    from bs4.dammit import EncodingDetector
+
+    try:
+        with xopen(path, "rb", threads=0) as raw:
+            head = raw.peek(2**12)[: 2**12]  # type: ignore[attr-defined]
+            marked = EncodingDetector.strip_byte_order_mark(head)[1]
+            if b"\0" in head and marked in (None, "utf-8"):
+                raise NotTextError(f"{path} is not text. If it is meant to be, save it as UTF-8.")
+            # This only finds where lines and characters end. It keeps every byte for `decode`.
+            file = io.TextIOWrapper(raw, marked or "utf-8", "surrogateescape")
+            while chunk := file.read(_CHUNK) + file.readline(_CHUNK):
+                yield decode(chunk.encode(errors="surrogateescape"), path)
+    except UserError:
+        raise
+    except Exception as error:  # Each decompressor has errors of its own.
+        raise UserError(
+            f"{path} cannot be read ({error}). Check its permissions and that it is complete."
+        ) from error
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Each with its newline, if it has one."""
+    begun: list[str] = []
+    size = 0
+    for chunk in read_chunks(path):
+        *whole, rest = chunk.split("\n")
+        if whole:
+            whole[0], begun, size = "".join([*begun, whole[0]]), [], 0
+            # Files joined with `cat` have byte-order marks in the middle.
+            yield from (line.lstrip("\ufeff") + "\n" for line in whole)
+        begun.append(rest)
+        LINE_CHARACTERS.check(size := size + len(rest), path)
+    if last := "".join(begun).lstrip("\ufeff"):
+        yield last

@@ -12,7 +12,7 @@ PathsArgument = Annotated[
     list[str],
     typer.Argument(
         metavar="PATH...",
-        help="Text, JSON Lines or Parquet files, folders, globs or hf://datasets/OWNER/NAME.",
+        help="Text, JSON, CSV or Parquet files, folders, globs or hf://datasets/OWNER/NAME.",
     ),
 ]
 FolderOption = Annotated[str, typer.Option("--out", metavar="DIR", help="Where to write.")]
@@ -37,14 +37,17 @@ def prepare(
     from kimijax.config import merge, validate
     from kimijax.config_files import parse_overrides
     from kimijax.data import DataConfig, prepare_corpus
+    from kimijax.data.listing import left_out_of, of_one_split
 
     folder = local_path(out, "prepared shards")
-    raw = {"sources": [{"path": path} for path in paths], "tokenizer": tokenizer}
     # Settings are spelled as in a run's config, where they lie under `data`, or without that.
     changes = {k.removeprefix("data."): v for k, v in parse_overrides(settings or []).items()}
-    if (text_field := changes.pop("text_field", None)) is not None:
-        raw["sources"] = [{"path": path, "text_field": text_field} for path in paths]
-    corpus = prepare_corpus(validate(DataConfig, merge(raw, changes)), folder)
+    of_all = {key: changes.pop(key) for key in ("text_field", "split", "subset") if key in changes}
+    raw = {"sources": [{"path": path, **of_all} for path in paths], "tokenizer": tokenizer}
+    config = validate(DataConfig, merge(raw, changes))
+    sources, of_arguments = of_one_split(config.sources)
+    corpus = prepare_corpus(config.model_copy(update={"sources": tuple(sources)}), folder)
+    lists = [of_arguments, *map(left_out_of, sources)]
 
     result = {
         "out": folder,
@@ -52,6 +55,7 @@ def prepare(
         "held_out_tokens": corpus.held_out_tokens,
         "vocab_size": corpus.tokenizer.vocab_size,
         "fingerprint": corpus.fingerprint,
+        "left_out": [name for each in lists for names in each.values() for name in names],
     }
     summary = (
         f"Wrote {corpus.train_tokens:,} training and {corpus.held_out_tokens:,} held-out tokens "

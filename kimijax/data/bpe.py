@@ -1,15 +1,13 @@
 """Training a byte-level BPE on a sample of the training split."""
 
-import heapq
 import logging
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from tokenizers import models, trainers
 
-from kimijax.data.documents import lottery
-from kimijax.data.formats import cut
 from kimijax.data.kimi_tokenizer import SPLIT_PATTERN
+from kimijax.data.sampling import sample_passages
 from kimijax.data.tokenizer import BYTE_ALPHABET, Tokenizer, byte_level
 
 logger = logging.getLogger(__name__)
@@ -28,7 +26,8 @@ def train_bpe(texts: Mapping[Text, float], vocab_size: int) -> Tokenizer:
     passages = []
     for text, weight in texts.items():
         training = (document for document, is_held_out in text if not is_held_out)
-        passages += sample_passages(training, int(budget * weight / sum(texts.values())))
+        share = int(budget * weight / sum(texts.values()))
+        passages += sample_passages(training, share, _PASSAGE)
 
     pipeline = byte_level(models.BPE(), SPLIT_PATTERN)
     trainer = trainers.BpeTrainer(
@@ -39,17 +38,3 @@ def train_bpe(texts: Mapping[Text, float], vocab_size: int) -> Tokenizer:
     if tokenizer.vocab_size < vocab_size:
         logger.warning("The text gives only %d of %d tokens.", tokenizer.vocab_size, vocab_size)
     return tokenizer
-
-
-def sample_passages(documents: Iterable[str], characters: int, limit: int = _PASSAGE) -> list[str]:
-    """Passages from all over a stream, in bounded memory and the same every time."""
-    kept: list[tuple[float, str]] = []
-    seen = size = 0
-    for document in documents:
-        for passage in cut([document], limit):
-            heapq.heappush(kept, (lottery(str(seen)), passage))
-            seen += 1
-            size += len(passage)
-            while size > characters and len(kept) > 1:
-                size -= len(heapq.heappop(kept)[1])
-    return [passage for _, passage in sorted(kept)]

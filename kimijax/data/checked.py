@@ -1,11 +1,13 @@
 """Large files that are read in small pieces, with a checksum for each page."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Shaped
 from xxhash import xxh3_64_intdigest
 
+from kimijax.files import write_atomic
 from kimijax.integrity import damaged
 
 SUFFIX = ".sums"
@@ -13,11 +15,12 @@ _PAGE = 2**12  # What the system reads anyway, so checking reads no more of the 
 
 
 def write_sums(path: Path) -> None:
-    """Beside a finished file, 8 bytes for each of its pages."""
-    with path.open("rb") as file:
+    """Flush a finished file to the disk, with 8 bytes for each of its pages beside it."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
         pages = iter(lambda: file.read(_PAGE), b"")
         sums = np.fromiter(map(xxh3_64_intdigest, pages), "<u8")
-    path.with_suffix(SUFFIX).write_bytes(sums.tobytes())
+    write_atomic(path.with_suffix(SUFFIX), sums.tobytes())
 
 
 class CheckedArray:

@@ -40,6 +40,18 @@ class Source(Config):
     subset: str | None = None
     """One of the configs that a Hub data set's card declares."""
 
+    @property
+    def is_on_hub(self) -> bool:
+        return self.path.startswith("hf://")
+
+    @pydantic.model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if self.subset and not self.is_on_hub:
+            raise ValueError("only a Hub data set has a subset. Remove it, and give its folder.")
+        if self.path == PYTHON and self.split != TRAIN:
+            raise ValueError("the built-in corpus has no splits. Remove split.")
+        return self
+
     @pydantic.model_serializer(mode="wrap")
     def _without_defaults(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
         """Runs are named by a hash of their settings, and stored runs have no such keys."""
@@ -139,6 +151,7 @@ class TextConfig(Config):
         optional = ("task", "vision", "eval", "also_held_out")
         absent = {key for key in optional if not getattr(self, key, None)}
         absent |= {"format"} if self.format == "text" else set()
+        absent |= {"start_token"} if getattr(self, "start_token", None) is None else set()
         absent |= {"split_version"} if self.split_version == 2 else set()
         return {key: value for key, value in dump(self).items() if key not in absent}
 
@@ -217,6 +230,8 @@ class TaskSetConfig(EvalSetConfig):
 class DataConfig(TextConfig):
     tokenizer: str = BYTES
     """`bytes`, `bpe:N`, a file, a folder or a Hub name. Prepared folders replace the default."""
+    start_token: pydantic.NonNegativeInt | None = None
+    """The id before each document. By default eos, or the bos of imported starting weights."""
     task: pydantic.SerializeAsAny[TaskConfig] | None = None
     """Generated rows in the place of text. A task has its own tokens and held-out rows."""
     vision: VisionData | None = None

@@ -1,16 +1,18 @@
 """A tokenized mixture of sources, and the order in which a run sees it."""
 
 import dataclasses
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from kimijax.config import digest
 from kimijax.data.batches import Batch, pack
+from kimijax.data.config import DataConfig
 from kimijax.data.shards import TokenStream
 from kimijax.data.shuffle import permuted
 from kimijax.data.tasks import TaskConfig
@@ -39,8 +41,12 @@ class Corpus:
     task: TaskConfig | None = None
     """What generates the rows, if they are not text."""
 
-    def __init__(self, tokenizer: Tokenizer, parts: Sequence[Part]) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, parts: Sequence[Part], config: DataConfig | None = None
+    ) -> None:
+        self.tokenizer, self.config = tokenizer, config or DataConfig()
+        start = self.config.start_token
+        self.start_id = tokenizer.eos_id if start is None else start
         # Rounding makes weights of 2:1 and of 0.6:0.3 the very same mixture.
         self._parts = [
             dataclasses.replace(part, weight=float(f"{part.weight:.9g}"))
@@ -52,7 +58,18 @@ class Corpus:
             (part.train.record.sha256, part.held_out.record.sha256, part.weight)
             for part in self._parts
         ]
-        self.fingerprint = digest([tokenizer.fingerprint, contents])
+        framing = [self.start_id] if self.start_id != tokenizer.eos_id else []
+        self.fingerprint = digest([tokenizer.fingerprint, contents, *framing])
+
+    @functools.cached_property
+    def token_bytes(self) -> Float[np.ndarray, " vocab"]:
+        """The tokenizer's, scaled so that over the held-out text they add up to its own bytes."""
+        rates = [
+            (part.weight / record.tokens) * np.array([record.text_bytes, record.token_bytes])
+            for part in self._parts
+            if (record := part.held_out.record).token_bytes and self.config.split_version > 1
+        ]
+        return self.tokenizer.token_bytes * (np.divide(*sum(rates)) if rates else 1.0)
 
     @property
     def contents(self) -> str:
@@ -103,17 +120,30 @@ class Corpus:
         ]
         weights = [part.weight for part in self._parts]
         rows: Any = streams[0] if len(streams) == 1 else grain.MapDataset.mix(streams, weights)
-        return lambda numbers: pack(np.stack([rows[n] for n in numbers]), self.tokenizer.eos_id)
+        return lambda numbers: self._pack(np.stack([rows[n] for n in numbers]))
+
+    def _pack(
+        self,
+        windows: Int[np.ndarray, "batch time+1"],
+        lengths: Int[np.ndarray, " batch"] | None = None,
+    ) -> Batch:
+        """As an input, the eos before a document only begins it, so a start token can stand in."""
+        batch = pack(windows, self.tokenizer.eos_id, lengths)
+        if self.start_id != self.tokenizer.eos_id:
+            batch.tokens[batch.tokens == self.tokenizer.eos_id] = self.start_id
+        return batch
 
     def eval_batches(self, *, batch_size: int, seq_len: int, max_tokens: int) -> Iterator[Batch]:
         """Held-out windows, evenly spaced over each source and shared out by the weights.
 
-        No token is scored twice, and every source gives at least one window.
+        No token is scored twice, and every source that has any gives at least one window.
         """
         chosen = []
+        unscored = sum(part.weight for part in self._parts if not len(part.held_out))
         for part in self._parts:
             available = _window_count(part.held_out, seq_len)
-            wanted = min(max(int(part.weight * max_tokens / seq_len), 1), available)
+            share = part.weight / (1 - unscored) * max_tokens / seq_len
+            wanted = min(max(int(share), 1), available)
             middles = ((2 * index + 1) * available // (2 * wanted) for index in range(wanted))
             chosen += [(part.held_out, window * seq_len) for window in middles]
 
@@ -123,7 +153,7 @@ class Corpus:
             for row, (stream, start) in enumerate(chosen[first : first + batch_size]):
                 lengths[row] = length = min(seq_len, len(stream) - start)
                 windows[row, : length + 1] = stream.read(start, length + 1)
-            yield pack(windows, self.tokenizer.eos_id, lengths)
+            yield self._pack(windows, lengths)
 
 
 def _window_count(stream: TokenStream, seq_len: int) -> int:

@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 import hashlib
-import logging
 from collections.abc import Iterator, Sequence
 
+from kimijax.data import first_split
 from kimijax.data.config import PYTHON, Source
-from kimijax.data.formats import NotTextError, read_file
+from kimijax.data.formats import read_file
 from kimijax.data.listing import list_files, stamp
+from kimijax.data.overlap import BLOCK
 from kimijax.data.python_corpus import python_documents
+from kimijax.data.selection import mention, warn_once
 from kimijax.errors import UserError
-
-logger = logging.getLogger(__name__)
+from kimijax.text import NotTextError
 
 # With fewer held-out documents than this, the held-out set would depend too much on luck.
 _ENOUGH_DOCUMENTS = 8
@@ -25,46 +26,33 @@ def read_documents(source: Source) -> Iterator[str]:
     return read_sources([source])
 
 
-def read_sources(sources: Sequence[Source]) -> Iterator[str]:
-    skipped = _Skipped()
+def read_sources(sources: Sequence[Source], version: int = 2) -> Iterator[str]:
+    unread: list[str] = []
     is_empty = True
     for source in sources:
-        documents = python_documents() if source.path == PYTHON else _read_files(source, skipped)
-        for text in documents:
+        is_built_in = source.path == PYTHON
+        for text in python_documents() if is_built_in else _read_files(source, version, unread):
             if not text.isspace():
                 is_empty = False
                 yield text
     if is_empty:
-        raise skipped.first or UserError(
-            f"{name_of(sources)} holds no text. Give text, JSON Lines or Parquet files."
-        )
-    if skipped.count:
-        warn_once(f"Skipped {skipped.count} file(s). The first: {skipped.first}")
+        empty = f"{name_of(sources)} holds no text. Give text, JSON, CSV or Parquet files."
+        raise UserError(unread[0] if unread else empty)
+    mention(name_of(sources), {"as files that cannot be read": unread} if unread else {})
 
 
-@dataclasses.dataclass
-class _Skipped:
-    count: int = 0
-    first: NotTextError | None = None
-
-
-def _read_files(source: Source, skipped: _Skipped) -> Iterator[str]:
-    for path in list_files(source):
+def _read_files(source: Source, version: int, unread: list[str]) -> Iterator[str]:
+    for path in (first_split.list_files if version == 1 else list_files)(source):
         try:
-            yield from read_file(path, source.text_field)
+            yield from (first_split.read_file if version == 1 else read_file)(
+                path, source.text_field
+            )
         except NotTextError as error:
-            skipped.count += 1
-            skipped.first = skipped.first or error
+            unread.append(str(error))
 
 
 def name_of(sources: Sequence[Source]) -> str:
     return sources[0].path + (f" (with {len(sources) - 1} more)" if len(sources) > 1 else "")
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """The same text is read several times: to survey it, to train a BPE and to tokenize it."""
-    logger.warning(message)
 
 
 def lottery(text: str) -> float:
@@ -83,6 +71,7 @@ class SplitText:
 
     sources: tuple[Source, ...]
     held_out: float
+    version: int = 2
 
     @property
     def name(self) -> str:
@@ -90,25 +79,27 @@ class SplitText:
 
     @functools.cached_property
     def key(self) -> object:
-        return [stamp(self.sources), self.held_out]
+        if self.version == 1:
+            return [first_split.stamp(self.sources), self.held_out]
+        return [stamp(self.sources), self.held_out, self.version]
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
         if (length := self._length_if_few) is not None:
             return self._by_stretch(length)
-        return self._by_document()
+        return ((text, lottery(text) < self.held_out) for text in self._documents())
 
-    def _by_document(self) -> Iterator[tuple[str, bool]]:
-        return ((text, lottery(text) < self.held_out) for text in read_sources(self.sources))
+    def _documents(self) -> Iterator[str]:
+        return read_sources(self.sources, self.version)
 
     @functools.cached_property
     def _length_if_few(self) -> int | None:
-        """The number of characters, or None as soon as both sides have enough documents."""
+        """The characters to divide, or None as soon as both sides have enough documents."""
         length = 0
         sides: dict[bool, set[float]] = {False: set(), True: set()}
-        for text, is_held_out in self._by_document():
-            length += len(text)
-            if len(sides[is_held_out]) < _ENOUGH_DOCUMENTS:
-                sides[is_held_out].add(lottery(text))
+        for text in self._documents():
+            side = sides[(ticket := lottery(text)) < self.held_out]
+            length += len(text) if ticket not in side or self.version == 1 else 0
+            side.add(ticket)
             if min(map(len, sides.values())) == _ENOUGH_DOCUMENTS:
                 return None
         if length < 2:
@@ -125,11 +116,24 @@ class SplitText:
         periods = min(max(int(length * self.held_out) // _SHORTEST_STRETCH, 1), _MOST_STRETCHES)
         period = -(-length // periods)
         training = period - max(int(period * self.held_out), 1)
-        offset = 0
-        for text in read_sources(self.sources):
+        for text, start in self._placed():
+            # Part of a short document could not be found in other text, so it stays whole.
+            if start and len(text) < 2 * BLOCK and self.version > 1:
+                yield text, (start + len(text) - 1) % period >= training
+                continue
+            offset = start % period
             while text:
                 is_held_out = offset >= training
                 piece = text[: (period if is_held_out else training) - offset]
                 yield piece, is_held_out
                 text = text[len(piece) :]
                 offset = (offset + len(piece)) % period
+
+    def _placed(self) -> Iterator[tuple[str, int]]:
+        """Each document with its place in the whole text. A copy has the place of the first."""
+        places: dict[float, int] = {}
+        end = 0
+        for number, text in enumerate(self._documents()):
+            start = places.setdefault(lottery(text) if self.version > 1 else number, end)
+            end += len(text) if start == end else 0
+            yield text, start

@@ -17,11 +17,14 @@ from kimijax.data import mixture
 from kimijax.data.cache import cached
 from kimijax.data.chat.texts import ChatText, MessageText, chat_overlap
 from kimijax.data.config import Source, TextConfig, TextSetConfig
-from kimijax.data.documents import name_of, read_sources, warn_once
+from kimijax.data.documents import name_of, read_sources
 from kimijax.data.formats import cut
+from kimijax.data.index import SAMPLE_PASSAGE, SAMPLE_SIZE, Overlap, held_out_sample, overlap
 from kimijax.data.listing import stamp
-from kimijax.data.mixture import Group, Overlap, Text
+from kimijax.data.mixture import Group
 from kimijax.data.overlap import BLOCK, Mask, pieces, runs, spans_of, with_margin
+from kimijax.data.selection import warn_once
+from kimijax.data.texts import VERSION, Text
 from kimijax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -41,7 +44,7 @@ def eval_text(config: TextSetConfig, trained_on: Sequence[TextConfig], max_bytes
         logger.info("Choosing the text to score from %s", survey.name)
         (folder / "text.json").write_text(json.dumps([survey.sample(), survey.trained_share]))
 
-    folder = cached("eval-sets", [mixture.VERSION, survey.key], write)
+    folder = cached("eval-sets", [VERSION, survey.key], write)
     documents, trained_share = json.loads((folder / "text.json").read_text())
     if not documents:
         raise UserError(
@@ -126,18 +129,18 @@ class Survey:
     @functools.cached_property
     def _candidates(self) -> list[tuple[str, Text]]:
         """Held-out documents of the first mixture, each with its origin. None comes from two."""
-        size = max(mixture.SAMPLE_SIZE, 2 * self.max_bytes)
-        passage = sys.maxsize if self._is_chat else max(mixture.SAMPLE_PASSAGE, self.max_bytes)
+        size = max(SAMPLE_SIZE, 2 * self.max_bytes)
+        passage = sys.maxsize if self._is_chat else max(SAMPLE_PASSAGE, self.max_bytes)
         found: list[tuple[str, Text]] = []
         for text in _texts_in(self._mixtures[0]):
             earlier = {document for document, _ in found}
-            sample = mixture.held_out_sample(text, size, passage)
+            sample = held_out_sample(text, size, passage)
             found += [(document, text) for document in sample if document not in earlier]
         return found
 
     def _find(self, text: Text) -> Overlap:
         documents = [document for document, _ in self._candidates]
-        return (chat_overlap if self._is_chat else mixture.overlap)(documents, text)
+        return (chat_overlap if self._is_chat else overlap)(documents, text)
 
     @functools.cached_property
     def _spans(self) -> list[slice]:

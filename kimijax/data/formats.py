@@ -1,82 +1,72 @@
-"""Streaming readers for one file: plain text, JSON Lines or Parquet, compressed or not."""
+"""The documents and records of one file: text, JSON, CSV or Parquet, compressed or not."""
 
-import bz2
-import codecs
-import contextlib
-import gzip
-import io
+import itertools
 import json
-import lzma
 import math
+import re
 import unicodedata
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import Any
 
-import zstandard
-
+from kimijax.data.delimited import read_rows
 from kimijax.errors import UserError, require, suggest
-from kimijax.files import encoding_of
+from kimijax.limits import Limit
+from kimijax.text import NotTextError, decode, read_chunks, read_lines
 
 MAX_DOCUMENT = 2**20
 """Longer documents, in characters, are cut into several. This bounds memory."""
 
+ARRAY_CHARACTERS = Limit(
+    "Characters in a JSON array of records", 2**27, "Write one object per line: jq -c '.[]'"
+)
+
 CORPUS_RECORD = "kimijax-corpus.json"
 """The file that marks a prepared folder."""
 
-_JSON_LINES = {".jsonl", ".ndjson", ".json"}
-_OTHER_FORMATS = {".arrow", ".csv", ".docx", ".pdf", ".tar", ".tgz", ".tsv", ".xlsx", ".zip"}
+JSON = {".jsonl", ".ndjson", ".json"}
+TABLES = {".csv", ".tsv"}
+CONTAINERS = {".arc", ".ipynb", ".mbox", ".rtf", ".warc", ".wat", ".wet"}
+"""These are text, but much of it is not their documents'."""
+_BINARY = {".arrow", ".docx", ".pdf", ".tar", ".tgz", ".xlsx", ".zip"}
+_COMPRESSED = {".bz2", ".dz", ".gz", ".xz", ".zst", ".zstd"}
 
-
-class NotTextError(UserError):
-    """A file in no format that can be read. It is skipped when it comes with others."""
+Record = tuple[str, dict[str, Any]]
+"""Its place in the file, and its fields."""
 
 
 def is_prepared(folder: Path) -> bool:
     return (folder / CORPUS_RECORD).is_file()
 
 
-def holds_records(path: Path) -> bool:
+def suffix_of(path: PurePath) -> str:
+    """The suffix that names the format, under any compression."""
+    return (PurePath(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def holds_records(path: PurePath) -> bool:
     """Whether a file's name says that it holds many documents."""
-    return _suffix(path) in {*_JSON_LINES, ".parquet"}
+    return suffix_of(path) in {*JSON, *TABLES, ".parquet"}
 
 
 def read_file(path: Path, text_field: str) -> Iterator[str]:
     """A file's documents, none longer than `MAX_DOCUMENT`."""
-    suffix = _suffix(path)
-    if suffix in _OTHER_FORMATS:
+    if (suffix := suffix_of(path)) in _BINARY | CONTAINERS:
         raise NotTextError(f"{path}: cannot read {suffix}. Convert it to text or JSON Lines.")
-    if suffix == ".parquet":
-        texts = _read_parquet(path, text_field)
-    elif suffix in _JSON_LINES:
-        texts = _read_json_lines(path, text_field)
-    else:
-        texts = _read_text(path)
-    for text in texts:
-        yield from cut([text], MAX_DOCUMENT)
+    if not holds_records(path):
+        return cut(read_chunks(path), MAX_DOCUMENT)
+    return (piece for text in _texts(path, text_field) for piece in cut([text], MAX_DOCUMENT))
 
 
-def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The whole records of a JSON Lines or Parquet file, each after its place in the file."""
-    if _suffix(path) == ".parquet":
-        yield from ((f"row {n}", row) for n, row in enumerate(_parquet_rows(path, None), start=1))
-        return
-    with _open_text(path) as file:
-        for number, line in enumerate((line.lstrip("\ufeff") for line in file), start=1):
-            if line.strip():
-                yield f"line {number}", json_object(line, f"{path}, line {number}")
+def read_records(path: Path, fields: Collection[str] = ()) -> Iterator[Record]:
+    """The records of a file. The `fields` that are expected help to find a table's header."""
+    if (suffix := suffix_of(path)) == ".parquet":
+        return _parquet_records(path, None)
+    return read_rows(path, fields) if suffix in TABLES else _json_records(path)
 
 
 def json_object(text: str, name: str) -> dict[str, Any]:
-    try:
-        return _parse(text, "text")
-    except ValueError as error:
-        raise UserError(f"{name}: {error}") from None
-
-
-def as_text(content: bytes) -> str:
-    return content.decode(encoding_of(content), _WINDOWS_FALLBACK).replace("\r\n", "\n")
+    return _as_object(_parse(text, name), name)
 
 
 def well_formed(text: str) -> str:
@@ -118,58 +108,82 @@ def _last_break(text: str, start: int, stop: int) -> int:
     return stop
 
 
-def _read_text(path: Path) -> Iterator[str]:
-    with _open_text(path) as file:
-        yield from cut(iter(lambda: file.read(2**16), ""), MAX_DOCUMENT)
-
-
-def _read_json_lines(path: Path, field: str) -> Iterator[str]:
-    with _open_text(path) as file:
-        # Files joined with `cat` have byte order marks in the middle.
-        lines = enumerate((line.lstrip("\ufeff") for line in file), start=1)
-        # Many a .json file is settings or metadata, so it has to prove itself with a first record.
-        error_type = NotTextError if _suffix(path) == ".json" else UserError
-        for number, line in lines:
-            if not line.strip():
-                continue
-            try:
-                text = _text_of(line, field)
-            except ValueError as error:
-                raise error_type(f"{path}, line {number}: {error}") from None
-            error_type = UserError
-            yield text
-
-
-def _parse(line: str, field: str) -> dict[str, Any]:
+def _texts(path: Path, field: str) -> Iterator[str]:
+    is_parquet = suffix_of(path) == ".parquet"
+    records = _parquet_records(path, field) if is_parquet else read_records(path, [field])
+    # Many such files are settings or results, so they have to prove themselves with a first record.
+    is_doubtful = suffix_of(path) in {".json", *TABLES}
     try:
-        record = json.loads(line, strict=False)
+        for place, record in records:
+            if field not in record:
+                error_type = NotTextError if is_doubtful else UserError
+                raise error_type(f"{path}, {place}: {_no_field(field, record)}")
+            is_doubtful = False
+            yield _as_text(record[field], field, f"{path}, {place}", path)
+    except UserError as error:
+        if is_doubtful and not _mentions(path, field):
+            raise NotTextError(str(error)) from None
+        raise
+
+
+def _mentions(path: Path, field: str) -> bool:
+    """Whether a file that cannot be parsed seems to be meant as data."""
+    name = re.escape(field)
+    pattern = rf'"{name}"\s*:' if suffix_of(path) in JSON else rf"(?i)\A.*\b{name}\b"
+    return bool(re.search(pattern, next(read_chunks(path), "")))
+
+
+def _as_text(value: Any, field: str, place: str, path: Path) -> str:
+    if isinstance(value, str):
+        return value if value.isascii() else well_formed(value)
+    if isinstance(value, bytes):
+        return decode(value, path)
+    if is_blank(value):
+        return ""
+    raise UserError(
+        f"{place}: {field!r} holds {type(value).__name__}, not text. "
+        "Set the source's text_field to one that does."
+    )
+
+
+def _json_records(path: Path) -> Iterator[Record]:
+    """One object on each line, or else one array of them, or one that spans its lines."""
+    lines = ((n, line) for n, line in enumerate(read_lines(path), start=1) if line.strip())
+    if (first := next(lines, None)) is None:
+        return
+    if not (first[1].lstrip().startswith("[") or first[1].strip() == "{"):
+        for number, line in itertools.chain([first], lines):
+            yield f"line {number}", json_object(line, f"{path}, line {number}")
+        return
+    chunks, size = [], 0
+    for chunk in read_chunks(path):
+        chunks.append(chunk)
+        ARRAY_CHARACTERS.check(size := size + len(chunk), path)
+    whole = _parse("".join(chunks), str(path))
+    for number, item in enumerate(whole if isinstance(whole, list) else [whole], start=1):
+        yield f"item {number}", _as_object(item, f"{path}, item {number}")
+
+
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def _parse(text: str, name: str) -> Any:
+    try:
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        if line.strip() == "[":
-            raise ValueError("opens a JSON array. Write one object per line: jq -c '.[]'") from None
-        raise ValueError(f"not JSON ({error.msg}). Write one whole object per line.") from None
-    if not isinstance(record, dict):
-        raise ValueError(f'not a JSON object. Write one per line, such as {{"{field}": "..."}}.')
-    return record
+        cause = error.msg + (f" in line {error.lineno}" if "\n" in text.strip() else "")
+    except (ValueError, RecursionError):
+        cause = "it is nested too deeply, or a number is too long"
+    raise UserError(f"{name}: not JSON ({cause}). Write one whole object per line.")
 
 
-def _text_of(line: str, field: str) -> str:
-    if field not in (record := _parse(line, field)):
-        raise ValueError(_no_field(field, record))
-    if not isinstance(text := record[field], str | None):
-        raise ValueError(_not_strings(field, type(text).__name__))
-    return well_formed(text or "")
+def _as_object(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f'{name}: not a JSON object. Write each record as {{"text": "..."}}.')
+    return value
 
 
-def _read_parquet(path: Path, field: str) -> Iterator[str]:
-    for row in _parquet_rows(path, field):
-        if isinstance(text := row[field], bytes):
-            text = text.decode(errors=_WINDOWS_FALLBACK)
-        if not isinstance(text, str | None):
-            raise UserError(f"{path}: {_not_strings(field, type(text).__name__)}")
-        yield text or ""
-
-
-def _parquet_rows(path: Path, field: str | None) -> Iterator[dict[str, Any]]:
+def _parquet_records(path: Path, field: str | None) -> Iterator[Record]:
     """With one column, or with all."""
     arrow = require("pyarrow", extra="parquet", purpose=f"Reading {path}")
     parquet = require("pyarrow.parquet", extra="parquet", purpose=f"Reading {path}")
@@ -179,9 +193,10 @@ def _parquet_rows(path: Path, field: str | None) -> Iterator[dict[str, Any]]:
             if field is not None and field not in file.schema_arrow.names:
                 raise UserError(f"{path}: {_no_field(field, file.schema_arrow.names)}")
             columns = None if field is None else [field]
-            for rows in file.iter_batches(batch_size=32, columns=columns, use_threads=False):
-                yield from rows.to_pylist()
-    except (arrow.ArrowException, OSError) as error:
+            batches = file.iter_batches(batch_size=32, columns=columns, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet ({error}). Fetch it again.") from error
 
 
@@ -189,86 +204,3 @@ def _no_field(field: str, found: Iterable[str]) -> str:
     if "messages" in (found := list(found)):
         return f"no field {field!r}. For conversations, set data.format=chat."
     return f"no field {field!r}. Set the source's text_field. {suggest(field, found)}"
-
-
-def _not_strings(field: str, kind: str) -> str:
-    return f"{field!r} holds {kind}, not text. Set the source's text_field to one that does."
-
-
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    """Bytes that are not UTF-8 were most likely saved on Windows."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-_WINDOWS_FALLBACK = "kimijax-cp1252"
-codecs.register_error(_WINDOWS_FALLBACK, _as_windows_text)
-
-
-class _ZstandardFile(io.RawIOBase):
-    """Reads every frame, and unlike the library's own reader notices a file that was cut short."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("rb")
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
-        self._frame: Any = None
-        self._pending = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._pending:
-            between_frames = self._frame is None or self._frame.eof
-            left_over = self._frame.unused_data if self._frame else b""
-            # Small reads, since repetitive text expands thousands of times.
-            if not (packed := left_over or self._file.read(2**10)):
-                if between_frames:
-                    return 0
-                raise EOFError("it ends in the middle of a frame")
-            if between_frames:
-                self._frame = self._decompressor.decompressobj()
-            self._pending = memoryview(self._frame.decompress(packed))
-        size = min(len(buffer), len(self._pending))
-        buffer[:size] = self._pending[:size]
-        self._pending = self._pending[size:]
-        return size
-
-    def close(self) -> None:
-        with contextlib.suppress(AttributeError):  # The file may have failed to open.
-            self._file.close()
-        super().close()
-
-
-_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
-    ".bz2": bz2.open,
-    ".dz": gzip.open,  # dictzip, in which Debian ships its dictionaries
-    ".gz": gzip.open,
-    ".xz": lzma.open,
-    ".zst": lambda path: io.BufferedReader(_ZstandardFile(path)),
-    ".zstd": lambda path: io.BufferedReader(_ZstandardFile(path)),
-}
-
-
-def _suffix(path: Path) -> str:
-    """The suffix that names the format, under any compression."""
-    if path.suffix.lower() in _DECOMPRESSORS:
-        path = Path(path.stem)
-    return path.suffix.lower()
-
-
-@contextlib.contextmanager
-def _open_text(path: Path) -> Iterator[IO[str]]:
-    """A file as text with plain newlines, whatever its compression and encoding."""
-    decompress = _DECOMPRESSORS.get(path.suffix.lower())
-    try:
-        with decompress(path) if decompress else path.open("rb") as raw:
-            head = raw.peek(2**12)[: 2**12]
-            encoding = encoding_of(head)
-            if encoding == "utf-8-sig" and b"\0" in head:
-                raise NotTextError(f"{path} is not text. If it is meant to be, save it as UTF-8.")
-            yield io.TextIOWrapper(raw, encoding=encoding, errors=_WINDOWS_FALLBACK)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-        raise UserError(
-            f"{path} cannot be read ({error}). Check its permissions and that it is complete."
-        ) from error

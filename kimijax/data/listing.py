@@ -1,25 +1,18 @@
 """Which files a source's path stands for: a file, a folder, a glob or a Hub data set."""
 
 import functools
-import glob
 import hashlib
 import os
-import re
-import urllib.parse
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePath
 
-from kimijax.data import digit_sums, formats
+from kimijax.data import digit_sums, folders, hub
 from kimijax.data.config import PYTHON, Source
 from kimijax.data.python_corpus import python_files
-from kimijax.errors import UserError
+from kimijax.data.selection import LeftOut, mention, select
 from kimijax.files import local_path
 
-_HUB_PATH = re.compile(
-    r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<inside>.*))?"
-)
-_CARDS = {"readme", "license", "licence", "citation"}
-_EVALUATION_SPLITS = {"test", "validation", "valid", "val", "dev"}
+_OURS = "as kimijax's own output"
 
 
 def list_files(source: Source) -> Iterator[Path]:
@@ -28,113 +21,86 @@ def list_files(source: Source) -> Iterator[Path]:
         return python_files()
     if source.path in digit_sums.BUILT_IN:
         return iter([digit_sums.built_in_file(source.path)])
-    if source.path.startswith("hf://"):
-        return _local_files(*_download(source.path), name=source.path)
-    return _local_files(
-        Path(), str(local_path(source.path, "text or prepared shards")), name=source.path
-    )
+    if source.is_on_hub:
+        return iter(_on_hub(source).download())
+    files, left_out = _local_files(source)
+    mention(source.path, left_out)
+    return iter(files)
+
+
+def left_out_of(source: Source) -> LeftOut:
+    if source.path == PYTHON or source.path in digit_sums.BUILT_IN:
+        return {}
+    return hub.of_source(source).left_out if source.is_on_hub else _local_files(source)[1]
+
+
+def of_one_split(files: Sequence[Source]) -> tuple[list[Source], LeftOut]:
+    """The same rule for files that a shell has listed in the place of a glob."""
+    plain = [each for each in files if not each.weight and Path(each.path).is_file()]
+    if len(plain) < 2 or len({each.split for each in plain}) > 1:
+        return list(files), {}
+    paths = {each: Path(each.path).absolute() for each in plain}
+    base = os.path.commonpath([path.parent for path in paths.values()])
+    names = {each: PurePath(path.relative_to(base)) for each, path in paths.items()}
+    sizes = {names[each]: path.stat().st_size for each, path in paths.items()}
+    kept, left_out = select(sizes, plain[0].split, base)
+    mention(base, left_out)
+    unwanted = sizes.keys() - kept
+    return [each for each in files if names.get(each) not in unwanted], left_out
 
 
 def stamp(sources: Sequence[Source]) -> str:
-    """Changes whenever a file is edited, added or removed, without reading any."""
-    state = hashlib.sha256()
-    for source in sources:
-        state.update(repr(source.text_field).encode())
-        for status in _python_statuses() if source.path == PYTHON else _statuses(source):
-            state.update(status)
-    return state.hexdigest()
+    """Changes whenever a file is edited, added or removed, without reading or fetching any."""
+    return stamp_of((source, _states(source)) for source in sources)
 
 
-def _statuses(source: Source) -> Iterator[bytes]:
-    for path in list_files(source):
-        status = path.stat()
-        times = (status.st_mtime_ns, status.st_ctime_ns)
-        yield repr((str(path.absolute()), status.st_size, times)).encode()
+def stamp_of(states: Iterable[tuple[Source, Iterable[bytes]]]) -> str:
+    found = hashlib.sha256()
+    for source, of_files in states:
+        found.update(repr(source.text_field).encode())
+        for state in of_files:
+            found.update(state)
+    return found.hexdigest()
+
+
+def state_of(path: Path) -> bytes:
+    status = path.stat()
+    times = (status.st_mtime_ns, status.st_ctime_ns)
+    return repr((str(path.absolute()), status.st_size, times)).encode()
+
+
+def _states(source: Source) -> Iterable[bytes]:
+    if source.is_on_hub:
+        return [repr(file).encode() for file in _on_hub(source).hashes.items()]
+    return _python_states() if source.path == PYTHON else map(state_of, list_files(source))
 
 
 @functools.cache
-def _python_statuses() -> list[bytes]:
+def _python_states() -> list[bytes]:
     """The packages that a process runs on are taken not to change under it."""
-    return list(_statuses(Source(path=PYTHON)))
+    return list(map(state_of, python_files()))
 
 
-def _local_files(root: Path, pattern: str, name: str) -> Iterator[Path]:
-    if (root / pattern).exists():
-        matches = [root / pattern]
-    else:
-        # Path.glob takes no absolute pattern, and it matches hidden files.
-        found = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
-        matches = [root / match for match in sorted(found)]
-    if not matches:
-        raise UserError(
-            f"{name}: no such file or folder. Check the path. "
-            "A Hub data set is written hf://datasets/OWNER/NAME."
-        )
-    folders: set[Path] = set()
-    for match in matches:
-        if folders and not folders.isdisjoint(match.parents):
-            continue  # `**` matches a folder and also what it holds.
-        if match.is_dir():
-            folders.add(match)
-            yield from _folder_files(match)
-        elif match.is_file():
-            yield match
-        else:
-            raise UserError(f"{match} is a pipe, a device or a broken link. Give a regular file.")
+def _on_hub(source: Source) -> hub.HubFiles:
+    files = hub.of_source(source)
+    mention(source.path, files.left_out)
+    return files
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Visible files, following links but not their loops, and passing over prepared shards."""
-    if folder.resolve() in above or formats.is_prepared(folder):
-        return
-    for name in sorted(os.listdir(folder)):  # noqa: PTH208 (names are far smaller than paths)
-        if name.startswith("."):
-            continue
-        if (path := folder / name).is_dir():
-            yield from _walk(path, (*above, folder.resolve()))
-        elif path.is_file():
-            yield path
-
-
-def _folder_files(folder: Path) -> Iterator[Path]:
-    """All files, except a data set's card and, if it has a train split, its evaluation splits."""
-
-    def words(path: Path) -> set[str]:
-        return set(re.findall("[a-z]+", str(path.relative_to(folder)).lower()))
-
-    has_records = has_train_split = False
-    for path in filter(formats.holds_records, _walk(folder)):
-        has_records = True
-        has_train_split = has_train_split or "train" in words(path)
-    for path in _walk(folder):
-        if formats.holds_records(path):
-            splits = words(path) & {"train", *_EVALUATION_SPLITS}
-            is_wanted = not has_train_split or not splits or "train" in splits
-        else:
-            is_wanted = not (has_records and path.stem.lower() in _CARDS)
-        if is_wanted:
-            yield path
-
-
-def _download(address: str) -> tuple[Path, str]:
-    """Fetch part of a Hub data set into the Hub's cache: the folder, and the part's pattern."""
-    import huggingface_hub
-
-    if not (parts := _HUB_PATH.fullmatch(address)):
-        raise UserError(f"{address}: write it as hf://datasets/OWNER/NAME[@REVISION][/PATH].")
-    inside = (parts["inside"] or "").strip("/")
-    # To the Hub client `*` crosses folders, so it covers `**/`, which may also match no folder.
-    wanted = inside.replace("**/", "*")
-    try:
-        snapshot = huggingface_hub.snapshot_download(
-            parts["repo"],
-            repo_type="dataset",
-            revision=parts["revision"] and urllib.parse.unquote(parts["revision"]),
-            allow_patterns=[wanted, f"{wanted}/*"] if inside else None,
-        )
-    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        raise UserError(
-            f"{address} cannot be downloaded ({str(error).strip().splitlines()[0]}). "
-            "Check the name and the network. For a gated data set, run: hf auth login"
-        ) from error
-    return Path(snapshot), inside
+def _local_files(source: Source) -> tuple[list[Path], LeftOut]:
+    path = local_path(source.path, "text or prepared shards")
+    base = path.parent if path.is_file() else path if path.is_dir() else None
+    base = base or Path(folders.fixed_part(str(path)))
+    is_ours = functools.cache(folders.is_ours)
+    sizes: dict[PurePath, int] = {}
+    ours = set()
+    for match in folders.matches(Path(), str(path), source.path):
+        for file in folders.walk(match) if match.is_dir() else [match]:
+            name = file.relative_to(base)
+            above = [folder for folder in name.parents[:-1] if is_ours(base / folder)]
+            if above or file.is_dir() or (file != path and folders.is_report(file)):
+                ours.add(str(above[-1] if above else name))
+            else:
+                sizes[name] = file.stat().st_size
+    kept, left_out = select(sizes, source.split, source.path)
+    return [base / name for name in kept], left_out | ({_OURS: sorted(ours)} if ours else {})

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
+from xxhash import xxh3_64_intdigest as _whole_hash
 
 BLOCK = 128
 """The bytes that are compared at once. A shared run of twice as many is always found."""
 
 Mask = Bool[np.ndarray, " bytes"]
+Hashes = UInt64[np.ndarray, " blocks"]
 
 _BETWEEN = b"\xff"  # in no UTF-8, so no match spans two documents
 _MULTIPLIERS = np.random.RandomState(0).randint(0, 2**63, (2, BLOCK // 8), np.uint64) * 2 + 1
@@ -24,53 +26,44 @@ class Finder:
 
     def __init__(self, documents: Sequence[str]) -> None:
         self._documents = [document.encode() for document in documents]
-        self._short = {document for document in self._documents if len(document) < BLOCK}
-        hashes = _hashes(_BETWEEN.join([*self._documents, _BETWEEN * BLOCK]), stride=1)
-        self._known, self._slots = np.unique(hashes, return_inverse=True)
+        self._short = {_whole_hash(each) for each in self._documents if len(each) < BLOCK}
+        self._hashes = _hashes(_BETWEEN.join([*self._documents, _BETWEEN * BLOCK]), stride=1)
+        self._known = np.append(self._hashes, np.fromiter(self._short, np.uint64))
+        self._known.sort()
 
-    def found_in(self, others: Iterable[tuple[str, bool]]) -> tuple[Mask, Mask]:
-        """Its bytes that are in the training side of others, and in their held-out side."""
-        hits = np.zeros((2, len(self._known)), bool)
-        short: list[set[bytes]] = [set(), set()]
-        pending = [bytearray(), bytearray()]
-
-        def look_up(side: int) -> None:
-            slots, is_known = self._look_up(pending[side])
-            hits[side, slots[is_known]], pending[side] = True, bytearray()
-
-        for text, is_held_out in others:
-            other, side = text.encode(), int(is_held_out)
-            if other in self._short:
-                short[side].add(other)
-            pending[side] += _blocks(other)
-            if len(pending[side]) > BLOCK * _BATCH_BLOCKS:
-                look_up(side)
-        look_up(0)
-        look_up(1)
-        return self._marked(hits[0], short[0]), self._marked(hits[1], short[1])
+    def found_in(self, others: Iterable[Hashes]) -> Mask:
+        """Its bytes that are in the documents behind some results of `hashes_of`."""
+        is_hit = np.zeros(len(self._known), bool)
+        for hashes in others:
+            slots, is_known = _look_up(np.sort(hashes), self._known)
+            is_hit[slots[is_known]] = True
+        hits = self._known[is_hit]
+        short = self._short.intersection(hits.tolist() if self._short else ())
+        covered = _spread(_among(self._hashes, hits), before=0, after=BLOCK - 1)
+        masks, start = [np.zeros(0, bool)], 0
+        for document in self._documents:
+            is_copy = len(document) < BLOCK and _whole_hash(document) in short
+            masks.append(covered[start : start + len(document)] | is_copy)
+            start += len(document) + len(_BETWEEN)
+        return np.concatenate(masks)
 
     def within(self, text: str) -> Mask:
         """The bytes of another document that are in these, with a margin."""
         if len(other := text.encode()) < BLOCK:
-            return np.full(len(other), other in self._short)
-        _, is_known = self._look_up(_blocks(other))
+            return np.full(len(other), _whole_hash(other) in self._short)
+        _, is_known = _look_up(_hashes(_blocks(other), stride=BLOCK), self._known)
         mask = np.repeat(is_known[:-1], BLOCK)
         mask = np.append(mask, np.zeros(len(other) - len(mask), bool))
         mask[-BLOCK:] |= is_known[-1]
         return with_margin(mask)
 
-    def _look_up(self, blocks: bytes | bytearray) -> tuple[Int[np.ndarray, " n"], Mask]:
-        hashes = _hashes(blocks, stride=BLOCK)
-        slots = np.searchsorted(self._known, hashes) % len(self._known)
-        return slots, self._known[slots] == hashes
 
-    def _marked(self, hits: Mask, short: set[bytes]) -> Mask:
-        covered = _spread(hits[self._slots], before=0, after=BLOCK - 1)
-        masks, start = [np.zeros(0, bool)], 0
-        for document in self._documents:
-            masks.append(covered[start : start + len(document)] | (document in short))
-            start += len(document) + len(_BETWEEN)
-        return np.concatenate(masks)
+def hashes_of(documents: Iterable[str]) -> Hashes:
+    """All that a `Finder` needs to know of them, in a sixteenth of their size."""
+    contents = [document.encode() for document in documents]
+    short = (_whole_hash(content) for content in contents if len(content) < BLOCK)
+    blocks = _hashes(b"".join(map(_blocks, contents)), stride=BLOCK)
+    return np.append(blocks, np.fromiter(short, np.uint64))
 
 
 def spans_of(documents: Iterable[str]) -> list[slice]:
@@ -97,8 +90,20 @@ def pieces(text: str, mask: Mask) -> list[str]:
     return [piece for run in runs(mask) if (piece := content[run].decode(errors="ignore"))]
 
 
+def _look_up(hashes: Hashes, known: Hashes) -> tuple[Int[np.ndarray, " blocks"], Mask]:
+    slots = np.searchsorted(known, hashes) % len(known)
+    return slots, known[slots] == hashes
+
+
+def _among(hashes: Hashes, known: Hashes) -> Mask:
+    if not len(known):
+        return np.zeros(len(hashes), bool)
+    batches = np.array_split(hashes, len(hashes) // 2**16 + 1)
+    return np.concatenate([_look_up(batch, known)[1] for batch in batches])
+
+
 def _spread(mask: Mask, *, before: int, after: int) -> Mask:
-    counts = np.cumsum(np.pad(mask, (after + 1, before)))
+    counts = np.cumsum(np.pad(mask, (after + 1, before)), dtype=np.int32)
     return counts[before + after + 1 :] > counts[: len(mask)]
 
 
@@ -108,7 +113,7 @@ def _blocks(document: bytes) -> bytes:
     return document[:whole] + document[-BLOCK:] if whole else b""
 
 
-def _hashes(content: bytes | bytearray, stride: int) -> UInt64[np.ndarray, " blocks"]:
+def _hashes(content: bytes | bytearray, stride: int) -> Hashes:
     count = max((len(content) - BLOCK) // stride + 1, 0)
     words = np.ndarray((count, BLOCK // 8), "<u8", content, strides=(stride, 8))
     hashes = np.empty(count, np.uint64)

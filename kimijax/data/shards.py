@@ -1,23 +1,36 @@
 """Token streams on disk: raw little-endian ids in shards, described by a versioned record."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
+import logging
 import os
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int
 
+from kimijax.data import checked
+from kimijax.data.cache import cached
+from kimijax.data.listing import state_of
 from kimijax.data.tokenizer import Tokenizer
-from kimijax.errors import UserError
-from kimijax.integrity import read_record, write_record
+from kimijax.errors import DamagedError
+from kimijax.integrity import damaged, read_record, write_record
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SHARD_TOKENS = 2**30
 
+PREPARE_AGAIN = "Restore it from a copy, or prepare the text again into another folder."
+
 _RECORD = "shards.json"
+_PROGRESS = "progress.json"
+_PROGRESS_SECONDS = 10.0
 _SPLITS = ("train", "held-out")
 _BATCH_CHARACTERS = 2**20
 _BATCH_DOCUMENTS = 2**10
@@ -32,42 +45,68 @@ class StreamRecord:
     tokens: int = 0
     documents: int = 0
     sha256: str = ""
+    text_bytes: int = 0
+    token_bytes: int = 0
+    """Of held-out text: its bytes, and what the lengths of its tokens add up to."""
 
 
 def _shard_path(folder: Path, split: str, index: int) -> Path:
     return folder / f"{split}-{index:05d}.bin"
 
 
+def _shard_sizes(folder: Path, split: str, record: StreamRecord) -> dict[Path, int]:
+    """In bytes."""
+    width, most = np.dtype(record.dtype).itemsize, record.shard_tokens
+    return {
+        _shard_path(folder, split, index): min(most, record.tokens - start) * width
+        for index, start in enumerate(range(0, record.tokens, most))
+    }
+
+
+def _sha256(paths: Iterable[Path]) -> "hashlib._Hash":
+    found = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: found)
+    return found
+
+
 class TokenStream:
     """Random access to a split. It is a ring, so the first eos also ends the last document."""
 
-    def __init__(self, folder: Path, split: str, record: StreamRecord) -> None:
+    def __init__(self, folder: Path, split: str, record: StreamRecord, remedy: str) -> None:
         self.record = record
         self._paths = []
-        for index, start in enumerate(range(0, record.tokens, record.shard_tokens)):
-            path = _shard_path(folder, split, index).absolute()
-            size = min(record.shard_tokens, record.tokens - start) * np.dtype(record.dtype).itemsize
+        for path, size in _shard_sizes(folder.absolute(), split, record).items():
             if not path.is_file() or path.stat().st_size != size:
-                raise UserError(
-                    f"{path} is missing or has the wrong size. Copy it again, or delete "
-                    f"{folder} and tokenize the text again."
-                )
+                raise DamagedError(f"{path} is missing or has the wrong size. {remedy}")
             self._paths.append(path)
+        if not all(path.with_suffix(checked.SUFFIX).exists() for path in self._paths):
+            self._check_whole(folder / f"{split}-*.bin", remedy)
         # Each map holds a file descriptor, and a process may have few.
-        self._shard = functools.lru_cache(maxsize=64)(self._map)
+        self._shard = functools.lru_cache(maxsize=64)(
+            lambda index: checked.CheckedArray(self._paths[index], record.dtype, remedy)
+        )
 
     def __len__(self) -> int:
         return self.record.tokens
 
-    def _map(self, index: int) -> Int[np.ndarray, " tokens"]:
-        return np.asarray(np.memmap(self._paths[index], self.record.dtype, mode="r"))
+    def _check_whole(self, name: Path, remedy: str) -> None:
+        """Shards without sums for their pages are read through once, until they change."""
+
+        def check(_: Path) -> None:
+            logger.info("Checking %s", name)
+            if _sha256(self._paths).hexdigest() != self.record.sha256:
+                raise damaged(name if len(self._paths) > 1 else self._paths[0], remedy)
+
+        cached("checked", [self.record.sha256, repr([*map(state_of, self._paths)])], check)
 
     def read(self, start: int, count: int) -> Int[np.ndarray, " count"]:
         tokens = np.empty(count, np.int32)
         done = 0
         while done < count:
             shard, offset = divmod((start + done) % len(self), self.record.shard_tokens)
-            piece = self._shard(shard)[offset : offset + count - done]
+            piece = self._shard(shard).read(offset, offset + count - done)
             tokens[done : done + len(piece)] = piece
             done += len(piece)
         return tokens
@@ -82,18 +121,31 @@ class TokenStream:
             yield [document[:-1] for document in whole]
 
 
-def open_shards(folder: Path) -> tuple[TokenStream, TokenStream]:
+def open_shards(folder: Path, remedy: str = PREPARE_AGAIN) -> tuple[TokenStream, TokenStream]:
     """The training and the held-out stream of a folder that `write_shards` filled."""
-    records = read_record(folder / _RECORD, version=FORMAT_VERSION)
-    train, held_out = (TokenStream(folder, name, StreamRecord(**records[name])) for name in _SPLITS)
+    records = read_record(folder / _RECORD, version=FORMAT_VERSION, remedy=remedy)
+    train, held_out = (
+        TokenStream(folder, split, StreamRecord(**records[split]), remedy) for split in _SPLITS
+    )
     return train, held_out
 
 
 class _StreamWriter:
-    def __init__(self, folder: Path, split: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, folder: Path, split: str, tokenizer: Tokenizer, begun: StreamRecord | None = None
+    ) -> None:
+        """It cuts the files back to what was `begun`, and goes on from there."""
         self._folder, self._split, self._tokenizer = folder, split, tokenizer
-        self._hash = hashlib.sha256()
-        self.record = StreamRecord("<u2" if tokenizer.vocab_size <= 2**16 else "<u4", SHARD_TOKENS)
+        dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+        self.record = begun or StreamRecord(dtype, SHARD_TOKENS)
+        sizes = _shard_sizes(folder, split, self.record)
+        for path in set(folder.glob(f"{split}-*")) - sizes.keys():
+            path.unlink()
+        for path, size in sizes.items():
+            os.truncate(path, size)
+        self._hash = _sha256(sizes)
+        if sizes and self._hash.hexdigest() != self.record.sha256:
+            raise damaged(folder)
 
     def write(self, documents: list[str]) -> None:
         if not documents:
@@ -104,6 +156,9 @@ class _StreamWriter:
         self._hash.update(tokens.data)
         self.record.documents += len(documents)
         self.record.sha256 = self._hash.hexdigest()
+        if self._split == _SPLITS[1]:
+            self.record.text_bytes += sum(len(document.encode()) for document in documents)
+            self.record.token_bytes += int(self._tokenizer.token_bytes[tokens].sum())
         while len(tokens):
             shard, offset = divmod(self.record.tokens, SHARD_TOKENS)
             piece, tokens = np.split(tokens, [SHARD_TOKENS - offset])
@@ -113,20 +168,47 @@ class _StreamWriter:
 
 
 def write_shards(folder: Path, text: Iterable[tuple[str, bool]], tokenizer: Tokenizer) -> None:
-    """Tokenize pairs of a document and whether it is held out, a bounded batch at a time."""
+    """Tokenize pairs of a document and whether it is held out, a bounded batch at a time.
+
+    In a folder where this was interrupted, it reads past the documents that are done.
+    """
     folder.mkdir(exist_ok=True)
-    train, held_out = writers = [_StreamWriter(folder, split, tokenizer) for split in _SPLITS]
-    for batch in _in_batches(text):
+    train, held_out = writers = _resumed(folder, tokenizer)
+    if done := train.record.documents + held_out.record.documents:
+        logger.info("Going on after %s documents", f"{done:,}")
+
+    def record(name: str) -> None:
+        records = (dataclasses.asdict(writer.record) for writer in writers)
+        content = dict(zip(_SPLITS, records, strict=True))
+        write_record(folder / name, content, version=FORMAT_VERSION)
+
+    recorded_at = time.monotonic()
+    for batch in in_batches(itertools.islice(text, done, None)):
         train.write([document for document, is_held_out in batch if not is_held_out])
         held_out.write([document for document, is_held_out in batch if is_held_out])
+        if time.monotonic() - recorded_at >= _PROGRESS_SECONDS:
+            record(_PROGRESS)
+            recorded_at = time.monotonic()
     for path in folder.glob("*.bin"):
-        with path.open("ab") as file:
-            os.fsync(file.fileno())
-    records = [dataclasses.asdict(writer.record) for writer in writers]
-    write_record(folder / _RECORD, dict(zip(_SPLITS, records, strict=True)), version=FORMAT_VERSION)
+        checked.write_sums(path)
+    record(_RECORD)
+    (folder / _PROGRESS).unlink(missing_ok=True)
 
 
-def _in_batches(text: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+def is_written(folder: Path) -> bool:
+    return (folder / _RECORD).exists()
+
+
+def _resumed(folder: Path, tokenizer: Tokenizer) -> list[_StreamWriter]:
+    """What a crash kept from reaching the disk shows in the checksum, and all is done again."""
+    if (folder / _PROGRESS).exists():
+        with contextlib.suppress(DamagedError, FileNotFoundError):
+            begun = read_record(folder / _PROGRESS, version=FORMAT_VERSION)
+            return [_StreamWriter(folder, s, tokenizer, StreamRecord(**begun[s])) for s in _SPLITS]
+    return [_StreamWriter(folder, split, tokenizer) for split in _SPLITS]
+
+
+def in_batches(text: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
     batch: list[tuple[str, bool]] = []
     size = 0
     for document, is_held_out in text:

@@ -1,33 +1,47 @@
 """From a config to a corpus: through the cache, or through a folder that `prepare` wrote."""
 
+import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from kimijax.config import digest
 from kimijax.data.bpe import train_bpe
-from kimijax.data.cache import cached
+from kimijax.data.cache import cache_in, cached, remedy_for
 from kimijax.data.chat.conversations import Passages
 from kimijax.data.chat.corpus import ChatCorpus
-from kimijax.data.config import BYTES, CHAT, PYTHON, DataConfig, bpe_size
+from kimijax.data.config import BYTES, CHAT, PYTHON, DataConfig, Source, bpe_size
 from kimijax.data.corpus import Corpus, Part, reweighted
 from kimijax.data.formats import CORPUS_RECORD
+from kimijax.data.index import FOLDER as INDEX
+from kimijax.data.index import index_of
 from kimijax.data.kimi_tokenizer import with_chat
 from kimijax.data.listing import stamp
-from kimijax.data.mixture import Text, prepared_folder, prepared_texts, raw_texts, realigned
-from kimijax.data.shards import FORMAT_VERSION, open_shards, write_shards
+from kimijax.data.mixture import prepared_folder, prepared_groups, raw_texts
+from kimijax.data.shards import (
+    FORMAT_VERSION,
+    PREPARE_AGAIN,
+    TokenStream,
+    is_written,
+    open_shards,
+    write_shards,
+)
 from kimijax.data.task_corpus import TaskCorpus
+from kimijax.data.texts import VERSION, PreparedText, Text, Training
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.data.tokenizer_files import load_tokenizer
+from kimijax.data.unseen import Scored, scored_texts
 from kimijax.errors import UserError
 from kimijax.files import atomic_folder
-from kimijax.integrity import read_record, write_record
+from kimijax.integrity import read_record, seal, verify, write_record
 
 logger = logging.getLogger(__name__)
 
-# Raise this with any change to what text is read, how it is split or how a BPE is trained.
+# Raise this with any change to how a BPE is trained. The key of a text covers how it is split.
 _CACHE_VERSION = 1
 
 
@@ -37,53 +51,87 @@ def open_corpus(config: DataConfig) -> Corpus:
         return TaskCorpus(config.task)
     if config.format == "chat":
         return _open_conversations(config)
-    prepared = [(f, source.weight) for source in config.sources if (f := prepared_folder(source))]
-    texts = raw_texts(config)
-    keys = [text.key for text in texts]
-
-    size = bpe_size(config.tokenizer)
+    prepared = [folder for source in config.sources if (folder := prepared_folder(source))]
+    texts = {} if config.only_media and not bpe_size(config.tokenizer) else raw_texts(config)
     if prepared:
-        tokenizer = _prepared_tokenizer(config.tokenizer, [folder for folder, _ in prepared])
-    elif size:
-        key = [size, keys, list(texts.values())]
-        folder = _cached("tokenizers", key, lambda out: _train(texts, size).save(out))
-        tokenizer = _as_named(load_tokenizer(folder), config.tokenizer)
+        tokenizer = _prepared_tokenizer(config.tokenizer, prepared)
     else:
-        tokenizer = load_tokenizer(config.tokenizer)
+        tokenizer = _raw_tokenizer(config.tokenizer, texts)
     if config.only_media:
         return Corpus(tokenizer, [])
 
-    groups = [(_prepared_parts(f, config, tokenizer), weight or 1.0) for f, weight in prepared]
-    for text, weight in texts.items():
-        groups.append(([Part(*open_shards(_cached_shards(text, tokenizer)), 1.0)], weight))
+    groups = [*prepared_groups(config), *((weight, {text: 1.0}) for text, weight in texts.items())]
+    mixture = [text for _, group in groups for text in group]
+    # A prepared folder on its own is taken with the split that it was given.
+    is_settled = len(groups) == 1 and all(isinstance(text, PreparedText) for text in mixture)
+    scored = None if is_settled or config.split_version == 1 else scored_texts(mixture)
     parts = []
-    for group, weight in groups:
-        tokens = sum(len(part.train) for part in group)
-        parts += reweighted(group, weight if config.is_weighted else tokens)
-    return Corpus(tokenizer, parts)
+    for weight, group in groups:
+        found = [_part(text, scored, tokenizer, share) for text, share in group.items()]
+        tokens = sum(len(part.train) for part in found)
+        parts += reweighted(found, (weight or 1.0) if config.is_weighted else tokens)
+    return Corpus(tokenizer, parts, config)
 
 
 def prepare_corpus(config: DataConfig, out: Path) -> Corpus:
-    """Tokenize into a folder that stands alone. It appears only once it is complete."""
+    """Tokenize into a folder that stands alone. It appears only once it is complete.
+
+    If this is interrupted, the same call goes on from where it was.
+    """
     if config.task:
         raise UserError("A task needs no preparing. Train on it with --set data.task=KIND.")
     if config.format == "chat":
         raise UserError("Conversations need no preparing. Train with --set data.format=chat.")
+    if config.vision:
+        raise UserError("Images need no preparing. Set data.vision when you train.")
     if config.eval:
         raise UserError("Evaluation sets need no preparing. Set data.eval when you train.")
     for source in filter(prepared_folder, config.sources):
         raise UserError(f"{source.path} is already prepared. Pass it to --data as it is.")
-    stamp(config.sources)  # A wrong path should not wait for the sources before it.
-    texts = raw_texts(config)
-    with atomic_folder(out) as folder:
-        spec, size = config.tokenizer, bpe_size(config.tokenizer)
-        tokenizer = _as_named(_train(texts, size), spec) if size else load_tokenizer(spec)
-        tokenizer.save(folder)
-        for index, text in enumerate(texts):
-            _tokenize(folder / f"part-{index}", text, tokenizer)
+    given = None if bpe_size(config.tokenizer) else load_tokenizer(config.tokenizer)
+    job = digest([VERSION, config.to_raw(), stamp(config.sources), given and given.fingerprint])
+    with atomic_folder(out, job) as folder:
+        with cache_in(work := folder / ".work"):
+            texts = raw_texts(config)
+            tokenizer = given or _raw_tokenizer(config.tokenizer, texts)
+            tokenizer.save(folder)
+            scored = scored_texts(list(texts)) if config.split_version > 1 else None
+            for number, text in enumerate(texts):
+                if not is_written(part := folder / f"part-{number}"):
+                    pairs = itertools.chain(Training(text), scored[text]) if scored else text
+                    _tokenize(part, text.name, pairs, tokenizer)
+                shutil.copytree(index_of(text).folder, part / INDEX, dirs_exist_ok=True)
+        seal(folder, [file.name for file in folder.glob("[!.]*.*") if file.name != CORPUS_RECORD])
         record = {"config": config.to_raw(), "weights": list(texts.values())}
         write_record(folder / CORPUS_RECORD, record, version=FORMAT_VERSION)
-    return Corpus(tokenizer, _prepared_parts(out, DataConfig(), tokenizer))
+        shutil.rmtree(work)
+    return open_corpus(DataConfig(sources=(Source(path=str(out.absolute())),)))
+
+
+def _raw_tokenizer(spec: str, texts: Mapping[Text, float]) -> Tokenizer:
+    if not (size := bpe_size(spec)):
+        return load_tokenizer(spec)
+    key = [size, [text.key for text in texts], list(texts.values())]
+    folder = _cached("tokenizers", key, lambda out: _train(texts, size).save(out))
+    return _as_named(load_tokenizer(folder), spec)
+
+
+def _part(
+    text: Text, scored: Mapping[Text, Text] | None, tokenizer: Tokenizer, weight: float
+) -> Part:
+    """What is scored depends on the rest of the mixture, so it is tokenized on its own."""
+    if scored is None:
+        return Part(*_streams(text, tokenizer), weight)
+    train, _ = _streams(text if isinstance(text, PreparedText) else Training(text), tokenizer)
+    return Part(train, _streams(scored[text], tokenizer)[1], weight)
+
+
+def _streams(text: Text, tokenizer: Tokenizer) -> tuple[TokenStream, TokenStream]:
+    if isinstance(text, PreparedText):
+        return open_shards(text.folder)
+    key = [text.key, tokenizer.fingerprint]
+    folder = _cached("shards", key, lambda out: _tokenize(out, text.name, text, tokenizer))
+    return open_shards(folder, remedy_for(folder))
 
 
 def _open_conversations(config: DataConfig) -> Corpus:
@@ -97,19 +145,11 @@ def _open_conversations(config: DataConfig) -> Corpus:
     return ChatCorpus(config, _as_named(load_tokenizer(folder), config.tokenizer))
 
 
-def _prepared_parts(folder: Path, config: DataConfig, tokenizer: Tokenizer) -> list[Part]:
-    """Its own shards, unless more is to be held out of them."""
-    parts = []
-    for text, weight in prepared_texts(folder).items():
-        changed = realigned(text, config)
-        shards = text.folder if changed is text else _cached_shards(changed, tokenizer)
-        parts.append(Part(*open_shards(shards), weight))
-    return parts
-
-
 def _prepared_tokenizer(spec: str, folders: Sequence[Path]) -> Tokenizer:
     """The tokenizer that the folders share. A config that names one must name that one."""
-    record = read_record(folders[0] / CORPUS_RECORD, version=FORMAT_VERSION)
+    record = read_record(folders[0] / CORPUS_RECORD, version=FORMAT_VERSION, remedy=PREPARE_AGAIN)
+    for folder in folders:
+        verify(folder, remedy=PREPARE_AGAIN)
     # Control tokens come last and text never gives them, so the shards hold with them added.
     tokenizer = _as_named(load_tokenizer(folders[0]), spec)
     made_with = record["config"]["tokenizer"]
@@ -135,13 +175,8 @@ def _as_named(tokenizer: Tokenizer, spec: str) -> Tokenizer:
     return with_chat(tokenizer) if spec.endswith(CHAT) else tokenizer
 
 
-def _cached_shards(text: Text, tokenizer: Tokenizer) -> Path:
-    key = [text.key, tokenizer.fingerprint]
-    return _cached("shards", key, lambda out: _tokenize(out, text, tokenizer))
-
-
 def _cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
-    return cached(kind, [_CACHE_VERSION, FORMAT_VERSION, key], build)
+    return cached(kind, [_CACHE_VERSION, FORMAT_VERSION, key], build, resumes=kind == "shards")
 
 
 def _train(texts: Mapping[Text, float], vocab_size: int) -> Tokenizer:
@@ -149,8 +184,11 @@ def _train(texts: Mapping[Text, float], vocab_size: int) -> Tokenizer:
     return train_bpe(texts, vocab_size)
 
 
-def _tokenize(folder: Path, text: Text, tokenizer: Tokenizer) -> None:
-    logger.info("Tokenizing %s", text.name)
+def _tokenize(
+    folder: Path, name: str, text: Iterable[tuple[str, bool]], tokenizer: Tokenizer
+) -> None:
+    if not isinstance(text, Scored):
+        logger.info("Tokenizing %s", name)
     console = Console(stderr=True)
     read = TextColumn("{task.completed:,.0f} characters")
     columns = (SpinnerColumn(), read, TimeElapsedColumn())

@@ -177,7 +177,7 @@ class Tokenizer:
 
     @cached_property
     def token_bytes(self) -> Int[np.ndarray, " vocab"]:
-        """How many bytes of text each token stands for, and 0 for special tokens.
+        """How many bytes of text each token stands for, and 0 for those that text never gives.
 
         Decoding tokens one by one would not do: part of a character decodes to the three bytes of
         U+FFFD, which flatters bits per byte.
@@ -190,7 +190,8 @@ class Tokenizer:
             lengths[index] = len(token) if is_byte_level else _piece_bytes(token, layout["model"])
         for token in layout["added_tokens"]:
             text = token["content"] if is_byte_level else token["content"].replace("▁", " ")
-            lengths[token["id"]] = 0 if token["special"] else len(text.encode())
+            lengths[token["id"]] = 1 if token["special"] else len(text.encode())
+        lengths[self._is_control] = 0
         return lengths
 
     def _encode_whole(self, texts: list[str]) -> list[Int[np.ndarray, " tokens"]]:

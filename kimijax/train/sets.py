@@ -19,10 +19,10 @@ from kimijax.data import (
 )
 from kimijax.data.chat import Chat
 from kimijax.data.config import EvalSetConfig, TextConfig, texts_of
-from kimijax.data.documents import warn_once
 from kimijax.data.eval_text import eval_text
 from kimijax.data.listing import stamp
 from kimijax.data.overlap import runs
+from kimijax.data.selection import warn_once
 from kimijax.errors import UserError, require
 from kimijax.files import is_url
 from kimijax.models import ModelConfig

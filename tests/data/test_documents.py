@@ -1,19 +1,23 @@
 """Reading sources, and dividing them into training and held-out text."""
 
 import bz2
+import csv
 import gzip
 import json
 import lzma
 import shutil
+from unittest import mock
 
 import pytest
 import zstandard
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kimijax.data import Source, formats, read_documents
 from kimijax.data.documents import SplitText
 from kimijax.errors import UserError
+from kimijax.limits import Limit
+from kimijax.text import read_chunks
 
 COMPRESSORS = {
     ".gz": gzip.compress,
@@ -24,8 +28,8 @@ COMPRESSORS = {
 }
 
 
-def read(path, **settings):
-    return list(read_documents(Source(path=str(path), **settings)))
+def read(path, **keys):
+    return list(read_documents(Source(path=str(path), **keys)))
 
 
 def split(*paths, share=0.02):
@@ -85,9 +89,15 @@ def test_parquet(tmp_path, documents):
         ("a.jsonl", b'{"content": "a"}', "line 1: no field 'text'.*text_field.*content"),
         ("a.jsonl", b'{"messages": []}', r"data\.format=chat"),
         ("a.jsonl", b'{"text": ["a"]}', "holds list"),
-        ("a.json", b'[{"text": "a"}]', "one per line"),
+        ("a.json", b'[{"text": "a"}, 1]', "item 2: not a JSON object"),
+        ("a.json", b'[\n{"text": "a"},\n{"text"', "not JSON.*line 3"),
+        pytest.param("a.jsonl", b'{"text": ' + b"[" * 10**5, "nested too deeply", id="deep"),
         ("a.parquet", b"PAR1", "Parquet|pyarrow"),
-        ("a.csv", b"text\na", "Convert"),
+        ("a.csv", b"text\na, b", "line 2: 2 cells under a header of 1"),
+        ("a.csv", b'text\n"a\nb', "quote"),
+        ("a.csv", b"id,body\n1,a", "no field 'text'.*body"),
+        ("a.warc.gz", gzip.compress(b"WARC/1.0\r\n", mtime=0), r"cannot read \.warc"),
+        ("a.warc.wet", b"WARC/1.0\r\n", r"cannot read \.wet"),
         ("a.png", b"\x89PNG\0\0", "not text"),
         ("a.txt", b" \n", "holds no text"),
     ],
@@ -99,43 +109,100 @@ def test_bad_files_are_named(tmp_path, name, content, message):
 
 
 def test_folders_and_globs(tmp_path, caplog):
-    files = {"b.txt": "b", "a/z[1].py": "z", "a/y.txt": "y", ".git/x": "x", "c.bin": "\0"}
+    files = {"b.txt": "b", "a/z[1].md": "z", "a/y.txt": "y", ".git/x": "x", "c.bin": "\0"}
     for name, text in {**files, "package.json": '{\n"name": 1}'}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "a/loop").symlink_to(tmp_path)
     assert read(tmp_path) == ["y", "z", "b"]
-    assert "Skipped 2 file(s)" in caplog.text
+    assert "c.bin is not text" in caplog.text and "package.json" in caplog.text
     (tmp_path / "a/loop").unlink()
     assert read(tmp_path / "**") == ["y", "z", "b"]
     assert read(tmp_path / "**/*.txt") == ["y", "b"]
-    assert read(tmp_path / "a/z[1].py") == ["z"]
+    assert read(tmp_path / "a/z[1].md") == ["z"]
     with pytest.raises(UserError, match="no such file"):
         read(tmp_path / "*.md")
 
 
-def test_a_hub_data_set_gives_its_train_split(tmp_path, monkeypatch, write_jsonl):
-    from huggingface_hub import constants
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("gbk", "我们用同样的数据训练了五个不同大小的模型。然后比较它们在验证集上的损失。"),
+        ("shift_jis", "同じデータで大きさの違う五つのモデルを学習し、その損失を比べました。"),
+        ("cp1251", "Мы обучили пять моделей разного размера и сравнили их потери."),
+    ],
+)
+def test_text_in_a_legacy_encoding(tmp_path, encoding, line, caplog):
+    text = "".join(f"{number}. {line}\n" for number in range(20))
+    (tmp_path / "a.txt").write_text(text, encoding)
+    (tmp_path / "b.jsonl.gz").write_bytes(
+        gzip.compress(json.dumps({"text": text}, ensure_ascii=False).encode(encoding))
+    )
+    assert read(tmp_path) == [text] * 2
+    assert "a.txt is not all UTF-8" in caplog.text
 
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    repository, commit = tmp_path / "datasets--owner--name", "0" * 40
-    snapshot = repository / "snapshots" / commit
-    write_parquet(snapshot / "en/train-00000-of-00002.parquet", text=["one"])
-    write_parquet(snapshot / "en/train-00001-of-00002.parquet", text=["two"])
-    write_parquet(snapshot / "en/test-00000-of-00001.parquet", text=["exam"])
-    write_jsonl(snapshot / "fr/train.json", ["un"])
-    (snapshot / "README.md").write_text("The card")
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
 
-    assert read("hf://datasets/owner/name") == ["one", "two", "un"]
-    assert read("hf://datasets/owner/name@main/en") == ["one", "two"]
-    assert read("hf://datasets/owner/name/**/test-*") == ["exam"]
-    with pytest.raises(UserError, match="cannot be downloaded"):
-        read("hf://datasets/owner/other")
-    with pytest.raises(UserError, match="OWNER/NAME"):
-        read("hf://name")
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1))
+def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "utf-8.txt"
+    path.write_bytes((text * 3).encode())
+    with mock.patch("kimijax.text._CHUNK", 5):
+        assert "".join(read_chunks(path)) == text * 3
+
+
+TEXTS = ['He said "no", twice;\nthen left.', "naïve\ttabs", "3.10"]
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("above", ["", "sep=;\n", "Export of Monday, by hand\n\n"])
+@pytest.mark.parametrize("header", [["id", "text"], ["", " Text "], ["text"]])
+def test_a_table_with_a_column_of_text(tmp_path, separator, above, header):
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        file.write(above)
+        rows = [[number, text][-len(header) :] for number, text in enumerate(TEXTS)]
+        csv.writer(file, delimiter=separator if header[1:] else ",").writerows([header, *rows, []])
+    assert read(tmp_path) == TEXTS
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array(tmp_path, indent):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": t} for t in TEXTS], indent=indent))
+    (tmp_path / "results.csv").write_text("arm,loss\nmuon,2.5\n")
+    assert read(tmp_path) == TEXTS
+
+
+PIECES = [
+    b'{"text": ',
+    b"text",
+    b'"',
+    b",",
+    b"\n",
+    b"[",
+    b"]",
+    b"}",
+    b"1",
+    b"\xff\xfe",
+    b"\x1f\x8b",
+]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.jsonl", "a.csv", "a.txt.zst", "a.parquet"])
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(PIECES) | st.binary(max_size=4), max_size=12).map(b"".join))
+def test_any_bytes_give_documents_or_a_message(tmp_path_factory, name, content):
+    path = tmp_path_factory.getbasetemp() / name
+    path.write_bytes(content)
+    try:
+        assert all(text.encode() for text in read(path))
+    except UserError as error:
+        assert name in str(error)
+
+
+def test_an_endless_line_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("kimijax.text.LINE_CHARACTERS", Limit("Characters", 10**6, "Cut it."))
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b" " * 10**6) * 1000)
+    with pytest.raises(UserError, match="limit on characters is 1,000,000"):
+        read(tmp_path)
 
 
 @given(st.lists(st.text("ab \n", max_size=30)), st.integers(1, 20))

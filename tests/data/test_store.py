@@ -183,6 +183,7 @@ def test_the_verb(tmp_path, documents, write_jsonl, capsys):
         "held_out_tokens": expected.held_out_tokens,
         "vocab_size": 280,
         "fingerprint": expected.fingerprint,
+        "left_out": [],
     }
     with pytest.raises(UserError, match="already prepared"):
         prepare([str(tmp_path / "out")], tmp_path / "again")

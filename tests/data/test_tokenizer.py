@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from kimijax.data import DataConfig, Source, Tokenizer, load_tokenizer, open_corpus, prepare_corpus
-from kimijax.data.bpe import sample_passages, train_bpe
+from kimijax.data.bpe import train_bpe
 from kimijax.data.documents import SplitText
 from kimijax.data.kimi_tokenizer import CHAT_TOKENS, SPLIT_PATTERN, kimi_template, with_chat
+from kimijax.data.sampling import sample_passages
 from kimijax.data.tokenizer import BYTE_ALPHABET
 from kimijax.errors import UserError
 
@@ -162,7 +163,7 @@ def test_a_bpe_never_sees_held_out_text(tmp_path):
 
 
 def test_the_sample_is_bounded_and_comes_from_everywhere():
-    sample = sample_passages((f"{number:05}" for number in range(10_000)), characters=5000)
+    sample = sample_passages((f"{number:05}" for number in range(10_000)), 5000, limit=100)
     assert len(sample) == 1000
     tenths = np.bincount([int(passage) // 1000 for passage in sample])
     assert tenths == pytest.approx([100] * 10, abs=40)  # Four standard deviations.

@@ -11,8 +11,9 @@ from kimijax.data.chat.conversations import Passages, read_conversations
 from kimijax.data.chat.messages import count_images
 from kimijax.data.chat.split import held_out, ticket
 from kimijax.data.config import Source
+from kimijax.data.index import Overlap
 from kimijax.data.listing import stamp
-from kimijax.data.mixture import Overlap, Text
+from kimijax.data.texts import Text
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from kimijax.data.config import Source
 from kimijax.data.listing import list_files
 from kimijax.data.media.decode import Kind, Media, kind_of, media_file
 from kimijax.errors import UserError
+from kimijax.text import decode
 
 _FIELDS: dict[str, Kind] = {
     "image": "image",
@@ -137,9 +138,11 @@ def _read_tar(path: Path, text_field: str) -> Iterator[Document]:
         sample = _Record(f"{path}, sample {key}", path.parent, members)
         record: dict[str, Any] = {}
         if "json" in members:
-            record = formats.json_object(formats.as_text(members["json"]), sample.name)
+            record = formats.json_object(decode(members["json"], sample.name), sample.name)
         if "txt" in members:
-            record[text_field] = formats.as_text(members["txt"]).removesuffix("\n")
+            record[text_field] = (
+                decode(members["txt"], sample.name).replace("\r\n", "\n").removesuffix("\n")
+            )
         for field, kind in _FIELDS.items():
             record.pop(field, None)
             if field == kind and (own := [name for name in members if kind_of(name) == kind]):

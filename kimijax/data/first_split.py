@@ -1,0 +1,56 @@
+"""The files that version 1 of the split reads, so that a stored run goes on with the same text."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kimijax.data import folders, formats, hub, listing
+from kimijax.data.config import PYTHON, Source
+from kimijax.text import read_chunks
+
+_CARDS = {"readme", "license", "licence", "citation"}
+_SPLITS = {"train", "test", "validation", "valid", "val", "dev"}
+
+
+def stamp(sources: Sequence[Source]) -> str:
+    return listing.stamp_of((each, map(listing.state_of, list_files(each))) for each in sources)
+
+
+def list_files(source: Source) -> Iterator[Path]:
+    if source.path == PYTHON:
+        yield from listing.list_files(source)
+        return
+    root, pattern = Path(), str(Path(source.path).expanduser())
+    if source.is_on_hub:
+        pattern = hub.parse(source.path).path_in_repo
+        # To the Hub client `*` crosses folders, so it covers `**/`, which may also match no folder.
+        wanted = pattern.replace("**/", "*")
+        root = hub.snapshot(source.path, [wanted, f"{wanted}/*"] if pattern else None)
+    for match in folders.matches(root, pattern, source.path):
+        yield from _folder_files(match) if match.is_dir() else [match]
+
+
+def read_file(path: Path, text_field: str) -> Iterator[str]:
+    """Tables and JSON that is not JSON Lines are passed over, and containers are plain text."""
+    suffix = formats.suffix_of(path)
+    if suffix in formats.CONTAINERS:
+        return formats.cut(read_chunks(path), formats.MAX_DOCUMENT)
+    is_whole = suffix == ".json" and re.match(r"\s*(\[|\{\s*\n)", next(read_chunks(path), ""))
+    return iter(()) if is_whole or suffix in formats.TABLES else formats.read_file(path, text_field)
+
+
+def _folder_files(folder: Path) -> Iterator[Path]:
+    """All files, except a data set's card and, if it has a train split, its evaluation splits."""
+    files = [path for path in folders.walk(folder) if path.is_file()]
+    splits = {
+        path: _SPLITS.intersection(re.findall("[a-z]+", str(path.relative_to(folder)).lower()))
+        for path in files
+        if formats.suffix_of(path) in {*formats.JSON, ".parquet"}
+    }
+    has_train = any("train" in each for each in splits.values())
+    for path in files:
+        if path in splits:
+            if not has_train or not splits[path] or "train" in splits[path]:
+                yield path
+        elif not (splits and path.stem.lower() in _CARDS):
+            yield path
