@@ -40,7 +40,9 @@ CHIPS = {
 
 
 def find(device_kind: str) -> Chip | None:
-    """The chip that JAX calls `device_kind`, if it is a known one."""
+    """The chip that JAX calls `device_kind`, if it is a known one, and not a MIG slice of one."""
+    if "MIG" in device_kind.split():
+        return None
     by_kind = {kind: chip for chip in CHIPS.values() for kind in chip.kinds}
     matches = [kind for kind in by_kind if device_kind.startswith(kind)]
     return by_kind[max(matches, key=len)] if matches else None

@@ -13,11 +13,12 @@ from pathlib import Path
 import pydantic
 
 from kimijax.errors import UserError
-from kimijax.integrity import read_record, write_record
+from kimijax.integrity import damaged, read_record, write_record
 from kimijax.jobs import trainer
 from kimijax.text import read_text
 
 _VERSION = 1
+_REMEDY = "Once the study's jobs have ended, remove it."
 _SECONDS_TO_ANSWER = 120
 
 FORGOTTEN = "FORGOTTEN"
@@ -81,9 +82,13 @@ def ask_slurm(*command: str) -> str:
     return done.stdout
 
 
-def failure_file(folder: Path, job: str) -> Path:
-    """Where the first task of a job to fail says why."""
-    return folder / f"{job}_failure.txt"
+def failure_file(folder: Path, job: str, requeues: int = 0) -> Path:
+    """Where the first task of a job to fail says why. A requeued job keeps its id."""
+    return folder / f"{job}_failure{requeues or ''}.txt"
+
+
+def failure_files(folder: Path, job: str) -> list[Path]:
+    return list(folder.glob(f"{job}_failure*.txt"))
 
 
 class Queue:
@@ -102,8 +107,9 @@ class Queue:
         options = ["--noheader", "--all", "--array", "--states=all", "--format=%j|%K|%i|%T|%r"]
         listed = {}
         for line in ask_slurm("squeue", *options, f"--name={arrays}").splitlines():
-            array, index, job, state, reason = line.strip().split("|", 4)
-            listed[array, int(index) if index.isdigit() else 0] = job, state, reason
+            if line.count("|") >= 4:  # and not a heading, such as a cluster's name
+                array, index, job, state, reason = line.strip().split("|", 4)
+                listed[array, int(index) if index.isdecimal() else 0] = job, state, reason
 
         entries = {}
         for run, ticket in tickets.items():
@@ -118,8 +124,8 @@ class Queue:
 
     def explain(self, entry: Entry) -> str:
         """Why a job ended, if its run has not."""
-        if (failure := failure_file(self.folder, entry.id)).exists():
-            return read_text(failure)
+        if failures := failure_files(self.folder, entry.id):
+            return read_text(failures[0])
         log = self.folder / f"{entry.id}_0_log.out"
         cause = _ENDINGS.get(entry.state) or trainer.last_words(log)
         return f"{cause} (job {entry.id}, {f'see {log}' if log.exists() else 'which left no log'})"
@@ -138,10 +144,8 @@ class Queue:
     def _tickets(self) -> dict[str, Ticket]:
         if not self._file.exists():
             return {}
-        jobs = read_record(self._file, version=_VERSION).get("jobs")
+        jobs = read_record(self._file, version=_VERSION, remedy=_REMEDY).get("jobs")
         try:
             return pydantic.TypeAdapter(dict[str, Ticket]).validate_python(jobs)
         except pydantic.ValidationError:
-            raise UserError(
-                f"{self._file} is damaged. Once the study's jobs have ended, remove it."
-            ) from None
+            raise damaged(self._file, _REMEDY) from None

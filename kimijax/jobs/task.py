@@ -12,7 +12,7 @@ import submitit
 
 from kimijax.errors import UserError
 from kimijax.jobs import trainer
-from kimijax.jobs.queue import RUNNING, ask_slurm, failure_file
+from kimijax.jobs.queue import RUNNING, ask_slurm, failure_file, failure_files
 
 # Below the range from which Linux hands out ports of its own accord.
 _PORTS = range(20_000, 30_000)
@@ -21,13 +21,15 @@ _PORTS = range(20_000, 30_000)
 def train(run: Path, gpus_per_task: int) -> None:
     """Slurm warns of the time limit with SIGUSR2, and of preemption or `scancel` with SIGTERM."""
     job = submitit.JobEnvironment()
+    for stale in set(failure_files(job.paths.folder, job.job_id)) - {_failure_file(job)}:
+        stale.unlink(missing_ok=True)
     log = trainer.log_file(run, job.global_rank)
     saved_before = _checkpoints(run)
     code, signals = _supervise(trainer.command(run), log, _peers(job, gpus_per_task))
     if code and not signals:
         _fail(job, trainer.explain(code, log, "raise launch.memory_gb"))
     # When one task fails, Slurm ends the rest with the signal that also announces preemption.
-    if not code or job.global_rank or failure_file(job.paths.folder, job.job_id).exists():
+    if not code or job.global_rank or _failure_file(job).exists():
         return
     if signals == {signal.SIGUSR2} and _checkpoints(run) == saved_before:
         _fail(job, f"it saved nothing within its time limit; raise launch.minutes (see {log})")
@@ -78,9 +80,14 @@ def _checkpoints(run: Path) -> set[str]:
     return {path.name for path in run.glob("checkpoints/*") if path.name.isdigit()}
 
 
+def _failure_file(job: submitit.JobEnvironment) -> Path:
+    """Of this attempt."""
+    requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    return failure_file(job.paths.folder, job.job_id, requeues)
+
+
 def _fail(job: submitit.JobEnvironment, reason: str) -> None:
     """The first task to fail has the cause; the others fail because of it."""
-    file = failure_file(job.paths.folder, job.job_id)
-    with contextlib.suppress(FileExistsError), file.open("x", encoding="utf-8") as note:
+    with contextlib.suppress(OSError), _failure_file(job).open("x", encoding="utf-8") as note:
         note.write(reason)
     sys.exit(reason)

@@ -1,10 +1,10 @@
 """The process that trains one run of a study, known by that run's folder."""
 
+import re
 import sys
 from pathlib import Path
 
-from kimijax.text import read_text
-
+_TAIL_BYTES = 2**13
 _KILLED = 128 + 9
 """The exit code that a shell gives to SIGKILL."""
 
@@ -25,12 +25,14 @@ def command(run: Path) -> list[str]:
 
 
 def last_words(log: Path) -> str:
-    """The last line, with the one before it if an error begins there."""
-    lines = read_text(log).strip().splitlines()[-2:] if log.exists() else []
-    if not lines:
+    """The last line, or the whole of an error that ends there."""
+    if not log.exists():
         return "no output"
-    continued = len(lines) > 1 and lines[0].startswith("error: ")
-    return (" ".join(lines) if continued else lines[-1])[:400]
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - _TAIL_BYTES, 0))
+        tail = file.read().decode(errors="replace").strip()
+    last = re.search(r"(?m)^(error: .*\n(  .*\n)*)?.*\Z", tail)
+    return " ".join(last[0].split())[:400] if last and tail else "no output"
 
 
 def explain(code: int, log: Path, for_more_memory: str) -> str:

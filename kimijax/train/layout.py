@@ -3,13 +3,13 @@
 import dataclasses
 import logging
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+from jaxlib import xla_client
 
-from kimijax import params, sharding
+from kimijax import hosts, params, sharding
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
 from kimijax.patches import MERGE
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 _AXES = tuple(MeshConfig.model_fields)
 _SLOWDOWN = 8  # of the network between GPU nodes, against the links inside one
 _MARGIN = 0.9  # the share of memory that an estimate may fill
+_FIXED_POOL = 0.75  # of a GPU, before jaxlib 0.12.1
+_GROWING_POOL = 0.95  # since then it may grow to all that CUDA and NCCL leave
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +43,28 @@ class Machine:
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device]) -> Self:
+        """By the data sheet, so the devices need not be there."""
         first = devices[0]
         chip = chips.find(first.device_kind)
         memory = chip.memory if chip else math.inf
         if first.platform != "gpu":
             return cls(len(devices), memory, slices=sharding.count_slices(devices))
-        share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))  # JAX's default
-        return cls(len(devices), share * memory, near=8)
+        return cls(len(devices), _gpu_share() * memory, near=8)
+
+    @classmethod
+    def here(cls) -> Self:
+        """By what the devices report. Every process calls this, so that all choose one layout."""
+        machine = cls.of(jax.devices())
+        own = [(device.memory_stats() or {}).get("bytes_limit") for device in jax.local_devices()]
+        reported = [limit for limits in hosts.gather(own) for limit in limits if limit]
+        return dataclasses.replace(machine, memory=min(reported, default=machine.memory))
+
+
+def _gpu_share() -> float:
+    """Of a GPU's memory, under this JAX and its variables."""
+    options: Any = xla_client.generate_pjrt_gpu_plugin_options()
+    default = _GROWING_POOL if "memory_fraction_policy" in options else _FIXED_POOL
+    return options.get("memory_fraction", default)
 
 
 class Layout(NamedTuple):

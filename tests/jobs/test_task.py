@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from kimijax.jobs import task, trainer
+from kimijax.jobs.queue import failure_files
 
 SAVE = 'mkdir -p "$0/checkpoints/7"'
 
@@ -94,3 +95,29 @@ def test_a_job_is_not_requeued_because_one_of_its_tasks_failed(node):
 def test_a_task_leaves_jax_to_its_trainer():
     check = "import sys, kimijax.jobs.task; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_a_failure_counts_only_for_its_own_attempt(node):
+    with pytest.raises(SystemExit):
+        node.run("echo a bad node; exit 3")
+    node.run(stopped_by("USR2", SAVE), RESTART_COUNT=1)
+    assert node.requeued == ["41_2"] and not failure_files(node.folder, "41_2")
+    with pytest.raises(SystemExit):
+        node.run("echo a full disk; exit 3", RESTART_COUNT=2)
+    (failure,) = failure_files(node.folder, "41_2")
+    assert failure.read_text().startswith("a full disk")
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        ("", "no output"),
+        ("step 1\n" * 10**5 + "Killed\n", "Killed"),
+        ("step 1\nerror: shapes:\n  head\n  norm\nFix it.\n", "error: shapes: head norm Fix it."),
+        ("error: of an earlier attempt\nCompiling\nAborted\n", "Aborted"),
+    ],
+    ids=["empty", "long", "list", "earlier"],
+)
+def test_a_log_gives_its_last_words(log, words, tmp_path):
+    (tmp_path / "log").write_text(log)
+    assert trainer.last_words(tmp_path / "log") == words

@@ -1,6 +1,8 @@
 import logging
 import math
+from types import SimpleNamespace
 
+import jax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config
 from kimijax.train.collectives import Total, in_program
 from kimijax.train.layout import Machine, Planner, choose, mesh_for
+from pallas_kernels import chips
 
 TINY = load_run_config("tiny", {"model.vocab_size": 257})
 H100_NODES = Machine(32, memory=63e9, near=8)
@@ -108,3 +111,23 @@ def test_collectives_are_counted_through_loops():
         "reduce-scatter": Total(13, 13 * 3 * 64),
         "all-reduce": Total(1, 400),
     }
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA L40S", "NVIDIA H100 80GB HBM3 MIG 1g.10gb"])
+def test_a_device_reports_its_own_memory(kind, monkeypatch):
+    devices = [
+        SimpleNamespace(platform="gpu", device_kind=kind, memory_stats={"bytes_limit": limit}.copy)
+        for limit in (9e9, 8e9)
+    ]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    monkeypatch.setattr(jax, "local_devices", lambda: devices)
+    assert Machine.here() == Machine(2, memory=8e9, near=8)
+    assert chips.find(kind) is None
+
+
+@pytest.mark.parametrize("variable", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_a_plan_takes_the_share_of_a_gpu_that_jax_would(variable, monkeypatch):
+    h100 = [SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3")]
+    assert (Machine.of(h100).memory > 0.75 * 85e9) == (jax.__version_info__ >= (0, 12, 1))
+    monkeypatch.setenv(variable, "0.5")
+    assert Machine.of(h100).memory == 0.5 * 85e9
