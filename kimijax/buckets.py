@@ -27,12 +27,13 @@ UPLOAD_SECONDS = 30.0
 
 
 def kvstore(folder: Path) -> dict[str, str]:
-    """A folder as TensorStore names it."""
+    """A folder as TensorStore names it. Orbax knows which driver each kind of bucket needs."""
     if not files.is_remote(folder):
         return {"driver": "file", "path": f"{folder.resolve()}/"}
-    bucket, _, inside = str(folder).removeprefix("gs://").partition("/")
-    driver = os.environ.get("TENSORSTORE_GCS_BACKEND", "gcs")  # as Orbax reads it
-    return {"driver": driver, "bucket": bucket, "path": f"{inside}/".lstrip("/")}
+    from orbax.checkpoint._src.path.gcs_utils import get_kvstore_for_gcs
+
+    store = get_kvstore_for_gcs(str(folder))
+    return store | {"path": f"{store['path']}/".lstrip("/")}
 
 
 @contextlib.contextmanager
@@ -74,14 +75,16 @@ def _cache_for(kind: str, key: str) -> Path:
     return files.cache_dir() / kind / hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
+def files_under(folder: Path) -> Iterator[Path]:
+    """At any depth. A bucket's paths have no `rglob`."""
+    for entry in folder.glob("[!.]*"):
+        yield from files_under(entry) if entry.is_dir() else [entry]
+
+
 def upload(source: Path, target: Path) -> None:
-    """Copy a local file or folder into a bucket."""
-    if source.is_dir():
-        for entry in source.iterdir():
-            upload(entry, target / entry.name)
-    else:
-        with source.open("rb") as file, target.open("wb") as destination:
-            shutil.copyfileobj(file, destination)
+    """Copy a local file into a bucket."""
+    with source.open("rb") as file, target.open("wb") as destination:
+        shutil.copyfileobj(file, destination)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -18,12 +19,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from kimijax.errors import UserError
+from kimijax.errors import DamagedError, UserError
 
 T = TypeVar("T")
 
-# One process may tokenize for hours while the rest wait. A dead one is noticed by its heartbeat.
-_PATIENCE_MS = 7 * 24 * 3600 * 1000
+PATIENCE_SECONDS = 7 * 24 * 3600
+"""One process may tokenize or save for hours. A dead one is noticed by its heartbeat."""
 _PARTING_MS = 10_000
 _rounds = itertools.count()
 
@@ -48,13 +49,44 @@ def join(coordinator: str, processes: int, process_id: int) -> None:
 
 def discover() -> None:
     """Let JAX find the other processes: on a TPU pod, under Slurm or under MPI."""
+    own_gpus = None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else _own_gpus()
     try:
-        _initialize()
+        _initialize(local_device_ids=own_gpus)
     except ValueError as error:
         raise UserError(
             f"--distributed: JAX found no cluster here ({error}) "
             "Give --coordinator, --processes and --process-id instead."
         ) from error
+
+
+def _own_gpus() -> list[int] | None:
+    """This process's share of its node. JAX itself would take one GPU, and leave the rest idle.
+
+    To JAX, an empty list means all that are visible, and None its own choice.
+    """
+    if not (place := _place_on_node()):
+        return None
+    rank, processes = place
+    gpus = len([name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
+    if processes == 1 or "SLURM_GPUS_PER_TASK" in os.environ or 0 < gpus < processes:
+        return []  # It is alone, or sees only the GPUs that it was bound to.
+    if gpus % processes:
+        raise UserError(
+            f"--distributed: {processes} processes cannot share a node's {gpus} GPUs equally. "
+            "Start one for each node, or give each its JAX_LOCAL_DEVICE_IDS."
+        )
+    share = gpus // processes
+    return list(range(rank * share, (rank + 1) * share)) or None
+
+
+def _place_on_node() -> tuple[int, int] | None:
+    """This process's number among those of its node, and how many they are."""
+    env = os.environ
+    if size := env.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), int(size)
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    tasks = [int(count) for count, nodes in groups for _ in range(int(nodes or 1))]  # "2(x3),1"
+    return (int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])]) if tasks else None
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -114,7 +146,7 @@ def gather(value: T) -> list[T]:
         return [value]
     name, service = f"kimijax/{next(_rounds)}", _service()
     service.key_value_set(f"{name}/{jax.process_index()}", json.dumps(value))
-    service.wait_at_barrier(name, _PATIENCE_MS)
+    service.wait_at_barrier(name, PATIENCE_SECONDS * 1000)
     found = dict(service.key_value_dir_get(name))
     return [json.loads(found[f"{name}/{index}"]) for index in range(count())]
 
@@ -128,11 +160,12 @@ def together() -> Iterator[None]:
     try:
         yield
     except (UserError, OSError, KeyboardInterrupt) as error:
-        gather(str(error))
+        gather([str(error), isinstance(error, DamagedError)])
         raise
-    for index, problem in enumerate(gather(None)):
+    for index, (problem, is_damage) in enumerate(gather([None, False])):
         if problem is not None:
-            raise UserError(f"process {index}: {problem}") if problem else KeyboardInterrupt
+            kind = DamagedError if is_damage else UserError
+            raise kind(f"process {index}: {problem}") if problem else KeyboardInterrupt
 
 
 def by_first(action: Callable[[], T]) -> T:

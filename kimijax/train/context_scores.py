@@ -7,11 +7,11 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from kimijax.errors import UserError
-from kimijax.integrity import read_record, write_record
+from kimijax.integrity import damaged, read_record, write_record
 
 FILE = "long_context.json"
 _VERSION = 1
+_REMEDY = "Remove it, and score again."
 
 
 class Band(BaseModel):
@@ -92,9 +92,9 @@ class ContextScores(BaseModel):
         if not (folder / FILE).exists():
             return None
         try:
-            return cls.model_validate(read_record(folder / FILE, version=_VERSION))
+            return cls.model_validate(read_record(folder / FILE, version=_VERSION, remedy=_REMEDY))
         except ValidationError:
-            raise UserError(f"{folder / FILE} is damaged. Remove it, and score again.") from None
+            raise damaged(folder / FILE, _REMEDY) from None
 
     def write(self, folder: Path) -> None:
         write_record(folder / FILE, self.model_dump(), version=_VERSION)

@@ -1,32 +1,46 @@
 """A run folder: what it holds, and how it is read."""
 
 import dataclasses
-import json
 import math
 import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
+import pydantic
 from jax.sharding import Mesh
 
 from kimijax import buckets, checkpoint, params
 from kimijax.config import Raw, validate
 from kimijax.config_files import to_yaml
 from kimijax.data import Tokenizer, load_tokenizer
-from kimijax.errors import UserError
-from kimijax.files import as_path, atomic_folder, is_remote, write_atomic
-from kimijax.integrity import read_record, write_record
+from kimijax.errors import DamagedError, UserError
+from kimijax.files import as_path, write_atomic
+from kimijax.integrity import (
+    CHECKSUMS,
+    RESTORE,
+    damaged,
+    read_record,
+    seal,
+    sealed,
+    verify,
+    write_record,
+)
 from kimijax.models import LanguageModel
 from kimijax.plugins import load_plugins, plugin_is_loaded
-from kimijax.text import read_text
 from kimijax.train.config import RunConfig, read_settings
+from kimijax.train.spares import METRICS, read_rows, warn_of_spare, warn_once
 from kimijax.train.stages import Stage, stages_of, up_to
 
 FORMAT_VERSION = 1
 """Of the whole folder, checkpoints included."""
 
+_SPARE_RECORD = "spare/run.json"
+_SPARE_CONFIG = "config.original.yaml"  # beside the other, for the sake of its relative paths
+_AS_EDITED = f"To have the folder read with your own edits, remove its {CHECKSUMS}."
+
 Scores = dict[str, dict[str, float]]
 """By evaluation set, and then by metric."""
+_STORED_SCORES = pydantic.TypeAdapter(dict[str, dict[str, float | None]])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,20 +87,34 @@ class RunRecord:
         return f"loss {self.loss:.4f}, {self.bits_per_byte:.3f} bits per byte"
 
 
+def _read_run_record(file: Path) -> RunRecord:
+    try:
+        return RunRecord(**read_record(file, version=FORMAT_VERSION))
+    except TypeError:
+        raise damaged(file) from None
+
+
 class RunFolder:
     """On a file system, or at gs://BUCKET/PATH."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = as_path(path)
         self.checkpoints = self.path / "checkpoints"
-        self.metrics_file = self.path / "metrics.jsonl"
+        self.metrics_file = self.path / METRICS
 
     def record(self) -> RunRecord | None:
         """None if no run has started here."""
         with buckets.reaching(self.path):
             if not (self.path / "run.json").exists():
                 return None
-        return RunRecord(**read_record(self.path / "run.json", version=FORMAT_VERSION))
+        try:
+            return _read_run_record(self.path / "run.json")
+        except DamagedError:
+            if not (spare := self.path / _SPARE_RECORD).exists():
+                raise
+        record = _read_run_record(spare)
+        warn_of_spare(self.path / "run.json", spare)
+        return record
 
     def raw_config(self) -> Raw:
         """The stored settings, read without running any plugin."""
@@ -95,7 +123,19 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no run.json. "
                 "Give the folder that `kimijax train` wrote."
             )
+        self._verify("plugins/")
+        try:
+            self._verify("config.yaml")
+        except DamagedError:
+            self._verify(_SPARE_CONFIG)
+            warn_of_spare(self.path / "config.yaml", self.path / _SPARE_CONFIG, _AS_EDITED)
+            return read_settings(self.path / _SPARE_CONFIG)
         return read_settings(self.path / "config.yaml")
+
+    def _verify(self, prefix: str) -> None:
+        names = sealed(self.path, "Remove that file, and the folder is read unchecked.")
+        chosen = [name for name in names if name.startswith(prefix)]
+        verify(self.path, chosen, f"{RESTORE} {_AS_EDITED}")
 
     def config(self, *, trust_plugins: bool = False) -> RunConfig:
         raw = self.raw_config()
@@ -110,23 +150,13 @@ class RunFolder:
         return validate(RunConfig, raw, self.path / "config.yaml")
 
     def tokenizer(self) -> Tokenizer | None:
+        self._verify("tokenizer/")
         folder = self.path / "tokenizer"
         return load_tokenizer(folder) if folder.is_dir() else None
 
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl, without one that is still being written."""
-        if not self.metrics_file.exists():
-            return []
-        complete, _, _ = read_text(self.metrics_file).rpartition("\n")
-        rows = []
-        for number, line in enumerate(complete.splitlines(), 1):
-            try:
-                rows += [json.loads(line)] if line.strip() else []
-            except ValueError:
-                raise UserError(
-                    f"{self.metrics_file}, line {number}: not JSON. Remove that line."
-                ) from None
-        return rows
+        return read_rows(self.path)
 
     def diagnostics(self) -> dict[str, Any]:
         """Held-out statistics by depth at the last evaluation; empty before the first."""
@@ -137,7 +167,12 @@ class RunFolder:
         """Of the last checkpoint on evaluation sets, by each set's fingerprint."""
         if not (path := self.path / "scores.json").exists():
             return {}
-        stored = read_record(path, version=FORMAT_VERSION)["scores"]
+        try:
+            stored = read_record(path, version=FORMAT_VERSION).get("scores")
+            stored = _STORED_SCORES.validate_python(stored)
+        except (DamagedError, pydantic.ValidationError):
+            warn_once(f"{path} is damaged, so the run counts as not yet scored.")
+            return {}
         return {
             key: {metric: math.nan if value is None else value for metric, value in each.items()}
             for key, each in stored.items()
@@ -172,7 +207,8 @@ class RunFolder:
         return params.with_arrays(model, weights)
 
     def write_record(self, record: RunRecord) -> None:
-        write_record(self.path / "run.json", dataclasses.asdict(record), version=FORMAT_VERSION)
+        for name in ("run.json", _SPARE_RECORD):
+            write_record(self.path / name, dataclasses.asdict(record), version=FORMAT_VERSION)
 
     def write_scores(self, scores: Scores) -> None:
         """Add to those that it has."""
@@ -191,11 +227,24 @@ class RunFolder:
         copies = [f"plugins/{number}.py" for number in range(len(config.plugins))]
         for file, copy in zip(config.plugins, copies, strict=True):
             write_atomic(self.path / copy, Path(file).read_bytes())
-        if tokenizer and is_remote(self.path):
-            with tempfile.TemporaryDirectory() as local:
-                tokenizer.save(Path(local))
-                buckets.upload(Path(local), self.path / "tokenizer")
-        elif tokenizer and not (self.path / "tokenizer").exists():
-            with atomic_folder(self.path / "tokenizer") as scratch:
-                tokenizer.save(scratch)
-        write_atomic(self.path / "config.yaml", to_yaml(config.to_raw() | {"plugins": copies}))
+        if tokenizer:
+            self._write_tokenizer(tokenizer)
+        self._seal_with(to_yaml(config.to_raw() | {"plugins": copies}))
+
+    def _write_tokenizer(self, tokenizer: Tokenizer) -> None:
+        with tempfile.TemporaryDirectory() as local:
+            tokenizer.save(Path(local))
+            for file in buckets.files_under(Path(local)):
+                name = file.relative_to(local).as_posix()
+                write_atomic(self.path / "tokenizer" / name, file.read_bytes())
+
+    def _seal_with(self, settings: str) -> None:
+        """The old checksums go first, so that a kill cannot leave them beside new settings."""
+        (self.path / CHECKSUMS).unlink(missing_ok=True)
+        configs = ["config.yaml", _SPARE_CONFIG]
+        for name in configs:
+            write_atomic(self.path / name, settings)
+        folders = (self.path / name for name in ("tokenizer", "plugins"))
+        files = (file for folder in folders for file in buckets.files_under(folder))
+        copies = [file.relative_to(self.path).as_posix() for file in files if file.suffix != ".pyc"]
+        seal(self.path, [*configs, *copies])

@@ -16,8 +16,9 @@ import jax
 import numpy as np
 
 from kimijax import checkpoint, hosts, params, sharding
+from kimijax.config import Raw
 from kimijax.data import Corpus
-from kimijax.errors import UserError
+from kimijax.errors import DamagedError, UserError
 from kimijax.files import absolute, as_path
 from kimijax.models import LanguageModel
 from kimijax.train import claim, diagnostics, metrics, process
@@ -85,7 +86,7 @@ class _Setup:
     def __init__(self, objective: Objective) -> None:
         self.objective, self.stage = objective, objective.stage
         config = self.stage.config
-        self.layout = choose_for_stage(self.stage, Machine.of(jax.devices()))
+        self.layout = choose_for_stage(self.stage, Machine.here())
         self.mesh = self.layout.mesh.build()
         hosts.check_all_used(self.mesh)
         with jax.set_mesh(self.mesh):
@@ -113,10 +114,6 @@ class _Trainer:
         self.on_mesh = contextlib.ExitStack()
         self.step, self.seconds = 0, 0.0
         self.provenance = Provenance.here()
-        profile = config.train.profile
-        self.profiled = range(profile.start, profile.start + profile.steps) if profile else range(0)
-        if profile and profile.start >= config.train.steps:
-            logger.warning("warning: nothing is profiled, as the run ends before profile.start.")
 
     def run(self) -> RunRecord:
         # All that bad input can break comes before the first write.
@@ -129,6 +126,7 @@ class _Trainer:
                 self.epochs,
             )
         rows = self._restore()
+        self.profiled = range(*hosts.by_first(self._profile_window))
         with contextlib.ExitStack() as stack:
             stop = stack.enter_context(process.deferred_stop())
             self._record("running")
@@ -137,6 +135,7 @@ class _Trainer:
             hosts.by_first(lambda: self.journal.open(self.step, rows))
             self.writer = checkpoint.Writer(self.folder.checkpoints)
             stack.callback(self.writer.close)
+            self.writer.keep_only(range(self.step + 1))  # any later one is damaged
             try:
                 score = self._train(stop)
             except _DivergedError as error:
@@ -144,6 +143,16 @@ class _Trainer:
                 return self._end("diverged", range(first_bad), reason=reason)
             scores = {name: getattr(score, name) for name in ("loss", "bits_per_byte", "accuracy")}
             return self._end("finished", self.kept, **scores)
+
+    def _profile_window(self) -> tuple[int, int]:
+        """It counts from here in a run that has passed it unseen, and moves up in a short one."""
+        if not (profile := self.config.train.profile):
+            return 0, 0
+        start = profile.start
+        if self.step >= start + profile.steps and not (self.folder.path / "profile").exists():
+            start += self.step
+        start = max(min(start, self.config.train.steps - profile.steps), 0)
+        return start, start + profile.steps
 
     def add_scores(self) -> None:
         """Score a finished run on the sets that are new to it."""
@@ -154,7 +163,7 @@ class _Trainer:
         if self.step not in self.folder.checkpoint_steps():
             raise UserError(
                 f"{self.folder.path} has lost its last checkpoint, so it cannot be scored on "
-                f"{', '.join(new)}. Remove the folder to train it again."
+                f"{', '.join(new)}. Restore the checkpoint, or train again with another --out."
             )
         logger.info("Scoring the finished run on %s", ", ".join(new))
         self._enter_mesh(self.setups[-1])
@@ -167,11 +176,11 @@ class _Trainer:
         start = hosts.by_first(lambda: claim.starting_point(self.folder, self.config, self.corpora))
         source, resumes = (as_path(start[0]), start[1]) if start else (None, False)
         if not (source and resumes):
-            self._enter(self.setups[0], source, with_optimizer=False)
+            self._load(self.setups[0], source, with_optimizer=False)
+            self._begin()
             return []
-        self.step, self.seconds = int(source.name), checkpoint.restore_progress(source)["seconds"]
-        logger.info("Going on from %s", source)
-        self._enter(self._setup_at(self.step), source, with_optimizer=True)
+        own = hosts.by_first(self.folder.checkpoint_steps)
+        self._resume([source, *(source.parent / str(step) for step in reversed(own[:-1]))])
         with hosts.together():
             earlier = RunFolder(source.parent.parent)
             rows = earlier.metrics() if hosts.is_first() else []
@@ -179,6 +188,22 @@ class _Trainer:
         # An evaluation follows its step's checkpoint, so it is done again.
         rows = [row for row in rows if row["step"] + ("eval_loss" in row) <= self.step]
         return [self._with_stage(row) for row in rows]
+
+    def _resume(self, sources: Sequence[Path]) -> None:
+        """From the first of these checkpoints that is sound."""
+        for source in sources:
+            self.step = int(source.name)
+            try:
+                progress = checkpoint.restore_progress(source)
+                self._load(self._setup_at(self.step), source, with_optimizer=True)
+                break
+            except DamagedError:
+                if source == sources[-1]:
+                    raise
+                logger.warning("warning: %s is damaged, so the one before it is taken.", source)
+        logger.info("Going on from %s", source)
+        self.seconds = progress["seconds"]
+        self._begin(progress.get("objective") if self.step > self.stage.start else None)
 
     def _setup_at(self, step: int) -> _Setup:
         return self.setups[len(up_to(self.stages, step)) - 1]
@@ -188,7 +213,7 @@ class _Trainer:
         self.on_mesh.close()
         self.on_mesh.enter_context(jax.set_mesh(setup.mesh))
 
-    def _enter(self, setup: _Setup, source: Path | None, *, with_optimizer: bool) -> None:
+    def _load(self, setup: _Setup, source: Path | None, *, with_optimizer: bool) -> None:
         """Take up a stage, with the state of a checkpoint or else fresh weights."""
         self._enter_mesh(setup)
         outline = setup.stepper.outline()
@@ -204,9 +229,10 @@ class _Trainer:
             self.state = State(weights, checkpoint.restore(source, "optimizer", outline.optimizer))
         else:
             self.state = setup.stepper.start(weights)
-        is_under_way = self.step > self.stage.start
-        progress = checkpoint.restore_progress(source) if source and is_under_way else {}
-        setup.objective.enter(self._model, progress.get("objective"))
+
+    def _begin(self, saved: Raw | None = None) -> None:
+        """`saved` is the objective's state, if the stage is under way."""
+        self.setup.objective.enter(self._model, saved)
         self.logged = self.step, self.seconds
         if self.step < self.stage.stop:
             with hosts.together():
@@ -235,7 +261,8 @@ class _Trainer:
         del self.state
         self.setup.objective.leave()
         setup, source = self._setup_at(self.step + 1), self.folder.checkpoints / str(self.step)
-        self._enter(setup, source, with_optimizer=setup.carries_on_from(self.setup))
+        self._load(setup, source, with_optimizer=setup.carries_on_from(self.setup))
+        self._begin()
 
     def _train(self, stop: threading.Event) -> Score:
         steps = self.config.train.steps

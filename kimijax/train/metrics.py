@@ -1,6 +1,8 @@
 """Where metrics go: always metrics.jsonl, and on request TensorBoard or Weights & Biases."""
 
 import contextlib
+import functools
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -10,36 +12,18 @@ from typing import Any, Protocol
 import jax
 
 from kimijax import buckets, hosts
-from kimijax.config import digest
-from kimijax.errors import require
-from kimijax.files import to_json, write_atomic
+from kimijax.errors import UserError, require
 from kimijax.train.config import RunConfig
 from kimijax.train.folder import RunFolder
+from kimijax.train.spares import JsonLines
+
+logger = logging.getLogger(__name__)
 
 
 class Tracker(Protocol):
     def write(self, step: int, values: Mapping[str, Any]) -> None: ...
 
     def close(self) -> None: ...
-
-
-class JsonLines:
-    """The record. It starts again from the rows that the restored checkpoint vouches for."""
-
-    def __init__(self, path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-        write_atomic(path, "".join(to_json(row) + "\n" for row in rows))
-        self._file = path.open("a", encoding="utf-8")
-
-    def write(self, step: int, values: Mapping[str, Any]) -> None:
-        self._file.write(to_json({"step": step, **values}) + "\n")
-        self._file.flush()
-
-    def sync(self) -> None:
-        """Make sure that no power cut leaves a checkpoint without its rows."""
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
 
 
 def _scalars(values: Mapping[str, Any]) -> dict[str, float]:
@@ -53,9 +37,9 @@ def _library(tracker: str) -> ModuleType:
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, config: RunConfig, step: int) -> None:
+    def __init__(self, run: RunFolder, place: Path, config: RunConfig, step: int) -> None:
         self._writer = _library("tensorboard").SummaryWriter(
-            str(folder / "tensorboard"), purge_step=step + 1
+            str(place / "tensorboard"), purge_step=step + 1
         )
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
@@ -66,18 +50,36 @@ class TensorBoard:
         self._writer.close()
 
 
-class WeightsAndBiases:
-    """Takes its account, project and mode from W&B's own environment variables."""
+def _last_wandb_id(run: RunFolder) -> list[str]:
+    """W&B names its folder for each start [offline-]run-DATE_TIME-ID."""
+    starts = sorted(path.name.partition("run-")[2] for path in run.path.glob("wandb/*run-*"))
+    return [start.partition("-")[2] for start in starts[-1:]]
 
-    def __init__(self, folder: Path, config: RunConfig, step: int) -> None:
-        self._run = _library("wandb").init(
+
+class WeightsAndBiases:
+    """Takes its account, project and mode from W&B's own environment variables.
+
+    W&B draws the id, since it never accepts that of a deleted run again.
+    """
+
+    def __init__(self, run: RunFolder, place: Path, config: RunConfig, step: int) -> None:
+        wandb = _library("wandb")
+        start = functools.partial(
+            wandb.init,
             project=os.environ.get("WANDB_PROJECT", "kimijax"),
-            id=digest([config.identity(), str(folder.resolve())]),
-            name=folder.name,
-            dir=folder,
+            name=place.name,
+            dir=place,
             config=config.to_raw(),
             resume="allow",
         )
+        for known in (*_last_wandb_id(run), None):
+            try:
+                self._run = start(id=known)
+                break
+            except wandb.Error as error:
+                if known is None:
+                    raise UserError(f"train.trackers: W&B did not start: {error}") from error
+                logger.warning("warning: W&B cannot resume %s, so it gets a new run.", known)
         self._run.define_metric("*", step_metric="step")
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
@@ -87,7 +89,7 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-TRACKERS: dict[str, Callable[[Path, RunConfig, int], Tracker]] = {
+TRACKERS: dict[str, Callable[[RunFolder, Path, RunConfig, int], Tracker]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
 }
@@ -109,10 +111,10 @@ class Journal(contextlib.ExitStack):
     def open(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         """For the first process to call."""
         self._place, self._send = self.enter_context(buckets.outbox(self._folder.path))
-        self._lines = JsonLines(self._place / self._folder.metrics_file.name, rows)
+        self._lines = JsonLines(self._place, rows)
         self._add(self._lines)
         for name in self._config.train.trackers:
-            self._add(TRACKERS[name](self._place, self._config, step))
+            self._add(TRACKERS[name](self._folder, self._place, self._config, step))
 
     def _add(self, tracker: Tracker) -> None:
         self.callback(tracker.close)

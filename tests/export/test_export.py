@@ -146,8 +146,9 @@ def test_a_damaged_checkpoint_is_explained(case, tmp_path):
     trained = shutil.copytree(case("llama-plain").run, tmp_path / "trained")
     config = trained / "config.yaml"
     config.write_text(config.read_text().replace("hidden: 20", "hidden: 16"))
-    for run in ("imported", "trained"):
-        with pytest.raises(UserError, match="is damaged, or belongs to a model of another shape"):
+    (trained / "checksums.json").unlink()
+    for run, cause in (("imported", "is damaged"), ("trained", r"another shape:\n.*ffn")):
+        with pytest.raises(UserError, match=cause):
             export_model(tmp_path / run, tmp_path / "out", verified=False)
 
 
@@ -165,6 +166,7 @@ def test_a_plugins_subclass_is_not_taken_for_its_parent(case, monkeypatch, tmp_p
     (run / "plugin.py").write_text(PLUGIN)
     settings = (run / "config.yaml").read_text().replace("kind: gqa", "kind: unexportable")
     (run / "config.yaml").write_text(settings.replace("plugins: []", "plugins: [plugin.py]"))
+    (run / "checksums.json").unlink()
     with pytest.raises(UserError, match="--trust-plugins"):
         export_model(run, tmp_path / "out")
     with pytest.raises(UserError, match=r"'unexportable' .* comes from a plugin"):

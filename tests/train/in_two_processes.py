@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import kimijax
-from kimijax import hosts, params
+from kimijax import checkpoint, hosts, params
 from kimijax.data import Batch, open_corpus, store
-from kimijax.errors import UserError
+from kimijax.errors import DamagedError, UserError
 from kimijax.export import score_model
 from kimijax.files import exclusive
 from kimijax.sharding import MeshConfig
@@ -76,6 +76,28 @@ def check_reading(config, finished):
     assert sum(shard.data.size for shard in head.addressable_shards) == head.size // 2
 
 
+def check_damage_to_one_process(scratch):
+    """The first reads only sound shards, and must learn that the checkpoint is of no use."""
+    placement = jax.NamedSharding(MeshConfig(fsdp=4).build(), jax.P("fsdp"))
+    whole = np.arange(4 * 2**12, dtype=np.float32).reshape(4, -1)
+    weights = {"w": jax.make_array_from_callback(whole.shape, placement, whole.__getitem__)}
+    writer = checkpoint.Writer(scratch / "checkpoints")
+    writer.save(1, {}, weights=weights)
+    writer.finished_steps()
+    writer.close()
+    checkpoint.restore(scratch / "checkpoints/1", "weights", weights)
+    files = (scratch / "checkpoints/1/weights/ocdbt.process_1/d").iterdir()
+    hosts.by_first(lambda: flip_in(max(files, key=lambda file: file.stat().st_size)))
+    with pytest.raises(DamagedError):
+        checkpoint.restore(scratch / "checkpoints/1", "weights", weights)
+
+
+def flip_in(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 3] ^= 1
+    file.write_bytes(content)
+
+
 if __name__ == "__main__":
     coordinator, number = sys.argv[1], int(sys.argv[2])
     config_file, finished, scratch = map(Path, sys.argv[3:])
@@ -83,6 +105,7 @@ if __name__ == "__main__":
     config = load_run_config(config_file)
     with hosts.leaving_together():
         check_shares()
+        check_damage_to_one_process(scratch)
         check_tokenizing_once(config, scratch)
         check_refusals(config, scratch, number)
         check_divergence(config, scratch)

@@ -1,18 +1,20 @@
 """Run folders at gs://, through the real clients, against a store that the tests serve."""
 
 import os
+import re
 import sys
 import threading
 
 import jax
 import numpy as np
 import pytest
+from orbax.checkpoint._src.path import gcs_utils
 from typer.testing import CliRunner
 
 import kimijax
-from kimijax import buckets, files, params
+from kimijax import buckets, files, integrity, params
 from kimijax.cli import app
-from kimijax.errors import UserError
+from kimijax.errors import DamagedError, UserError
 from kimijax.export import export_model, import_model, score_model
 from kimijax.train import RunFolder, load_run_config, loop, train
 from tests.train import fake_gcs
@@ -116,6 +118,28 @@ def test_plugins_in_a_bucket_run_only_when_trusted(local, tmp_path):
     assert not (tmp_path / "ran").exists()
     folder.config(trust_plugins=True)
     assert (tmp_path / "ran").exists()
+
+
+def test_a_damaged_object_is_noticed(remote, store):
+    chunks = [
+        name for name in store.objects if re.match(r"runs/a/checkpoints/4/weights/.*d/", name)
+    ]
+    largest = max(chunks, key=lambda name: len(store.objects[name][1]))
+    sound = store.objects[largest][1]
+    store.put(largest, sound[:999] + bytes([sound[999] ^ 1]) + sound[1000:])
+    with pytest.raises(DamagedError):
+        kimijax.load(f"{ROOT}/runs/a/checkpoints/4")
+    store.put(largest, sound)
+    assert {"config.yaml", "tokenizer/tokenizer.json"} <= integrity.sealed(remote.path).keys()
+    assert "weights/_METADATA" in integrity.sealed(remote.latest_checkpoint())
+
+
+def test_a_zonal_bucket_gets_the_driver_that_orbax_writes_with(monkeypatch):
+    monkeypatch.setattr(gcs_utils, "is_zonal_bucket", lambda name: name == "zonal")
+    monkeypatch.delenv("TENSORSTORE_GCS_BACKEND")
+    for bucket, driver in (("zonal", "gcs_grpc"), ("regional", "gcs")):
+        found = buckets.kvstore(files.as_path(f"gs://{bucket}/runs/a"))
+        assert found == {"driver": driver, "bucket": bucket, "path": "runs/a/"}
 
 
 def test_a_live_lock_refuses_and_a_dead_one_lapses(store, monkeypatch):

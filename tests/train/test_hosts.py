@@ -154,10 +154,40 @@ def test_jax_looks_for_a_cluster_only_when_asked(initialize):
     with joined(None, None, None, False):
         assert initialize == []
     with joined(None, None, None, True):
-        assert initialize == [{}]
+        assert initialize == [{"local_device_ids": None}]
     with joined("127.0.0.1:8476", 2, 1, False):
         assert initialize[1]["cluster_detection_method"] == "deactivate"
         assert initialize[1]["coordinator_bind_address"] == "127.0.0.1:8476"
+
+
+def in_slurm(tasks, node, rank, **others):
+    place = {"STEP_TASKS_PER_NODE": tasks, "NODEID": node, "LOCALID": rank, **others}
+    return {f"SLURM_{name}": str(value) for name, value in place.items()}
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible", "used"),
+    [
+        (in_slurm("1(x4)", 3, 0), 8, range(8)),
+        (in_slurm("8(x2)", 1, 5), 8, [5]),
+        (in_slurm("4(x2),2", 2, 1), 8, [4, 5, 6, 7]),
+        (in_slurm("2", 0, 1, GPUS_PER_TASK=4), 4, range(4)),
+        (in_slurm("8", 0, 5), 1, [0]),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}, 4, [2, 3]),
+    ],
+)
+def test_the_processes_of_a_node_share_all_its_gpus(
+    initialize, monkeypatch, variables, visible, used
+):
+    names = ",".join(f"GPU-{number}" for number in range(visible))
+    for name, value in (variables | {"CUDA_VISIBLE_DEVICES": names}).items():
+        monkeypatch.setenv(name, value)
+    hosts.discover()
+    chosen = initialize[0]["local_device_ids"]
+    assert chosen is not None and (chosen or list(range(visible))) == list(used)
+    monkeypatch.setenv("JAX_LOCAL_DEVICE_IDS", "0")
+    hosts.discover()
+    assert initialize[1]["local_device_ids"] is None
 
 
 @pytest.mark.parametrize(
@@ -176,7 +206,7 @@ def test_bad_options_are_refused_before_any_contact(initialize, options, message
 
 
 def test_finding_no_cluster_is_explained(monkeypatch):
-    def initialize():
+    def initialize(**settings):
         raise ValueError("coordinator_address should be defined.")
 
     monkeypatch.setattr(jax.distributed, "initialize", initialize)

@@ -133,6 +133,11 @@ def test_a_known_chip_gives_mfu_and_a_profile_changes_nothing(
     assert history(tmp_path) == history(finished.path)
 
 
+def test_a_run_that_ends_before_its_profile_is_profiled_all_the_same(config, tmp_path):
+    train(config.override({"train.steps": 2, "train.profile": {"start": 10}}), tmp_path)
+    assert len(list(tmp_path.glob("profile/plugins/profile/*/*.xplane.pb"))) == 1
+
+
 def test_a_damaged_checkpoint_is_a_clear_error(finished, tmp_path):
     shutil.copytree(finished.path, tmp_path / "run")
     for file in tmp_path.glob("run/checkpoints/40/weights/**/d/*"):

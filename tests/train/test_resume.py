@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from kimijax.train import RunFolder
+from kimijax.train import RunFolder, metrics
 
 
 def start(config_file, out, *settings, **environment):
@@ -63,4 +63,6 @@ def test_weights_and_biases_gets_the_metrics_offline(config_file, tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     process = start(config_file, tmp_path, "train.trackers=[wandb]", "train.steps=3", **offline)
     assert process.wait() == 0
-    assert b"eval_loss" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    log = next(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert b"eval_loss" in log.read_bytes()
+    assert metrics._last_wandb_id(RunFolder(tmp_path)) == [log.stem.removeprefix("run-")]

@@ -1,0 +1,139 @@
+"""Reading a checkpoint, and telling damage from a model of another shape."""
+
+import asyncio
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+import tensorstore
+from etils import epath
+from orbax.checkpoint._src.metadata import array_metadata_store
+
+from kimijax import buckets, hosts, integrity
+from kimijax.errors import UserError
+from kimijax.files import absolute
+from kimijax.params import by_path
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_REMEDY = "Restore it from a copy, or train or import it again with another --out."
+_UNCHECKED = "Remove that file, and the checkpoint opens with its chunks' own checksums."
+# TensorStore's statuses that blame the machine or the network, and not what is stored.
+_NO_ACCESS = re.compile(
+    "ABORTED|CANCELLED|DEADLINE_EXCEEDED|PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAUTHENTICATED"
+    "|UNAVAILABLE"
+)
+_MOST_NAMED = 8
+
+
+@contextlib.contextmanager
+def reading(item: Path) -> Iterator[None]:
+    """Explain a failure to read an item. Orbax reports damage in any way, even as `Exception`."""
+    try:
+        yield
+    except (UserError, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        if _NO_ACCESS.search(str(cause)) or isinstance(cause, PermissionError | ConnectionError):
+            raise UserError(
+                f"{item} cannot be read now: {str(cause)[:300]}\nCheck the access, and try again."
+            ) from error
+        raise integrity.damaged(item, _REMEDY) from error
+
+
+def _verify(item: Path) -> None:
+    names = integrity.sealed(item.parent, _UNCHECKED)
+    integrity.verify(item.parent, [n for n in names if n.startswith(f"{item.name}/")], _REMEDY)
+
+
+class _TidyArrays(ocp.type_handlers.ArrayHandler):
+    """When one read fails, Orbax abandons the others, which hold memory and print tracebacks."""
+
+    async def deserialize(self, *arguments: Any, **options: Any) -> Any:
+        callers = asyncio.all_tasks()
+        try:
+            return await super().deserialize(*arguments, **options)
+        except Exception:
+            while reads := asyncio.all_tasks() - callers:
+                await asyncio.gather(*reads, return_exceptions=True)
+            raise
+
+
+def _read(item: Path, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+    arrays = _TidyArrays(array_metadata_store=array_metadata_store.Store())
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+    placements = ocp.checkpoint_utils.construct_restore_args(wanted)
+    with contextlib.closing(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as reader:
+        return reader.restore(epath.Path(item), args=ocp.args.PyTreeRestore(wanted, placements))
+
+
+def restore(folder: Path, item: str, outline: Any) -> Any:
+    """Read one item of a step's folder into a tree of `ShapeDtypeStruct`s, placed as they say.
+
+    With several processes, each reads its own shards, and all fail if one does.
+    """
+    wanted = by_path(outline)
+    if not wanted:
+        return outline
+    path = absolute(folder / item)
+    with hosts.together(), reading(path):
+        _verify(path)
+        try:
+            found = _read(path, wanted)
+        except Exception:
+            open_arrays(path, {name: array.shape for name, array in wanted.items()})
+            raise
+    return jax.tree.unflatten(jax.tree.structure(outline), [found[name] for name in wanted])
+
+
+def restore_progress(folder: Path) -> dict[str, Any]:
+    path = absolute(folder / "progress")
+    with hosts.together(), reading(path):
+        _verify(path)
+        return dict(json.loads((path / "metadata").read_bytes()))
+
+
+def open_arrays(
+    item: Path, shapes: Shapes, context: tensorstore.Context | None = None
+) -> dict[str, tensorstore.TensorStore]:
+    """An item's arrays, for reading in part, if it holds just those of these shapes."""
+    with reading(item):
+        _verify(item)
+        metadata = json.loads((item / "_METADATA").read_bytes())
+        store: Any = buckets.kvstore(item)
+        if (item / "manifest.ocdbt").exists():  # as Orbax tells; older metadata does not say
+            store = {"driver": "ocdbt", "base": store}
+        spec = {
+            "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
+            "kvstore": store,
+            "recheck_cached_data": False,
+            "fill_missing_data_reads": False,  # a lost chunk is an error, not zeros
+        }
+        paths = [entry["key_metadata"][0]["key"] for entry in metadata["tree_metadata"].values()]
+        arrays = {
+            path: tensorstore.open(spec | {"path": path}, read=True, context=context).result()
+            for path in paths
+        }
+    _check_shapes(item, {path: array.shape for path, array in arrays.items()}, shapes)
+    return arrays
+
+
+def _check_shapes(item: Path, stored: Shapes, wanted: Shapes) -> None:
+    differences = [
+        f"\n  {path} is {stored.get(path, 'absent')} there and {wanted.get(path, 'absent')} here"
+        for path in {**wanted, **stored}
+        if stored.get(path) != wanted.get(path)
+    ]
+    if differences:
+        rest = len(differences) - _MOST_NAMED
+        listing = "".join(differences[:_MOST_NAMED]) + f"\n  and {rest} more" * (rest > 0)
+        raise UserError(
+            f"{item} belongs to a model of another shape:{listing}\n"
+            "Take the `model` settings from the config.yaml of that run."
+        )

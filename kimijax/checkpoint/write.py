@@ -1,0 +1,192 @@
+"""Saving checkpoints with their checksums, and removing those that are no longer needed."""
+
+import contextlib
+import errno
+import logging
+import os
+import re
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from orbax.checkpoint._src.serialization.types import NoCompression
+
+from kimijax import buckets, hosts, integrity
+from kimijax.errors import UserError
+from kimijax.files import absolute, is_remote
+from kimijax.params import by_path
+
+CRC = {"name": "crc32c"}
+"""Zarr's codec that ends a chunk in its checksum."""
+
+_CHUNK_BYTES = 2**25
+_BYTES_IN_FLIGHT = 96 * 10**9  # as Orbax's standard handler allows
+_COMMIT = "commit_success.txt"
+_DESCRIPTIONS = ("progress/metadata", "*/_METADATA", "*/*/zarr.json")
+
+
+def steps_in(folder: Path) -> list[int]:
+    """The steps that have a complete checkpoint, oldest first."""
+    return sorted(int(entry.name) for entry in folder.glob("*") if _is_complete(entry))
+
+
+def _is_complete(step: Path) -> bool:
+    """Step 0 is an imported model, for which the run's record vouches."""
+    if not step.name.isdigit():
+        return False
+    return not is_remote(step) or step.name == "0" or (step / _COMMIT).exists()
+
+
+def _invalidate(step: Path) -> Path:
+    """Done before removal, so that a kill cannot leave half a checkpoint that looks whole."""
+    if not is_remote(step):
+        return step.rename(step.with_suffix(".discarded"))
+    (step / _COMMIT).unlink()
+    return step
+
+
+def seal_step(step: Path) -> None:
+    """Cover the files that have no checksum of their own."""
+    found = (file for pattern in _DESCRIPTIONS for file in step.glob(pattern))
+    integrity.seal(step, [file.relative_to(step).as_posix() for file in found])
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Explain a failure to write, which Orbax and TensorStore report in several ways."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        number = re.search(r"os_error_code='(\d+)'", str(error))
+        code = int(number[1]) if number else getattr(error, "errno", None)
+        raise UserError(
+            f"{folder}: a checkpoint could not be written: "
+            f"{os.strerror(code) if code in errno.errorcode else str(error)[:300]}. "
+            "Any earlier one is kept. Check the free space and the access, and repeat the command."
+        ) from error
+
+
+class _Checksummed(NoCompression):
+    """Orbax has no public way to name a codec. Compression would save a twelfth of float32."""
+
+    def zarr3_codec(self) -> Any:
+        return CRC
+
+
+class _SealedStep(ocp.CompositeCheckpointHandler):
+    def finalize(self, directory: Any) -> None:
+        """The first process calls this, once all have written and before the step counts."""
+        super().finalize(directory)
+        seal_step(directory)
+
+
+@ocp.args.register_with_handler(_SealedStep, for_save=True, for_restore=True)
+class _StepItems(ocp.args.Composite):
+    pass
+
+
+def _checkpointer() -> ocp.AsyncCheckpointer:
+    arrays = ocp.BasePyTreeCheckpointHandler(
+        use_zarr3=True, compression_spec=_Checksummed(), save_concurrent_bytes=_BYTES_IN_FLIGHT
+    )
+    handlers = ocp.DefaultCheckpointHandlerRegistry()
+    handlers.add("progress", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+    handlers.add(None, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(handler_impl=arrays))
+    # Were a folder made in the background, the writers would wait for it in vain on a full disk.
+    options = ocp.AsyncOptions(
+        timeout_secs=hosts.PATIENCE_SECONDS, create_directories_asynchronously=False
+    )
+    step = _SealedStep(
+        handler_registry=handlers, composite_options=ocp.CompositeOptions(async_options=options)
+    )
+    return ocp.AsyncCheckpointer(step, async_options=options)
+
+
+def _is_not_raised_too(record: logging.LogRecord) -> bool:
+    """Orbax logs the traceback of a failed save, and then raises its error."""
+    return not record.exc_info
+
+
+def _chunking(array: jax.Array) -> ocp.SaveArgs:
+    """Store a large array matrix by matrix, in small chunks, so that export can read part of it."""
+    if array.nbytes <= _CHUNK_BYTES:
+        return ocp.SaveArgs()
+    return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=tuple(range(array.ndim - 2)))
+
+
+class Writer:
+    """Saves and removes in the background while training goes on. Only one may work in a folder.
+
+    With several processes, each makes every call, and writes the shards that it holds.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = absolute(folder)
+        self._remover = ThreadPoolExecutor(1)
+        self._removals: list[Future[None]] = []
+        hosts.by_first(self._clear_up)
+        self._orbax = _checkpointer()
+        logging.getLogger("absl").addFilter(_is_not_raised_too)
+
+    def _clear_up(self) -> None:
+        if not is_remote(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        for entry in list(self._folder.glob("*")):
+            if re.fullmatch(r"\d+(.*-tmp.*|\.discarded)?", entry.name) and not _is_complete(entry):
+                buckets.remove_tree(entry)
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """Half a checkpoint must not keep the disk full."""
+        try:
+            with writing(self._folder):
+                yield
+        except UserError:
+            if hosts.is_first():
+                with contextlib.suppress(OSError):
+                    self._clear_up()
+            raise
+
+    def save(self, step: int, progress: dict[str, Any], **trees: Any) -> None:
+        items = {name: by_path(tree) for name, tree in trees.items()}
+        arrays = {
+            name: ocp.args.PyTreeSave(item, save_args=jax.tree.map(_chunking, item))
+            for name, item in items.items()
+            if item
+        }
+        args = _StepItems(progress=ocp.args.JsonSave(progress), **arrays)
+        with self._saving():
+            self._orbax.save(self._folder / str(step), args=args)
+
+    def finished_steps(self) -> list[int]:
+        """Waits for any save or removal in progress."""
+        with self._saving():
+            self._orbax.wait_until_finished()
+
+        def listing() -> list[int]:
+            while self._removals:
+                self._removals.pop().result()
+            return steps_in(self._folder)
+
+        return hosts.by_first(listing)
+
+    def keep_only(self, steps: Collection[int]) -> None:
+        unwanted = set(self.finished_steps()) - set(steps)
+
+        def discard() -> None:
+            for step in unwanted:
+                remains = _invalidate(self._folder / str(step))
+                self._removals.append(self._remover.submit(buckets.remove_tree, remains))
+
+        hosts.by_first(discard)
+
+    def close(self) -> None:
+        try:
+            with self._saving():
+                self._orbax.close()
+        finally:
+            self._remover.shutdown()
+            logging.getLogger("absl").removeFilter(_is_not_raised_too)
