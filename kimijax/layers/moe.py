@@ -22,6 +22,8 @@ from kimijax.layers.quantization import FORMATS, GROUP, Format, FormatName
 from kimijax.params import Init, buffer, linear, replaced
 from kimijax.stats import Stat, Stats
 
+_NO_SCORE = 1e-20  # added to a total of scores, as in the released models
+
 
 class MixtureConfig(FeedForwardConfig):
     """Each token takes `top_k` of the `experts` and all `shared` ones, each `hidden` wide.
@@ -112,9 +114,15 @@ class Mixture(FeedForward):
         biased = jax.lax.stop_gradient(scores + self.bias[...])
         choices = self._choose(biased)
         chosen = choices[..., None] == jnp.arange(c.experts)
-        weights = jnp.sum(jnp.where(chosen, scores[:, :, None], 0), axis=-1)
-        weights = c.scale * weights / (weights.sum(-1, keepdims=True) + 1e-20)
-        y = self.experts(x, choices, weights)
+        weights = c.scale * _shares(_of_chosen(scores, chosen))
+        if c.top_k > 1:
+            y = self.experts(x, choices, weights)
+        else:
+            # A norm, of the weights or of a latent, cancels a lone score and with it the router's
+            # gradient. It gets the gradient of an output that is in proportion to the score.
+            log_score = _of_chosen(jax.nn.log_sigmoid(logits), chosen)
+            one = jnp.exp(log_score - jax.lax.stop_gradient(log_score)).astype(x.dtype)
+            y = one * self.experts(x, choices, jax.lax.stop_gradient(weights))
         if c.shared:
             y += self.shared(x, context)[0]
         stats = {
@@ -165,6 +173,23 @@ class MoE(Mixture):
         return {"bias": self.bias[...] + step}
 
 
+def _of_chosen(x: Float[Array, "B T E"], chosen: Bool[Array, "B T k E"]) -> Float[Array, "B T k"]:
+    return jnp.sum(jnp.where(chosen, x[:, :, None], 0), axis=-1)
+
+
+@jax.custom_jvp
+def _shares(scores: Float[Array, "... N"]) -> Float[Array, "... N"]:
+    return scores / (scores.sum(-1, keepdims=True) + _NO_SCORE)
+
+
+@_shares.defjvp
+def _shares_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The quotient rule squares the total, which underflows once all logits are below -44."""
+    (scores,), (change,) = primals, tangents
+    shares, total = _shares(scores), scores.sum(-1, keepdims=True) + _NO_SCORE
+    return shares, (change - shares * change.sum(-1, keepdims=True)) / total
+
+
 def _among_top(scores: Float[Array, "... N"], count: int) -> Bool[Array, "... N"]:
     best = jax.lax.top_k(jax.lax.stop_gradient(scores), count)[1]
     return jnp.any(best[..., None] == jnp.arange(scores.shape[-1]), axis=-2)
@@ -173,5 +198,4 @@ def _among_top(scores: Float[Array, "... N"], count: int) -> Bool[Array, "... N"
 def _imbalance(scores: Float[Array, "B T E"], top_k: int) -> Float[Array, ""]:
     """DeepSeek-V3, equations 17 to 20, averaged over rows. Even routing gives 1."""
     share_of_choices = _among_top(scores, top_k).mean(1) * scores.shape[-1] / top_k
-    share_of_scores = (scores / (scores.sum(-1, keepdims=True) + 1e-20)).mean(1)
-    return jnp.sum(share_of_choices * share_of_scores, -1).mean()
+    return jnp.sum(share_of_choices * _shares(scores).mean(1), -1).mean()

@@ -85,7 +85,7 @@ def delta_rule(
 
         if sharding.ways("time") == 1:
             return run(v, None)[0]
-        return _across_shards(run, v, k.shape[-1], continues=positions[:, 0] > 0)
+        return _across_shards(run, v, k.shape[-1], positions > jnp.arange(v.shape[1]))
 
     return sharding.on_shards(
         local,
@@ -113,6 +113,7 @@ def continued_delta_rule(
             jnp.where(jnp.expand_dims(real, range(2, x.ndim)), x, 0) for x in tokens
         )
         if real.shape[1] == 1:
+            g = jnp.clip(g, min=g_min)
             return _one_token(q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0], state)
         return pallas_kernels.kda(q, k, v, g, beta, None, state, g_min=g_min)
 
@@ -151,25 +152,29 @@ def _across_shards(
     run: Callable[[Array, Array], tuple[Array, Array]],
     v: Float[Array, "B T H V"],
     key_dim: int,
-    continues: Bool[Array, " B"],
+    continues: Bool[Array, "B T"],
 ) -> Float[Array, "B T H V"]:
     """All shards work at once, then pass the state on.
 
     Outputs and final state are affine in the state S that a shard starts from: O = O_0 + P S and
     S' = S_0 + M S. Running K more value channels, which start from the identity and are written
     zeros, gives P and M beside O_0 and S_0. Only S_0 and M travel.
+
+    S counts only where a token `continues` an earlier shard's document. P and M are 0 elsewhere,
+    but that would not stop a NaN.
     """
     batch, _, heads, width = v.shape
-    identity = continues[:, None, None, None] * jnp.eye(key_dim, width + key_dim, width)
+    identity = continues[:, :1, None, None] * jnp.eye(key_dim, width + key_dim, width)
     wide = jnp.pad(v, ((0, 0), (0, 0), (0, 0), (0, key_dim)))
     out, maps = run(wide, jnp.broadcast_to(identity, (batch, heads, *identity.shape[2:])))
 
-    def cross(state: Array, affine: Array) -> tuple[Array, Array]:
+    def cross(state: Array, shard: tuple[Array, Array]) -> tuple[Array, Array]:
+        affine, is_unbroken = shard
         carried = jnp.matmul(affine[..., width:], state, precision=jax.lax.Precision.HIGHEST)
-        return affine[..., :width] + carried, state
+        return affine[..., :width] + jnp.where(is_unbroken, carried, 0), state
 
-    _, starts = jax.lax.scan(
-        cross, jnp.zeros_like(maps[..., :width]), jax.lax.all_gather(maps, _AXIS)
-    )
+    shards = jax.lax.all_gather((maps, continues[:, -1:, None, None]), _AXIS)
+    _, starts = jax.lax.scan(cross, jnp.zeros_like(maps[..., :width]), shards)
     state = starts[jax.lax.axis_index(_AXIS)].astype(out.dtype)
-    return out[..., :width] + jnp.einsum("bthk,bhkv->bthv", out[..., width:], state)
+    recalled = jnp.einsum("bthk,bhkv->bthv", out[..., width:], state)
+    return out[..., :width] + jnp.where(continues[..., None, None], recalled, 0)

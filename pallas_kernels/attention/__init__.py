@@ -28,7 +28,7 @@ def attention(
 
     Args:
         scale: D ** -0.5 by default.
-        segment_ids: a query sees only the keys that have its id.
+        segment_ids: a query sees only the keys that have its id, and no NaN of another's.
         interpret: runs a Pallas back end on a CPU. Other back ends ignore it.
 
     Returns:
@@ -45,6 +45,10 @@ def attention(
     if q.shape[2] % k.shape[2]:
         raise ValueError(f"attention: {k.shape[2]} key heads must divide {q.shape[2]} query heads.")
     dtype = jnp.result_type(q, k, v, float)
+    if segment_ids is not None:
+        # A weight of 0 does not hide a value that is not finite, but the mask hides its logit.
+        is_sound = jnp.isfinite(v).all(-1, keepdims=True)
+        k, v = jnp.where(is_sound, k, jnp.nan), jnp.where(is_sound, v, 0)
     arrays = (
         *(jnp.asarray(x, dtype) for x in (q, k, v)),
         None if segment_ids is None else jnp.asarray(segment_ids, jnp.int32),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import dispatch
 from pallas_kernels.backends import Interpret
+from pallas_kernels.kda.quarantine import quarantined
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -37,9 +38,9 @@ def kda(
         g: the log decay, at most 0, of each channel or each head. Minus infinity forgets all.
         scale: K ** -0.5 by default.
         initial_state: zero by default. It belongs to each row's first segment.
-        segment_ids: the state is cleared wherever the id changes.
+        segment_ids: the state is cleared wherever the id changes, even of a NaN.
         interpret: runs a Pallas back end on a CPU. Other back ends ignore it.
-        g_min: a promise that no g is lower, which lets a kernel take a faster path.
+        g_min: any lower g counts as this, which lets a kernel take a faster path.
 
     Returns:
         The outputs in `v`'s dtype, and the final state in at least float32.
@@ -56,6 +57,8 @@ def kda(
     )
     if g_min is not None and not (g_min := float(g_min)) <= 0:
         raise ValueError(f"kda: g_min bounds a log decay, so it is at most 0, not {g_min}.")
+    if g_min is not None:
+        g = jnp.where(g < g_min, g_min, g)  # `maximum` would halve the gradient at the bound
     batch, _, heads, key_dim = k.shape
     dtype = jnp.result_type(q, k, v, float)
     exact = jnp.promote_types(dtype, jnp.float32)
@@ -71,4 +74,6 @@ def kda(
     elif isinstance(scale, jax.Array):  # it may be traced, and kernels take a constant
         arrays, scale = ((scale * arrays[0]).astype(dtype), *arrays[1:]), 1.0
     out, state = dispatch.run("kda", backend, interpret, *arrays, scale=scale, g_min=g_min)
+    if segment_ids is not None and out.size:
+        out, state = quarantined(scale, (out, state), arrays)
     return out.astype(jnp.result_type(v, float)), state

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+    from jaxtyping import Array, Bool, Float, Int
 
 
 def kda(
@@ -23,17 +23,26 @@ def kda(
     scale: float,
     g_min: float | None = None,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
-    def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
-        q, k, v, g, beta = token
-        state = jnp.exp(g)[..., None] * state
-        error = v - jnp.sum(k[..., None] * state, axis=-2)
-        state += beta[..., None, None] * k[..., None] * error[..., None, :]
-        return state, jnp.sum(q[..., None] * state, axis=-2)
-
     g = forget_at_boundaries(g, segment_ids)
     tokens = tuple(x.swapaxes(0, 1).astype(state.dtype) for x in (q, k, v, g, beta))
     state, out = jax.lax.scan(step, state, tokens)
     return (scale * out.swapaxes(0, 1)).astype(v.dtype), state
+
+
+def step(
+    state: Float[Array, "B H K V"], token: tuple[Array, ...]
+) -> tuple[Float[Array, "B H K V"], Float[Array, "B H V"]]:
+    q, k, v, g, beta = token
+    kept = jnp.where(jnp.isneginf(g)[..., None], 0, state)  # a factor of 0 would keep a NaN
+    state = jnp.exp(g)[..., None] * kept
+    error = v - jnp.sum(k[..., None] * state, axis=-2)
+    state += beta[..., None, None] * k[..., None] * error[..., None, :]
+    return state, jnp.sum(q[..., None] * state, axis=-2)
+
+
+def boundaries(segment_ids: Int[Array, "B T"]) -> Bool[Array, "B T"]:
+    """Where a segment other than the first begins."""
+    return segment_ids != jnp.concatenate([segment_ids[:, :1], segment_ids[:, :-1]], axis=1)
 
 
 def forget_at_boundaries(
@@ -42,5 +51,4 @@ def forget_at_boundaries(
     """Clearing the state is a decay of minus infinity."""
     if segment_ids is None:
         return g
-    previous = jnp.concatenate([segment_ids[:, :1], segment_ids[:, :-1]], axis=1)
-    return jnp.where((segment_ids == previous)[..., None, None], g, -jnp.inf)
+    return jnp.where(boundaries(segment_ids)[..., None, None], -jnp.inf, g)

@@ -123,6 +123,25 @@ def padding_and_packing(folder):
     return [float((out - torch.cat(wanted)).abs().max()) for out in found]
 
 
+@torch.no_grad()
+def finite_around_a_nan(folder):
+    """Which tokens of three packed documents have finite logits, if the 26th is NaN."""
+    model = load(folder)
+    x = model.model.embed_tokens(tokens_for(model, 1, 60))
+    x[0, 25] = torch.nan
+    out = model(inputs_embeds=x, position_ids=torch.arange(60)[None] % 20).logits
+    return out[0].isfinite().all(-1).tolist()
+
+
+def router_gradients(folder, logit):
+    """The norm of the gradient of a router whose logits all lie near `logit`."""
+    moe = load(folder).model.layers[-1].mlp
+    x = torch.randn(1, 9, moe.gate.weight.shape[1], generator=torch.Generator().manual_seed(0))
+    x[..., 0], moe.gate.weight.data[:, 0] = 1, logit
+    moe(x).square().sum().backward()
+    return float(moe.gate.weight.grad.norm())
+
+
 def fine_tuning(folder, out):
     """The loss before and after a few steps, and that of the saved result."""
     model = load(folder).train()

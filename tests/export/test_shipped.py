@@ -1,5 +1,6 @@
 """What a PyTorch user does with an export, above all with our own model file."""
 
+import numpy as np
 import pytest
 
 import kimijax
@@ -54,3 +55,19 @@ def test_tokenizer_pads_and_adds_nothing(name, case, pytorch):
 )
 def test_the_model_cards_example_runs(name, architecture, case, pytorch):
     assert pytorch("run_card", case(name).folder) == architecture
+
+
+def test_a_nan_stays_in_its_document_in_jax_and_in_pytorch(case, pytorch):
+    source, wanted = case("kimijax-everything"), [not 25 <= time < 40 for time in range(60)]
+    assert pytorch("finite_around_a_nan", source.folder) == wanted
+    x = source.weights["embedding"][None, :60].copy()
+    x[0, 25] = np.nan
+    logits = source.model(embeddings=x, segment_ids=np.arange(60)[None] // 20).logits
+    assert np.isfinite(logits[0]).all(-1).tolist() == wanted
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_routers_have_finite_gradients_that_are_not_noise(top_k, make_case, pytorch):
+    folder = make_case(zoo.model_config({"moe.kind": "situ_moe", "moe.top_k": top_k})).folder
+    assert pytorch("router_gradients", folder, 0) > 0.1
+    assert all(np.isfinite(pytorch("router_gradients", folder, x)) for x in (-46, -60, -100))

@@ -122,6 +122,26 @@ def check_time_split_finer_than_the_convolution_and_the_heads(*backend):
     assert_same(found, run(sharding.single_device()))
 
 
+def check_a_nan_stays_in_its_document_across_shards():
+    segment_ids = np.array([[0, 0, 0, 1, 1, 1, 1, 2]] * 2)
+    x = normal(2, 8, 3, 4)
+    x[0, 1] = x[1, 3] = np.nan
+
+    @jax.jit
+    def mixers(x):
+        context = Context.of(segment_ids)
+        y = sharding.place(x.reshape(2, 8, 12), "batch time _")
+        y = 0.2 * short_conv(y, jnp.ones((4, 12)), context.positions).reshape(x.shape)
+        recurred = delta_rule(y, y, y, -(y**2), jax.nn.sigmoid(y[..., 0]), context)
+        return recurred.reshape(2, 8, 12), attend(y, y, y, context, 1.0)[0]
+
+    with jax.set_mesh(MeshConfig(context=4).build()):
+        for y in mixers(x):
+            is_finite = np.isfinite(y).all(-1)
+            assert is_finite[0, 3:].all() and is_finite[1, [0, 1, 2, 7]].all()
+            assert not is_finite[0, 1:3].any() and not is_finite[1, 3:7].any()
+
+
 def check_muon_does_not_repeat_work():
     stack = normal(8, 32, 64)
     run = jax.jit(lambda x: orthogonalize([x])[0])
@@ -137,6 +157,7 @@ def check_muon_does_not_repeat_work():
 @pytest.mark.four_devices
 def test_four_devices_agree_with_one(monkeypatch):
     check_time_split_finer_than_the_convolution_and_the_heads("xla")
+    check_a_nan_stays_in_its_document_across_shards()
     check_muon_does_not_repeat_work()
     check_experts_however_uneven_the_routing(monkeypatch)
 

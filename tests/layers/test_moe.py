@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from kimijax import params
-from kimijax.config import validate
+from kimijax.config import merge, validate
 from kimijax.errors import UserError
-from kimijax.layers import MoEConfig
+from kimijax.layers import FeedForwardConfig, MoEConfig
 from kimijax.stats import Stat
 
 CONFIG = MoEConfig(experts=8, top_k=3, hidden=12, groups=4, top_groups=2, scale=2.5, balance_loss=1)
@@ -23,7 +23,7 @@ def one_token_at_a_time(w, x):
     group_rank = jnp.argsort(jnp.argsort(-biased.reshape(4, 2).sum(-1)))
     chosen = jnp.argsort(-jnp.where(jnp.repeat(group_rank < 2, 2), biased, -jnp.inf))[:3]
     outputs = jax.vmap(swiglu)(w["experts.gate"], w["experts.up"], w["experts.down"])
-    routed = 2.5 * scores[chosen] @ outputs[chosen] / scores[chosen].sum()
+    routed = 2.5 * scores[chosen] @ outputs[chosen] / (scores[chosen].sum() + 1e-20)
     return routed + swiglu(w["shared.gate"], w["shared.up"], w["shared.down"])
 
 
@@ -100,3 +100,77 @@ def test_flops_count_only_the_active_experts():
 def test_impossible_routing_is_refused(change, message):
     with pytest.raises(UserError, match=message):
         validate(MoEConfig, CONFIG.to_raw() | change)
+
+
+def with_logits_near(moe, logit):
+    """The mixture, and inputs whose first channel carries that logit to every expert."""
+    x = np.random.default_rng(0).standard_normal((1, 9, 16), np.float32)
+    x[..., 0] = 1
+    return params.with_arrays(moe, {"router": moe.router[...].at[0].set(logit)}), x
+
+
+@jax.jit
+def gradients(moe, x):
+    def loss(moe):
+        y, reported = moe(x, None)
+        return jnp.sum(y**2) + (reported["aux_loss"].value if moe.config.balance_loss else 0)
+
+    return params.arrays(jax.grad(loss)(moe))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"top_k": 1}, {"kind": "latent_moe", "latent": 8}],
+    ids=str,
+)
+def test_gradients_are_finite_however_low_the_logits(changes, build):
+    moe = build(validate(FeedForwardConfig, merge(CONFIG.to_raw(), changes)))
+    for logit in (-30, -46, -60, -100, -1e4):
+        for name, gradient in gradients(*with_logits_near(moe, logit)).items():
+            assert np.isfinite(gradient).all(), (logit, name)
+
+
+@pytest.mark.parametrize("logit", [0, -46, -60])
+def test_low_logits_give_the_gradients_of_the_equations_in_float64(logit, build):
+    moe, x = with_logits_near(build(CONFIG.override({"balance_loss": 0})), logit)
+    # Without a bias, scores this small would be ranked by their rounding.
+    moe = params.with_arrays(moe, {"bias": jnp.arange(8.0)})
+    found, weights = gradients(moe, x)["router"], jax.device_get(params.arrays(moe))
+
+    def loss(router):
+        return jnp.sum(jax.vmap(one_token_at_a_time, (None, 0))(wide | router, x[0]) ** 2)
+
+    with jax.enable_x64():
+        wide = jax.tree.map(np.float64, weights)
+        expected = np.asarray(jax.jit(jax.grad(loss))({"router": wide["router"]})["router"])
+    np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("kind", [{"kind": "moe"}, {"kind": "latent_moe", "latent": 16}], ids=str)
+def test_a_router_that_takes_one_expert_learns_which(kind, build):
+    """The targets come from the same experts under another router."""
+    sizes = {"experts": 4, "top_k": 1, "hidden": 12, "shared": 0}
+    moe = build(validate(FeedForwardConfig, kind | sizes))
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1, 256, 16), np.float32)
+
+    @jax.jit
+    def run(router):
+        y, reported = params.with_arrays(moe, {"router": router})(x, None)
+        return y, reported["expert_choices"].value
+
+    targets, wanted = run(rng.standard_normal((16, 4), np.float32))
+    step = jax.jit(lambda w: w - jax.grad(lambda w: jnp.mean((run(w)[0] - targets) ** 2))(w))
+    router = moe.router[...]
+    assert np.mean(run(router)[1] == wanted) < 0.5
+    for _ in range(300):
+        router = step(router)
+    assert np.mean(run(router)[1] == wanted) > 0.9
+
+
+def test_a_lone_expert_has_the_whole_weight(build):
+    moe = build(MoEConfig(experts=4, top_k=1, hidden=12, shared=0, scale=2.5))
+    x = np.random.default_rng(0).standard_normal((1, 9, 16), np.float32)
+    y, reported = jax.jit(lambda: moe(x, None))()
+    choices = reported["expert_choices"].value
+    np.testing.assert_allclose(y, moe.experts(x, choices, jnp.full((1, 9, 1), 2.5)), atol=1e-6)

@@ -84,8 +84,15 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
-        _, weights, choices = self.gate(tokens)
-        y = self.routed(tokens, weights, choices).to(x.dtype).view_as(x)
+        logits, weights, choices = self.gate(tokens)
+        if choices.shape[1] > 1:
+            y = self.routed(tokens, weights, choices)
+        else:
+            # A norm cancels a lone score. The router learns as if the output grew with that score.
+            log_score = F.logsigmoid(logits.gather(1, choices))
+            one = (log_score - log_score.detach()).exp()
+            y = one * self.routed(tokens, weights.detach(), choices)
+        y = y.to(x.dtype).view_as(x)
         return y if self.shared_experts is None else y + self.shared_experts(x)
 
     def routed(self, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:

@@ -92,11 +92,22 @@ class Layer(GradientCheckpointingLayer):
 
     def forward(self, sources: Tensor, context: Context, cache: Cache | None = None) -> Tensor:
         x = read(sources, self.self_attention_res_proj, self.self_attention_res_norm)
-        y = self.self_attn(self.input_layernorm(x), context, cache)
+        y = self.mix(self.input_layernorm(x), context, cache)
         sources = write(sources, y, 2 * self.index, self.block_size)
         x = read(sources, self.mlp_res_proj, self.mlp_res_norm)
         y = self.mlp(self.post_attention_layernorm(x))
         return write(sources, y, 2 * self.index + 1, self.block_size)
+
+    def mix(self, x: Tensor, context: Context, cache: Cache | None) -> Tensor:
+        """A NaN passes through any mask, so it is led around the mixer, to its document's end."""
+        if context.visible is None:
+            return self.self_attn(x, context, cache)
+        is_sound = x.isfinite().all(-1)
+        y = self.self_attn(x.where(is_sound[..., None], 0), context, cache)
+        times = torch.arange(x.shape[1], device=x.device)
+        begun = torch.where(context.positions == 0, times, 0).cummax(1).values
+        spoilt = torch.where(is_sound | ~context.is_real, -1, times).cummax(1).values
+        return y.masked_fill((spoilt >= begun)[..., None], math.nan)
 
 
 def make_context(x: Tensor, past: int, mask: Tensor | None, positions: Tensor | None) -> Context:

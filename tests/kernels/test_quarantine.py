@@ -1,0 +1,79 @@
+"""Inputs outside an op's domain give one documented result on every back end."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels import attention, kda
+from tests.kernels import suite
+
+LENGTH, SPOILT = 64, 21
+DOCUMENTS = np.arange(LENGTH)[None] // 4
+REACHED = (DOCUMENTS[0] == DOCUMENTS[0, SPOILT]) & (np.arange(LENGTH) >= SPOILT)
+
+every_backend = pytest.mark.parametrize(
+    "backend",
+    ["reference", "xla", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tpu", "gpu"))],
+)
+
+
+def draw(*names):
+    rng = np.random.default_rng(0)
+    q, k, v, g = rng.standard_normal((4, 1, LENGTH, 1, 16), np.float32)
+    beta = rng.random((1, LENGTH, 1), np.float32)
+    inputs = {"q": q, "k": k / 4, "v": v, "g": -np.abs(g), "beta": beta}
+    return {name: inputs[name] for name in names or inputs}
+
+
+def on(backend, op, **options):
+    suite.require_backend(backend)
+    interpret = not (suite.ON_GPU and backend == "gpu")
+    return jax.jit(functools.partial(op, backend=backend, interpret=interpret, **options))
+
+
+def spoilt(inputs, name, value):
+    array = inputs[name].copy()
+    array[0, SPOILT, 0, ...].reshape(-1)[0] = value
+    return inputs | {name: array}
+
+
+def assert_only_reaches(reached, found, sound):
+    np.testing.assert_array_equal(~np.isfinite(found).all((0, 2, 3)), reached)
+    np.testing.assert_allclose(found[:, ~reached], sound[:, ~reached], atol=1e-4)
+
+
+@every_backend
+def test_a_nan_stays_in_its_document_in_kda(backend):
+    run, inputs = on(backend, kda, segment_ids=DOCUMENTS), draw()
+    out, state = kda(**inputs, segment_ids=DOCUMENTS, backend="reference")
+    for name, value in [*((name, np.nan) for name in inputs), ("v", np.inf)]:
+        found, final = run(**spoilt(inputs, name, value))
+        assert_only_reaches(np.arange(LENGTH) == SPOILT if name == "q" else REACHED, found, out)
+        np.testing.assert_allclose(final, state, atol=1e-4)
+
+
+@every_backend
+def test_a_nan_stays_in_its_document_in_attention(backend):
+    run, inputs = on(backend, attention, segment_ids=DOCUMENTS), draw("q", "k", "v")
+    out, _ = attention(**inputs, segment_ids=DOCUMENTS, backend="reference")
+    for name, value in [*((name, np.nan) for name in inputs), ("v", np.inf)]:
+        found, _ = run(**spoilt(inputs, name, value))
+        assert_only_reaches(np.arange(LENGTH) == SPOILT if name == "q" else REACHED, found, out)
+
+
+@every_backend
+def test_a_decay_below_the_bound_counts_as_the_bound(backend):
+    inputs = draw()
+    g = np.choose(np.arange(LENGTH)[:, None, None] % 4, [inputs["g"], -40, -np.inf, -5])
+    g = g.astype(np.float32)
+
+    def both_passes(run, g):
+        out, pull_back = jax.vjp(lambda g: run(**inputs | {"g": g})[0], g)
+        return out, *pull_back(np.ones(out.shape, np.float32))
+
+    found, d_found = both_passes(on(backend, kda, g_min=-5), g)
+    out, d_g = both_passes(on("reference", kda), g.clip(-5))
+    np.testing.assert_allclose(found, out, atol=1e-4)
+    np.testing.assert_allclose(d_found, np.where(g < -5, 0, d_g), atol=1e-4)
