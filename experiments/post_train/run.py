@@ -15,6 +15,7 @@ import kimijax
 from kimijax.data.chat import Chat
 from kimijax.decode import Engine
 from kimijax.rl.collector import Collector
+from kimijax.rl.tasks import task_pools
 from kimijax.rollouts import EnginePolicy
 from kimijax.train import RunFolder, load_run_config, train
 
@@ -29,7 +30,8 @@ def habits(run: RunFolder) -> dict[str, float]:
     stage = config.stage_configs()["rl"]
     model = kimijax.load(run.checkpoints / str(config.stages["sft"].steps))
     engine = Engine(model, max_length=stage.train.seq_len, slots=stage.rl.slots)
-    collector = Collector(stage.rl, seed=0, steps=1, episodes=0, share=config.data.held_out)
+    pools, _ = task_pools(stage.rl.environments, config.data.held_out)
+    collector = Collector(stage.rl, pools, seed=0, steps=1, episodes=0)
     [episodes] = asyncio.run(
         collector.evaluate(EnginePolicy(engine, Chat(run.tokenizer())))
     ).values()

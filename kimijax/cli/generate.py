@@ -10,7 +10,10 @@ import typer
 from kimijax.cli.common import JsonOption, MeshOption, TrustOption, emit, mesh_from
 from kimijax.cli.convert import ModelArgument
 from kimijax.errors import UserError
+from kimijax.limits import Limit
 from kimijax.text import read_text
+
+PROMPT_BYTES = Limit("Bytes in a prompt file", 2**23, "Check the path, or shorten it.")
 
 
 def generate(
@@ -73,7 +76,7 @@ def generate(
 
 def _prompt(text: str | None, file: Path | None) -> str:
     if file is not None and text is None:
-        return read_text(file).replace("\r\n", "\n")
+        return read_text(file, PROMPT_BYTES)
     if file is not None or text is None:
         raise UserError("Give the text to continue, with either --prompt or --prompt-file.")
     try:

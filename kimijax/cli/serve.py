@@ -17,7 +17,7 @@ def serve(
         int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")
     ] = 8000,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
+        str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in, with a key.")
     ] = "127.0.0.1",
     api_key: Annotated[
         str | None,
@@ -30,8 +30,9 @@ def serve(
     slots: Annotated[
         int, typer.Option(min=1, metavar="N", help="Requests at a time; the rest wait.")
     ] = 16,
-    max_bytes: Annotated[int, typer.Option(min=1, metavar="N", help="The largest request.")] = 2
-    ** 24,
+    max_bytes: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The largest request.")
+    ] = None,
     thinking: Annotated[bool, typer.Option(help="For requests that do not say.")] = True,
     record: Annotated[
         Path | None,

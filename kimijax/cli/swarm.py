@@ -29,7 +29,7 @@ def swarm(
     data: Annotated[str | None, _option("PATH", "The documents: a folder, file or glob.")] = None,
     question: Annotated[str | None, _option("TEXT", "What to ask about them.")] = None,
     questions: Annotated[
-        str | None, _option("FILE", "JSON Lines, each with a prompt and perhaps an answer.")
+        str | None, _option("FILE", "Records, each with a prompt and perhaps an answer.")
     ] = None,
     teach: Annotated[
         bool, typer.Option("--teach", help="Write a scripted teacher's files for SFT instead.")
@@ -44,6 +44,9 @@ def swarm(
 
     if (url and not model) or (key_variable and not url):
         raise UserError("An endpoint needs both --url and --model. Add the one that is missing.")
+
+    if teach and (model or subagent):
+        raise UserError("--teach plays a script and no model. Leave out --model and --subagent.")
 
     def player(name: str | None) -> dict[str, Any] | None:
         hosted = {"url": url, "model": name, "key_variable": key_variable}
@@ -64,11 +67,21 @@ def swarm(
         lines = [f"{out / role}.jsonl: {count:,} conversations" for role, count in counts.items()]
         return emit({"out": out, "conversations": counts}, "\n".join(lines), as_json)
     try:
-        played = evaluation.evaluate(loaded, out)
+        played = evaluation.evaluate(loaded, out, _seen(loaded.checkpoints))
     except KeyboardInterrupt:
         print(f"Stopped. Whatever was played is in {out}.", file=sys.stderr)
         sys.exit(130)
     _show(played, out, as_json)
+
+
+def _seen(paths: set[str]) -> list[Any]:
+    if not paths:  # Endpoints need no JAX.
+        return []
+    from kimijax.export import open_model
+    from kimijax.export.saved import SavedRun
+    from kimijax.train.objective import seen_in
+
+    return [seen_in(run.checkpoint) for run in map(open_model, paths) if isinstance(run, SavedRun)]
 
 
 def _show(played: dict[str, Any], out: Path, as_json: bool) -> None:

@@ -105,21 +105,27 @@ def _media(rows: Sequence[Row], ptx: AnyBatch | None, sight: Sight) -> Patches:
     return patches_of([*rows, *[[]] * (len(ptx.tokens) if ptx else 0)], *sight)
 
 
-def summarise(by_skill: Mapping[str, Sequence[Episode]], config: RlConfig) -> dict[str, float]:
+def summarise(
+    by_skill: Mapping[str, Sequence[Episode]], config: RlConfig, *, alone: bool = False
+) -> dict[str, float]:
     """Means over the episodes that did not fail, with rewards as they were before any shaping.
 
+    `accuracy` is of all episodes, or else a policy would gain by failing where it does not know.
     `entropy` is the mean of -log p over sampled tokens, which estimates it without bias.
+    An episode that was played `alone` has no reward if its judge only compares.
     """
     sound: list[Episode] = []
     values: dict[str, list[float]] = collections.defaultdict(list)
     for skill, episodes in by_skill.items():
         for episode in episodes:
             own: dict[str, float] = {"failed": episode.failed}
+            own["accuracy"] = not episode.failed and episode.reward > config.correct_above
             if not episode.failed:
-                is_right = episode.reward > config.correct_above
-                own |= {"reward": episode.reward, "accuracy": is_right, "length": episode.tokens}
+                own |= {"reward": episode.reward, "length": episode.tokens}
                 values["cut_short"].append(episode.status != "done")
                 sound.append(episode)
+            if alone and any(judge.compares for judge in episode.environment.judges):
+                own = {name: own[name] for name in own if name not in {"reward", "accuracy"}}
             for name, value in own.items():
                 values[name].append(value)
                 if len(config.environments) > 1:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from kimijax.rollouts import Episode, Group, Policy, RolloutManager, storage
 from kimijax.rollouts.episode import derived_seed
 
 logger = logging.getLogger(__name__)
+
+_EVAL_ATTEMPTS = 2
 
 
 class Experience(NamedTuple):
@@ -41,15 +43,20 @@ class Collector:
 
     Args:
         episodes: of one step, which is a whole number of groups.
-        share: of the tasks, to hold out.
     """
 
     def __init__(
-        self, config: RlConfig, *, seed: int, steps: int, episodes: int, share: float
+        self,
+        config: RlConfig,
+        pools: Mapping[str, TaskPool],
+        *,
+        seed: int,
+        steps: int,
+        episodes: int,
     ) -> None:
         self._config, self._seed, self._groups = config, seed, episodes // config.group
         self._iterations = math.ceil(steps / config.updates)
-        self.pools = {name: TaskPool(name, e, share) for name, e in config.environments.items()}
+        self.pools = pools
         self._iteration = self._rounds = 0
         self._budgets = {name: np.full(len(p.training), np.inf) for name, p in self.pools.items()}
         self._waiting: list[_Drawn] = []
@@ -84,18 +91,26 @@ class Collector:
         ]
 
     async def evaluate(self, policy: Policy) -> dict[str, list[Episode]]:
-        """One episode of each held-out task, with the same seeds in every run and at every step."""
+        """One episode of each held-out task, with the same seeds in every run and at every step.
+
+        One that fails is played again, so that a passing fault does not count against the policy.
+        """
         config, heat = self._config, self._config.eval_temperature
-        groups = {
-            name: [
-                Group.of(pool.environment, task, seed=index, temperature=heat)
-                for index, task in enumerate(pool.held_out[: config.eval_tasks])
-            ]
-            for name, pool in self.pools.items()
-        }
         manager = RolloutManager(policy, concurrency=config.concurrency)
-        await manager.run(group for own in groups.values() for group in own)
-        return {name: [group.episodes[0] for group in own] for name, own in groups.items()}
+        asked = {name: pool.held_out[: config.eval_tasks] for name, pool in self.pools.items()}
+        played: dict[tuple[str, int], Episode] = {}
+        for _ in range(_EVAL_ATTEMPTS):
+            groups = {
+                (name, index): Group.of(
+                    self.pools[name].environment, task, seed=index, temperature=heat
+                )
+                for name, tasks in asked.items()
+                for index, task in enumerate(tasks)
+                if (name, index) not in played or played[name, index].failed
+            }
+            await manager.run(groups.values())
+            played |= {key: group.episodes[0] for key, group in groups.items()}
+        return {name: [played[name, n] for n in range(len(tasks))] for name, tasks in asked.items()}
 
     def state(self) -> Raw:
         """As JSON. Only the tasks that have been played take any room."""

@@ -1,16 +1,21 @@
 """An environment's tasks: which are held out, and which to play next."""
 
+import itertools
 import json
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 from pydantic import Field, NonNegativeInt
 
 from kimijax.config import Config, digest
-from kimijax.data.chat.messages import checked_messages
-from kimijax.data.chat.split import held_out, ticket
+from kimijax.data.chat.messages import check_nesting, checked_messages
+from kimijax.data.chat.split import prompt_marks, with_own_ticket
+from kimijax.data.sides import NOTHING, Lots, Seen, Sides, split
 from kimijax.errors import UserError
 from kimijax.rollouts import Environment, Task
+from kimijax.rollouts.environment import TASKS
 
 
 class Curriculum(Config):
@@ -23,19 +28,17 @@ class Curriculum(Config):
 class TaskPool:
     """`success` tracks how often each training task is solved, and is NaN until it is played."""
 
-    def __init__(self, name: str, environment: Environment, share: float) -> None:
-        place = f"rl.environments.{name}"
-        try:
-            # Through JSON, so that a task is the same before and after a checkpoint.
-            tasks = json.loads(json.dumps(list(environment.tasks()), allow_nan=False))
-            tickets = np.array([_ticket(task) for task in tasks])
-        except (AttributeError, TypeError, ValueError) as error:
-            raise UserError(f"{place}: its tasks must be dicts of plain JSON ({error}).") from error
-        held = held_out(tickets, share, place)
-        self.environment, self.fingerprint = environment, digest(tasks)
-        self.training: list[Task] = [tasks[index] for index in np.flatnonzero(~held)]
+    def __init__(
+        self, environment: Environment, tasks: list[Task], lots: Lots, sides: Sides
+    ) -> None:
+        self.environment = environment
+        self.training = [tasks[index] for index in np.flatnonzero(sides.training)]
         # In the order of their tickets, so that the first few are a fair sample.
-        self.held_out: list[Task] = [tasks[index] for index in np.argsort(tickets) if held[index]]
+        order = np.argsort(lots.tickets, kind="stable")
+        self.held_out = [tasks[index] for index in order if sides.held_out[index]]
+        # A task names its images by their paths, and their marks follow their content.
+        images = [lots.tickets.tolist(), lots.marks.tolist()]
+        self.fingerprint = digest([self.training, self.held_out, images, environment.contents()])
         self.success: Float[np.ndarray, " tasks"] = np.full(len(self.training), np.nan)
 
     def observe(self, index: int, rate: float) -> None:
@@ -52,8 +55,38 @@ class TaskPool:
         return weights / weights.sum() if weights.any() else np.full_like(success, 1 / len(success))
 
 
-def _ticket(task: Task) -> float:
-    """That of a conversation with this prompt. A task that states none counts by all its fields."""
-    prompt = task.get("messages") or task.get("prompt") or json.dumps(task, sort_keys=True)
+def task_pools(
+    environments: Mapping[str, Environment], share: float, before: Seen = NOTHING
+) -> tuple[dict[str, TaskPool], Seen]:
+    """No pool trains on what any holds out. Also gives all that has been seen after them."""
+    places = [f"rl.environments.{name}" for name in environments]
+    tasks = list(map(read_tasks, environments.values(), places))
+    lots = list(map(_lots, tasks, places))
+    sides, seen = split(lots, share, before)
+    pools = map(TaskPool, environments.values(), tasks, lots, sides)
+    return dict(zip(environments, pools, strict=True)), seen
+
+
+def task_marks(task: Task) -> list[float]:
+    """Those of a conversation with this prompt. One that states none counts by all its fields."""
+    prompt: Any = task.get("messages") or task.get("prompt") or json.dumps(task, sort_keys=True)
     messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    return ticket(checked_messages(messages))
+    return with_own_ticket(task, prompt_marks(checked_messages(messages)))
+
+
+def read_tasks(environment: Environment, place: str) -> list[Task]:
+    """Through JSON, so that a task is the same before and after a checkpoint."""
+    tasks = list(itertools.islice(environment.tasks(), TASKS.most + 1))
+    TASKS.check(len(tasks), place)
+    check_nesting(tasks, place)
+    try:
+        return [dict(task.items()) for task in json.loads(json.dumps(tasks, allow_nan=False))]
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"{place}: its tasks must be dicts of plain JSON ({error}).") from error
+
+
+def _lots(tasks: list[Task], place: str) -> Lots:
+    try:
+        return Lots.of(place, list(map(task_marks, tasks)))
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None

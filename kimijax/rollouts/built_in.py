@@ -6,31 +6,35 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, JsonValue, PositiveInt, SerializeAsAny
+from pydantic import Field, JsonValue, SerializeAsAny
 
 from kimijax.data import Source
+from kimijax.data.cells import from_cell
 from kimijax.data.chat.images import with_images
 from kimijax.data.chat.messages import checked_messages, count_images
 from kimijax.data.formats import is_blank, read_records
 from kimijax.data.listing import list_files
 from kimijax.errors import UserError, require, suggest
-from kimijax.rollouts.environment import Environment
+from kimijax.rollouts.environment import TASKS, Environment
 from kimijax.rollouts.episode import Episode, Task
 from kimijax.rollouts.judge import Judge
 from kimijax.rollouts.verifiers import Exact, Verifier
 
 
 class Questions(Environment):
-    """Each record of JSON Lines or Parquet files is a task, with a `prompt` or `messages`."""
+    """Each record of some files is a task, with a `prompt` or `messages`."""
 
     kind: str = "questions"
     path: str = Field(min_length=1)
     judges: tuple[SerializeAsAny[Judge], ...] = Field((Exact(),), min_length=1)
 
     def tasks(self) -> Iterator[Task]:
+        truths = (judge.field for judge in self.judges if isinstance(judge, Verifier))
+        fields = ["prompt", "messages", "image", "images", "rubric", *truths]
         for file in list_files(Source(path=self.path)):
-            for place, task in read_records(file):
+            for place, task in read_records(file, fields):
                 try:
+                    task |= {key: from_cell(task[key]) for key in task.keys() & {"messages"}}
                     self._check(task)
                     task = _located(task, file.parent)
                 except UserError as error:
@@ -74,7 +78,7 @@ class ReasoningGym(Environment):
     kind: str = "reasoning_gym"
     dataset: str
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    size: PositiveInt = 10_000
+    size: int = Field(10_000, gt=0, le=TASKS.most)
     own_scorer: bool = False
 
     def tasks(self) -> Iterator[Task]:
@@ -100,6 +104,8 @@ class ReasoningGym(Environment):
         factory = require("reasoning_gym.factory", extra="gym", purpose="This environment")
         if self.dataset not in factory.DATASETS:
             raise UserError(f"dataset: unknown. {suggest(self.dataset, factory.DATASETS)}")
+        if "size" in self.options:
+            raise UserError("options.size: set the environment's own size instead.")
         settings = {"seed": 0, **self.options, "size": self.size}
         try:
             return factory.create_dataset(self.dataset, **settings)

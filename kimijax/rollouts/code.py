@@ -6,11 +6,15 @@ import os
 import signal
 import sys
 import tempfile
+import weakref
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from kimijax.config import Config
 from kimijax.errors import UserError
+from kimijax.limits import Limit
+
+OUTPUT = Limit("Bytes of a script's output that the model sees", 2**24, "Lower code.output.")
 
 # The child limits itself, since running code between fork and exec is unsafe beside JAX's threads.
 _START = """
@@ -20,6 +24,7 @@ for kind, most in zip(("AS", "FSIZE", "CPU", "CORE"), map(int, sys.argv[1:])):
         resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (most, most))
 exec(compile(sys.stdin.buffer.read(), "<code>", "exec"), {"__name__": "__main__"})
 """
+_turns: "weakref.WeakKeyDictionary[object, asyncio.Semaphore]" = weakref.WeakKeyDictionary()
 
 
 class CodeTool(Config):
@@ -32,11 +37,17 @@ class CodeTool(Config):
 
     seconds: PositiveFloat = 10
     megabytes: PositiveInt = 1024
-    output: PositiveInt = 4096
+    output: int = Field(4096, gt=0, le=OUTPUT.most)
     interpreter: tuple[str, ...] | None = Field(None, min_length=1)
 
     async def python(self, code: str) -> str:
         """Run a Python script and return what it prints. Nothing is kept between calls."""
+        # With more scripts than processors, sound ones would run out of time, or of memory.
+        processors = asyncio.Semaphore(os.cpu_count() or 1)
+        async with _turns.setdefault(asyncio.get_running_loop(), processors):
+            return await self._run(code)
+
+    async def _run(self, code: str) -> str:
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
             tempfile.TemporaryFile() as script,

@@ -7,9 +7,9 @@ from typing import Any, Self
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
 
 from kimijax.config import Config
-from kimijax.data.chat.images import Part, content_of, given_in, image_part
+from kimijax.data.chat.images import Part, given_in, image_part
 from kimijax.data.chat.messages import Message, checked_messages
-from kimijax.data.media.decode import mime_type, pixels_of
+from kimijax.data.media.decode import content_of, mime_type, pixels_of
 from kimijax.data.media.records import named_media
 from kimijax.errors import UserError, require
 from kimijax.rollouts.policy import Dialogue, Reply, Sampling

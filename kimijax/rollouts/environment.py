@@ -17,12 +17,15 @@ from kimijax.config import Component
 from kimijax.data.chat import Message
 from kimijax.data.chat.messages import Declaration
 from kimijax.errors import UserError, suggest
+from kimijax.limits import Limit
 from kimijax.rollouts import image_tools
 from kimijax.rollouts.code import CodeTool
 from kimijax.rollouts.episode import Episode, Task
 from kimijax.rollouts.judge import Judge
 from kimijax.rollouts.tools import Tool, ToolError
 from kimijax.rollouts.waiting import together
+
+TASKS = Limit("Tasks in an environment", 2**21, "Give a sample of them.")
 
 
 class Environment(Component):
@@ -57,6 +60,16 @@ class Environment(Component):
     def tasks(self) -> Iterable[Task]:
         """The problems to train and evaluate on, the same every time."""
         return ()
+
+    def contents(self) -> Any:
+        """As JSON, whatever decides its rewards besides its settings, its tasks and its code.
+
+        Such as a checksum of the files that its tools read. A run is another if this changes.
+        """
+        return None
+
+    def prepare(self) -> None:
+        """Called before a run's first step, so that whatever is missing shows before any work."""
 
     def tools(self) -> Sequence[Callable[..., Any]]:
         """Functions, methods or `Tool`s."""

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from typing import ClassVar
 
 from kimijax.config import Component
 from kimijax.rollouts.episode import Episode
@@ -12,6 +13,8 @@ class Judge(Component):
     """An episode's reward gains `weight` times its score."""
 
     weight: float = 1.0
+    compares: ClassVar[bool] = False
+    """Whether a score only ranks an episode within its group."""
 
     @abc.abstractmethod
     async def scores(self, episodes: Sequence[Episode], policy: Policy) -> Sequence[float]:

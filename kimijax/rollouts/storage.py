@@ -12,6 +12,7 @@ import numpy as np
 import zstandard
 
 from kimijax.config import Raw, validate
+from kimijax.data.media.decode import FILE_BYTES
 from kimijax.errors import UserError
 from kimijax.integrity import read_record, write_record
 from kimijax.patches import Item
@@ -20,6 +21,15 @@ from kimijax.rollouts.episode import Episode, Group
 from kimijax.rollouts.policy import Dialogue
 
 FORMAT_VERSION = 2
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    zstandard.ZstdError,
+)
 
 
 def save_groups(path: str | Path, groups: Iterable[Group]) -> None:
@@ -31,7 +41,7 @@ def load_groups(path: str | Path) -> list[Group]:
     record = read_record(Path(path), version=FORMAT_VERSION)
     try:
         return unpack(record)
-    except (LookupError, TypeError, ValueError, zstandard.ZstdError) as error:
+    except _MALFORMED as error:
         raise UserError(f"{path} holds no groups. Give a file from save_groups.") from error
 
 
@@ -71,7 +81,7 @@ def unpack(record: Raw) -> list[Group]:
     def read(raw: Raw) -> Dialogue:
         arrays: Raw = {
             "ids": array("i", raw["ids"]),
-            "sampled": bytearray(raw["sampled"]),
+            "sampled": bytearray(iter(raw["sampled"])),
             "logprobs": array("f", raw["logprobs"]),
             "media": [(at, images[number]) for at, number in raw.get("media", ())],
         }
@@ -96,7 +106,9 @@ def _packed_item(item: Item) -> Raw:
 
 
 def _unpacked_item(raw: Raw) -> Item:
-    content = zstandard.decompress(base64.b64decode(raw["zstd"]))
+    packed = base64.b64decode(raw["zstd"])
+    FILE_BYTES.check(zstandard.frame_content_size(packed), "A stored image")
+    content = zstandard.decompress(packed)
     return Item(np.frombuffer(content, np.uint8).reshape(raw["shape"]))
 
 
@@ -110,7 +122,7 @@ def _check_json(episode: Episode) -> None:
     for name, value in ("task", episode.task), ("state", episode.state):
         try:
             survives = json.loads(json.dumps(value, allow_nan=False)) == value
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RecursionError):
             survives = False
         if not survives:
             raise UserError(

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 from pydantic import PositiveFloat, field_validator
 
+from kimijax.data.cells import from_cell
 from kimijax.data.formats import composed
 from kimijax.errors import UserError, require
 from kimijax.rollouts.episode import Episode
@@ -63,12 +64,15 @@ class Verifier(Judge):
 
     def _rows(self, truth: Any, width: int) -> Float[np.ndarray, "count width"]:
         try:
-            return np.array(truth, float).reshape(-1, width)
-        except (TypeError, ValueError):
+            rows = np.array(from_cell(truth), float).reshape(-1, width)
+            if not (np.abs(rows) <= _LARGEST).all():
+                raise ValueError
+        except (TypeError, ValueError, OverflowError):
             raise UserError(
                 f"judge {self.kind}: a task's {self.field} is {truth!r}. "
                 f"Give numbers, {width} to an item."
             ) from None
+        return rows
 
 
 class Exact(Verifier):

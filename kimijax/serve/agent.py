@@ -6,8 +6,9 @@ import inspect
 import threading
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
+from typing import Self
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, model_validator
 
 from kimijax.data.chat import Message
 from kimijax.rollouts import Dialogue, Environment, Episode, Task
@@ -27,6 +28,12 @@ class OutsideAgent(Environment):
     """
 
     timeout: PositiveFloat | None = 600
+
+    @model_validator(mode="after")
+    def _check_own_tools(self) -> Self:
+        if self.code or self.image_tools:
+            raise ValueError("an outside agent brings its own tools. Remove code and image_tools.")
+        return self
 
     def agent(self, task: Task, base_url: str) -> float | Awaitable[float]:
         """Play a task with the model at `base_url`, and give the reward. It has its own thread."""

@@ -9,6 +9,7 @@ import secrets
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -22,12 +23,22 @@ from kimijax.config import Raw
 from kimijax.errors import UserError
 from kimijax.rollouts.engine_policy import Batcher
 from kimijax.rollouts.waiting import together
-from kimijax.serve.bodies import ChatBody, FinishBody, RefusalError, SamplingBody, TextBody
+from kimijax.serve.bodies import (
+    BODY_BYTES,
+    ChatBody,
+    FinishBody,
+    RefusalError,
+    SamplingBody,
+    TextBody,
+)
 from kimijax.serve.choices import Choice
 from kimijax.serve.gateway import Gateway
+from kimijax.serve.load import COMPLETIONS, HELD_BYTES, Metered, claim
 from kimijax.serve.prompts import Prompter
 
 logger = logging.getLogger(__name__)
+
+B = TypeVar("B", bound=SamplingBody)
 
 _EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -38,9 +49,9 @@ def make_app(
     prompter: Prompter,
     *,
     key: str | None = None,
-    max_bytes: int = 2**24,
+    max_bytes: int = BODY_BYTES.most,
     gateway: Gateway | None = None,
-) -> Starlette:
+) -> ASGIApp:
     answer = functools.partial(_Answer, name, batcher)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "kimijax"}
     card["max_model_len"] = prompter.max_length
@@ -53,13 +64,20 @@ def make_app(
             raise RefusalError(404, f"This server has one model, {name}.")
         return JSONResponse(card)
 
+    async def admitted(request: Request, kind: type[B]) -> B:
+        body = await prompter.aside(kind.parse, await content_of(request, max_bytes))
+        claim(request, COMPLETIONS, body.completions)
+        return body
+
     async def text(request: Request) -> Response:
-        body = TextBody.parse(await content_of(request, max_bytes))
-        return answer(body, await asyncio.to_thread(prompter.text_choices, body))
+        body = await admitted(request, TextBody)
+        return answer(body, await prompter.aside(prompter.text_choices, body))
 
     async def chat(request: Request) -> Response:
-        body = ChatBody.parse(await content_of(request, max_bytes))
-        return answer(body, await asyncio.to_thread(prompter.chat_choices, body))
+        body = await admitted(request, ChatBody)
+        choices = await prompter.aside(prompter.chat_choices, body)
+        claim(request, HELD_BYTES, sum(item.pixels.nbytes for _, item in choices[0].request.media))
+        return answer(body, choices)
 
     def recording() -> Gateway:
         if gateway is None:
@@ -67,7 +85,7 @@ def make_app(
         return gateway
 
     async def recorded_chat(request: Request) -> Response:
-        body = ChatBody.parse(await content_of(request, max_bytes))
+        body = await admitted(request, ChatBody)
         turn = await recording().begin(request.path_params["episode"], body)
         return answer(body, [turn.choice], lambda: recording().record(turn))
 
@@ -92,7 +110,7 @@ def make_app(
         Route("/episodes/{episode}/v1/chat/completions", recorded_chat, methods=["POST"]),
         Route("/episodes/{episode}/v1/finish", finish, methods=["POST"]),
     ]
-    return application(routes, key, lifespan)
+    return Metered(application(routes, key, lifespan))
 
 
 def application(
@@ -126,10 +144,10 @@ def _barred(request: Request, key: str | None) -> RefusalError | None:
     return None
 
 
-async def content_of(request: Request, limit: int) -> bytes:
+async def content_of(request: Request, limit: int, advice: str = BODY_BYTES.advice) -> bytes:
     """A body a little too large is read and dropped, as many clients listen only after sending."""
     stated, content, size = request.headers.get("content-length", ""), bytearray(), 0
-    advice, patience = "Send less, or raise the server's --max-bytes.", 4 * limit
+    patience = 4 * limit
     too_large = RefusalError(413, f"The request is over the limit of {limit:,} bytes. {advice}")
     if stated.isdecimal() and int(stated) > patience:
         raise too_large

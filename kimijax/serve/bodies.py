@@ -1,24 +1,20 @@
-"""What clients send. Fields that would change nothing here, such as `user`, are passed over."""
+"""What clients send. A field is honoured, or would change nothing here, or is refused."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field, PositiveInt, StrictInt
 
-from kimijax.errors import UserError
+from kimijax.errors import UserError, suggest
+from kimijax.limits import Limit
 
-MOST_CHOICES = 128
+BODY_BYTES = Limit("Bytes in a request, by default", 2**24, "Send less, or raise --max-bytes.")
+BODY_VALUES = Limit("Commas and brackets in a request", 2**21, "Send less.")
+CHOICES = Limit("Completions that one request asks for", 128, "Send several requests.")
+STOPS = Limit("Stop texts of a request", 16, "Give fewer.")
+STOP_CHARACTERS = Limit("Characters in a stop text", 256, "Shorten it.")
 
-_NOT_BUILT = (
-    "best_of",
-    "echo",
-    "frequency_penalty",
-    "functions",
-    "logit_bias",
-    "presence_penalty",
-    "suffix",
-    "top_logprobs",
-)
+_OFF = {"best_of": 1, "repetition_penalty": 1, "modalities": ["text"]}
 
 
 class RefusalError(UserError):
@@ -31,14 +27,26 @@ class RefusalError(UserError):
 
 class Body(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+    inert: ClassVar[tuple[str, ...]] = ()
+    """The API's fields that have no bearing on the answer."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, raw: Any) -> Any:
-        return {k: v for k, v in raw.items() if v is not None} if isinstance(raw, dict) else raw
+    def _known_fields(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        known = {*cls.inert, *(field.alias or name for name, field in cls.model_fields.items())}
+        for name, value in raw.items():
+            if value and name not in known and value != _OFF.get(name):
+                advice = suggest(name[:40], known)
+                raise UserError(
+                    f"{name[:40]}: this server does not have it. Leave it out. {advice}"
+                )
+        return {name: value for name, value in raw.items() if value is not None}
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        BODY_VALUES.check(sum(map(content.count, b",[{")), "The request")
         try:
             return cls.model_validate_json(content)
         except pydantic.ValidationError as error:
@@ -49,6 +57,7 @@ class Body(pydantic.BaseModel):
 
 class _Schema(Body):
     definition: dict[str, Any] = Field(alias="schema")
+    inert = "name", "description", "strict"
 
 
 class _Format(Body):
@@ -58,6 +67,7 @@ class _Format(Body):
 
 class _StreamOptions(Body):
     include_usage: bool = False
+    inert = ("include_obfuscation",)
 
 
 class _Switch(Body):
@@ -75,6 +85,7 @@ class _Name(Body):
 
 class _Named(Body):
     function: _Name
+    inert = ("type",)
 
 
 def _listed(raw: Any) -> Any:
@@ -85,7 +96,7 @@ def _prompts(raw: Any) -> Any:
     return [raw] if isinstance(raw, list) and raw and isinstance(raw[0], int) else _listed(raw)
 
 
-_Stop = Annotated[str, Field(max_length=256)]
+_Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
 class SamplingBody(Body):
@@ -94,19 +105,27 @@ class SamplingBody(Body):
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)
     seed: int | None = None
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
-    stop: Annotated[list[_Stop], pydantic.BeforeValidator(_listed)] = Field([], max_length=16)
+    n: int = Field(1, ge=1)
+    stop: Annotated[list[str], Field(fail_fast=True), pydantic.BeforeValidator(_listed)] = []
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _Format = _Format(type="text")
 
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _check_built(cls, raw: Any) -> Any:
-        for name in _NOT_BUILT:
-            if isinstance(raw, dict) and raw.get(name) and (name, raw[name]) != ("best_of", 1):
-                raise UserError(f"{name}: this server does not have it. Leave it out.")
-        return raw
+    inert: ClassVar[tuple[str, ...]] = (
+        *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
+        *("prompt_cache_key", "prompt_cache_retention"),
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        CHOICES.check(self.completions, "n")
+        STOPS.check(len(self.stop), "stop")
+        STOP_CHARACTERS.check(max(map(len, self.stop), default=0), "stop")
+        return self
+
+    @property
+    def completions(self) -> int:
+        return self.n
 
     @property
     def json_schema(self) -> dict[str, Any] | None:
@@ -128,11 +147,21 @@ class SamplingBody(Body):
 
 
 class TextBody(SamplingBody):
-    prompt: Annotated[list[str | list[StrictInt]], pydantic.BeforeValidator(_prompts)] = Field(
-        min_length=1
-    )
+    prompt: Annotated[
+        list[str | _Tokens], Field(min_length=1, fail_fast=True), pydantic.BeforeValidator(_prompts)
+    ]
     max_tokens: PositiveInt | None = 16
     logprobs: int | None = Field(None, ge=0)
+
+    @pydantic.model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.logprobs:
+            raise UserError("logprobs: this server gives no alternatives. Ask for 0 of them.")
+        return self
+
+    @property
+    def completions(self) -> int:
+        return self.n * len(self.prompt)
 
 
 class ChatBody(SamplingBody):
@@ -149,6 +178,7 @@ class ChatBody(SamplingBody):
     thinking: _Switch | None = None
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
     reasoning_effort: str | None = None
+    inert = *SamplingBody.inert, "max_completion_tokens"  # which is read as `max_tokens`
 
     def thinks(self, default: bool) -> bool:
         """By Moonshot's switch, or else vLLM's, or else OpenAI's."""

@@ -1,6 +1,6 @@
 """Episodes of an agent that speaks only the API, kept as the ids that were read and sampled."""
 
-import asyncio
+import collections
 import dataclasses
 import re
 from pathlib import Path
@@ -10,6 +10,7 @@ from kimijax.config import Raw
 from kimijax.data.chat import Message
 from kimijax.data.chat.messages import checked_messages, count_images
 from kimijax.errors import UserError
+from kimijax.limits import Limit
 from kimijax.rollouts import Dialogue, Episode, Group, save_groups
 from kimijax.rollouts.built_in import Outside
 from kimijax.serve.bodies import ChatBody, RefusalError
@@ -17,6 +18,10 @@ from kimijax.serve.choices import ChatChoice
 from kimijax.serve.prompts import Prompter
 
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+
+OPEN_TOKENS = Limit(
+    "Tokens in the recorded episodes that have no reward yet", 2**25, "Finish some of them."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +42,11 @@ class Gateway:
         self._folder, self._prompter = folder, prompter
         self._outside = Outside()
         self._open: dict[str, list[Episode]] = {}
+        self._tokens: collections.Counter[str] = collections.Counter()
 
     async def begin(self, name: str, body: ChatBody) -> Turn:
         self._check_free(name)
+        OPEN_TOKENS.check(self._tokens.total(), name)
         prompter, messages = self._prompter, checked_messages(body.messages)
         if body.n > 1 or count_images(messages):
             raise UserError("An episode records one reply at a time, to text. Remove n or images.")
@@ -52,10 +59,11 @@ class Gateway:
             if not known:
                 return prompter.chat_choices(body)[0]
             reply, new = messages[seen - 1], messages[seen:]
+            prompter.check_messages(new)
             more = prompter.chat.after_reply(reply, new, thinking=asked.thinking)
             return prompter.chat_choices(body, known + more)[0]
 
-        return Turn(name, asked, await asyncio.to_thread(prepare), context, len(known))
+        return Turn(name, asked, await prompter.aside(prepare), context, len(known))
 
     def record(self, turn: Turn) -> None:
         """Where another request has gone on from the same place meanwhile, this one branches."""
@@ -67,6 +75,9 @@ class Gateway:
             episode.dialogue = Dialogue([], asked.tools, asked.thinking)
             self._open.setdefault(turn.name, []).append(episode)
         dialogue = episode.dialogue
+        self._tokens[turn.name] += (
+            len(choice.request.prompt) + len(choice.tokens) - len(dialogue.ids)
+        )
         dialogue.extend(choice.request.prompt[len(dialogue.ids) :])
         dialogue.encoded, dialogue.reply_start = len(asked.messages), len(dialogue.ids)
         dialogue.extend(choice.tokens, choice.logprobs)
@@ -93,7 +104,7 @@ class Gateway:
 
     def _save(self, name: str) -> None:
         save_groups(self._folder / f"{name}.json", [Group(self._open[name], finished=True)])
-        del self._open[name]
+        del self._open[name], self._tokens[name]
 
     def _check_free(self, name: str) -> None:
         if not _NAME.fullmatch(name):

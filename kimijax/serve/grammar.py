@@ -10,17 +10,22 @@ from jaxtyping import Bool
 
 from kimijax.data import Tokenizer
 from kimijax.data.chat.controls import END_THINK, THINK
-from kimijax.data.chat.messages import Declaration
+from kimijax.data.chat.messages import Declaration, check_nesting
 from kimijax.errors import UserError
+from kimijax.limits import Limit
 
 _SECTION = "<|tool_calls_section_begin|>"
 # Given free white space, a weak model can write nothing else until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
+SCHEMA_CHARACTERS = Limit(
+    "Characters in the JSON schemas that a reply must follow", 2**18, "Simplify them."
+)
 ANY_TEXT = "/(?s:.*)/"
 
 
 def json_rule(schema: dict[str, Any]) -> str:
+    check_nesting(schema, "A JSON schema")
     return f"%json {json.dumps(schema | {'x-guidance': _SPACING})}"
 
 
@@ -54,6 +59,7 @@ class Grammars:
 
     def constraint(self, rule: str, prompt: Sequence[int]) -> "Constraint":
         """If the prompt opens the reasoning, the rule holds from its end."""
+        SCHEMA_CHARACTERS.check(len(rule), "The request")
         matcher = llguidance.LLMatcher(self._tokenizer, f"start: {rule}", log_level=0)
         if matcher.is_error():
             cause = matcher.get_error().splitlines()[0]
@@ -70,6 +76,10 @@ class Constraint:
         self, matcher: llguidance.LLMatcher, opener: int | None, before: Bool[np.ndarray, " vocab"]
     ) -> None:
         self._matcher, self._opener, self._before, self._read = matcher, opener, before, 0
+
+    def copy(self) -> "Constraint":
+        """For another completion of the same prompt, without compiling the rule again."""
+        return Constraint(self._matcher.deep_copy(), self._opener, self._before)
 
     def __call__(self, tokens: Sequence[int]) -> Bool[np.ndarray, " vocab"]:
         for token in tokens[self._read :]:

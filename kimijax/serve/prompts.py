@@ -1,23 +1,37 @@
 """From what a client sends to the engine's requests."""
 
+import asyncio
 import base64
 import functools
+import json
 import logging
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from kimijax.data import Tokenizer
 from kimijax.data.chat import Chat, Message
+from kimijax.data.chat.images import image_parts
 from kimijax.data.chat.messages import Declaration, checked_messages, checked_tools
-from kimijax.data.media.decode import Media, decode
+from kimijax.data.media.decode import Media, decode, pixel_count
 from kimijax.decode import Request
 from kimijax.errors import UserError, suggest
+from kimijax.limits import Limit
 from kimijax.patches import Item, PatchConfig, Placed
-from kimijax.serve.bodies import MOST_CHOICES, ChatBody, SamplingBody, TextBody
+from kimijax.serve.bodies import ChatBody, SamplingBody, TextBody
 from kimijax.serve.choices import ChatChoice, TextChoice
 from kimijax.serve.grammar import ANY_TEXT, Grammars, json_rule
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+CHARACTERS = Limit(
+    "Characters of a request's text, for each token of --max-length",
+    64,
+    "Shorten it, or raise --max-length.",
+)
+PIXELS = Limit("Pixels in all the images of a request", 2**26, "Shrink them, or send fewer.")
 
 
 class Prompter:
@@ -43,6 +57,7 @@ class Prompter:
         self.max_length, self.thinking = max_length, thinking
         self._ends = frozenset({tokenizer.eos_id, *ends})
         self._grammars = functools.cache(functools.partial(Grammars, tokenizer, vocabulary))
+        self._threads = ThreadPoolExecutor(2)
         self._chat: Chat | str
         try:
             self._chat = Chat(tokenizer)
@@ -57,8 +72,8 @@ class Prompter:
         return self._chat
 
     def text_choices(self, body: TextBody) -> list[TextChoice]:
-        if len(body.prompt) * body.n > MOST_CHOICES:
-            raise UserError(f"That is over {MOST_CHOICES} completions. Send several requests.")
+        for prompt in body.prompt:
+            self._check_size(len(prompt), "prompt")
         tokenizer, schema = self._tokenizer, body.json_schema
         rule = None if schema is None else json_rule(schema)
         prompts = (
@@ -74,6 +89,7 @@ class Prompter:
     def chat_choices(self, body: ChatBody, prompt: list[int] | None = None) -> list[ChatChoice]:
         """`prompt` is given where the ids of the messages are known already."""
         chat, messages, tools = self.chat, checked_messages(body.messages), self.tools(body)
+        self.check_messages(messages, tools)
         items, stop = self._images(messages), self._ends | set(chat.stop_ids)
         if prompt is None:
             sizes, thinking = [item.tokens for item in items], body.thinks(self.thinking)
@@ -96,6 +112,17 @@ class Prompter:
             )
         return tools
 
+    def check_messages(self, messages: list[Message], tools: Sequence[Declaration] = ()) -> None:
+        self._check_size(sum(map(_characters, [*messages, tools])), "messages and tools")
+
+    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
+        """On two threads, or a crowd of requests would starve the engine and fill the memory."""
+        return await asyncio.wrap_future(self._threads.submit(work, *arguments))
+
+    def _check_size(self, characters: int, place: str) -> None:
+        """Before it is tokenized, which takes a hundred times the memory."""
+        CHARACTERS.check(characters / self.max_length, place)
+
     def _requests(
         self,
         body: SamplingBody,
@@ -104,9 +131,9 @@ class Prompter:
         rule: str | None,
         media: Sequence[Placed] = (),
     ) -> Iterator[Request]:
+        constraint = self._grammars(stop).constraint(rule, prompt) if rule else None
         for choice in range(body.n):
-            allowed = self._grammars(stop).constraint(rule, prompt) if rule else None
-            settings = body.settings(choice)
+            allowed, settings = constraint and constraint.copy(), body.settings(choice)
             request = Request(prompt, stop=stop, media=media, allowed=allowed, **settings)
             request.check(self._vocabulary, self.max_length)
             yield request
@@ -122,7 +149,8 @@ class Prompter:
             return self._grammars(stop).calls_rule([named[name]], many=False)
         if body.tool_choice == "required" and not tools:
             raise UserError("tool_choice: a call is required, but there are no tools. Add one.")
-        if body.tool_choice != "required" and schema is None and (many or not tools):
+        is_free = not tools or (many and not any(t["function"].get("strict") for t in tools))
+        if body.tool_choice != "required" and schema is None and is_free:
             return None
         if not tools:
             return json_rule(schema or {})
@@ -132,20 +160,16 @@ class Prompter:
         return f"{ANY_TEXT} ({calls})?" if schema is None else f"{json_rule(schema)} | {calls}"
 
     def _images(self, messages: Sequence[Message]) -> list[Item]:
-        parts = (
-            (f"messages.{number}.content.{index}", part)
-            for number, message in enumerate(messages)
-            if isinstance(message["content"], list)
-            for index, part in enumerate(message["content"])
-            if part["type"] != "text"
-        )
         items: list[Item] = []
-        for place, part in parts:
+        pixels = tokens = 0
+        for place, part in image_parts(messages):
             content = image_bytes(part.get("image_url"), place)
             if self._vision is None:
                 raise UserError(f"{place}: this model has no vision tower. Give it only text.")
-            items += [shown.item for shown in decode(Media("image", place, content), self._vision)]
-            if sum(item.tokens for item in items) >= self.max_length:
+            image = Media("image", place, content)
+            PIXELS.check(pixels := pixels + pixel_count(image), place)
+            items.append(decode(image, self._vision)[0].item)
+            if (tokens := tokens + items[-1].tokens) >= self.max_length:
                 raise UserError(f"The images pass the limit of {self.max_length:,} tokens.")
         return items
 
@@ -156,6 +180,13 @@ class Prompter:
             placed.append((start, item))
             end = start + item.tokens
         return placed
+
+
+def _characters(value: Any) -> int:
+    """Of a message without its images, or of any other JSON."""
+    if isinstance(value, dict) and isinstance(value["content"], list):
+        value = value | {"content": [part.get("text") for part in value["content"]]}
+    return len(json.dumps(value, ensure_ascii=False))
 
 
 def image_bytes(given: Any, place: str) -> bytes:

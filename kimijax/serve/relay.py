@@ -20,13 +20,14 @@ from kimijax.data.chat import Message
 from kimijax.data.chat.images import given_in, image_parts
 from kimijax.data.chat.messages import checked_messages, checked_tools
 from kimijax.errors import UserError
+from kimijax.limits import Limit
 from kimijax.rollouts import Dialogue, Environment
 from kimijax.serve.app import application, content_of
 from kimijax.serve.bodies import ChatBody, RefusalError
 from kimijax.serve.prompts import image_bytes
 from kimijax.serve.server import bound, server_of
 
-_MAX_BYTES = 2**26
+AGENT_BYTES = Limit("Bytes in a request of an agent in training", 2**26, "Send less.")
 _OVER = "The episode has reached one of its limits, or has ended."
 
 
@@ -81,7 +82,7 @@ class Relay:
     async def _chat(self, request: Request) -> Response:
         if (line := self._lines.get(request.path_params["secret"])) is None:
             raise RefusalError(410, _OVER)
-        body = ChatBody.parse(await content_of(request, _MAX_BYTES))
+        body = ChatBody.parse(await content_of(request, AGENT_BYTES.most, AGENT_BYTES.advice))
         line.calls.put(call := Call(_asked(body, line.environment)))
         ends: list[Future[Any]] = [call.reply, line.closed]
         await asyncio.wait(

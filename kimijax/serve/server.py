@@ -1,15 +1,17 @@
 """A saved model behind a socket."""
 
+import asyncio
 import contextlib
 import ipaddress
-import logging
 import socket
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from jax.sharding import Mesh
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kimijax.decode import Engine, Request
 from kimijax.errors import UserError
@@ -18,10 +20,10 @@ from kimijax.export.saved import SavedModel
 from kimijax.files import exclusive
 from kimijax.rollouts.engine_policy import Batcher
 from kimijax.serve.app import make_app
+from kimijax.serve.bodies import BODY_BYTES
 from kimijax.serve.gateway import Gateway
+from kimijax.serve.load import SECONDS
 from kimijax.serve.prompts import Prompter
-
-logger = logging.getLogger(__name__)
 
 _LENGTH = 4096
 _GRACE_SECONDS = 5
@@ -36,7 +38,7 @@ def serve(
     key: str | None,
     max_length: int | None,
     slots: int,
-    max_bytes: int,
+    max_bytes: int | None,
     thinking: bool,
     record: Path | None,
     mesh: Mesh | None,
@@ -57,12 +59,20 @@ def serve(
     with bound(host, port) as door, exclusive(record) if record else contextlib.nullcontext():
         address, port = door.getsockname()[:2]
         if not key and not ipaddress.ip_address(address).is_loopback:
-            logger.warning("warning: anyone who reaches %s can use it. Set KIMIJAX_API_KEY.", host)
+            raise UserError(
+                f"--host {host} lets other machines in, so it needs a key. Set KIMIJAX_API_KEY, "
+                "and give it to your clients."
+            )
         engine = Engine(saved.for_decoding(mesh), max_length=length, slots=slots)
         engine.generate([Request([tokenizer.eos_id] * min(2, length - 1), max_tokens=1)])
         gateway = Gateway(record, prompter) if record else None
         app = make_app(
-            saved.name, Batcher(engine), prompter, key=key, max_bytes=max_bytes, gateway=gateway
+            saved.name,
+            Batcher(engine),
+            prompter,
+            key=key,
+            max_bytes=max_bytes or BODY_BYTES.most,
+            gateway=gateway,
         )
         door.listen()
         ready(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1")
@@ -70,9 +80,38 @@ def serve(
             server_of(app).run([door])
 
 
+class _Connection(H11Protocol):
+    """uvicorn would wait for the end of a request's headers for ever."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._await_request()
+
+    def on_response_complete(self) -> None:
+        self._await_request()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _await_request(self) -> None:
+        def end() -> None:
+            if self.cycle is answered:
+                self.transport.abort()
+
+        if answered := self.cycle:
+            self._deadline.cancel()
+        self._deadline: asyncio.TimerHandle = self.loop.call_later(SECONDS.most, end)
+
+
 def server_of(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
-        app, log_level="warning", ws="none", timeout_graceful_shutdown=_GRACE_SECONDS
+        app,
+        log_level="warning",
+        http=_Connection,
+        ws="none",
+        timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     return uvicorn.Server(config)
 

@@ -42,6 +42,12 @@ class Agent(Environment):
     def tasks(self) -> Iterable[Task]:
         return self.search.tasks()
 
+    def contents(self) -> Any:
+        return self.search.contents()
+
+    def prepare(self) -> None:
+        self.search.tools()  # which reads any documents
+
     def tools(self) -> Sequence[Callable[..., Any]]:
         return self.search.tools()
 

@@ -9,21 +9,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from kimijax.config import Config, Raw, merge, validate
+from kimijax.config import Config, Raw, digest, merge, validate
 from kimijax.config_files import read_config
-from kimijax.data.chat.split import ticket
+from kimijax.data.sides import Lots, Seen
 from kimijax.errors import UserError
 from kimijax.files import exclusive, is_vacant
 from kimijax.integrity import write_record
 from kimijax.plugins import load_plugins
+from kimijax.rl.tasks import read_tasks, task_marks
 from kimijax.rollouts import Episode, Group, RolloutManager, Task, save_groups
 from kimijax.rollouts.episode import derived_seed
 from kimijax.swarm.agent import Agent
 from kimijax.swarm.ledger import Ledger
 from kimijax.swarm.orchestrator import Swarm
-from kimijax.swarm.players import Player, make_ready, playing, warm_up
+from kimijax.swarm.players import Checkpoint, Player, make_ready, playing, warm_up
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +55,11 @@ class Evaluation(Config):
     delegation: float = Field(0.15, ge=0, le=1)
     plugins: tuple[str, ...] = ()
 
+    @property
+    def checkpoints(self) -> set[str]:
+        players = self.model, self.swarm.subagents.model, self.single, self.discard
+        return {player.path for player in players if isinstance(player, Checkpoint)}
+
 
 def load_evaluation(config: str | None, changes: Mapping[str, Any]) -> Evaluation:
     raw = merge({"swarm": {"subagents": {"model": None}}}, read_config(config) if config else {})
@@ -64,15 +71,18 @@ def load_evaluation(config: str | None, changes: Mapping[str, Any]) -> Evaluatio
     return validate(Evaluation, raw, config)
 
 
-def evaluate(config: Evaluation, out: Path) -> dict[str, list[Episode]]:
-    """Each arm's episodes. They are saved even if it is interrupted, since they may cost money."""
+def evaluate(config: Evaluation, out: Path, seen: Sequence[Seen] = ()) -> dict[str, list[Episode]]:
+    """Each arm's episodes. They are saved even if it is interrupted, since they may cost money.
+
+    `seen` is that of each of its checkpoints. No task that one was trained on is scored.
+    """
     if config.model is None:
         raise UserError("Give the orchestrator with --model: a checkpoint, or a name at a --url.")
     if not is_vacant(out):
         raise UserError(f"{out} already exists and is not empty. Choose another with --out.")
     swarm, played = config.swarm, {}
-    swarm.tools()  # reads any documents, before the models
-    tasks = held_out_first(list(swarm.tasks()), config.tasks)
+    swarm.prepare()
+    tasks = held_out_first(_unseen(swarm, seen), config.tasks)
     arms: dict[str, tuple[Agent, Player]] = {"swarm": (swarm, config.model)}
     if any(map(is_scored, tasks)) if config.compare is None else config.compare:
         single = config.single or config.model
@@ -98,6 +108,7 @@ def evaluate(config: Evaluation, out: Path) -> dict[str, list[Episode]]:
             if arm == "swarm" and all(episode.failed for episode in episodes):
                 raise UserError(f"Every episode failed. Mend the cause: {episodes[0].error}")
         record = {"config": config.to_raw(), "arms": {a: means(e) for a, e in played.items()}}
+        record["contents"] = digest([tasks, swarm.contents()])
         write_record(out / "swarm.json", record, version=FORMAT_VERSION)
     return played
 
@@ -125,8 +136,20 @@ def held_out_first(tasks: list[Task], count: int | None) -> list[Task]:
         raise UserError("There is nothing to ask. Give --question, or a file with --questions.")
     if count is None:
         return tasks
-    tasks.sort(key=lambda task: ticket([{"role": "user", "content": task["prompt"]}]))
+    tasks.sort(key=lambda task: task_marks(task)[0])
     return tasks[:count]
+
+
+def _unseen(swarm: Swarm, seen: Sequence[Seen]) -> list[Task]:
+    tasks = read_tasks(swarm, "swarm.search")
+    lots = Lots.of("swarm.search", list(map(task_marks, tasks)))
+    trained = lots.having(np.concatenate([[], *(each.trained for each in seen)]))
+    kept = [task for task, old in zip(tasks, trained, strict=True) if not (old and is_scored(task))]
+    if tasks and not kept:
+        raise UserError("The models were trained on every task. Give questions that are new.")
+    if len(kept) < len(tasks):
+        logger.info("Left out: %d tasks that a model was trained on", len(tasks) - len(kept))
+    return kept
 
 
 async def _play(groups: Sequence[Group], player: Player, concurrency: int) -> None:

@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt
 
 from kimijax.errors import UserError, require
 from kimijax.rollouts import Task
+from kimijax.rollouts.environment import TASKS
 from kimijax.swarm.library import Library
 from kimijax.swarm.searches import Search
 
@@ -38,7 +39,7 @@ class Wide(Search):
     kind: str = "wide"
     path: tuple[str, ...] = Field(("next", "country", "currency"), min_length=1)
     items: tuple[PositiveInt, PositiveInt] = (8, 32)
-    size: PositiveInt = 4096
+    size: int = Field(4096, gt=0, le=TASKS.most)
     instructions: ClassVar[str] = (
         "Each city and country has a document under its name, with lines of `field: value`. "
         "To follow a > b from a name, take field a of its document, and then field b of the "
@@ -67,6 +68,9 @@ class Wide(Search):
 
     def tools(self) -> Sequence[Callable[..., Any]]:
         return _library().search, _library().read
+
+    def contents(self) -> str:
+        return _library().fingerprint
 
     def trail(self, name: str) -> list[str]:
         """The name, and each value along the path. Past a missing field they are empty."""

@@ -1,28 +1,19 @@
 """Documents by title, and the two tools with which an agent finds and reads them."""
 
-import logging
-import os
 import re
 import threading
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from kimijax.data import Source
-from kimijax.data.formats import composed, cut, read_file
-from kimijax.data.listing import list_files
-from kimijax.data.media.decode import media_file, page_texts
-from kimijax.errors import UserError
+from kimijax.config import digest
+from kimijax.data.formats import composed, cut
+from kimijax.integrity import checksum
 from kimijax.rollouts import ToolError
-from kimijax.text import read_text
-
-logger = logging.getLogger(__name__)
 
 PAGE = 2000
 """In characters."""
 
 _HITS = 5
-_MOST_NAMED = 20
 # Chinese and Japanese put no spaces between words, so each of their characters is indexed as one.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 _GAP = "\N{ZERO WIDTH SPACE}"
@@ -35,29 +26,11 @@ class Library:
         self._pages = {
             composed(title): list(cut([composed(text)], PAGE)) for title, text in documents.items()
         }
+        self.fingerprint = digest(
+            {t: checksum("".join(p).encode(errors="replace")) for t, p in self._pages.items()}
+        )
         self._index: Any = None
         self._lock = threading.Lock()
-
-    @classmethod
-    def of_files(cls, path: str) -> Self:
-        """A title is a file's path below their common folder, and a record's number if any."""
-        files, documents, skipped = list(list_files(Source(path=path))), {}, []
-        root = os.path.commonpath([file.absolute().parent for file in files] or [Path()])
-        for file in files:
-            try:
-                texts = [text for text in _texts(file) if text.strip()]
-            except UserError as error:
-                skipped.append(error)
-                continue
-            name = file.absolute().relative_to(root).as_posix().encode(errors="replace").decode()
-            for number, text in enumerate(texts, 1):
-                documents[f"{name}#{number}" if len(texts) > 1 else name] = text
-        if not documents:
-            raise skipped[0] if skipped else UserError(f"{path} holds no text. Give documents.")
-        if skipped:
-            reasons = "".join(f"\n  {error}" for error in skipped[:_MOST_NAMED])
-            logger.warning("Skipped %d file(s), which no agent can read:%s", len(skipped), reasons)
-        return cls(documents)
 
     def search(self, query: str) -> str:
         """Find the pages that best match some keywords."""
@@ -106,13 +79,3 @@ class Library:
 
 def _apart(text: str) -> str:
     return _UNSPACED.sub(rf"{_GAP}\g<0>{_GAP}", text)
-
-
-def _texts(file: Path) -> list[str]:
-    if (suffix := file.suffix.lower()) == ".pdf":
-        if not (text := "\n\n".join(page_texts(media_file(file)))).strip():
-            raise UserError(f"{file} holds no text. If it is a scan, run it through OCR first.")
-        return [text]
-    if suffix in (".csv", ".tsv", ".json"):
-        return [read_text(file)]
-    return list(read_file(file, "text"))

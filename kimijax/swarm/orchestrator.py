@@ -1,7 +1,7 @@
 """An agent that can also create subagents and assign them tasks (Kimi K2.5, section 3)."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -58,9 +58,9 @@ class Swarm(Agent):
         shared = {name: getattr(self, name) for name in Agent.model_fields.keys() - {"kind"}}
         return Agent(**shared | {"max_turns": self.critical_steps} | changes)
 
-    def tasks(self) -> Iterable[Task]:
+    def prepare(self) -> None:
+        super().prepare()
         make_ready(self.subagents.model)
-        return super().tasks()
 
     def tools(self) -> Sequence[Callable[..., Any]]:
         return [*super().tools(), self.create_subagent, self.assign_task]

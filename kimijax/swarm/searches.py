@@ -4,16 +4,19 @@ import abc
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from kimijax.config import Component
 from kimijax.data import Source
-from kimijax.data.formats import composed, is_blank, read_records
+from kimijax.data.cells import from_cell
+from kimijax.data.formats import TABLES, composed, is_blank, read_records, suffix_of
 from kimijax.data.listing import list_files
 from kimijax.errors import UserError
 from kimijax.rollouts import Task
+from kimijax.swarm.files import read_documents
 from kimijax.swarm.library import Library
 
 _DECORATION = re.compile(r"^\s*([-*•]|\d+[.)])\s+|[*`]|\.\s*$")
@@ -33,6 +36,10 @@ class Search(Component):
 
     @abc.abstractmethod
     def tools(self) -> Sequence[Callable[..., Any]]: ...
+
+    def contents(self) -> Any:
+        """As `Environment.contents`: what its tools can find."""
+        return None
 
     def score(self, answer: str, truth: Any) -> float:
         return item_f1(answer, truth)
@@ -63,27 +70,41 @@ class Documents(Search):
     Attributes:
         path: a folder, a file or a glob.
         question, questions: one to ask, and a file of them, each with `prompt` and maybe `answer`.
+        bad_files: what becomes of a document that cannot be read.
     """
 
     kind: str = "documents"
     path: str = Field(min_length=1)
     question: str | None = None
     questions: str | None = None
+    bad_files: Literal["refuse", "skip"] = "refuse"
     instructions: ClassVar[str] = "Answer from the documents, which you can search and read."
 
     def tasks(self) -> Iterator[Task]:
         if self.question:
             yield {"prompt": self.question}
-        for file in list_files(Source(path=self.questions)) if self.questions else ():
-            for place, task in read_records(file):
+        for file in self._question_files():
+            for place, task in read_records(file, ["prompt", "answer"]):
                 if not isinstance(task.get("prompt"), str) or not task["prompt"].strip():
                     raise UserError(f'{file}, {place}: has no text under "prompt". Add it.')
                 answer = task.get("answer")
+                if suffix_of(file) in TABLES and isinstance(
+                    items := from_cell(answer), list | dict
+                ):
+                    answer = items
                 yield {"prompt": task["prompt"], "answer": None if is_blank(answer) else answer}
 
     def tools(self) -> Sequence[Callable[..., Any]]:
         return self._library.search, self._library.read
 
+    def contents(self) -> str:
+        return self._library.fingerprint
+
     @cached_property
     def _library(self) -> Library:
-        return Library.of_files(self.path)
+        """Without the questions, in which an agent could look up their answers."""
+        without, skip = self._question_files(), self.bad_files == "skip"
+        return Library(read_documents(self.path, without=without, skip=skip))
+
+    def _question_files(self) -> list[Path]:
+        return list(list_files(Source(path=self.questions))) if self.questions else []

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from kimijax.config import Raw
 from kimijax.data.chat import Message
+from kimijax.data.chat.split import SPLIT_BY
 from kimijax.errors import UserError
 from kimijax.files import atomic_folder
 from kimijax.rollouts import Dialogue, Episode, Group, Reply, RolloutManager, Sampling
@@ -126,10 +127,13 @@ def teach(swarm: Swarm, out: Path, *, delegation: float) -> dict[str, int]:
         counts = {}
         for role, (agent, teacher) in roles.items():
             logger.info("Playing the teacher: %s", role)
-            episodes = _played(agent, teacher)
-            if role == "subagent":
-                episodes = [child for episode in episodes for child in episode.children]
-            lines = [json.dumps(record) + "\n" for e in episodes for record in _conversations(e)]
+            # A subagent sees part of its parent's task, so they are held out together.
+            lines = [
+                json.dumps(record | {SPLIT_BY: parent.task["prompt"]}) + "\n"
+                for parent in _played(agent, teacher)
+                for episode in (parent.children if role == "subagent" else [parent])
+                for record in _conversations(episode)
+            ]
             (folder / f"{role}.jsonl").write_text("".join(lines))
             counts[role] = len(lines)
     return counts

@@ -5,17 +5,23 @@ import dataclasses
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
+from kimijax import checkpoint
 from kimijax.config import Raw
 from kimijax.data import AnyBatch, Corpus, DataConfig, open_corpus
+from kimijax.data.chat.corpus import ChatCorpus
 from kimijax.data.media.corpus import Draw, MediaCorpus
+from kimijax.data.sides import NOTHING, Seen
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
+from kimijax.rl.corpus import RlCorpus
 from kimijax.stats import Stats
 from kimijax.train.config import RunConfig
 from kimijax.train.evaluate import Score, evaluate
 from kimijax.train.feed import own_rows, to_devices
+from kimijax.train.folder import RunFolder
 from kimijax.train.stages import Stage, stages_of
 from kimijax.train.step import Loss, next_token_loss
 from kimijax.train.vision import mixed_batches, with_media, with_media_score
@@ -26,12 +32,14 @@ class Objective:
     """To predict a corpus. Use it with the stage's mesh current.
 
     `first_row` counts the rows that earlier stages took from the same sequence of them.
+    `seen` has the prompts and pictures of this stage, of earlier ones, and of any `init`.
     """
 
     stage: Stage
     corpus: Corpus
     first_row: int = 0
     loss: Loss = next_token_loss
+    seen: Seen = NOTHING
     on_policy: ClassVar[bool] = False
     """Whether a batch comes from the weights that the step before it left."""
 
@@ -43,7 +51,7 @@ class Objective:
 
     def state(self) -> Raw | None:
         """What its next batches depend on besides the step, as JSON for a checkpoint."""
-        return None
+        return {"seen": self.seen.to_raw()} if len(self.seen.trained) else None
 
     def max_loss(self) -> float:
         """Above this, a run has diverged: three times a uniform guess's."""
@@ -72,7 +80,7 @@ class Objective:
             seq_len=settings.seq_len,
             max_tokens=settings.eval_tokens,
         )
-        return evaluate(model, batches, corpus.tokenizer.token_bytes, accuracy=bool(corpus.task))
+        return evaluate(model, batches, corpus.token_bytes, accuracy=bool(corpus.task))
 
 
 @dataclasses.dataclass
@@ -100,17 +108,22 @@ class MediaObjective(Objective):
 def objectives_of(stages: Sequence[Stage], corpora: Sequence[Corpus]) -> list[Objective]:
     taken: collections.Counter[tuple[str, int]] = collections.Counter()
     objectives: list[Objective] = []
+    seen = NOTHING
     for stage, corpus in zip(stages, corpora, strict=True):
         seq_len, count = stage.config.train.seq_len, stage.data_rows
         corpus.check_length(seq_len)
+        if count and isinstance(text := _without_tasks(corpus), ChatCorpus):
+            text.check_training_length(seq_len)
         if isinstance(corpus, MediaCorpus):
             rows, media = (corpus.text.fingerprint, seq_len), (corpus.media_fingerprint, seq_len)
             objectives.append(MediaObjective(stage, corpus, taken[rows], first_media=taken[media]))
-            taken[media] += (seen := corpus.settings.rows_among(count, count))
-            taken[rows] += count - seen
+            taken[media] += (pictured := corpus.settings.rows_among(count, count))
+            taken[rows] += count - pictured
         else:
-            objectives.append(Objective(stage, corpus, taken[corpus.fingerprint, seq_len]))
-            taken[corpus.fingerprint, seq_len] += count
+            rows = _without_tasks(corpus).fingerprint, seq_len
+            objectives.append(Objective(stage, corpus, taken[rows]))
+            taken[rows] += count
+        objectives[-1].seen = seen = _seen_after(corpus, seen)
     return objectives
 
 
@@ -136,7 +149,38 @@ def open_corpora(
                 f"stages.{stage.name}: its data has other tokens than the first stage's. Keep to "
                 "text in all stages, or to tasks with the same symbols."
             )
-    return [with_media(opened[data], s.config) for s, data in zip(stages, wanted, strict=True)]
+    corpora, seen = [], _seen_by_init(config)
+    # No stage trains on what an earlier one holds out, or is scored on what one trains on.
+    for settings, data in zip((stage.config for stage in stages), wanted, strict=True):
+        corpus = with_media(opened[data], settings, seen)
+        if settings.rl:
+            corpus = RlCorpus(corpus, settings.rl, data.held_out, _seen_after(corpus, seen))
+        corpora.append(corpus)
+        seen = _seen_after(corpus, seen)
+    return corpora
+
+
+def seen_in(step: Path) -> Seen:
+    """The prompts and pictures that a checkpoint's run has trained on, and has held out."""
+    progress = checkpoint.restore_progress(step) if (step / "progress").exists() else {}
+    return Seen.from_raw((progress.get("objective") or {}).get("seen", {}))
+
+
+def _seen_by_init(config: RunConfig) -> Seen:
+    stages = (stage.config for stage in stages_of(config))
+    if not any(each.rl or each.data.vision or each.data.format == "chat" for each in stages):
+        return NOTHING
+    if not config.init or not (source := RunFolder(config.init)).checkpoint_steps():
+        return NOTHING
+    return seen_in(source.latest_checkpoint())
+
+
+def _seen_after(corpus: Corpus, before: Seen) -> Seen:
+    return corpus.seen if isinstance(corpus, ChatCorpus | MediaCorpus | RlCorpus) else before
+
+
+def _without_tasks(corpus: Corpus) -> Corpus:
+    return corpus.text if isinstance(corpus, RlCorpus) else corpus
 
 
 def fingerprint(corpora: Sequence[Corpus]) -> str:
@@ -147,6 +191,7 @@ def fingerprint(corpora: Sequence[Corpus]) -> str:
 def epochs(corpora: Sequence[Corpus], tokens: Sequence[int]) -> float:
     """The passes over the most repeated source, given each stage's corpus and tokens."""
     drawn: collections.Counter[str] = collections.Counter()
+    corpora = list(map(_without_tasks, corpora))
     for corpus, count in zip(corpora, tokens, strict=True):
         drawn[corpus.fingerprint] += count
     return max(corpus.epochs(drawn[corpus.fingerprint]) for corpus in corpora)

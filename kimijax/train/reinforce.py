@@ -28,6 +28,7 @@ from kimijax.patches import MERGE
 from kimijax.rl.batch import RlBatch, Sight, rl_batch, summarise
 from kimijax.rl.collector import Collector
 from kimijax.rl.config import RlConfig
+from kimijax.rl.corpus import RlCorpus
 from kimijax.rl.losses import PolicyLoss
 from kimijax.rl.tasks import TaskPool
 from kimijax.rollouts import EnginePolicy
@@ -58,27 +59,27 @@ def policy_loss(
 
 
 class RlObjective(Objective):
-    """Its corpus gives the held-out loss, which shows forgetting, and any rows of PTX.
-
-    Making one reads the tasks, so that a mistake in them shows before any stage has trained.
-    """
+    """Its corpus gives the held-out loss, which shows forgetting, and any rows of PTX."""
 
     on_policy = True
 
     def __init__(self, plain: Objective, config: RlConfig) -> None:
         loss = functools.partial(policy_loss, config.loss)
-        super().__init__(plain.stage, plain.corpus, plain.first_row, loss)
+        super().__init__(plain.stage, plain.corpus, plain.first_row, loss, plain.seen)
         if hosts.count() > 1:
             raise UserError("RL runs in one process. Start it on one host, with all its devices.")
         run = self.stage.config
         cache_size(run.model)  # Every mixer must be able to decode.
         self._config, self._chat = config, Chat(self.corpus.tokenizer)
+        assert isinstance(self.corpus, RlCorpus)
+        for environment in config.environments.values():
+            environment.prepare()
         self._collector = Collector(
             config,
+            self.corpus.pools,
             seed=derived_seed(run.seed, self.stage.start),
             steps=self.stage.steps,
             episodes=config.episodes(run.train.batch_size),
-            share=run.data.held_out,
         )
         self._patches = max(self._room(*each) for each in self._collector.pools.items())
         self._engine: Engine | None = None
@@ -93,7 +94,7 @@ class RlObjective(Objective):
         self._engine = None
 
     def state(self) -> Raw:
-        return self._collector.state()
+        return (super().state() or {}) | self._collector.state()
 
     def batches(self, step: int, microbatches: int) -> Iterator[RlBatch]:
         for ptx in self._ptx_batches(step):
@@ -124,7 +125,7 @@ class RlObjective(Objective):
     def score(self, model: LanguageModel, microbatches: int) -> Score:
         score = super().score(model, microbatches)
         by_skill = _run(self._collector.evaluate(self._policy(model)))
-        figures = summarise(by_skill, self._config)
+        figures = summarise(by_skill, self._config, alone=True)
         shown = ("task", "status", "error", "reward", "messages")
         transcripts = [
             {"environment": skill, **{name: abridged(getattr(episode, name)) for name in shown}}

@@ -14,6 +14,7 @@ from kimijax import materialize, params, sharding
 from kimijax.data import Corpus, MediaBatch, Tokenizer
 from kimijax.data.chat.corpus import ChatCorpus
 from kimijax.data.media.corpus import Draw, MediaCorpus
+from kimijax.data.sides import NOTHING, Seen
 from kimijax.models import LanguageModel
 from kimijax.patches import Patches, pack
 from kimijax.train.config import RunConfig
@@ -22,13 +23,13 @@ from kimijax.train.feed import own_rows, to_devices
 from kimijax.train.folder import RunFolder
 
 
-def with_media(text: Corpus, config: RunConfig) -> Corpus:
-    """A stage's whole corpus, given that of its text."""
+def with_media(text: Corpus, config: RunConfig, before: Seen = NOTHING) -> Corpus:
+    """A stage's corpus, given that of its text and what the stages before it have seen."""
     if isinstance(text, ChatCorpus):
-        return text.seen_by(config.model.vision)
+        return text.seen_by(config.model.vision, before)
     if config.data.vision is None or config.model.vision is None:
         return text
-    return MediaCorpus(text, config.data, config.model.vision, config.train.seq_len)
+    return MediaCorpus(text, config.data, config.model.vision, config.train.seq_len, before)
 
 
 def mixed_batches(

@@ -5,8 +5,9 @@ import collections
 import numpy as np
 
 from kimijax.data import digit_sums
-from kimijax.data.chat.split import held_out, ticket
-from kimijax.rl.tasks import TaskPool
+from kimijax.data.chat.split import marks
+from kimijax.data.sides import Lots, held_out
+from kimijax.rl.tasks import task_pools
 from kimijax.train import load_run_config
 
 
@@ -27,10 +28,10 @@ def test_every_demonstration_is_right_and_half_show_no_working():
 
 def test_the_preset_is_scored_on_prompts_that_neither_stage_trains_on():
     config = load_run_config("post-train").stage_configs()["rl"]
-    pool = TaskPool("sums", config.rl.environments["sums"], config.data.held_out)
+    pool = task_pools(config.rl.environments, config.data.held_out)[0]["sums"]
     assert all(task["answer"] == total(task["prompt"]) for task in pool.training + pool.held_out)
     chats = [record["messages"] for record in digit_sums.demonstrations()]
-    held = held_out(np.array(list(map(ticket, chats))), config.data.held_out, "sft")
+    held = held_out(Lots.of("sft", list(map(marks, chats))), config.data.held_out)
     seen = {chats[number][0]["content"] for number in np.flatnonzero(~held)}
     seen |= {task["prompt"] for task in pool.training}
     asked = {task["prompt"] for task in pool.held_out}

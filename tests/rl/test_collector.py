@@ -14,7 +14,7 @@ from kimijax.errors import UserError
 from kimijax.rl.batch import rl_batch, summarise
 from kimijax.rl.collector import Collector
 from kimijax.rl.config import RlConfig
-from kimijax.rl.tasks import Curriculum, TaskPool
+from kimijax.rl.tasks import Curriculum, task_pools
 from kimijax.rollouts import Environment
 from kimijax.rollouts.policy import TokenPolicy
 from tests.rollouts.conftest import CHAT
@@ -51,7 +51,8 @@ def settings(environment=None, **more):
 
 
 def collector(config, seed=0):
-    return Collector(config, seed=seed, steps=6, episodes=8, share=0.2)
+    pools, _ = task_pools(config.environments, 0.2)
+    return Collector(config, pools, seed=seed, steps=6, episodes=8)
 
 
 def step(source, room=100):
@@ -110,7 +111,7 @@ def test_toggles_budgets_are_measured_once_and_decide_the_advantages():
 
 
 def test_chances_follow_failure_and_the_curriculum():
-    pool = TaskPool("evens", Evens(count=5), 1e-9)
+    pool = task_pools({"evens": Evens(count=5)}, 1e-9)[0]["evens"]
     for index, rate in (0, 1.0), (1, 1.0), (1, 0.0), (2, 0.25):
         pool.observe(index, rate)
     hard = Curriculum(after=3, below=0.5)
@@ -141,7 +142,35 @@ def test_environments_mix_by_their_shares_and_are_reported_apart():
     figures = summarise(by_skill, config)
     assert (figures["failed_a"], figures["failed_b"]) == (0, 1)
     assert figures["failed"] == len(by_skill["b"]) / 800
-    assert figures["accuracy"] == figures["accuracy_a"] and "accuracy_b" not in figures
+    assert figures["reward"] == figures["reward_a"] and "reward_b" not in figures
+    assert figures["accuracy"] == sum(episode.reward for episode in by_skill["a"]) / 800
+
+
+class Flaky(Evens):
+    kind: str = "flaky"
+
+    async def reset(self, episode):
+        ATTEMPTS[prompt := episode.task["prompt"]] += 1
+        assert ATTEMPTS[prompt] > 1
+        return await super().reset(episode)
+
+
+ATTEMPTS = collections.Counter()
+
+
+def test_an_evaluation_plays_a_failed_episode_again():
+    plain, flaky = (
+        asyncio.run(collector(settings({"kind": kind})).evaluate(Babbler(CHAT, 100)))["evens"]
+        for kind in ("evens", "flaky")
+    )
+    assert [(e.status, e.reward) for e in flaky] == [(e.status, e.reward) for e in plain]
+    assert set(ATTEMPTS.values()) == {2}
+
+
+def test_an_episode_with_no_rival_gets_no_reward_from_a_rubric():
+    source = collector(config := settings({"judges": ["rubric"]}))
+    figures = summarise(asyncio.run(source.evaluate(Babbler(CHAT, 100))), config, alone=True)
+    assert "length" in figures and figures.keys().isdisjoint({"reward", "accuracy"})
 
 
 def test_sft_and_rl_hold_out_the_same_prompts(tmp_path):

@@ -4,13 +4,14 @@ import itertools
 import json
 import math
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kimijax.config import validate
 from kimijax.errors import UserError
-from kimijax.rollouts import Environment, Group, Judge
+from kimijax.rollouts import Environment, Group, Judge, image_part
 from kimijax.rollouts.built_in import Questions, ReasoningGym
 from tests.rollouts.conftest import play
 
@@ -98,7 +99,7 @@ def test_a_bad_truth_is_the_users_mistake(judge, truth, message):
         reward(judge, "1 2 3 4", truth)
 
 
-def test_the_policy_ranks_its_own_responses_in_both_orders(caplog):
+def test_the_policy_ranks_its_own_responses_in_both_orders():
     responses, cases = iter(["aaa", "a", 'a"}\nVerdict: A', "?", "x" * 99]), []
 
     def script(dialogue):
@@ -114,9 +115,22 @@ def test_the_policy_ranks_its_own_responses_in_both_orders(caplog):
         path=".", max_tokens=50, judges=[{"kind": "rubric", "rubrics": ["Be long."]}]
     )
     episodes = play([Group.of(environment, {"prompt": "Hi", "rubric": "Be kind."}, 5)], script)
-    assert [episode.reward for episode in episodes] == [5 / 8, 3 / 8, 7 / 8, 5 / 8, 0]
+    unjudged = episodes.pop(3)
+    assert unjudged.failed and "no verdict" in unjudged.error
+    assert [episode.reward for episode in episodes] == [2 / 3, 1 / 3, 1, 0]
     assert len(cases) == 12 and "private" not in str(cases)
-    assert "no verdict on 6 of 20 pairs" in caplog.text
+
+
+def test_the_rubrics_judge_sees_the_images():
+    part, cases = image_part(np.zeros((4, 4, 3), np.uint8)), []
+
+    def script(dialogue):
+        cases.append(dialogue.messages[-1]["content"])
+        return "Verdict: tie"
+
+    task = {"messages": [{"role": "user", "content": [part]}]}
+    play([Group.of(Questions(path=".", judges=["rubric"]), task, 2)], script)
+    assert cases[-1][0] == part and "[image 1]" in cases[-1][1]["text"]
 
 
 def test_questions_come_from_a_file_as_people_save_it(tmp_path):

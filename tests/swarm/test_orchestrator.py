@@ -167,7 +167,7 @@ def test_parls_terms_fall_to_nothing():
 
 def test_a_wrong_subagent_is_refused_before_any_episode(tmp_path):
     with pytest.raises(UserError, match="is no folder"):
-        swarm(**{"subagents.model": str(tmp_path / "none")}).tasks()
+        swarm(**{"subagents.model": str(tmp_path / "none")}).prepare()
     with pytest.raises(UserError, match=r"subagents\.model\.model: is required"):
         swarm(**{"subagents.model": {"url": "http://127.0.0.1:1/v1"}})
     with pytest.raises(UserError, match="Raise timeout"):

@@ -1,4 +1,7 @@
 import asyncio
+import dataclasses
+import gzip
+import io
 import json
 from pathlib import Path
 
@@ -10,12 +13,14 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from kimijax.cli import app
-from kimijax.data.chat.split import ticket
+from kimijax.data.chat.split import marks, prompt_marks
 from kimijax.errors import UserError
+from kimijax.rl.tasks import task_pools
 from kimijax.rollouts import Group, ToolError
-from kimijax.swarm import Ledger
-from kimijax.swarm.evaluation import load_evaluation
+from kimijax.swarm import Ledger, files
+from kimijax.swarm.evaluation import _unseen, load_evaluation
 from kimijax.swarm.facts import Wide
+from kimijax.swarm.files import read_documents
 from kimijax.swarm.library import Library
 from kimijax.swarm.searches import Documents, item_f1
 from kimijax.swarm.teacher import Teacher, teach
@@ -54,7 +59,7 @@ def test_accents_and_numbers_match_however_they_were_saved(tmp_path):
 
 
 def test_documents_are_found_and_read_however_they_were_saved(documents):
-    library = Library.of_files(str(documents))
+    library = Library(read_documents(str(documents)))
     firsts = {
         "who keeps lighthouses?": "people/ada.md, page 1: Ada keeps the lighthouse.",
         "cafe": "long.txt, page 2:",
@@ -69,10 +74,52 @@ def test_documents_are_found_and_read_however_they_were_saved(documents):
             asyncio.run(library.read(title, page))
 
 
-def test_every_unreadable_file_is_named_and_so_is_a_scan(documents, caplog):
+def test_a_document_that_cannot_be_read_is_refused_and_other_files_are_listed(documents, caplog):
     Image.new("RGB", (6, 4)).save(documents / "scan.pdf")
-    Library.of_files(str(documents))
+    (documents / "letter.docx").write_bytes(b"PK")
+    (documents / "old.txt.gz").write_bytes(gzip.compress(b"Cut short" * 99)[:-9])
+    with pytest.raises(UserError, match=r"(?s)3 of.*letter\.docx.*old\.txt.*scan\.pdf holds no"):
+        Documents(path=str(documents)).tools()
+    Documents(path=str(documents), bad_files="skip").tools()
     assert "photo.png" in caplog.text and "scan.pdf holds no text" in caplog.text
+
+
+def test_every_document_is_there_but_not_the_answers(documents):
+    from matplotlib.figure import Figure
+
+    (figure := Figure()).text(0, 0, "Signed")
+    figure.savefig(page := io.BytesIO(), format="pdf")
+    russian = "Маяк стоит в бухте, и смотритель живёт рядом, в старом каменном доме."
+    saved = {
+        "deed.pdf.gz": (gzip.compress(page.getvalue()), "Signed"),
+        "prices.tsv.gz": (gzip.compress(b"a\tb"), "a\tb"),
+        "russian.txt": (russian.encode("cp1251"), russian),
+        "README.md": (b"Start", "Start"),
+        "test.jsonl": (b'{"by": "Ada", "text": "Passed"}', '{"by": "Ada"}\nPassed'),
+    }
+    for name, (content, _) in saved.items():
+        (documents / name).write_bytes(content)
+    (questions := documents / "questions.csv").write_text('Prompt,Answer\nWho?,"[""Ada"", 2]"\n')
+    search = Documents(path=str(documents), questions=str(questions))
+    assert list(search.tasks()) == [{"prompt": "Who?", "answer": ["Ada", 2]}]
+    _, read = search.tools()
+    assert [asyncio.run(read(name)) for name in saved] == [text for _, text in saved.values()]
+    with pytest.raises(ToolError):
+        asyncio.run(read("questions.csv"))
+
+
+@pytest.mark.parametrize("name", ["FILES", "CHARACTERS"])
+def test_a_library_has_limits(documents, monkeypatch, name):
+    monkeypatch.setattr(files, name, dataclasses.replace(getattr(files, name), most=3))
+    with pytest.raises(UserError, match=f"limit on {name.lower()}"):
+        read_documents(str(documents))
+
+
+def test_no_task_that_a_model_was_trained_on_is_scored():
+    swarm = small()
+    tasks, seen = list(swarm.tasks()), task_pools({"swarm": swarm}, 0.3)[1]
+    held_out = [task for task in tasks if prompt_marks(task["prompt"])[0] in seen.held_out]
+    assert _unseen(swarm, [seen]) == held_out != tasks == _unseen(swarm, [])
 
 
 @hypothesis.given(st.text() | st.text('"*^:()NEAR OR-_'))
@@ -126,9 +173,9 @@ def test_the_teachers_files_teach_each_reply_once_and_split_as_rl_does(tmp_path)
         ]
         for role in counts
     }
-    tickets = {ticket([{"role": "user", "content": task["prompt"]}]) for task in swarm.tasks()}
+    tickets = {prompt_marks(task["prompt"])[0] for task in swarm.tasks()}
     for role in "orchestrator", "single", "discard":
-        assert set(map(ticket, files[role])) == tickets
+        assert {marks(messages)[0] for messages in files[role]} == tickets
     assert 0 < sum("'assign_task'" in str(each) for each in files["orchestrator"]) < 8
 
     def taught(role):

@@ -45,6 +45,14 @@ def evaluations(config):
         yield {"step": step} | {f"eval_{name}": value for name, value in scores.items()}
 
 
+@pytest.fixture(autouse=True)
+def task_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed in range(3):
+        tasks = (json.dumps({"prompt": prompt, "answer": 2}) for prompt in ("1+1", "3-1"))
+        (tmp_path / f"tasks-{seed}.jsonl").write_text("\n".join(tasks))
+
+
 @pytest.fixture
 def rl_lab(lab):
     train = lab.train
@@ -84,6 +92,15 @@ def test_the_verdict_is_paired_accuracy_and_length(rl_lab):
         "40",
         "0.1",
     )
+
+
+def test_other_answers_in_the_tasks_make_other_runs(rl_lab, tmp_path):
+    study, started = STUDY | {"seeds": 1}, []
+    for answer in "2", "2", "3":
+        (file := tmp_path / "tasks-0.jsonl").write_text(file.read_text().replace("2", answer))
+        rl_lab.run(**study)
+        started.append(len(rl_lab.started))
+    assert started == [2, 0, 2]
 
 
 def test_the_pages_chart_rl_and_keep_transcripts_as_text(rl_lab, monkeypatch):

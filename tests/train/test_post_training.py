@@ -115,7 +115,7 @@ def test_a_checkpoint_gains_the_chat_tokens_and_exports_them(config, small_run, 
         ({"stages.rl.train.batch_size": 10}, r"multiple of rl\.group \(4\), plus the 4"),
         ({"stages.rl.rl.loss": "ppo"}, "unknown kind 'ppo'"),
         ({"stages.rl.rl.environments.yes.path": "absent.jsonl"}, "no such file"),
-        ({"stages.rl.train.seq_len": 8}, "None of the held-out examples .* fits in 8 tokens"),
+        ({"stages.rl.train.seq_len": 8}, "held-out examples .* do not fit in 8 tokens"),
         ({"data.tokenizer": "bytes"}, r"bytes\+chat"),
     ],
 )

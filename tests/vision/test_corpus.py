@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import math
+import shutil
 import tarfile
 
 import jax
@@ -14,9 +15,9 @@ from hypothesis import strategies as st
 from kimijax.config import validate
 from kimijax.data import DataConfig, load_tokenizer, open_corpus
 from kimijax.data.config import VisionData
-from kimijax.data.media import fashion
+from kimijax.data.media import fashion, store
 from kimijax.data.media.corpus import Draw, MediaCorpus
-from kimijax.errors import UserError
+from kimijax.errors import DamagedError, UserError
 from kimijax.patches import PatchConfig
 from tests.vision.files import captioned, encoded, picture, write_lines, write_video
 
@@ -38,8 +39,9 @@ def corpus_of(source, seq_len=48, text=None, tokenizer="bytes+chat", **vision):
     return MediaCorpus(open_corpus(data), data, PatchConfig(patch_size=2), seq_len)
 
 
-def documents(corpus, store=0):
-    stream = corpus._stores[store].tokens["id"]
+def documents(corpus, source=0):
+    tokens = corpus._stores[source].tokens
+    stream = tokens.read(0, len(tokens))["id"]
     return TOKENIZER.decode(stream).split("<|endoftext|>")[1:-1]
 
 
@@ -84,14 +86,30 @@ def test_every_format_gives_the_same_corpus(tmp_path):
     assert documents(corpora[0]) == [IMAGE + text for text in texts]
 
 
+@pytest.mark.parametrize("file", ["pixels", "tokens", "items", "marks", "media.json"])
+def test_damage_to_the_store_is_mended_or_refused(tmp_path, file):
+    def batch():
+        return corpus_of(listing).mixed_reader(Draw(0, 12), 12)(range(12))
+
+    listing = captioned(tmp_path)
+    expected, [path] = batch(), tmp_path.glob(f".cache/media/*/{file}")
+    path.write_bytes(bytes(path.stat().st_size))
+    if file in ("pixels", "tokens"):
+        store._opened.cache_clear()  # as in the next process
+        with pytest.raises(DamagedError, match=f"Delete {path.parent}, which is a cache"):
+            batch()
+        shutil.rmtree(path.parent)
+    np.testing.assert_equal(tuple(batch()), tuple(expected))
+
+
 def test_interleaved_video_is_stamped_and_text_stays_text(tmp_path):
     write_video(tmp_path / "v.mkv", [picture(n, 4, 4) for n in range(5)], rate=2)
     (tmp_path / "a.png").write_bytes(IMAGES[0])
     parts = [{"text": "A <|media_pad|>"}, {"video": "v.mkv"}, {"text": "B"}, {"image": "a.png"}]
-    corpus = corpus_of(write_lines(tmp_path / "a.jsonl", [{"content": parts}]))
+    corpus = corpus_of(write_lines(tmp_path / "a.jsonl", [{"content": parts}, {"content": ["C"]}]))
     clip = "<|media_begin|>video<|media_content|><|media_pad|><|media_end|>"
-    assert documents(corpus) == [f"A <|media_pad|>00:00:00.000{clip}00:00:02.000{clip}B{IMAGE}"]
-    tokens = corpus._stores[0].tokens
+    assert documents(corpus)[0] == f"A <|media_pad|>00:00:00.000{clip}00:00:02.000{clip}B{IMAGE}"
+    tokens = corpus._stores[0].tokens.read(0, corpus._stores[0].documents["stop"][0] + 1)
     assert np.sum(tokens["id"] == PAD) == 4
     scored = TOKENIZER.decode(tokens["id"][tokens["scored"]])
     assert scored == "<|endoftext|>A <|media_pad|>B\n<|endoftext|>"
@@ -218,7 +236,7 @@ def test_fashion_mnist_keeps_its_split_or_says_how_to_get_it(tmp_path, monkeypat
     assert all(np.count_nonzero(canvas) == 3 * 28 * 28 for canvas in canvases)
     right, left, *_ = (document.parts[0].content for document in fashion.clips())
     assert np.array_equal(right, left[::-1]) and right[0].argmax() < right[3].argmax()
-    assert len(documents(corpus_of(["fashion-mnist", "fashion-mnist-clips"]), store=1)) == 8
+    assert len(documents(corpus_of(["fashion-mnist", "fashion-mnist-clips"]), source=1)) == 8
 
 
 def test_data_without_vision_keeps_its_name():

@@ -9,7 +9,7 @@ import pytest
 
 from kimijax.data import DataConfig, open_corpus
 from kimijax.data.chat.images import PAD, abridged, images_of
-from kimijax.data.chat.split import ticket
+from kimijax.data.chat.split import marks
 from kimijax.data.media.decode import pixels_of
 from kimijax.data.media.pixels import to_item
 from kimijax.errors import UserError
@@ -121,7 +121,7 @@ def test_a_picture_is_held_out_with_all_its_questions_wherever_it_lies(tmp_path)
     (task,) = Questions(path=str(write_lines(tmp_path / "tasks.jsonl", [record]))).tasks()
     assert task == {"messages": [asking(image_part(tmp_path / "a.png"), text("Why?"))], "answer": 1}
     same, other = (asking(text("How?"), image_part(x)) for x in (content, picture(1)))
-    assert ticket(task["messages"]) == ticket([same]) != ticket([other])
+    assert marks(task["messages"]) == marks([same]) != marks([other])
 
 
 def test_a_transcript_keeps_only_small_images():

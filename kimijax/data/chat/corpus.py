@@ -1,6 +1,7 @@
 """Conversations as a corpus: whole examples packed into rows, and only their replies scored."""
 
 import bisect
+import copy
 import functools
 import itertools
 import logging
@@ -16,12 +17,13 @@ from kimijax.config import digest
 from kimijax.data.batches import Batch, MediaBatch
 from kimijax.data.chat.conversations import Examples, Piece
 from kimijax.data.chat.format import Chat
-from kimijax.data.chat.split import held_out
 from kimijax.data.config import DataConfig
 from kimijax.data.corpus import Corpus
 from kimijax.data.shuffle import permuted
+from kimijax.data.sides import NOTHING, Seen, Sides, split
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.errors import UserError
+from kimijax.integrity import checksum
 from kimijax.patches import MERGE, PatchConfig, Patches, Placed, pack
 
 logger = logging.getLogger(__name__)
@@ -29,10 +31,11 @@ logger = logging.getLogger(__name__)
 Row = list[Piece]
 
 _SPLITS = 48  # A mesh splits a row's patches as it does its tokens: in 2, 3, 4, 6, 8, 12 or 16.
+_LONG_TAIL = 0.05  # To leave out a larger share of the examples would change what is taught.
 
 
 class ChatCorpus(Corpus):
-    """An example is never cut: one that is longer than a row is left out.
+    """An example is never cut: the few that are longer than a row are left out.
 
     If any has images, the batches are `MediaBatch`es. That takes `vision`, which `seen_by` adds.
     """
@@ -42,25 +45,32 @@ class ChatCorpus(Corpus):
     ) -> None:
         super().__init__(tokenizer, parts=[])
         chat, self._config, self._vision = Chat(tokenizer), config, vision
-        self._sources = [
-            _Split(Examples(source, chat, vision), config.held_out, source.path)
-            for source in config.sources
-        ]
+        self._examples = [Examples(source, chat, vision) for source in config.sources]
+        self._split(NOTHING)
+
+    def _split(self, before: Seen) -> None:
+        config = self._config
+        sides, self.seen = split([each.lots for each in self._examples], config.held_out, before)
+        self._sources = list(map(_Split, self._examples, sides))
         self._sizes = [source.tokens(held=False) for source in self._sources]
         weights = [source.weight or 1.0 for source in config.sources]
         weights = weights if any(source.weight for source in config.sources) else self._sizes
         self._weights = [float(f"{weight / sum(weights):.9g}") for weight in weights]
         self.train_tokens = round(sum(self._sizes))
         self.held_out_tokens = round(sum(source.tokens(held=True) for source in self._sources))
-        contents = [source.examples.fingerprint for source in self._sources]
-        self.fingerprint = digest([tokenizer.fingerprint, contents, self._weights, config.held_out])
+        contents = [
+            [each.fingerprint for each in self._examples],
+            [checksum(s.codes) for s in sides],
+        ]
+        self.fingerprint = digest([self.tokenizer.fingerprint, contents, self._weights])
 
-    def seen_by(self, vision: PatchConfig | None) -> "ChatCorpus":
-        """As a model with this tower, or with none, is given it."""
-        if not any(source.examples.has_images for source in self._sources):
-            return self
+    def seen_by(self, vision: PatchConfig | None, before: Seen = NOTHING) -> "ChatCorpus":
+        """As a model with this tower, or with none, is given it after some earlier stages."""
         self._check_tower(vision)
-        return ChatCorpus(self._config, self.tokenizer, vision)
+        has_images = any(each.has_images for each in self._examples)
+        corpus = ChatCorpus(self._config, self.tokenizer, vision) if has_images else copy.copy(self)
+        corpus._split(before)
+        return corpus
 
     def epochs(self, tokens: int) -> float:
         """As if rows had no room to spare."""
@@ -79,6 +89,10 @@ class ChatCorpus(Corpus):
     def check_length(self, seq_len: int) -> None:
         for source in self._sources:
             source.packed(seq_len, seed=0, held=True)
+
+    def check_training_length(self, seq_len: int) -> None:
+        for source in self._sources:
+            source.fitting(seq_len, held=False)
 
     def _reader(self, seed: int, seq_len: int) -> Callable[[Iterable[int]], Batch]:
         import grain
@@ -113,29 +127,40 @@ class ChatCorpus(Corpus):
 
 
 class _Split:
-    def __init__(self, examples: Examples, share: float, name: str) -> None:
-        self.examples, self.name = examples, name
-        self._held = held_out(examples.tickets, share, name)
+    def __init__(self, examples: Examples, sides: Sides) -> None:
+        self.examples, self.name = examples, examples.lots.name
+        self._sides = [side[examples.origins] for side in sides]
         self.packed = functools.lru_cache(4)(self._packed)
 
     def tokens(self, *, held: bool) -> float:
-        return float(self.examples.lengths[self._held == held].sum())
+        return float(self.examples.lengths[self._sides[held]].sum())
 
     def row(self, numbers: Sequence[int]) -> Row:
         return [self.examples[number] for number in numbers]
 
-    def _packed(self, seq_len: int, *, seed: int, held: bool) -> list[list[int]]:
+    def fitting(self, seq_len: int, *, held: bool) -> Int[np.ndarray, " n"]:
         # An example's last token is only a target, and takes no place.
-        sizes, side = self.examples.lengths - 1, self._held == held
-        fitting = np.flatnonzero(side & (sizes <= seq_len))
-        which = f"{'held-out' if held else 'training'} examples of {self.name}"
-        advice = f"The longest needs train.seq_len={sizes.max()}."
-        if not len(fitting):
-            raise UserError(f"None of the {which} fits in {seq_len} tokens. {advice}")
-        if dropped := side.sum() - len(fitting):
-            message = "warning: %d of the %d %s are too long, and are left out. %s"
-            logger.warning(message, dropped, side.sum(), which, advice)
-        return best_fit(sizes, np.random.default_rng(seed).permutation(fitting).tolist(), seq_len)
+        sizes, side = self.examples.lengths - 1, self._sides[held]
+        found, total = np.flatnonzero(side & (sizes <= seq_len)), side.sum()
+        if len(found) < (1 if held else (1 - _LONG_TAIL) * total):
+            raise UserError(
+                f"Of the {total:,} {_named(held)} examples of {self.name}, {total - len(found):,} "
+                f"do not fit in {seq_len} tokens. Shorten or remove the long ones, or raise the "
+                f"length: the longest needs train.seq_len={sizes.max()}."
+            )
+        return found
+
+    def _packed(self, seq_len: int, *, seed: int, held: bool) -> list[list[int]]:
+        found, total = self.fitting(seq_len, held=held), self._sides[held].sum()
+        if len(found) < total:
+            message = "%d of the %d %s examples of %s are too long, and are left out."
+            logger.info(message, total - len(found), total, _named(held), self.name)
+        order = np.random.default_rng(seed).permutation(found).tolist()
+        return best_fit(self.examples.lengths - 1, order, seq_len)
+
+
+def _named(held: bool) -> str:
+    return "held-out" if held else "training"
 
 
 class _ShuffledRows:

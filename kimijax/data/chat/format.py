@@ -108,6 +108,11 @@ class Chat:
             if not index:
                 raise UserError("messages.0: the assistant cannot speak first. Add a prompt.")
             unsaid, reply = self._reply(turn, thinking)
+            if turn.get("reasoning_content", "").strip() not in reply:
+                raise UserError(
+                    f"messages.{index}: this model's chat template has no place for reasoning. "
+                    "Remove reasoning_content, or add +chat to the tokenizer's name for Kimi's."
+                )
             prompt = self._render(turns[:index], declared, True, thinking).removesuffix(unsaid)
             prompt = _widened(prompt, sizes)
             if so_far and prompt.startswith(so_far):

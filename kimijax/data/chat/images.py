@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kimijax.data.cells import from_cell
 from kimijax.data.chat.messages import Message, count_images
-from kimijax.data.media.decode import BadMediaError, Media, decode, mime_type
+from kimijax.data.media.decode import Media, content_of, decode, mime_type
 from kimijax.data.media.records import named_media
 from kimijax.errors import UserError, require
 from kimijax.patches import Item, PatchConfig, Placed
@@ -64,7 +65,7 @@ def with_images(messages: list[Message], record: Mapping[str, Any], folder: Path
     The record's own `image` or `images` go to the parts that name none. If there are no parts for
     images, they come first in what the user says.
     """
-    listed = record.get("images") or record.get("image") or []
+    listed = from_cell(record.get("images")) or record.get("image") or []
     listed = listed if isinstance(listed, list) else [listed]
     if listed and not count_images(messages):
         for first in [message for message in messages if message["role"] == "user"][:1]:
@@ -85,16 +86,6 @@ def with_images(messages: list[Message], record: Mapping[str, Any], folder: Path
         part.clear()
         part |= image_part(value if is_url else media.content)
     return messages
-
-
-def content_of(image: Media) -> bytes:
-    if isinstance(image.content, bytes):
-        return image.content
-    assert isinstance(image.content, Path)
-    try:
-        return image.content.read_bytes()
-    except (OSError, ValueError) as error:
-        raise BadMediaError(f"{image.name} cannot be read ({error}). Check the path.") from error
 
 
 def item_of(image: Media, config: PatchConfig) -> Item:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kimijax.errors import UserError, suggest
+from kimijax.limits import Limit
 
 Message = dict[str, Any]
 """`role` and `content`; perhaps `name`, `reasoning_content`, `tool_calls` or `tool_call_id`."""
@@ -15,10 +16,28 @@ Declaration = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _IMAGES = ("image", "image_url")
 
+MESSAGES = Limit("Messages in a conversation", 4096, "Split it, or leave out its oldest turns.")
+PARTS = Limit("Parts, or tool calls, in a message", 4096, "Join them, or split the message.")
+TOOLS = Limit("Tools in a conversation", 1024, "Declare only those that it needs.")
+NESTING = Limit("Levels of nesting in a schema, a task or a call's arguments", 64, "Flatten it.")
+
+
+def check_nesting(value: Any, place: str) -> None:
+    level = [value]
+    for _ in range(NESTING.most + 1):
+        inner = (
+            each.values() if isinstance(each, Mapping) else each
+            for each in level
+            if isinstance(each, Mapping | list | tuple)
+        )
+        if not (level := [item for items in inner for item in items]):
+            return
+    raise NESTING.refusal(place)
+
 
 def checked_messages(raw: Any) -> list[Message]:
     """Copies without null fields, whose content is one string unless it has images."""
-    messages = _items(raw, "messages")
+    messages = _items(raw, "messages", MESSAGES)
     if not messages:
         raise UserError('messages: is empty. Add one, such as {"role": "user", "content": "Hi"}.')
     return [_message(message, place) for place, message in messages]
@@ -27,7 +46,8 @@ def checked_messages(raw: Any) -> list[Message]:
 def checked_tools(raw: Any) -> list[Declaration]:
     """A declaration may also be given as the function alone."""
     tools = []
-    for place, tool in _items(raw, "tools"):
+    for place, tool in _items(raw, "tools", TOOLS):
+        check_nesting(tool, place)
         function = _function(tool, place)
         _text(function, "description", place)
         if not isinstance(function.get("parameters") or {}, Mapping):
@@ -73,7 +93,8 @@ def with_parsed_arguments(messages: Sequence[Message]) -> list[Message]:
     def parsed(call: dict[str, Any]) -> dict[str, Any]:
         try:
             arguments = json.loads(call["function"]["arguments"])
-        except ValueError:
+            check_nesting(arguments, "arguments")
+        except (ValueError, RecursionError, UserError):
             return call
         return call | {"function": call["function"] | {"arguments": arguments}}
 
@@ -84,9 +105,9 @@ def with_parsed_arguments(messages: Sequence[Message]) -> list[Message]:
 
 
 def _message(raw: Mapping[str, Any], place: str) -> Message:
-    role = raw.get("role")
+    role = _text(raw, "role", place)
     if role not in _ROLES:
-        raise UserError(f"{place}.role: {role!r} is not a role. {suggest(str(role), _ROLES)}")
+        raise UserError(f"{place}.role: {role[:40]!r} is not a role. {suggest(role[:40], _ROLES)}")
     message: Message = {"role": role, "content": _content(raw.get("content"), f"{place}.content")}
     for key in ("name", "reasoning_content", "tool_call_id"):
         if text := _text(raw, key, place):
@@ -109,9 +130,10 @@ def _content(raw: Any, place: str) -> str | list[dict[str, Any]]:
         raise UserError(f"{place}: must be text or a list of parts, not {type(raw).__name__}.")
     parts = []
     for where, part in _items(raw, place):
-        if (kind := part.get("type")) == "text":
+        if (kind := _text(part, "type", where)[:40]) == "text":
             parts.append({"type": "text", "text": _text(part, "text", where)})
         elif kind in _IMAGES:
+            check_nesting(part, where)
             parts.append(dict(part))
         else:
             raise UserError(f"{where}.type: {kind!r} is not known. Give text, image or image_url.")
@@ -123,7 +145,8 @@ def _call(raw: Mapping[str, Any], place: str) -> dict[str, Any]:
     function = _function(raw, place)
     arguments = function.get("arguments")
     if not isinstance(arguments, str):
-        arguments = json.dumps(arguments or {}, ensure_ascii=False)
+        check_nesting(arguments, place)
+        arguments = json.dumps(arguments or {}, ensure_ascii=False, default=str)
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return {"id": raw["id"], **call} if _text(raw, "id", place) else call
 
@@ -141,10 +164,11 @@ def _text(raw: Mapping[str, Any], key: str, place: str) -> str:
     return value or ""
 
 
-def _items(raw: Any, place: str) -> list[tuple[str, Mapping[str, Any]]]:
+def _items(raw: Any, place: str, limit: Limit = PARTS) -> list[tuple[str, Mapping[str, Any]]]:
     """The objects of a list, each with its place for errors. Null is an empty list."""
     if not isinstance(raw, list | tuple | None):
         raise UserError(f"{place}: must be a list, not {type(raw).__name__}.")
+    limit.check(len(raw or ()), place)
     items = [(f"{place}.{index}", item) for index, item in enumerate(raw or ())]
     for where, item in items:
         if not isinstance(item, Mapping):

@@ -1,32 +1,51 @@
-"""Which prompts are held out. SFT and RL agree on it, so neither trains on the other's."""
+"""The marks by which a conversation or a task is held out. SFT and RL agree on them."""
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import numpy as np
-from jaxtyping import Bool, Float
-
-from kimijax.data.chat.images import content_of, images_of
+from kimijax.data.chat.images import images_of
 from kimijax.data.chat.messages import Message
 from kimijax.data.documents import lottery
-from kimijax.errors import UserError
+from kimijax.data.formats import composed, is_blank
+from kimijax.data.media.decode import content_of
+from kimijax.data.media.store import files_mark
+from kimijax.integrity import checksum
+
+SPLIT_BY = "split_by"
+"""A record's field. It gets the side of a prompt with this text."""
 
 
-def ticket(messages: Sequence[Message]) -> float:
-    """A number in [0, 1) that depends only on what the user says, or else only on what they show.
+def marks(messages: Sequence[Message]) -> list[float]:
+    """One for the prompt of each scored reply, and then one for each image that the user shows.
 
-    So the questions about one picture all fall on one side, wherever its file lies.
+    A prompt counts by what the user has said, or else only by what they have shown. So the
+    questions about one picture all fall on one side, wherever its file lies.
     """
-    said = [m for m in messages if m.get("role") == "user"]
-    shown = [hashlib.sha256(content_of(image)).hexdigest() for image in images_of(said)]
-    return lottery(ascii(shown or [m.get("content") for m in said]))
+    said: list[str] = []
+    shown: list[str] = []
+    prompts = []
+    for message in messages:
+        if message["role"] == "user" and isinstance(message["content"], str):
+            said.append(message["content"])
+        elif message["role"] == "user":
+            shown += [checksum(content_of(image)) for image in images_of([message])]
+        elif message["role"] == "assistant" and message.get("weight") != 0:
+            prompts.append((len(said), len(shown)))
+    words = [" ".join(composed(text).split()) for text in said]
+    found = [
+        files_mark(shown[:images]) if images else lottery(ascii(words[:texts]))
+        for texts, images in dict.fromkeys(prompts or [(len(said), len(shown))])
+    ]
+    return list(dict.fromkeys([*found, *(files_mark([image]) for image in shown)]))
 
 
-def held_out(tickets: Float[np.ndarray, " n"], share: float, name: str) -> Bool[np.ndarray, " n"]:
-    """Those under `share`, but at least the lowest and never the highest."""
-    if not len(tickets) or tickets.min() == tickets.max():
-        raise UserError(
-            f"{name} needs two different prompts or more, so that one can be held out. "
-            "Those that show the same images count as one."
-        )
-    return (tickets == tickets.min()) | ((tickets < share) & (tickets < tickets.max()))
+def prompt_marks(prompt: str | Sequence[Message]) -> list[float]:
+    """Of a task. Any replies in it are given, and only the one that follows is asked for."""
+    if isinstance(prompt, str):
+        return marks([{"role": "user", "content": prompt}])
+    return marks([message for message in prompt if message["role"] == "user"])
+
+
+def with_own_ticket(record: Mapping[str, Any], found: list[float]) -> list[float]:
+    given = record.get(SPLIT_BY)
+    return found if is_blank(given) else prompt_marks(str(given)) + found

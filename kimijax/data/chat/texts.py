@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kimijax.data.chat.conversations import Passages, read_conversations
+from kimijax.data.chat.conversations import Passages, with_sides
 from kimijax.data.chat.messages import count_images
-from kimijax.data.chat.split import held_out, ticket
+from kimijax.data.chat.split import marks
 from kimijax.data.config import Source
 from kimijax.data.index import Overlap
 from kimijax.data.listing import stamp
@@ -32,37 +32,35 @@ class ChatText:
         return [type(self).__name__, stamp([self.source]), self.held_out]
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
-        tickets = np.array([ticket(r["messages"]) for _, r in read_conversations(self.source)])
-        sides = held_out(tickets, self.held_out, self.name) if self.held_out else tickets >= 0
-        for (_, record), side in zip(read_conversations(self.source), sides, strict=True):
+        for record, is_held_out in with_sides(self.source, self.held_out):
             if not count_images(record["messages"]):
                 kept = {key: record.get(key) for key in ("messages", "tools", "thinking")}
-                yield json.dumps(kept, default=str), bool(side)
+                yield json.dumps(kept, default=str), is_held_out
 
 
 class MessageText(ChatText):
     """The messages one by one, in which to look for plain text."""
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
-        return iter(Passages(self.source, self.held_out or 1.0))
+        return iter(Passages(self.source, self.held_out))
 
 
 def chat_overlap(conversations: Sequence[str], text: Text) -> Overlap:
-    """One is trained on if its prompts are, whatever the replies."""
+    """One is trained on if any of its prompts is, whatever the replies."""
 
-    def prompts(conversation: str) -> float:
-        return ticket(json.loads(conversation)["messages"])
+    def prompts(conversation: str) -> set[float]:
+        return set(marks(json.loads(conversation)["messages"]))
 
-    trained, held, size = set(), set(), 0
+    trained, held, size = set[float](), set(), 0
     for other, is_held_out in text:
         size += len(other)
         if is_held_out:
             held.add(other)
         else:
-            trained.add(prompts(other))
+            trained |= prompts(other)
     sizes = list(map(len, conversations))
     return Overlap(
-        np.array([prompts(each) in trained for each in conversations], bool).repeat(sizes),
+        np.array([bool(prompts(each) & trained) for each in conversations], bool).repeat(sizes),
         np.array([each in held for each in conversations], bool).repeat(sizes),
         size,
     )

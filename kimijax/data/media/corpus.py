@@ -13,11 +13,13 @@ from kimijax.data.batches import MediaBatch
 from kimijax.data.config import DataConfig, VisionData
 from kimijax.data.corpus import Corpus
 from kimijax.data.media.decode import BadMediaError
-from kimijax.data.media.rows import Room, Row, fill_rows, is_held_out, to_batch
+from kimijax.data.media.rows import Room, Row, fill_rows, to_batch
 from kimijax.data.media.store import Store, open_store
 from kimijax.data.shuffle import permuted
+from kimijax.data.sides import NOTHING, Seen, split
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.errors import UserError
+from kimijax.integrity import checksum
 from kimijax.patches import PatchConfig
 
 
@@ -33,19 +35,27 @@ class Draw(NamedTuple):
 class MediaCorpus(Corpus):
     """The methods of `Corpus` give its text alone, of which there may be none."""
 
-    def __init__(self, text: Corpus, data: DataConfig, config: PatchConfig, seq_len: int) -> None:
+    def __init__(
+        self,
+        text: Corpus,
+        data: DataConfig,
+        config: PatchConfig,
+        seq_len: int,
+        before: Seen = NOTHING,
+    ) -> None:
         assert data.vision
-        super().__init__(text.tokenizer, text._parts)
+        super().__init__(text.tokenizer, text._parts, text.config)
         self.text, self.settings, self._config = text, data.vision, config
-        self._held_out = data.held_out
         self._room = Room(seq_len, data.vision.row_patches(seq_len))
         self._stores = [
             open_store(source, data.vision, config, text.tokenizer)
             for source in data.vision.sources
         ]
         weights = [source.weight for source in data.vision.sources]
+        self._sides, self.seen = split([each.lots for each in self._stores], data.held_out, before)
         stored = [store.fingerprint for store in self._stores]
-        self.media_fingerprint = digest([stored, weights, data.held_out, data.vision.patches])
+        sides = [checksum(each.codes) for each in self._sides]
+        self.media_fingerprint = digest([stored, weights, sides, data.vision.patches])
         schedule = data.vision.start, data.vision.rising
         self.fingerprint = digest([self.contents, schedule])
 
@@ -54,7 +64,8 @@ class MediaCorpus(Corpus):
         return digest([self.text.fingerprint, self.media_fingerprint, self.settings.share])
 
     def _rows(self, *, held_out: bool) -> list[list[Row]]:
-        return [_side(store, self._held_out, held_out, self._room) for store in self._stores]
+        pairs = zip(self._stores, self._sides, strict=True)
+        return [_side(store, sides[held_out].tobytes(), self._room) for store, sides in pairs]
 
     @functools.cached_property
     def _weights(self) -> list[float]:
@@ -99,7 +110,7 @@ class MediaCorpus(Corpus):
             if read_text and texts:
                 for whole, part in zip(batch[:-1], read_text(texts.values()), strict=True):
                     whole[list(texts)] = part
-            return batch
+            return self._framed(batch)
 
         return read
 
@@ -108,7 +119,12 @@ class MediaCorpus(Corpus):
         chosen: list[Row | None] = []
         for weight, rows in zip(self._weights, self._rows(held_out=True), strict=True):
             chosen += rows[: max(int(weight * max_tokens / self._room.tokens), 1)]
-        return _batched(chosen, batch_size, self._room, self._config)
+        return map(self._framed, _batched(chosen, batch_size, self._room, self._config))
+
+    def _framed(self, batch: MediaBatch) -> MediaBatch:
+        """Its documents begin as those of the text do."""
+        batch.tokens[batch.tokens == self.tokenizer.eos_id] = self.start_id
+        return batch
 
 
 def whole_sources(
@@ -136,8 +152,8 @@ def _batched(
 
 
 @functools.lru_cache(16)  # A study opens its data for every run.
-def _side(store: Store, share: float, held_out: bool, room: Room) -> list[Row]:
-    return fill_rows(store, is_held_out(store, share) == held_out, room)
+def _side(store: Store, chosen: bytes, room: Room) -> list[Row]:
+    return fill_rows(store, np.frombuffer(chosen, bool), room)
 
 
 def _owners(rows: Sequence[Row | None], group: int, settings: VisionData) -> list[int]:

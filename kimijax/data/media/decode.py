@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import math
 import os
 import warnings
@@ -14,6 +15,7 @@ import numpy as np
 from kimijax.data.config import MediaLimits
 from kimijax.data.media.pixels import Frame, shrunk, to_item
 from kimijax.errors import UserError, require
+from kimijax.limits import Limit
 from kimijax.patches import Item, PatchConfig
 
 Kind = Literal["image", "video", "pdf"]
@@ -29,6 +31,10 @@ _KINDS: dict[str, Kind] = {
 _PILLOW_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _CONTAINERS = "avi,gif,matroska,mov,mpeg,mpegts,ogg"
 _PIXELS_PER_POINT = 2  # 144 dots per inch
+
+FILE_BYTES = Limit(
+    "Bytes in an image file, or a member of a tar file", 2**29, "Shrink or split it."
+)
 
 
 class BadMediaError(UserError):
@@ -66,9 +72,18 @@ def decode(media: Media, config: PatchConfig, limits: MediaLimits | None = None)
     frames = _frames(media, config.fps, limits or MediaLimits())
     if media.kind != "video":
         return [Shown(to_item([shrunk(frame, size, budget)], size)) for frame, _ in frames]
-    small = [(shrunk(frame, size, config.frame_patches), seconds) for frame, seconds in frames]
-    clips = (small[first : first + config.frames] for first in range(0, len(small), config.frames))
+    small = ((shrunk(frame, size, config.frame_patches), seconds) for frame, seconds in frames)
+    clips = iter(lambda: list(itertools.islice(small, config.frames)), [])
     return [Shown(to_item([frame for frame, _ in clip], size), clip[0][1]) for clip in clips]
+
+
+def content_of(image: Media) -> bytes:
+    if isinstance(image.content, bytes):
+        return image.content
+    with _opened(image) as file:
+        if os.fstat(file.fileno()).st_size > FILE_BYTES.most:
+            raise BadMediaError(str(FILE_BYTES.refusal(image.name)))
+        return file.read()
 
 
 def page_texts(media: Media) -> list[str]:
@@ -140,6 +155,12 @@ def mime_type(media: Media) -> str:
         return str(image.get_format_mimetype())
 
 
+def pixel_count(media: Media) -> int:
+    """Of an image, by its header."""
+    with _unread_image(media, MediaLimits()) as image:
+        return int(image.width * image.height)
+
+
 def pixels_of(media: Media, limits: MediaLimits | None = None) -> Frame:
     """An image, upright and in 8-bit RGB, with white behind whatever is transparent."""
     pillow, operations = _library("PIL.Image", media), _library("PIL.ImageOps", media)
@@ -179,12 +200,13 @@ def _video(media: Media, fps: float, limits: MediaLimits) -> Iterator[tuple[Fram
         count = max(min(int(total / rate * fps), total), 1)
         _check_size(media, limits, **size, count=count)
         wanted = {number * total // count for number in range(count)}
+        last = max(wanted)
         file.seek(0)
         with av.open(file, **options) as video:
             for number, frame in enumerate(video.decode(video=0)):
                 if number in wanted:
                     pixels = frame.to_ndarray(format="rgb24", **size)
                     yield np.rot90(pixels, round(frame.rotation / 90)), number / rate
-                if number == max(wanted):
+                if number == last:
                     return
         raise EOFError(f"it ends before the last of its {total} frames")

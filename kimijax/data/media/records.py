@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import os
 import tarfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kimijax.data import formats
+from kimijax.data.cells import from_cell
 from kimijax.data.config import Source
 from kimijax.data.listing import list_files
-from kimijax.data.media.decode import Kind, Media, kind_of, media_file
+from kimijax.data.media.decode import FILE_BYTES, Kind, Media, kind_of, media_file
 from kimijax.errors import UserError
 from kimijax.text import decode
 
@@ -37,19 +39,19 @@ def read_records(source: Source) -> Iterator[Document]:
     """Media are only named here, not decoded. PDFs count by themselves if no record could."""
     files = list(list_files(source))
     listings = [path for path in files if _is_tar(path) or formats.holds_records(path)]
-    # Beside other records, a .json file holds settings or statistics.
-    listings = [path for path in listings if path.suffix.lower() != ".json"] or listings
+    # Beside other records, a .json file or a table holds settings or statistics.
+    listings = [path for path in listings if not _is_doubtful(path)] or listings
     pdfs = [path for path in files if kind_of(path) == "pdf"]
     if not listings and not pdfs:
         raise UserError(
-            f"{source.path} holds no JSON Lines, Parquet, WebDataset (.tar) or PDF files. "
+            f"{source.path} holds no JSON Lines, CSV, Parquet, WebDataset (.tar) or PDF files. "
             f"List the media in a .jsonl file, one to a line: {_EXAMPLE}"
         )
     for path in listings:
         if _is_tar(path):
             yield from _read_tar(path, source.text_field)
             continue
-        for place, record in formats.read_records(path):
+        for place, record in formats.read_records(path, [source.text_field, "file_name", *_FIELDS]):
             yield _Record(f"{path}, {place}", path.parent, {}).document(record, source.text_field)
     if not listings:
         yield from (Document([media_file(path)], paged=True) for path in pdfs)
@@ -64,7 +66,7 @@ class _Record(NamedTuple):
 
     def document(self, record: Mapping[str, Any], text_field: str) -> Document:
         """Either `content` lists the parts in order, or the media come before the text."""
-        if isinstance(content := record.get("content"), list):
+        if isinstance(content := from_cell(record.get("content")), list):
             return Document([part for entry in content for part in self._entry(entry)])
         if not isinstance(text := record.get(text_field), str):
             raise UserError(
@@ -94,9 +96,9 @@ class _Record(NamedTuple):
         named = {"file_name": kind_of(str(record.get("file_name"))) or "image"}
         has_own = any(record.get(field) for field in _FIELDS)
         for field, kind in (_FIELDS if has_own else named).items():
-            values = record.get(field)
+            values = from_cell(record.get(field)) if field.endswith("s") else record.get(field)
             for value in values if isinstance(values, list) else [values]:
-                if value is not None:
+                if not formats.is_blank(value):
                     yield named_media(kind, value, self.name, self.folder, self.members)
 
 
@@ -121,10 +123,14 @@ def named_media(
             return Media(kind, place, base64.b64decode(value.partition(",")[2]))
         except ValueError:
             return Media(kind, place, b"")  # to be refused or skipped as corrupt
-    path = folder / value
-    if "\\" in value and not path.exists():  # listed on Windows
+    path = folder / value  # It may have been listed on Windows.
+    if "\\" in value and not os.path.exists(path):  # noqa: PTH110 (which raises for a long name)
         path = folder / value.replace("\\", "/")
     return Media(kind, f"{place}: {value[:200]}", (members or {}).get(value, path))
+
+
+def _is_doubtful(path: Path) -> bool:
+    return formats.suffix_of(path) in {".json", *formats.TABLES}
 
 
 def _is_tar(path: Path) -> bool:
@@ -157,6 +163,7 @@ def _members(path: Path) -> Iterator[tuple[str, str, bytes]]:
                 folder, slash, name = member.name.rpartition("/")
                 stem, _, suffix = name.partition(".")
                 if stem and member.isfile() and (file := archive.extractfile(member)):
+                    FILE_BYTES.check(member.size, f"{path}: {member.name}")
                     yield folder + slash + stem, suffix, file.read()
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
         raise UserError(

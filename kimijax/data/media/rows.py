@@ -32,16 +32,6 @@ class Row(NamedTuple):
     pieces: list[Piece]
 
 
-def is_held_out(store: Store, share: float) -> Bool[np.ndarray, " documents"]:
-    """The data's own split, or else a lottery that leaves neither side empty."""
-    lots, given = store.documents["lottery"], store.documents["held_out"]
-    if given[0] >= 0:
-        return given == 1
-    if lots.min() == lots.max():
-        raise UserError(f"{store.name} has too few different media to hold any out. Give more.")
-    return ((lots < share) | (lots == lots.min())) & (lots < lots.max())
-
-
 def fill_rows(store: Store, chosen: Bool[np.ndarray, " documents"], room: Room) -> list[Row]:
     """Documents come in the order of their lots, which has nothing to do with that of the files."""
     rows: list[Row] = []
@@ -93,7 +83,7 @@ def to_batch(
         end = 0
         for segment, piece in enumerate(row.pieces, 1):
             own = number, slice(end, end + len(piece.tokens))
-            stream = row.store.tokens[piece.tokens.start : piece.tokens.stop + 1]
+            stream = row.store.tokens.read(piece.tokens.start, piece.tokens.stop + 1)
             tokens[own], targets[own] = stream["id"][:-1], stream["id"][1:]
             weights[own], positions[own] = stream["scored"][1:], np.arange(len(piece.tokens))
             segment_ids[own] = segment

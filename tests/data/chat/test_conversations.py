@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from kimijax.data import DataConfig, open_corpus
 from kimijax.data.chat.corpus import best_fit
-from kimijax.errors import UserError
+from kimijax.errors import DamagedError, UserError
 
 
 def conversation(number, **reply):
@@ -84,16 +85,34 @@ def test_sources_mix_by_their_weights(tmp_path):
     assert (counts[ord("a")], counts[ord("b")]) == (30, 10)
 
 
-def test_a_long_example_is_left_out_and_never_cut(tmp_path, caplog):
+def test_a_few_long_examples_are_left_out_and_many_are_refused(tmp_path, caplog):
     records = [
-        conversation(n, content="x" * (1 if n % 2 else 80) + "</think>") for n in range(10, 50)
+        conversation(n, content="x" * (1 if n % 40 else 80) + "</think>") for n in range(10, 99)
     ]
     corpus = opened(tmp_path / "chats.jsonl", records)
     assert "line 1: a reply spells out </think>" in caplog.text
-    batch = next(corpus.train_batches(seed=0, batch_size=40, seq_len=60))
-    assert batch.weights.sum(1).tolist() == [10] * 40 and "too long" in caplog.text
-    with pytest.raises(UserError, match=r"fits in 16 tokens.*train\.seq_len=110"):
-        corpus.train_batches(seed=0, batch_size=1, seq_len=16)
+    batch = next(corpus.train_batches(seed=0, batch_size=90, seq_len=60))
+    assert batch.weights.sum(1).tolist() == [10] * 90
+    records += [conversation(n, content="x" * 80) for n in range(100, 120)]
+    with pytest.raises(UserError, match=r"do not fit in 60 tokens.*train\.seq_len=110"):
+        opened(tmp_path / "chats.jsonl", records).check_training_length(60)
+
+
+@pytest.mark.parametrize("file", ["tokens.bin", "tokens.sums", "tickets.npy", "examples.json"])
+def test_damage_to_the_cache_is_mended_or_refused(tmp_path, monkeypatch, file):
+    monkeypatch.setenv("KIMIJAX_CACHE", str(tmp_path / "cache"))
+    corpus = opened(tmp_path / "chats.jsonl", map(conversation, range(50)))
+    config, expected = corpus._config, next(corpus.train_batches(seed=0, batch_size=20, seq_len=99))
+    [path] = tmp_path.rglob(file)
+    content = bytearray(path.read_bytes())
+    content[-2] ^= 1
+    path.write_bytes(content)
+    if file.startswith("tokens"):
+        with pytest.raises(DamagedError, match=f"Delete {path.parent}, which is a cache"):
+            next(open_corpus(config).train_batches(seed=0, batch_size=20, seq_len=99))
+        shutil.rmtree(path.parent)
+    found = next(open_corpus(config).train_batches(seed=0, batch_size=20, seq_len=99))
+    np.testing.assert_equal(tuple(found), tuple(expected))
 
 
 PICTURE = {"role": "user", "content": [{"type": "image"}]}

@@ -111,6 +111,13 @@ def test_what_a_template_would_drop_is_refused(own):
         own[1].encode([{"role": "user", "content": [{"type": "image"}]}])
 
 
+def test_reasoning_is_not_dropped_from_what_is_taught(bpe):
+    source = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    reply = {"role": "assistant", "reasoning_content": "Hm", "content": "Yes"}
+    with pytest.raises(UserError, match=r"messages\.1: .*no place for reasoning"):
+        Chat(bpe.extended([], source)).examples([{"role": "user", "content": "Hi"}, reply])
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
