@@ -144,6 +144,18 @@ def leaves(raw: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield f"{prefix}{key}", value
 
 
+def parts(value: Any) -> Iterator[Config]:
+    """Every config in it, at any depth."""
+    if isinstance(value, Config):
+        yield value
+        value = [getattr(value, name) for name in type(value).model_fields]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from parts(item)
+
+
 def digest(raw: Any) -> str:
     """A short name for a JSON value that ignores the order of keys."""
     return hashlib.sha256(json.dumps(raw, sort_keys=True).encode()).hexdigest()[:12]

@@ -136,7 +136,7 @@ def plan_study(study: Study, out: Path | None = None) -> StudyPlan:
     """Check a study and count its cost. Runs already in `out` are neither counted nor changed."""
     out = out or default_folder(study)
     folder.check(out)
-    design = Design(study)
+    design = Design(study, out)
     return cost_of(Ledger(design, out), study.launch.build(design, out))
 
 

@@ -6,23 +6,23 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kimijax.config import Raw, leaves, validate
+from kimijax.config import Raw, leaves, parts, validate
 from kimijax.data import CommonText, Corpus, open_corpus
 from kimijax.data.config import texts_of
-from kimijax.errors import UserError
-from kimijax.plugins import load_plugins
+from kimijax.errors import DamagedError, UserError
+from kimijax.plugins import Plugin, load_plugins, plugin_at
 from kimijax.sweeps.arms import Arm, expand_arms
 from kimijax.sweeps.plugins import without_unused_plugins
 from kimijax.sweeps.rules import BatchRule, RateRule
 from kimijax.sweeps.study import Rung, Study
 from kimijax.sweeps.tuning import Point
-from kimijax.text import read_text
 from kimijax.train import RunConfig, RunFolder, plan
 from kimijax.train.config import read_settings
+from kimijax.train.inputs import Inputs, read_inputs, weights_among, weights_named
 from kimijax.train.objective import fingerprint, open_corpora
 from kimijax.train.sets import EvalSets, eval_sets, on_one_yardstick
 from kimijax.train.stage_config import in_every_stage, laid_over, share_out
@@ -51,12 +51,16 @@ class Cell:
     corpora: list[Corpus]
     """One for each stage."""
     sets: EvalSets
-    plugin_code: tuple[str, ...]
-    """As it was at the start, so that editing a plugin cannot change a running study."""
+    plugins: tuple[Plugin, ...]
+    """As they were at the start, so that editing a plugin cannot change a running study."""
     params: int
     """Active parameters."""
     params_total: int
     seeds: tuple[int, ...]
+    inputs: dict[int, Inputs]
+    """By seed."""
+    home: Path | None
+    """The folder of its runs."""
     stage_steps: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     """By budget, in the order of the study file."""
 
@@ -121,8 +125,12 @@ class Cell:
 class Design:
     """A study with every config built and checked. Its corpora are ready in the cache."""
 
-    def __init__(self, study: Study) -> None:
-        self.study = study
+    def __init__(self, study: Study, folder: Path | None = None) -> None:
+        self.study, self._folder = study, folder
+        self.known_weights: Inputs = {}
+        """What each path last held, so that finished runs outlive the weights behind them."""
+        with contextlib.suppress(DamagedError):
+            self.known_weights |= (folder and read_inputs(folder)) or {}
         self.arms = expand_arms(study)
         self.baseline = self.arms[0].name
         self._base = _load_base(study)
@@ -201,7 +209,9 @@ class Design:
     def _measure(self, arm: Arm, rung: Rung, name: str, config: RunConfig) -> Cell:
         seeds = [seed + arm.seed_offset for seed in arm.seeds or rung.seeds or self.study.seeds]
         with blame(f"arm {arm.name}, rung {name}"):
-            corpora = self._corpora(config, seeds)
+            seeded = {seed: with_seed(config, seed) for seed in seeds}
+            corpora = self._corpora(config, seeded.values())
+            inputs = {seed: self._inputs(own) for seed, own in seeded.items()}
             config = config.fitted_to(corpora[0].tokenizer)
             size, sets = plan(config), eval_sets(with_seed(config, seeds[0]))
         return Cell(
@@ -210,17 +220,30 @@ class Design:
             config,
             corpora,
             sets,
-            tuple(read_text(Path(plugin)) for plugin in config.plugins),
+            tuple(map(plugin_at, config.plugins)),
             size.params_active,
             size.params_total,
             tuple(seeds),
+            inputs,
+            self._folder and self._folder / "runs",
         )
 
-    def _corpora(self, config: RunConfig, seeds: Sequence[int]) -> list[Corpus]:
+    def _inputs(self, config: RunConfig) -> Inputs:
+        self.known_weights |= weights_among(config.inputs)
+        named = weights_named(config.init, parts([config, config.stage_configs()]))
+        return {
+            key: known for key in named if (known := self.known_weights.get(key))
+        } | config.inputs
+
+    def _corpora(self, config: RunConfig, seeded: Iterable[RunConfig]) -> list[Corpus]:
         """Seeds may start from weights of their own, but they share their data."""
         found = {}
-        for own in dict.fromkeys(with_seed(config, seed) for seed in seeds):
-            if own.init and own.init != config.init:
+        for own in dict.fromkeys(seeded):
+            if (
+                own.init
+                and own.init != config.init
+                and f"init: {own.init}" not in self.known_weights
+            ):
                 with blame("init"):
                     RunFolder(own.init).latest_checkpoint()
             corpora = open_corpora(own, self._open_corpus)

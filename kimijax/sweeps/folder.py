@@ -15,6 +15,7 @@ from kimijax.files import exclusive, is_vacant, local_path, write_atomic
 from kimijax.integrity import CHECKSUMS, file_checksum, read_record, seal, sealed, write_record
 from kimijax.sweeps import held_out
 from kimijax.sweeps.runs import Ledger, Run
+from kimijax.train import inputs
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def claim(folder: Path) -> Iterator[None]:
 
 def _clear_damage(folder: Path) -> None:
     """All of these can be written again from the runs. What is left of them is kept."""
-    records = (MANIFEST, VERDICT, held_out.FILE, CHECKSUMS)
+    records = (MANIFEST, VERDICT, held_out.FILE, inputs.FILE, CHECKSUMS)
     altered = [name for name in records if _read(folder / name) is None]
     if CHECKSUMS not in altered:
         altered += [name for name, was in sealed(folder).items() if _differs(folder / name, was)]
@@ -74,6 +75,7 @@ def write_runs(ledger: Ledger) -> None:
     if _results(_read_rows(ledger.folder) or []) - _results(rows):
         place = _set_aside(ledger.folder)
         logger.info("Some finished runs no longer count. The earlier results are in %s.", place)
+    _note_inputs(ledger)
     manifest = {
         "name": design.study.name,
         "notes": design.study.notes,
@@ -98,6 +100,15 @@ def write_runs(ledger: Ledger) -> None:
     (ledger.folder / CHECKSUMS).unlink(missing_ok=True)  # so that a kill leaves no false alarm
     write_atomic(ledger.folder / RESULTS, table.getvalue())
     seal(ledger.folder, [RESULTS])
+
+
+def _note_inputs(ledger: Ledger) -> None:
+    """A run of the first release is taken to have had today's, so that later changes show."""
+    if ledger.design.known_weights:
+        inputs.write_inputs(ledger.folder, ledger.design.known_weights)
+    for run in ledger.runs:
+        if run.inputs and ledger.record(run) and not (ledger.path(run) / inputs.FILE).exists():
+            inputs.write_inputs(ledger.path(run), run.inputs)
 
 
 def write_verdict(folder: Path, verdict: dict[str, Any]) -> None:

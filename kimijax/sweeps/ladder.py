@@ -36,7 +36,7 @@ def run_study(
     """
     out = out or default_folder(study)
     folder.check(out)
-    design = Design(study)
+    design = Design(study, out)
     launcher = launcher or study.launch.build(design, out)
     _check_meshes(Ledger(design, out), launcher.devices)
     queue = Queue(out)
@@ -59,7 +59,7 @@ def next_commands(study: Study, out: Path | None = None) -> tuple[list[str], Stu
     """
     out = out or default_folder(study)
     folder.check(out)
-    design = Design(study)
+    design = Design(study, out)
     _check_meshes(Ledger(design, out), lambda cell: None)
     with folder.claim(out):
         if in_queue := left_behind(Queue(out)):

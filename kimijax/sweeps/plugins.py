@@ -1,36 +1,34 @@
 """Which plugins a run needs, so that editing or adding one redoes only the runs that use it."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from kimijax.config import Component, Config
-from kimijax.plugins import plugin_module
+from kimijax.config import Component, parts
+from kimijax.plugins import Plugin, plugin_at
 from kimijax.train import RunConfig
 
 
 def without_unused_plugins(config: RunConfig) -> RunConfig:
     """Leave out each plugin that defines kinds, if the config uses none of them."""
+    plugins = {file: plugin_at(file) for file in config.plugins}
+    if not plugins:
+        return config
     # By name, since a plugin that the user has also imported defines each class twice.
-    parts = _parts([config, config.stage_configs()])
-    used_names = {cls.__qualname__ for part in parts for cls in type(part).__mro__}
-    defining = {cls.__module__ for cls in _subclasses(Component)}
-    used = {cls.__module__ for cls in _subclasses(Component) if cls.__qualname__ in used_names}
-    needed = [file for file in config.plugins if plugin_module(file) not in defining - used]
-    return config.override({"plugins": needed})
+    in_use = parts([config, config.stage_configs()])
+    used = {cls.__qualname__ for part in in_use for cls in type(part).__mro__}
+    used_from_modules = used.difference(*(_classes(each.module) for each in plugins.values()))
+
+    def is_needed(plugin: Plugin) -> bool:
+        own = _classes(plugin.module)
+        return not own or bool(own & used or _classes(plugin.package) & used_from_modules)
+
+    return config.override({"plugins": [file for file in plugins if is_needed(plugins[file])]})
+
+
+def _classes(module: str) -> set[str]:
+    return {cls.__qualname__ for cls in _subclasses(Component) if cls.__module__.startswith(module)}
 
 
 def _subclasses(cls: type[Component]) -> Iterator[type[Component]]:
     for child in cls.__subclasses__():
         yield child
         yield from _subclasses(child)
-
-
-def _parts(value: Any) -> Iterator[Config]:
-    if isinstance(value, Config):
-        yield value
-        value = vars(value)  # `dict` would call a setting that is named `keys`
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _parts(item)

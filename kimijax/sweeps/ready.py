@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from kimijax.config import Raw, digest
+from kimijax.config import Raw
 from kimijax.config_files import to_yaml
 from kimijax.files import write_atomic
 from kimijax.jobs import trainer
@@ -47,14 +47,10 @@ class Frontier:
         return {self._ledger.path(run): run for run in runs}
 
     def _write_config(self, run: Run) -> None:
-        plugins = [self._copy_plugin(code) for code in run.cell.plugin_code]
+        copies = (self._ledger.folder / "plugins").resolve()
+        plugins = [str(copies / each.copy_to(copies, each.digest)) for each in run.cell.plugins]
         config = run.config.override({"plugins": plugins, "train.fork": self._fork(run)})
         write_atomic(trainer.config_file(self._ledger.path(run)), to_yaml(config.to_raw()))
-
-    def _copy_plugin(self, code: str) -> str:
-        copy = self._ledger.folder / "plugins" / f"{digest(code)}.py"
-        write_atomic(copy, code)
-        return str(copy.resolve())
 
     def _fork(self, run: Run) -> Raw | None:
         """Start from the latest checkpoint that a shorter budget or a leader has left."""

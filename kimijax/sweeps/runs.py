@@ -1,5 +1,6 @@
 """The runs that a design calls for, given the runs that have ended so far."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from kimijax.config import digest
-from kimijax.errors import UserError
+from kimijax.errors import DamagedError, UserError
 from kimijax.fit.scores import BEFORE
+from kimijax.jobs import trainer
 from kimijax.optim.schedules import ScheduleConfig, WSDConfig
 from kimijax.sweeps.arms import Arm
 from kimijax.sweeps.design import Cell, Design, with_seed
@@ -17,6 +19,7 @@ from kimijax.sweeps.metrics import metrics_of
 from kimijax.sweeps.rules import BatchRule, RateRule, Rule, Setting
 from kimijax.sweeps.tuning import Point, Search, search_in_turn
 from kimijax.train import RunConfig, RunFolder, RunRecord
+from kimijax.train.inputs import Inputs, agree, read_inputs, resolved, weights_among
 from kimijax.train.objective import epochs
 from kimijax.train.sets import columns
 from kimijax.train.stages import history
@@ -101,10 +104,29 @@ class Run:
         """A hash of all that decides the result, after a few words that come from the same."""
         if self.lr is None:
             return None
-        model = self.cell.config.model
-        contents = {"data": self.cell.fingerprint, "plugins": self.cell.plugin_code}
-        identity = digest(self.config.identity() | contents)
-        return f"{model.width}x{model.layers}-seed{self.seed}-{identity}"
+        model, texts = self.cell.config.model, [plugin.text for plugin in self.cell.plugins]
+        words = f"{model.width}x{model.layers}-seed{self.seed}"
+        settings = self.config.identity() | {"data": self.cell.fingerprint}
+        by_names = f"{words}-{digest(settings | {'plugins': texts})}"
+        if not self.inputs or self._began_as(by_names):
+            return by_names
+        return f"{words}-{digest(resolved(settings, self.inputs) | {'plugins': self._code})}"
+
+    def _began_as(self, name: str) -> bool:
+        """The first release named a run by its paths, and by its plugins without their modules."""
+        if not self.cell.home or not trainer.config_file(self.cell.home / name).exists():
+            return False
+        with contextlib.suppress(DamagedError):  # The ledger reports it.
+            return agree(read_inputs(self.cell.home / name), self.inputs)
+        return True
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.cell.inputs[self.seed]
+
+    @property
+    def _code(self) -> list[str]:
+        return [plugin.digest for plugin in self.cell.plugins]
 
     @functools.cached_property
     def opening(self) -> str | None:
@@ -112,7 +134,7 @@ class Run:
         if self.lr is None or len(self.stage_steps) == 1:
             return None
         data = [corpus.fingerprint for corpus in self.cell.corpora]
-        return digest([history(self.config, data, self.branch_step), self.cell.plugin_code])
+        return digest([history(self.config, data, self.inputs, self.branch_step), self._code])
 
     @property
     def trunk(self) -> str | None:
@@ -339,6 +361,8 @@ def _ended(run: Run, folder: RunFolder) -> RunRecord | None:
         return None
     if record.data_fingerprint != run.cell.fingerprint:
         raise UserError(f"The text changed under the study, and {folder.path} trained on the new.")
+    if not agree(weights_among(read_inputs(folder.path) or run.inputs), weights_among(run.inputs)):
+        raise UserError(f"Weights changed under the study, and {folder.path} took the new.")
     return record
 
 

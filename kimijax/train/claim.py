@@ -10,12 +10,21 @@ from pathlib import Path
 
 from kimijax import buckets, hosts
 from kimijax.config import Raw, leaves
-from kimijax.data import Corpus, Tokenizer
+from kimijax.data import Corpus, DataConfig, load_tokenizer
 from kimijax.data.kimi_tokenizer import with_chat
 from kimijax.errors import UserError
 from kimijax.files import LOCK, absolute, is_vacant
+from kimijax.plugins import check_unedited, plugin_at
 from kimijax.train.config import Fork, RunConfig
 from kimijax.train.folder import RunFolder, RunRecord
+from kimijax.train.inputs import (
+    UNFINISHED,
+    Inputs,
+    read_inputs,
+    resolved,
+    weights_among,
+    write_inputs,
+)
 from kimijax.train.objective import fingerprint
 from kimijax.train.sets import EvalSets
 from kimijax.train.stages import history
@@ -31,7 +40,7 @@ _OTHER_DATA = "its text, mixture or tokenizer was different"
 
 def check_same_everywhere(config: RunConfig, corpora: Corpora, sets: EvalSets) -> None:
     """Refuse processes that were started differently: they would wait for each other for ever."""
-    settings = config.to_raw() | {"plugins": config.identity()["plugins"]}
+    settings = config.to_raw() | {"plugins": [plugin_at(file).digest for file in config.plugins]}
     settings["data"] = fingerprint(corpora)
     settings |= {f"data.eval.{name}": each.fingerprint for name, each in sets.items()}
     first, *others = hosts.gather(dict(leaves(settings)))
@@ -50,10 +59,12 @@ def held(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Iterator[Run
     with contextlib.ExitStack() as stack:
 
         def take() -> Raw | None:
+            check_unedited(config.plugins)
             _check_same_run(folder, config, corpora)
             stack.enter_context(buckets.exclusive(folder.path))
             _check_same_run(folder, config, corpora)  # another run may have come first
-            record = folder.record()
+            if (record := folder.record()) and (folder.path / "config.yaml").exists():
+                _note_inputs(folder, config)
             return dataclasses.asdict(record) if record and record.status != "running" else None
 
         ended = hosts.by_first(take)
@@ -74,7 +85,7 @@ def starting_point(
         return str(folder.latest_checkpoint()), True
     if config.train.fork:
         return str(_fork_point(config.train.fork, config, corpora)), True
-    return (str(_init_point(config.init, corpora[0].tokenizer)), False) if config.init else None
+    return (str(_init_point(config.init, corpora[0])), False) if config.init else None
 
 
 def _check_same_run(folder: RunFolder, config: RunConfig, corpora: Corpora) -> None:
@@ -95,6 +106,30 @@ def _check_same_run(folder: RunFolder, config: RunConfig, corpora: Corpora) -> N
         )
 
 
+def _note_inputs(folder: RunFolder, config: RunConfig) -> None:
+    """A run of the first release is taken to have had today's, so that later changes show."""
+    if (stored := read_inputs(folder.path)) is None and config.inputs:
+        write_inputs(folder.path, config.inputs)
+    elif (
+        folder.checkpoint_steps()
+        and _outgrown(stored or {}, config).items() - config.inputs.items()
+    ):
+        logger.info("The run keeps the starting weights that it took from %s.", config.init)
+
+
+def _inputs_to_compare(folder: RunFolder, config: RunConfig) -> tuple[Inputs, Inputs]:
+    """The stored run's and this one's. Weights that are gone stand for what they were."""
+    if (stored := read_inputs(folder.path)) is None:
+        return {}, {}
+    return stored, weights_among(stored) | config.inputs
+
+
+def _outgrown(stored: Inputs, config: RunConfig) -> Inputs:
+    """An `init` that was still training has since replaced the checkpoint that was taken."""
+    key = f"init: {config.init}"
+    return {key: stored[key]} if stored.get(key, "").startswith(UNFINISHED) else {}
+
+
 def _last_shared(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Fork | None:
     """The latest of another run's checkpoints that this one could fork from."""
     shared = None
@@ -112,8 +147,9 @@ def _fork_point(fork: Fork, config: RunConfig, corpora: Corpora) -> Path:
     changes, parted = [_OTHER_PLUGINS], False
     if stored := _stored(trunk):
         record = trunk.record()
-        old = history(stored, record.fingerprints() if record else [], fork.step)
-        new = history(config, [corpus.fingerprint for corpus in corpora], fork.step)
+        was, now = _inputs_to_compare(trunk, config)
+        old = history(stored, record.fingerprints() if record else [], was, fork.step)
+        new = history(config, [corpus.fingerprint for corpus in corpora], now, fork.step)
         parted = old.pop("rates") != new.pop("rates")
         changes = _differences(old, new)
     if changes:
@@ -133,16 +169,21 @@ def _fork_point(fork: Fork, config: RunConfig, corpora: Corpora) -> Path:
     return trunk.checkpoints / str(fork.step)
 
 
-def _init_point(init: str, wanted: Tokenizer) -> Path:
+def _init_point(init: str, corpus: Corpus) -> Path:
     """The checkpoint to take starting weights from, if they know these tokens."""
     source = RunFolder(init)
     if source.record() is None:
         raise UserError(
             f"init: {init} is not a run folder. Convert a Hugging Face model with `kimijax import`."
         )
-    tokenizer = source.tokenizer()
+    tokenizer, wanted = source.tokenizer(), corpus.tokenizer
     if tokenizer is None:
-        logger.warning("warning: %s has no tokenizer. Check that data.tokenizer is its own.", init)
+        is_default = wanted.fingerprint == load_tokenizer(DataConfig().tokenizer).fingerprint
+        if is_default and source.raw_config()["model"]["vocab_size"] != wanted.vocab_size:
+            raise UserError(
+                f"init: {init} has no tokenizer, and its tokens are not bytes. "
+                "Set data.tokenizer to the one that it was trained with."
+            )
     elif tokenizer.fingerprint != wanted.fingerprint != with_chat(tokenizer).fingerprint:
         raise UserError(
             f"init: {init} uses another tokenizer than the data. "
@@ -165,8 +206,10 @@ def _changes(folder: RunFolder, config: RunConfig, corpora: Corpora) -> list[str
     """How a config differs from a stored one. Data counts by content alone."""
     if (stored := _stored(folder)) is None:
         return [_OTHER_PLUGINS]
-    changes = _differences(*(dict(leaves(_without_data(c.identity()))) for c in (stored, config)))
-    record = folder.record()
+    record, (was, now) = folder.record(), _inputs_to_compare(folder, config)
+    if record and record.status == "running":
+        now |= _outgrown(was, config)
+    changes = _differences(_settings(stored, was), _settings(config, now))
     if record and record.data_fingerprint != fingerprint(corpora):
         changes.append(_OTHER_DATA)
     return changes
@@ -176,13 +219,16 @@ def _differences(old: Raw, new: Raw) -> list[str]:
     def describe(key: str) -> str:
         if key.startswith("data"):
             return _OTHER_DATA
+        if key.startswith("plugins"):
+            return _OTHER_PLUGINS
         # A stage lists only the settings in which it departs from the run.
         of_run = key.split(".", 2)[-1] if key.startswith("stages.") else key
         was, now = (side.get(key, side.get(of_run)) for side in (old, new))
         return f"{key} was {was!r} and is now {now!r}"
 
-    return [describe(key) for key in old | new if old.get(key) != new.get(key)]
+    return list(dict.fromkeys(describe(key) for key in old | new if old.get(key) != new.get(key)))
 
 
-def _without_data(identity: Raw) -> Raw:
-    return {key: value for key, value in identity.items() if key != "data"}
+def _settings(config: RunConfig, inputs: Inputs) -> Raw:
+    identity = {key: value for key, value in config.identity().items() if key != "data"}
+    return dict(leaves(resolved(identity, inputs)))

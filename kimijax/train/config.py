@@ -1,5 +1,6 @@
 """Everything that defines a run."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,17 +10,17 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny,
 
 from kimijax import swarm  # noqa: F401 (it registers its kinds)
 from kimijax.buckets import local_copy, reaching
-from kimijax.config import Config, Raw, digest, is_off, leaves, merge, validate
+from kimijax.config import Config, Raw, digest, is_off, leaves, merge, parts, validate
 from kimijax.config_files import read_config, read_mapping
 from kimijax.data import DataConfig, Tokenizer
 from kimijax.errors import UserError
 from kimijax.files import as_path, is_remote, is_url
 from kimijax.models import ModelConfig
 from kimijax.optim.config import MuonClipConfig, OptimizerConfig
-from kimijax.plugins import load_plugins
+from kimijax.plugins import Plugin, load_plugins, plugin_at, select_plugins
 from kimijax.rl.config import RlConfig
 from kimijax.sharding import MeshConfig
-from kimijax.text import read_text
+from kimijax.train.inputs import Inputs, inputs_of
 from kimijax.train.stage_config import (
     StageConfig,
     check_left_out,
@@ -112,6 +113,14 @@ class RunConfig(Config):
     rl: Annotated[RlConfig | None, pydantic.BeforeValidator(_unless_off)] = None
     stages: dict[str, StageConfig] = pydantic.Field(default_factory=dict)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _select_plugins(cls, raw: Any) -> Any:
+        """A process may have loaded several that define the same kind."""
+        if isinstance(raw, Mapping) and isinstance(raw.get("plugins"), list | tuple):
+            select_plugins(raw["plugins"])
+        return raw
+
     @pydantic.field_validator("stages", mode="before")
     @classmethod
     def _drop_switched_off(cls, raw: Any) -> Any:
@@ -183,9 +192,9 @@ class RunConfig(Config):
         return configs
 
     def identity(self) -> Raw:
-        """The settings that decide the result. Plugins count by their content."""
+        """The settings that decide the result, together with its data and its `inputs`."""
         settings = self.model_dump(mode="json", exclude=_EXECUTION | {"stages": True})
-        settings["plugins"] = [digest(read_text(Path(file))) for file in self.plugins]
+        settings["plugins"] = [digest(plugin_at(file).text) for file in self.plugins]
         common, steps = dict(leaves(settings)), self.stage_steps()
         for place, (name, config) in enumerate(self.stage_configs().items()):
             stage, own = self.stages[name], config.identity()
@@ -200,6 +209,11 @@ class RunConfig(Config):
                 **{key: value for key, value in stated.items() if common.get(key, ...) != value},
             }
         return settings
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        """As they were when first asked for, since the user's code may keep state as it runs."""
+        return inputs_of(self.init, self.plugins, parts([self, self.stage_configs()]))
 
     def data_for_init(self) -> DataConfig:
         """What decides its corpus, with the starting weights' tokenizer in place of the default."""
@@ -234,11 +248,17 @@ def read_settings(name: str | Path) -> Raw:
     if isinstance(raw.get("init"), str):
         raw["init"] = str(beside(raw["init"]))
     if plugins := raw.get("plugins"):
-        sources = map(beside, plugins if isinstance(plugins, list) else [plugins])
-        raw["plugins"] = [str(local_copy(f.parent, [f.name]) / f.name) for f in sources]
+        listed = plugins if isinstance(plugins, list) else [plugins]
+        raw["plugins"] = [_fetched(beside(str(plugin))) for plugin in listed]
     if parent := raw.pop("extends", None):
         return laid_over(read_config(parent, lay=laid_over), raw)
     return raw
+
+
+def _fetched(plugin: Path) -> str:
+    with reaching(plugin):
+        files = [plugin.name, *Plugin.read(plugin).modules]
+    return str(local_copy(plugin.parent, files) / plugin.name)
 
 
 def load_run_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:

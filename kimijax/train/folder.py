@@ -26,8 +26,9 @@ from kimijax.integrity import (
     write_record,
 )
 from kimijax.models import LanguageModel
-from kimijax.plugins import load_plugins, plugin_is_loaded
+from kimijax.plugins import load_plugins, plugin_at, plugin_is_loaded
 from kimijax.train.config import RunConfig, read_settings
+from kimijax.train.inputs import read_inputs, weights_among, write_inputs
 from kimijax.train.spares import METRICS, read_rows, warn_of_spare, warn_once
 from kimijax.train.stages import Stage, stages_of, up_to
 
@@ -224,9 +225,10 @@ class RunFolder:
 
     def write_setup(self, config: RunConfig, tokenizer: Tokenizer | None) -> None:
         """Store the config with copies of its plugins and tokenizer. Repeating this is safe."""
-        copies = [f"plugins/{number}.py" for number in range(len(config.plugins))]
-        for file, copy in zip(config.plugins, copies, strict=True):
-            write_atomic(self.path / copy, Path(file).read_bytes())
+        plugins = enumerate(map(plugin_at, config.plugins))
+        copies = [f"plugins/{p.copy_to(self.path / 'plugins', str(n))}" for n, p in plugins]
+        began_with = read_inputs(self.path) if self.checkpoint_steps() else None
+        write_inputs(self.path, config.inputs | weights_among(began_with or {}))
         if tokenizer:
             self._write_tokenizer(tokenizer)
         self._seal_with(to_yaml(config.to_raw() | {"plugins": copies}))

@@ -9,6 +9,7 @@ import json
 import numbers
 import random
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,13 +28,16 @@ from kimijax.data.listing import list_files, stamp
 from kimijax.data.mixture import prepared_folder
 from kimijax.errors import UserError, suggest
 from kimijax.models import ModelConfig, cache_size
+from kimijax.plugins import Plugin, plugin_of
 from kimijax.train.harness_model import HarnessModel, Rehearsal, generation_settings
+from kimijax.train.live_code import is_installed
 from kimijax.train.windows import Scorer
 
 # Raise this with any change to how requests are answered.
 _VERSION = 1
 _SEED = 1234  # the harness's own, so that examples have the same few shots as they do there
 _GRADING = ("output_type", "metric_list", "filter_list", "process_results", "repeats")
+_code_seen: dict[Path, str] = {}
 
 # Otherwise even a local file is counted as a download, by a request to Hugging Face's storage.
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -128,8 +132,26 @@ def _state(spec: str) -> str | None:
     if not (path := _task_file(spec)):
         return None
     settings = _located(load_yaml(path, resolve_func=False), path.parent)
-    files = [*_files(_data_files(settings)), *sorted(path.parent.glob("*.py"))]
-    return digest([repr(settings), stamp([Source(path=str(file)) for file in files])])
+    data = stamp([Source(path=str(file)) for file in _files(_data_files(settings))])
+    return digest([repr(settings), data, _fresh_code(path.resolve().parent)])
+
+
+def _fresh_code(folder: Path) -> str:
+    """A digest of the modules in a folder. If it has changed, Python is made to import them anew."""
+    code = {file: Plugin.read(file) for file in sorted(folder.glob("*.py"))}
+    state = digest([each.digest for each in code.values()])
+    if _code_seen.setdefault(folder, state) != state:
+        _code_seen[folder] = state
+        files = {*code, *(folder / name for each in code.values() for name in each.modules)}
+        for name, module in list(sys.modules.items()):
+            if name != "__main__" and not plugin_of(name) and _file_of(module) in files:
+                del sys.modules[name]
+    return state
+
+
+def _file_of(module: object) -> Path | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return Path(file) if isinstance(file, str) else None
 
 
 def _build(spec: str) -> Any:
@@ -206,10 +228,11 @@ def _reported(results: Any) -> Iterator[tuple[str, str, str, bool]]:
 
 
 def _spelled(value: Any) -> str:
-    """A function by its code, and never by its address."""
+    """A function by its code, and never by its address. A user's has its modules with it."""
     value = getattr(value, "func", value)
     with contextlib.suppress(TypeError, OSError):
-        return inspect.getsource(value)
+        source, file = inspect.getsource(value), inspect.getfile(value)
+        return source if is_installed(file) else source + Plugin.read(Path(file)).digest
     return getattr(value, "__qualname__", None) or str(value)
 
 

@@ -43,7 +43,7 @@ class Provenance(NamedTuple):
                 joined[name] += _THEN + now
                 changes += [f"{name} was {last} and is now {now}"] * (last != "unknown")
         if changes:
-            logger.warning("warning: the run goes on, though %s.", "; ".join(changes))
+            logger.info("Since the checkpoint, %s. The record keeps both.", "; ".join(changes))
         hardware = joined.pop("hardware")
         return Provenance(joined, hardware)
 

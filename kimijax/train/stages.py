@@ -10,6 +10,7 @@ from kimijax.config import Raw, digest, leaves
 from kimijax.errors import UserError, suggest
 from kimijax.models import LanguageModel
 from kimijax.train.config import RunConfig
+from kimijax.train.inputs import Inputs, resolved
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,13 +136,14 @@ def check_weights(stages: Sequence[Stage]) -> None:
         stage.frozen(model)
 
 
-def history(config: RunConfig, fingerprints: Sequence[str], step: int) -> Raw:
+def history(config: RunConfig, fingerprints: Sequence[str], inputs: Inputs, step: int) -> Raw:
     """All that decides a run's state at a step, by dotted path. Each stage has a fingerprint."""
     found: Raw = {}
     stages = up_to(stages_of(config), step)
     for number, (stage, fingerprint) in enumerate(zip(stages, fingerprints, strict=False), 1):
         own = {"data": fingerprint, "trains": stage.trains, "freezes": stage.freezes}
-        settings = dict(leaves(stage.config.identity() | own | {"start": stage.start}))
+        identity = resolved(stage.config.identity(), inputs)
+        settings = dict(leaves(identity | own | {"start": stage.start}))
         if (vision := stage.config.data.vision) and vision.is_scheduled:
             settings["steps, over which data.vision is scheduled,"] = stage.steps
         if stage.config.rl and stage.config.rl.final_temperature:

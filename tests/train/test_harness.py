@@ -191,3 +191,17 @@ def test_opening_a_run_never_loads_its_tasks(config, small_run):
     assert folder.config().data.eval and not Path("ran").exists()
     eval_sets(config)
     assert Path("ran").exists()
+
+
+def test_a_module_that_a_tasks_function_imports_is_part_of_the_task(config, monkeypatch):
+    def seen(credit):
+        Path("tasks/credit.py").write_text(f"CREDIT = {credit}")
+        return eval_sets(config)["quiz"].fingerprint, sys.modules["credit"].CREDIT
+
+    monkeypatch.syspath_prepend(Path("tasks").resolve())
+    hook = "from credit import CREDIT\ndef grade(doc, results): return {'acc': CREDIT}\n"
+    Path("tasks/grading.py").write_text(hook)
+    with Path("tasks/quiz.yaml").open("a") as task:
+        task.write("process_results: !function grading.grade\n")
+    (one, first), (other, second) = seen(1), seen(0.5)
+    assert one != other and (first, second) == (1, 0.5)
