@@ -137,7 +137,7 @@ def _state(spec: str) -> str | None:
 
 
 def _fresh_code(folder: Path) -> str:
-    """A digest of the modules in a folder. If it has changed, Python is made to import them anew."""
+    """A digest of the modules in a folder. If it has changed, Python imports them anew."""
     code = {file: Plugin.read(file) for file in sorted(folder.glob("*.py"))}
     state = digest([each.digest for each in code.values()])
     if _code_seen.setdefault(folder, state) != state:
