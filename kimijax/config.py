@@ -53,6 +53,11 @@ class Config(pydantic.BaseModel):
         return validate(type(self), merge(self.to_raw(), changes))
 
 
+def added(default: Any, **constraints: Any) -> Any:
+    """A setting that dumps leave out at its default, so that stored runs keep their names."""
+    return pydantic.Field(default, exclude_if=lambda value: value == default, **constraints)
+
+
 class _UnknownKeyError(ValueError):
     """Its arguments are the key and the advice."""
 

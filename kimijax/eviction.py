@@ -37,7 +37,7 @@ def trim_after(built: Path) -> None:
     if _size(built) > _LARGE:
         trim()
     else:
-        _trim_once(cache_dir())
+        trim_once(cache_dir())
 
 
 def trim() -> None:
@@ -56,7 +56,7 @@ def trim() -> None:
 
 
 @functools.cache
-def _trim_once(folder: Path) -> None:
+def trim_once(folder: Path) -> None:
     trim()
 
 

@@ -18,6 +18,12 @@ class Limit:
         if found > self.most:
             raise self.refusal(where)
 
+    def within(self, found: float) -> float:
+        """As a config's validator, whose caller names the setting."""
+        if found > self.most:
+            raise ValueError(str(self.refusal(f"got {found:,}")))
+        return found
+
     def refusal(self, where: object) -> UserError:
         what = self.what[0].lower() + self.what[1:]
         return UserError(f"{where}: the limit on {what} is {self.most:,}. {self.advice}")

@@ -37,7 +37,7 @@ def held_out_loss(run: Path, quantize: str | None) -> float:
     batches = corpus.eval_batches(
         batch_size=train.batch_size, seq_len=train.seq_len, max_tokens=train.eval_tokens
     )
-    return evaluate(model, batches, corpus.tokenizer.token_bytes).loss
+    return evaluate(model, batches, corpus.token_bytes).loss
 
 
 def compare(losses: dict[str, np.ndarray], figure: Path) -> None:

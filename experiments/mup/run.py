@@ -69,7 +69,7 @@ def trainer(config: RunConfig) -> Callable[[float], float]:
             state, _ = stepper.step(state, to_devices(batch), np.float32(stage.rate(step)))
         held_out = corpus.eval_batches(max_tokens=train.eval_tokens, **shape)
         trained = params.with_arrays(model, state.weights)
-        loss = evaluate(trained, held_out, corpus.tokenizer.token_bytes).loss
+        loss = evaluate(trained, held_out, corpus.token_bytes).loss
         return loss if math.isfinite(loss) else math.inf
 
     return loss_at

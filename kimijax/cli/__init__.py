@@ -60,6 +60,11 @@ def main() -> None:
         sys.exit(f"error: {error}")
     except OSError as error:
         sys.exit(f"error: {error}. Check the path, its permissions and the free disk space.")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not str(error).startswith("RESOURCE_EXHAUSTED"):
+            raise
+        cause = str(error).partition("\n")[0]
+        sys.exit(f"error: the memory is full. {cause}\nLower the batch, the length or the model.")
     except ValueError as error:
         from pallas_kernels.dispatch import BackendError  # here, so that --help loads no JAX
 

@@ -82,6 +82,8 @@ def evaluate(
         raise UserError("--samples and --out are for --by-position and --recall. Add one of them.")
     if media and (by_position or recall):
         raise UserError("--by-position and --recall read only text. Leave out --media.")
+    if text_field != "text" and not (data or media):
+        raise UserError("--text-field is for the files of --data or --media. Add one of them.")
     use_compile_cache()
     sources, seen = (
         [validate(Source, {"path": path, "text_field": text_field}, flag) for path in paths or []]

@@ -8,6 +8,7 @@ import typer
 
 from kimijax.cli import common
 from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, OutOption, SetOption
+from kimijax.errors import UserError
 from kimijax.files import to_json
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def ladder(
     as_json: JsonOption = False,
 ) -> None:
     """Run or resume a study (arms x rungs x seeds), fit it and write the report."""
+    if commands and cluster:
+        raise UserError("--commands leaves the launching to you. Drop it to train on --cluster.")
     common.leave_accelerators_alone()
     from kimijax.report import write_report
     from kimijax.sweeps import load_study, next_commands, run_study

@@ -7,6 +7,7 @@ import typer
 
 from kimijax.cli import common
 from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, OutOption, SetOption
+from kimijax.errors import UserError
 
 HardwareOption = Annotated[
     str | None,
@@ -38,7 +39,10 @@ def plan(
         study = sweeps.load_study(config, overrides)
         cost = sweeps.plan_study(study, out)
         result, summary = cost.to_raw(), cost.summary()
-        run = max(Design(study).cells.values(), key=lambda cell: cell.params_total).config
+        if hardware is not None:
+            run = max(Design(study).cells.values(), key=lambda cell: cell.params_total).config
+    elif out:
+        raise UserError("--out is for a study, whose finished runs plan leaves out. Drop it.")
     else:
         run = train.load_run_config(config, overrides)
         size = train.plan(run)

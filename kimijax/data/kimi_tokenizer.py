@@ -88,17 +88,23 @@ def read_tiktoken(path: Path, settings: Mapping[str, Any]) -> tokenizers.Tokeniz
     ]
     pipeline = byte_level(models.BPE(ranks, merges, ignore_merges=True), SPLIT_PATTERN)
 
-    listed = settings.get("added_tokens_decoder") or {}
-    names = {int(index): token["content"] for index, token in listed.items()}
+    unfit = UserError(
+        f"{path} does not fit the special tokens of the tokenizer_config.json beside it. "
+        "Take both files from the same model."
+    )
+    try:
+        listed = settings.get("added_tokens_decoder") or {}
+        names = {int(index): token["content"].encode().decode() for index, token in listed.items()}
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise unfit from None
     names = names or {len(ranks) + slot: name for slot, name in _SLOT_NAMES.items()}
+    if max(names) > len(ranks) + _SPECIAL_SLOTS**2:
+        raise unfit
     slots = range(len(ranks), max(len(ranks) + _SPECIAL_SLOTS, max(names) + 1))
     spellings = [names.get(index, f"<|reserved_token_{index}|>") for index in slots]
     pipeline.add_special_tokens([AddedToken(name, normalized=False) for name in spellings])
     if any(pipeline.token_to_id(name) != index for index, name in names.items()):
-        raise UserError(
-            f"{path} does not fit the special tokens of the tokenizer_config.json beside it. "
-            "Take both files from the same model."
-        )
+        raise unfit
     return pipeline
 
 

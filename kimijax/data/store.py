@@ -14,14 +14,14 @@ from kimijax.data.bpe import train_bpe
 from kimijax.data.cache import cache_in, cached, remedy_for
 from kimijax.data.chat.conversations import Passages
 from kimijax.data.chat.corpus import ChatCorpus
-from kimijax.data.config import BYTES, CHAT, PYTHON, DataConfig, Source, bpe_size
+from kimijax.data.config import BYTES, CHAT, PYTHON, DataConfig, Source, TextConfig, bpe_size
 from kimijax.data.corpus import Corpus, Part, reweighted
 from kimijax.data.formats import CORPUS_RECORD
 from kimijax.data.index import FOLDER as INDEX
 from kimijax.data.index import index_of
 from kimijax.data.kimi_tokenizer import with_chat
 from kimijax.data.listing import stamp
-from kimijax.data.mixture import prepared_folder, prepared_groups, raw_texts
+from kimijax.data.mixture import groups_of, prepared_folder, prepared_groups, raw_texts
 from kimijax.data.shards import (
     FORMAT_VERSION,
     PREPARE_AGAIN,
@@ -45,8 +45,11 @@ logger = logging.getLogger(__name__)
 _CACHE_VERSION = 1
 
 
-def open_corpus(config: DataConfig) -> Corpus:
-    """The corpus of a config. Raw text is tokenized into the cache, unless it is there already."""
+def open_corpus(config: DataConfig, after: Sequence[TextConfig] = ()) -> Corpus:
+    """The corpus of a config. Raw text is tokenized into the cache, unless it is there already.
+
+    Nothing is scored that it trains on, or that the mixtures which it comes `after` do.
+    """
     if config.task:
         return TaskCorpus(config.task)
     if config.format == "chat":
@@ -64,7 +67,11 @@ def open_corpus(config: DataConfig) -> Corpus:
     mixture = [text for _, group in groups for text in group]
     # A prepared folder on its own is taken with the split that it was given.
     is_settled = len(groups) == 1 and all(isinstance(text, PreparedText) for text in mixture)
-    scored = None if is_settled or config.split_version == 1 else scored_texts(mixture)
+    plain = (other for other in after if other.format == "text")
+    earlier = [t for other in plain for _, group in groups_of(other) for t in group]
+    earlier = [text for text in dict.fromkeys(earlier) if text not in mixture]
+    is_given = (is_settled and not earlier) or config.split_version == 1
+    scored = None if is_given else scored_texts(mixture, earlier)
     parts = []
     for weight, group in groups:
         found = [_part(text, scored, tokenizer, share) for text, share in group.items()]

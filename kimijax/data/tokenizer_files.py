@@ -9,6 +9,7 @@ import tokenizers
 
 from kimijax.buckets import local_copy
 from kimijax.data.config import BYTES, CHAT
+from kimijax.data.formats import well_formed
 from kimijax.data.kimi_tokenizer import read_tiktoken, with_chat
 from kimijax.data.tokenizer import EOS, ByteTokenizer, Tokenizer
 from kimijax.errors import UserError
@@ -99,7 +100,7 @@ def _read_settings(folder: Path | None, name: str) -> dict[str, Any]:
         return {}
     try:
         return dict(json.loads(read_text(path)))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is not a JSON object ({error}). Download it again.") from error
 
 
@@ -111,8 +112,12 @@ def _find_eos(pipeline: tokenizers.Tokenizer, folder: Path | None) -> str:
         if isinstance(token, dict):
             token = token.get("content")
         index = settings.get("eos_token_id")
-        if token is None and isinstance(index, int) and index >= 0:
+        if token is None and isinstance(index, int) and 0 <= index < 2**32:
             token = pipeline.id_to_token(index)
-        if isinstance(token, str) and pipeline.token_to_id(token) is not None:
+        if (
+            isinstance(token, str)
+            and token == well_formed(token)
+            and pipeline.token_to_id(token) is not None
+        ):
             return token
     return next((token for token in _USUAL_EOS if pipeline.token_to_id(token) is not None), EOS)

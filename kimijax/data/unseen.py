@@ -11,6 +11,7 @@ from kimijax.data.index import index_of
 from kimijax.data.overlap import BLOCK, Finder, pieces, spans_of, with_margin
 from kimijax.data.selection import warn_once
 from kimijax.data.texts import VERSION, Realigned, Text
+from kimijax.errors import UserError
 
 # With less of its held-out text unseen than this, a text has copies of all of it, not boilerplate.
 _LEAST_UNSEEN = 1 / 8
@@ -57,7 +58,7 @@ class Scored:
         (folder / "share.txt").write_text(repr(sum(map(len, kept)) / size if size else 0.0))
 
 
-def scored_texts(mixture: Sequence[Text]) -> dict[Text, Text]:
+def scored_texts(mixture: Sequence[Text], earlier: Sequence[Text] = ()) -> dict[Text, Text]:
     """What to score of each. That may be nothing, as long as another text has something."""
     scored = {text: Scored(text, tuple(mixture)) for text in mixture}
     if not any(each.share for each in scored.values()):
@@ -66,8 +67,14 @@ def scored_texts(mixture: Sequence[Text]) -> dict[Text, Text]:
             "training, and the held-out loss measures recall. Give text that varies."
         )
         return {text: Scored(text, ()) for text in mixture}
+    scored = {text: Scored(text, (*mixture, *earlier)) for text in mixture}
+    if not any(each.share for each in scored.values()):
+        raise UserError(
+            f"An earlier stage trains on all that {mixture[0].name} holds out. "
+            "List this stage's sources under the run's data.also_held_out."
+        )
     for text in (text for text, each in scored.items() if not each.share):
-        warn_once(f"{text.name} is left out of evaluation: the mixture trains on all of its text.")
+        warn_once(f"{text.name} is left out of evaluation: the run trains on all of its text.")
     return dict(scored)
 
 

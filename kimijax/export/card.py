@@ -1,6 +1,7 @@
 """An export's README.md: how to load the model, how it was made, and the parity figure."""
 
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 from kimijax.config import Raw
@@ -37,6 +38,10 @@ model = {auto}.from_pretrained(folder{trust})
 {verification}
 
 To reproduce that figure, load with `dtype="float32"`.
+
+## What loads it
+
+{engines}
 
 ## Set-up
 
@@ -90,8 +95,19 @@ def model_card(
         trust=trust,
         generation=example.format(trust=trust) if has_tokenizer else "",
         verification=textwrap.indent(textwrap.fill(verification.summary(), 96), "    "),
+        engines="\n".join(f"- {line}" for line in _engines(saved, family, has_tokenizer)),
         setup=textwrap.indent(to_yaml(_setup(saved)), "    "),
     )
+
+
+def _engines(saved: SavedModel, family: Family, has_tokenizer: bool) -> Iterator[str]:
+    yield "transformers 5.27 or later, and `kimijax serve`. No other engine was run on it."
+    if family.code:
+        yield "vLLM, SGLang and llama.cpp have no class of their own for this architecture."
+        return
+    yield from family.serving_faults(saved.config)
+    if has_tokenizer and not saved.origin:
+        yield "llama.cpp's converter refuses a tokenizer that is not a published model's."
 
 
 def _setup(saved: SavedModel) -> Raw:

@@ -22,7 +22,7 @@ from kimijax.export import compressed, shards
 from kimijax.export.card import auto_class, model_card
 from kimijax.export.families import Family, family_for
 from kimijax.export.fields import read_json
-from kimijax.export.hugging_face import EXPORT_RECORD, SavedHuggingFace
+from kimijax.export.hugging_face import EXPORT_RECORD, SavedHuggingFace, is_setting
 from kimijax.export.locate import open_model
 from kimijax.export.processor import write_processor
 from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel, SavedRun
@@ -30,7 +30,7 @@ from kimijax.export.slices import SliceWriter
 from kimijax.export.tensors import Precision, Shape, Tensor, in_storage_order, weight_shapes
 from kimijax.export.verify import Verification, verify
 from kimijax.files import as_path, atomic_folder, is_remote, local_path, to_json, write_atomic
-from kimijax.integrity import write_record
+from kimijax.integrity import file_checksum, write_record
 from kimijax.layers.quantization import FormatName
 from kimijax.train import RunConfig, RunFolder, RunRecord, plan
 
@@ -83,6 +83,7 @@ def export_model(
     with atomic_folder(out) as folder:
         _write_weights(folder, saved, family, precision)
         _write_settings(folder, saved, family, precision, tokenizer)
+        settings = {f.name: file_checksum(f) for f in sorted(folder.iterdir()) if is_setting(f)}
         verification = Verification("not verified", "verification was turned off")
         if verified:
             verification = verify(saved, folder, precision)
@@ -90,6 +91,7 @@ def export_model(
             "verification": dataclasses.asdict(verification),
             "seq_len": saved.seq_len,
             "model": saved.config.to_raw(),
+            "files": settings,
         }
         write_record(folder / EXPORT_RECORD, record, version=FORMAT_VERSION)
         card = model_card(saved, family, precision, verification, tokenizer is not None)
@@ -124,7 +126,9 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
     assert isinstance(saved, SavedHuggingFace)
     precision, tokenizer = dtype or saved.exact_precision(), saved.tokenizer()
     if tokenizer is None:
-        logger.warning("warning: %s has no tokenizer.json or tiktoken.model to import.", path)
+        logger.info(
+            "%s has no tokenizer.json or tiktoken.model. To train, set data.tokenizer.", path
+        )
     settings = {"optimizer": _FURTHER_TRAINING, "train": {"seq_len": saved.seq_len}}
     config = validate(RunConfig, {"init": ".", "model": saved.config.to_raw(), **settings})
     size = plan(config)
@@ -188,7 +192,7 @@ def _write_weights(folder: Path, saved: SavedModel, family: Family, precision: P
             placed[tensor.name + ending].write(values, rows.start)
         if stated_shape := placed.get(tensor.name + compressed.SHAPE):
             stated_shape.write(np.array(tensor.shape), 0)
-    shards.sync(placed)
+    shards.seal(placed)
 
 
 def _write_settings(
@@ -200,7 +204,9 @@ def _write_settings(
 ) -> None:
     if tokenizer:
         tokenizer.save(folder)
-        if saved.origin is None or isinstance(tokenizer, ByteTokenizer):
+        if (saved.origin is None and saved.start_token is None) or isinstance(
+            tokenizer, ByteTokenizer
+        ):
             _begin_with_eos(folder)
     origin = saved.origin or _own_origin(saved, tokenizer)
     staged = isinstance(saved, SavedRun) and saved.stages[-1].name  # it may have outgrown an import
@@ -226,9 +232,12 @@ def _write_settings(
 
 
 def _own_origin(saved: SavedModel, tokenizer: Tokenizer | None) -> Origin:
-    """In kimijax's training text, eos both begins and ends a document."""
+    """In kimijax's training text, eos by default both begins and ends a document."""
     eos = tokenizer.eos_id if tokenizer else None
-    ids = {"bos_token_id": eos, "eos_token_id": eos}
+    ids = {
+        "bos_token_id": eos if saved.start_token is None else saved.start_token,
+        "eos_token_id": eos,
+    }
     length = saved.reach
     # A pad token in config.json would freeze its embedding in fine-tuning.
     return Origin(saved.name, length, ids | {"pad_token_id": None}, ids | {"pad_token_id": eos})

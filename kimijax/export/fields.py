@@ -13,7 +13,7 @@ from kimijax.text import read_text
 def read_json(path: Path) -> Raw:
     try:
         content = json.loads(read_text(path))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Download it again.") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a JSON object. Download it again.")
@@ -46,6 +46,9 @@ class Fields:
         if not isinstance(content := self.get(name, default={}), Mapping):
             self.refuse(name, "it must be an object")
         return Fields(content, self.source, f"{self._prefix}{name}.")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
+        return Fields({**defaults, **self.raw}, self.source, self._prefix)
 
     def expect(self, **supported: Any) -> None:
         """Refuse any of these fields that is present with another value."""

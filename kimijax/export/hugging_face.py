@@ -23,8 +23,9 @@ from kimijax.export.processor import PLACEHOLDER_IDS, with_processor, without_vi
 from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel
 from kimijax.export.shards import CODES, Stored, list_tensors
 from kimijax.export.tensors import EMBEDDING, HEAD, VISION, Tensor
-from kimijax.integrity import read_record
+from kimijax.integrity import file_checksum, read_record
 from kimijax.models import LanguageModel, ModelConfig
+from kimijax.models.config import LAYERS
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,11 @@ _RESAVED = {
 def is_hub_name(name: str | Path) -> bool:
     """Whether this reads as OWNER/NAME, and not as a mistyped path under a local folder."""
     return bool(_HUB_NAME.fullmatch(str(name))) and not Path(name).parent.exists()
+
+
+def is_setting(file: Path) -> bool:
+    """Whether a file of an export decides what the model computes, and holds no weights."""
+    return file.suffix in (".json", ".jinja", ".model", ".py")
 
 
 def download(name: str) -> Path:
@@ -105,6 +111,7 @@ class SavedHuggingFace(SavedModel):
             self.config = with_processor(self.config, folder)
         elif fields is not whole:
             self._skip_vision()
+        self._skip_prediction_layers(fields)
         self._settle_tie()
         self._settle_format()
         tensors = self._family.tensors(self.config)
@@ -123,6 +130,9 @@ class SavedHuggingFace(SavedModel):
     def _recall_export(self) -> None:
         """Take back the settings that config.json has no words for, unless it was edited since."""
         record = read_record(self.folder / EXPORT_RECORD, version=FORMAT_VERSION)
+        for name, was in record.get("files", {}).items():
+            if (file := self.folder / name).is_file() and file_checksum(file) != was:
+                logger.warning("warning: %s has been edited or damaged since its export.", file)
         with contextlib.suppress(UserError, KeyError):
             recorded = validate(ModelConfig, record["model"])
             if self._family.computes(recorded):
@@ -146,6 +156,20 @@ class SavedHuggingFace(SavedModel):
                 skipped,
             )
         self._stored = text
+
+    def _skip_prediction_layers(self, fields: Fields) -> None:
+        """DeepSeek-V3's multi-token prediction follows the last layer, and changes no logit."""
+        declared = fields.get("num_nextn_predict_layers", "num_mtp_layers")
+        count = max(declared if isinstance(declared, int) else 0, 1)
+        for number in range(self.config.layers, self.config.layers + min(count, LAYERS.most)):
+            layer = f"model.layers.{number}."
+            names = [name.removeprefix(layer) for name in self._stored if name.startswith(layer)]
+            if names and (declared or "eh_proj.weight" in names):
+                for name in names:
+                    del self._stored[layer + name]
+                listed = ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in names))
+                message = "note: %s: skipping the multi-token prediction in %s*: %s"
+                logger.warning(message, self.name, layer, listed)
 
     def _drop_padding(self, tensors: list[Tensor]) -> None:
         """Kimi K3 fills `A_log` up with zeros. Any other excess is left for `_check` to refuse."""
@@ -256,10 +280,11 @@ class SavedHuggingFace(SavedModel):
 
     def read_packed(self, tensor: Tensor, rows: slice) -> compressed.Band:
         if (scheme := self._packing(self._name(tensor))) and scheme.name == tensor.format:
-            return self._band(tensor, rows, scheme)
+            words, scales = self._band(tensor, rows, scheme)
+            return words, self._finite(scales, tensor)
         return super().read_packed(tensor, rows)
 
-    def read(self, tensor: Tensor, rows: slice) -> np.ndarray:
+    def _read(self, tensor: Tensor, rows: slice) -> np.ndarray:
         if scheme := self._packing(self._name(tensor)):
             return compressed.unpack(scheme.name, self._band(tensor, rows, scheme))
         stored = self._find(tensor)

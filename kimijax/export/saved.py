@@ -5,6 +5,8 @@ import dataclasses
 import functools
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -22,11 +24,10 @@ from kimijax.integrity import read_record, write_record
 from kimijax.layers.quantization import FormatName
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.train import RunFolder
+from kimijax.train.folder import ORIGIN
 
 FORMAT_VERSION = 1
 """Of an imported run's origin.json and an export's kimijax.json."""
-
-_ORIGIN = "origin.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Origin:
     generation: Raw
 
     def save(self, run: Path) -> None:
-        write_record(run / _ORIGIN, dataclasses.asdict(self), version=FORMAT_VERSION)
+        write_record(run / ORIGIN, dataclasses.asdict(self), version=FORMAT_VERSION)
 
 
 class SavedModel(abc.ABC):
@@ -58,8 +59,7 @@ class SavedModel(abc.ABC):
         """The model, with float32 weights. On a mesh, a process reads only its devices' shards."""
 
     @abc.abstractmethod
-    def read(self, tensor: Tensor, rows: slice) -> np.ndarray:
-        """Some rows of one tensor, in PyTorch's layout."""
+    def _read(self, tensor: Tensor, rows: slice) -> np.ndarray: ...
 
     @abc.abstractmethod
     def dtype(self, tensor: Tensor) -> np.dtype: ...
@@ -67,6 +67,27 @@ class SavedModel(abc.ABC):
     @abc.abstractmethod
     def _tensors(self) -> list[Tensor]:
         """Pieces that `read` can give, and that make up the whole model."""
+
+    @property
+    def start_token(self) -> int | None:
+        """What comes before a document, if not eos."""
+        bos = self.origin.token_ids.get("bos_token_id") if self.origin else None
+        return bos if isinstance(bos, int) else None
+
+    def read(self, tensor: Tensor, rows: slice) -> np.ndarray:
+        """Some rows of one tensor, in PyTorch's layout."""
+        return self._finite(self._read(tensor, rows), tensor)
+
+    def _finite(self, values: np.ndarray, tensor: Tensor) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise self._not_finite(tensor.name)
+        return values
+
+    def _not_finite(self, name: str) -> UserError:
+        return UserError(
+            f"{self.name}: {name} holds NaN or infinity, so the model computes nothing. "
+            "Take a checkpoint from before it diverged."
+        )
 
     def for_decoding(self, mesh: Mesh | None = None) -> LanguageModel:
         """`model`, but quantised experts are read packed. They then have no gradient."""
@@ -125,9 +146,17 @@ class SavedRun(SavedModel):
     def model(self, mesh: Mesh | None = None) -> LanguageModel:
         model = self._outline(mesh)
         weights = checkpoint.restore(self.checkpoint, "weights", params.arrays(model))
+        for path, is_finite in jax.device_get(_are_finite(weights)).items():
+            if not is_finite:
+                raise self._not_finite(path)
         return params.with_arrays(model, weights)
 
-    def read(self, tensor: Tensor, rows: slice) -> np.ndarray:
+    @property
+    def start_token(self) -> int | None:
+        stated = self.run.data.start_token
+        return super().start_token if stated is None else stated
+
+    def _read(self, tensor: Tensor, rows: slice) -> np.ndarray:
         return self._slices.read(tensor, rows)
 
     def dtype(self, tensor: Tensor) -> np.dtype:
@@ -145,6 +174,11 @@ class SavedRun(SavedModel):
         return tensors
 
 
+@jax.jit
+def _are_finite(weights: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return {path: jnp.isfinite(weight).all() for path, weight in weights.items()}
+
+
 def _find_origin(folder: RunFolder) -> Origin | None:
     """Follow `init` back to an imported model, as far as those folders still exist.
 
@@ -153,8 +187,8 @@ def _find_origin(folder: RunFolder) -> Origin | None:
     seen = set()
     has_tokenizer = (folder.path / "tokenizer").is_dir()
     while (path := absolute(folder.path)) not in seen and folder.record():
-        if (path / _ORIGIN).is_file() and (path / "tokenizer").is_dir() == has_tokenizer:
-            return Origin(**read_record(path / _ORIGIN, version=FORMAT_VERSION))
+        if (path / ORIGIN).is_file() and (path / "tokenizer").is_dir() == has_tokenizer:
+            return Origin(**read_record(path / ORIGIN, version=FORMAT_VERSION))
         seen.add(path)
         folder = RunFolder(folder.raw_config().get("init") or path)
     return None

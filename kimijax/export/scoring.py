@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,17 +12,16 @@ from jaxtyping import Int
 
 from kimijax import hosts, sharding
 from kimijax.data import Corpus, MediaBatch, Source, open_corpus, read_documents
-from kimijax.data.config import VisionData
+from kimijax.data.config import VisionData, texts_of
 from kimijax.data.formats import is_prepared
 from kimijax.data.media.corpus import MediaCorpus, whole_sources
 from kimijax.errors import UserError
 from kimijax.export.locate import open_model
 from kimijax.export.saved import SavedRun
 from kimijax.train.evaluate import evaluate
+from kimijax.train.objective import seen_in
 from kimijax.train.vision import with_media, with_media_score
 from kimijax.train.windows import packed, rolling_windows
-
-logger = logging.getLogger(__name__)
 
 _BATCH_TOKENS = 2048
 
@@ -61,8 +59,9 @@ class Subject:
         with jax.set_mesh(self.mesh):
             sharding.check_divisible("--seq-len", [self.seq_len], "time")
         self.rows = self.mesh.size * max(_BATCH_TOKENS // self.seq_len, 1)
-        bos = saved.origin.token_ids.get("bos_token_id") if saved.origin else None
-        self.start: int = bos if isinstance(bos, int) else tokenizer.eos_id
+        self.start = tokenizer.eos_id if saved.start_token is None else saved.start_token
+        self.bytes_read = 0
+        """Of the text that `documents` has given."""
 
     @property
     def run(self) -> SavedRun | None:
@@ -78,9 +77,14 @@ class Subject:
                 f"{self.saved.name} has no held-out text of its own. Give some with --data."
             )
         tokenizer = str(run.folder.path / "tokenizer")
-        corpus = with_media(open_corpus(run.run.data.override({"tokenizer": tokenizer})), run.run)
-        if corpus.fingerprint != record.fingerprints()[len(run.stages) - 1]:
-            logger.warning("warning: the text has changed since %s was trained on it.", run.name)
+        earlier = texts_of(stage.config.data for stage in run.stages[:-1])
+        text = open_corpus(run.run.data.override({"tokenizer": tokenizer}), earlier)
+        corpus = with_media(text, run.run, seen_in(run.checkpoint))
+        if corpus.fingerprint != record.fingerprints()[len(run.stages) - 1].partition("-")[0]:
+            raise UserError(
+                f"The text has changed since {run.name} was trained on it, so what it holds out "
+                "now may have been trained on. Restore the text, or give other text with --data."
+            )
         return corpus
 
     def media(self, sources: Sequence[Source]) -> Iterator[MediaBatch]:
@@ -102,6 +106,7 @@ class Subject:
                     f"{self.saved.name}: its tokenizer gives the id {tokens.max()}, but the model "
                     f"has only {size} tokens. Use the model's own tokenizer."
                 )
+            self.bytes_read += len(text.encode())
             yield tokens
 
 
@@ -118,13 +123,18 @@ def score_model(
     with hosts.together():
         subject = Subject(path, seq_len, trust_plugins, mesh)
         seq_len, tokenizer, on_task = subject.seq_len, subject.tokenizer, False
+        token_bytes: np.ndarray = tokenizer.token_bytes
         seen = subject.media(media) if media else None
         if sources or media:
             windows = (rolling_windows(tokens, seq_len) for tokens in subject.documents(sources))
             batches = packed(itertools.chain.from_iterable(windows), subject.rows, seq_len)
         else:
             corpus = subject.held_out()
-            tokenizer, on_task = corpus.tokenizer, corpus.task is not None
+            tokenizer, token_bytes, on_task = (
+                corpus.tokenizer,
+                corpus.token_bytes,
+                bool(corpus.task),
+            )
             assert subject.run
             train = subject.run.run.train
             rows = min(subject.rows, subject.mesh.size * train.batch_size)
@@ -136,7 +146,9 @@ def score_model(
         # Bad text should not have to wait for the weights.
         first = [] if media and not sources else list(itertools.islice(batches, 1))
     batches, model = itertools.chain(first, batches), subject.saved.model(subject.mesh)
-    text = evaluate(model, batches, tokenizer.token_bytes, accuracy=on_task) if first else None
+    text = evaluate(model, batches, token_bytes, accuracy=on_task) if first else None
+    if text and sources:
+        text = text.over(subject.bytes_read)
     score = with_media_score(text, model, seen, tokenizer) if seen else text
     assert score
     with np.errstate(over="ignore"):

@@ -1,15 +1,18 @@
 """Sharded safetensors files, read and written a few rows at a time.
 
 The safetensors library checks each file. It cannot write part of a tensor or give FP8 to NumPy,
-so the bytes are moved here.
+so the bytes are moved here. An export's header has a checksum for each page of its data. Whatever
+saves the model again writes a header of its own, so fine-tuning in place is not taken for damage.
 """
 
 import dataclasses
+import functools
 import json
 import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,9 +22,13 @@ from kimijax.errors import UserError
 from kimijax.export.fields import read_json
 from kimijax.export.tensors import Shape
 from kimijax.files import to_json, write_atomic
+from kimijax.integrity import checksum, damaged
 
 SHARD_BYTES = 4 * 10**9
 
+_PAGE = 2**20
+_SUMS = "kimijax_checksums"
+_SUM_LENGTH = len(checksum(b""))
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _DTYPES: dict[str, np.dtype] = {
@@ -40,11 +47,35 @@ _ALL_DTYPES: dict[str, np.dtype] = {
 CODES = {dtype: code for code, dtype in _ALL_DTYPES.items()}
 
 
+class _Pages:
+    """The data of one file. A page is checked when it is first read."""
+
+    def __init__(self, start: int, sums: str) -> None:
+        self.start = start
+        self._unchecked = dict(enumerate(sums.split()))
+
+    def read(self, file: BinaryIO, offset: int, size: int) -> bytes:
+        file.seek(self.start + offset)
+        content = file.read(size)
+        for page in range(offset // _PAGE, -(-(offset + size) // _PAGE)):
+            if expected := self._unchecked.get(page):
+                if 0 <= (at := page * _PAGE - offset) <= size - _PAGE:
+                    found = checksum(memoryview(content)[at : at + _PAGE])
+                else:
+                    file.seek(self.start + page * _PAGE)
+                    found = checksum(file.read(_PAGE))
+                if found != expected:
+                    raise damaged(file.name, "Copy or export it again.")
+                self._unchecked.pop(page, None)
+        return content
+
+
 @dataclasses.dataclass(frozen=True)
 class Stored:
     """Where one tensor's bytes are. `code` is safetensors' name for its dtype."""
 
     file: Path
+    pages: _Pages
     offset: int
     code: str
     shape: Shape
@@ -57,15 +88,15 @@ class Stored:
     def read(self, shape: Shape, rows: slice) -> np.ndarray:
         """Some rows of the tensor, seen as having `shape`."""
         dtype, width = _ALL_DTYPES[self.code], math.prod(shape[1:])
+        start, stop = (row * width * dtype.itemsize for row in (rows.start, rows.stop))
         with self.file.open("rb") as file:
-            file.seek(self.offset + rows.start * width * dtype.itemsize)
-            content = file.read((rows.stop - rows.start) * width * dtype.itemsize)
+            content = self.pages.read(file, self.offset + start, stop - start)
         return np.frombuffer(content, dtype).reshape(-1, *shape[1:])
 
     def write(self, values: np.ndarray, first_row: int) -> None:
         content = np.ascontiguousarray(values, _ALL_DTYPES[self.code])
         with self.file.open("r+b") as file:
-            file.seek(self.offset + first_row * content[:1].nbytes)
+            file.seek(self.pages.start + self.offset + first_row * content[:1].nbytes)
             file.write(content.view(np.uint8).data)
 
 
@@ -105,9 +136,9 @@ def _read_header(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
-    header.pop("__metadata__", None)
+    pages = _Pages(8 + size, (header.pop("__metadata__", None) or {}).get(_SUMS, ""))
     return {
-        name: Stored(path, 8 + size + at["data_offsets"][0], at["dtype"], tuple(at["shape"]))
+        name: Stored(path, pages, at["data_offsets"][0], at["dtype"], tuple(at["shape"]))
         for name, at in header.items()
     }
 
@@ -142,7 +173,8 @@ def _write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> 
     for name, (dtype, shape) in tensors.items():
         start, end = end, end + dtype.itemsize * math.prod(shape)
         entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    room = " " * (_SUM_LENGTH + 1) * math.ceil(end / _PAGE)
+    header = json.dumps({"__metadata__": {"format": "pt", _SUMS: room}, **entries}).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
@@ -150,7 +182,13 @@ def _write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> 
     return _read_header(path)
 
 
-def sync(tensors: Mapping[str, Stored]) -> None:
-    for path in {stored.file for stored in tensors.values()}:
+def seal(tensors: Mapping[str, Stored]) -> None:
+    """Once all are filled in, write the checksums into the room that the headers left for them."""
+    for path, start in {stored.file: stored.pages.start for stored in tensors.values()}.items():
         with path.open("r+b") as file:
+            before, key, _ = file.read(start).partition(f'"{_SUMS}": "'.encode())
+            sums = " ".join(map(checksum, iter(functools.partial(file.read, _PAGE), b"")))
+            file.seek(len(before + key))
+            file.write(sums.encode())
+            file.flush()
             os.fsync(file.fileno())

@@ -10,9 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.errors import UserError
+from kimijax.limits import Limit
 from kimijax.text import read_text
 
-MAX_ROWS = 100_000
+ROWS = Limit(
+    "Rows in a fit",
+    100_000,
+    "Export only the last row of each run, or only the runs of one experiment.",
+)
+CELLS = Limit("Cells in a table of results", 2**23, "Export fewer columns.")
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 50
@@ -46,14 +52,6 @@ def read_cells(path: Path, recognised: Callable[[Sequence[str]], int]) -> Cells:
     return _delimited_cells(path, text, recognised)
 
 
-def check_size(what: object, rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise UserError(
-            f"{what}: a fit reads at most {MAX_ROWS:,} rows, and there are more. "
-            "Export only the last row of each run, or only the runs of one experiment."
-        )
-
-
 def _delimited_cells(path: Path, text: str, recognised: Callable[[Sequence[str]], int]) -> Cells:
     head = "\n".join(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN])
     candidates = [
@@ -77,7 +75,8 @@ def _delimited_cells(path: Path, text: str, recognised: Callable[[Sequence[str]]
                 f"Put quotes around any value that holds {separator!r}."
             )
         rows.append((number, cells + [""] * (len(header) - len(cells))))
-        check_size(path, len(rows))
+        ROWS.check(len(rows), path)
+        CELLS.check(len(header) * len(rows), path)
     return Cells(header, rows, commented, separator)
 
 
@@ -109,15 +108,19 @@ def _json_cells(path: Path, text: str) -> Cells:
         number, counted = number + text.count("\n", counted, start), start
         try:
             record, end = decoder.raw_decode(text, start)
+            flat = _flatten(record) if isinstance(record, dict) else None
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend or remove it."
             ) from None
-        if not isinstance(record, dict):
+        except (ValueError, RecursionError):
+            flat = None
+        if flat is None:
             raise UserError(f'{path}, line {number}: write each run as {{"loss": 2.5, ...}}.')
-        records.append((number, _flatten(record)))
-        check_size(path, len(records))
+        records.append((number, flat))
+        ROWS.check(len(records), path)
     header = list(dict.fromkeys(key for _, record in records for key in record))
+    CELLS.check(len(header) * len(records), path)
     rows = [(number, [record.get(key, "") for key in header]) for number, record in records]
     return Cells(header, rows, commented)
 

@@ -20,10 +20,16 @@ from kimijax.fit.settle import extra_runs, larger_rung
 from kimijax.fit.shared import FlatError, SharedFit, fit_shared
 from kimijax.fit.shares import Share, shares
 from kimijax.fit.verdict import Gain, RungGain, Trend, Verdict, sentence
+from kimijax.limits import Limit
+
+ARMS = Limit(
+    "Arms that are compared at once",
+    200,
+    "Check that the arm column does not name runs, or choose some with --where.",
+)
 
 _BAND_POINTS = 16
 _BAND_MARGIN = 1.5
-_MOST_ARMS = 200
 _MOST_RUNGS = 50
 """More sizes than this are no ladder, and are not shown one by one."""
 
@@ -181,11 +187,7 @@ def _check_arms(arms: set[str], baseline: str) -> None:
         raise UserError(f"The baseline {baseline!r} has no finished run. {suggest(baseline, arms)}")
     if len(arms) == 1:
         raise UserError(f"No arm but the baseline {baseline!r} has a finished run. Add one.")
-    if len(arms) > _MOST_ARMS:
-        raise UserError(
-            f"There are {len(arms):,} arms, and at most {_MOST_ARMS} are compared at once. Check "
-            "that the arm column does not name runs, or choose some with --where."
-        )
+    ARMS.check(len(arms), f"There are {len(arms):,} arms")
 
 
 def _choose_curve(rows: list[Row], baseline: str, floor: float | None) -> Curve:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kimijax.errors import UserError, suggest
 from kimijax.fit import confounds, joining, selection
-from kimijax.fit.cells import check_size
+from kimijax.fit.cells import ROWS
 from kimijax.fit.columns import ROLES, named, words
 from kimijax.fit.entries import Entry, needs_sizes, read_entries, sizes
 from kimijax.fit.layout import grouped
@@ -132,7 +132,7 @@ def read_table(
     sheets: list[Sheet] = []
     for each, name in zip(paths, names, strict=True):
         sheets.append(Sheet(each, name, mapped, decimal, higher_is_better))
-        check_size(each, sum(len(sheet.cells.rows) for sheet in sheets))
+        ROWS.check(sum(len(sheet.cells.rows) for sheet in sheets), each)
     warnings = list(joining.check_agreement(sheets, "loss" in mapped))
     ignored, chosen = _unread(sheets, ignore, "--ignore"), _unread(sheets, best_of, "--best-of")
     for name in ignored & chosen:

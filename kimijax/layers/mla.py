@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from pydantic import PositiveInt, SerializeAsAny, model_validator
 
 from kimijax import sharding
+from kimijax.config import added
 from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
 from kimijax.layers.cache import History
 from kimijax.layers.cached_attention import attend_to_history
@@ -24,7 +25,8 @@ LATENT_EPS = 1e-6  # the released models use this whatever their other norms use
 class MLAConfig(MixerConfig):
     """A head's key is `content_dim` channels of its own, then `shared_dim` common to all heads.
 
-    Only the shared channels rotate. With `rope: null` (NoPE) they remain, unrotated.
+    Only the shared channels rotate. With `rope: null` (NoPE) they remain, unrotated. Neighbours
+    rotate as a pair if `interleaved`, and otherwise the two halves do.
     """
 
     kind: str = "mla"
@@ -35,6 +37,7 @@ class MLAConfig(MixerConfig):
     shared_dim: PositiveInt = 64
     value_dim: PositiveInt = 128
     rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
+    interleaved: bool = added(True)
 
     grows_with_width: ClassVar = ("heads", "q_rank", "kv_rank")
 
@@ -98,8 +101,8 @@ class MLA(Mixer):
         latent, k_shared = rms_norm(latent, self.kv_norm, LATENT_EPS), k_shared[:, :, None]
         if c.rope:
             q_content, q_shared = jnp.split(q, [c.content_dim], axis=-1)
-            q_shared = c.rope.rotate(q_shared, context.positions, interleaved=True)
-            k_shared = c.rope.rotate(k_shared, context.positions, interleaved=True)
+            q_shared = c.rope.rotate(q_shared, context.positions, interleaved=c.interleaved)
+            k_shared = c.rope.rotate(k_shared, context.positions, interleaved=c.interleaved)
             q = jnp.concatenate([q_content, q_shared], axis=-1)
         if cache is not None:
             cache = cache.extended(jnp.concatenate([latent[:, :, None], k_shared], -1), context)

@@ -1,6 +1,6 @@
 """Kimi's mixture of experts: DeepSeek-V3's (arXiv 2412.19437), with Moonlight's bias update."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    model_serializer,
     model_validator,
 )
 
+from kimijax.config import added
 from kimijax.layers.base import Activations, Context, FeedForward, FeedForwardConfig
 from kimijax.layers.experts import Experts
 from kimijax.layers.glu import GLU, swiglu
@@ -31,6 +31,7 @@ class MixtureConfig(FeedForwardConfig):
     Attributes:
         groups, top_groups: experts form equal groups, and a token chooses within its best few.
         scale: multiplies the routed experts' weights, which otherwise sum to 1.
+        normalize: false takes the chosen experts' scores as their weights, whatever their sum.
         balance_loss: the weight of the sequence-wise balance loss.
         quantize: round the routed experts' weights to this format wherever they are used.
     """
@@ -42,8 +43,9 @@ class MixtureConfig(FeedForwardConfig):
     groups: PositiveInt = 1
     top_groups: PositiveInt = 1
     scale: PositiveFloat = 1.0
+    normalize: bool = added(True)
     balance_loss: NonNegativeFloat = 0.0
-    quantize: FormatName | None = None
+    quantize: FormatName | None = added(None)
 
     grows_with_width: ClassVar[tuple[str, ...]] = ("hidden",)
     _width_setting: ClassVar[str] = "width"
@@ -58,11 +60,6 @@ class MixtureConfig(FeedForwardConfig):
         if self.top_k > (offered := per_group * self.top_groups):
             raise ValueError(f"lower top_k to at most {offered}, the experts a token can choose.")
         return self
-
-    @model_serializer(mode="wrap")
-    def _without_unused_quantize(self, serialize: Any) -> Any:
-        """So that the setting is no part of the identity of a run that does not use it."""
-        return {k: v for k, v in serialize(self).items() if (k, v) != ("quantize", None)}
 
     def check_groups(self, width: int) -> None:
         """Quantised experts need whole groups along the inputs of all three matrices."""
@@ -114,7 +111,8 @@ class Mixture(FeedForward):
         biased = jax.lax.stop_gradient(scores + self.bias[...])
         choices = self._choose(biased)
         chosen = choices[..., None] == jnp.arange(c.experts)
-        weights = c.scale * _shares(_of_chosen(scores, chosen))
+        weights = _of_chosen(scores, chosen)
+        weights = c.scale * (_shares(weights) if c.normalize else weights)
         if c.top_k > 1:
             y = self.experts(x, choices, weights)
         else:

@@ -1,24 +1,27 @@
 """A language model's settings, and the list of layers that they expand to."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
-    SerializerFunctionWrapHandler,
-    model_serializer,
     model_validator,
 )
 
-from kimijax.config import Config
+from kimijax.config import Config, added, leaves
 from kimijax.errors import UserError, suggest
 from kimijax.layers import FeedForwardConfig, MixerConfig, PlainResidualConfig, ResidualConfig
 from kimijax.layers.moe import MixtureConfig
+from kimijax.limits import Limit
 from kimijax.models.vision import VisionConfig
+
+LAYERS = Limit("Layers in a model", 4096, "Check the number.")
+SIZE = Limit("Any other size in a model, such as its width", 2**24, "Check the number.")
 
 
 class LayerSpec(NamedTuple):
@@ -45,7 +48,7 @@ class ModelConfig(Config):
 
     vocab_size: PositiveInt | None = None
     width: PositiveInt
-    layers: PositiveInt
+    layers: Annotated[PositiveInt, AfterValidator(LAYERS.within)]
     pattern: tuple[str, ...] = Field(("kda", "kda", "kda", "mla"), min_length=1)
     last_mixer: str | None = None
     mixers: dict[str, SerializeAsAny[MixerConfig]] = Field(default_factory=dict)
@@ -53,11 +56,11 @@ class ModelConfig(Config):
     mlp: SerializeAsAny[FeedForwardConfig]
     moe: SerializeAsAny[FeedForwardConfig] | None = None
     residual: SerializeAsAny[ResidualConfig] = PlainResidualConfig()
-    vision: VisionConfig | None = None
+    vision: VisionConfig | None = added(None)
     tie_embeddings: bool = False
     norm_eps: PositiveFloat = 1e-5
     init_std: PositiveFloat = 0.02
-    mup_base_width: int | None = Field(None, gt=0, strict=True)
+    mup_base_width: int | None = added(None, gt=0, strict=True)
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     remat: Literal["none", "layer", "period"] = "layer"
     scan: bool = True
@@ -87,11 +90,12 @@ class ModelConfig(Config):
                 part.check_groups(self.width)
         return self
 
-    @model_serializer(mode="wrap")
-    def _without_absent_parts(self, dump: SerializerFunctionWrapHandler) -> Any:
-        """Runs are named by a hash of their settings, and stored ones may have no such key."""
-        optional = "vision", "mup_base_width"
-        return {key: value for key, value in dump(self).items() if value or key not in optional}
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        for key, size in leaves(self.to_raw()):
+            if isinstance(size, int) and size > SIZE.most:
+                raise ValueError(str(SIZE.refusal(f"{key} is {size:,}")))
+        return self
 
     @property
     def uses_mup(self) -> bool:

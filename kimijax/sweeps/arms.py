@@ -1,5 +1,6 @@
 """The arms of a study: those listed, those that follow from its changes, and its grid."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -35,8 +36,8 @@ def expand_arms(study: Study) -> list[Arm]:
     families = {arm.name: list(_across_grid(arm, study.grid)) for arm in plain}
     arms = [_with_rules(arm, parent, study) for parent in plain for arm in families[parent.name]]
     names = [arm.name for arm in arms]
-    for name in names:
-        if names.count(name) > 1:
+    for name, count in collections.Counter(names).items():
+        if count > 1:
             raise UserError(f"arms: two arms are named {name!r}. Rename an arm or a change.")
     for section in (setting.section for setting in SETTINGS):
         for name in getattr(study, section).keys() - {*names, *families}:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import logging
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,11 +23,14 @@ from kimijax.sweeps.study import Rung, Study
 from kimijax.sweeps.tuning import Point
 from kimijax.train import RunConfig, RunFolder, plan
 from kimijax.train.config import read_settings
+from kimijax.train.inherited import FIRST_SPLIT, KEEPS_FIRST_SPLIT, first_split_fingerprints
 from kimijax.train.inputs import Inputs, read_inputs, weights_among, weights_named
 from kimijax.train.objective import fingerprint, open_corpora
 from kimijax.train.sets import EvalSets, eval_sets, on_one_yardstick
 from kimijax.train.stage_config import in_every_stage, laid_over, share_out
 from kimijax.train.stages import Stage, stages_of
+
+logger = logging.getLogger(__name__)
 
 WARMUP_KEY = "optimizer.schedule.warmup_steps"
 _SEED = "{seed}"
@@ -141,6 +145,9 @@ class Design:
             for arm in self.arms
             for index, rung in enumerate(study.rungs)
         }
+        if folder and self._began_with_first_split(folder, configs.values()):
+            logger.info(KEEPS_FIRST_SPLIT, folder)
+            configs = {key: config.override(FIRST_SPLIT) for key, config in configs.items()}
         self.has_rl = any(s.config.rl for config in configs.values() for s in stages_of(config))
         if self.has_rl:
             _refuse_what_goes_by_loss(study)
@@ -174,6 +181,16 @@ class Design:
             for cell in self.cells.values():
                 if cell.rung in self.tuned_rungs:
                     self.tuned(cell, {BatchRule: size})
+
+    def _began_with_first_split(self, folder: Path, configs: Iterable[RunConfig]) -> bool:
+        """A study that has since been given other text starts afresh, with today's split."""
+        stored = first_split_fingerprints(run.parent for run in folder.glob("runs/*/run.json"))
+        for config in configs if stored else ():
+            with contextlib.suppress(UserError):  # It is raised again, with the arm's name.
+                corpora = open_corpora(config.override(FIRST_SPLIT), self._open_corpus)
+                if fingerprint(corpora) in stored:
+                    return True
+        return False
 
     def tuned(self, cell: Cell, point: Point) -> Cell:
         """The cell at another batch size or weight decay, matched in FLOPs again."""

@@ -1,5 +1,6 @@
 """A study as its YAML file states it."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from kimijax.train import RunConfig
 from kimijax.train.stage_config import as_overrides
 
 SEEDS = Limit("Seeds in a study", 1000, "To name one seed, write it in brackets: seeds: [N].")
+RUNS = Limit("Runs in a study, without tuning", 20_000, "Shrink its grid, or split it in several.")
 
 _T = TypeVar("_T")
 
@@ -222,12 +224,24 @@ class Study(WithOverrides):
     def searched(self) -> list[Setting]:
         return list(self.tuning.grids) if self.tuning else []
 
+    def _count_runs(self) -> int:
+        from_changes = 2 * len(self.changes) + 2 if self.changes else 0
+        arms = max(len(self.arms) + from_changes, 1) * math.prod(map(len, self.grid.values()))
+        seeds = max((len(arm.seeds or ()) for arm in self.arms.values()), default=0)
+        return arms * sum(
+            max(seeds, len(rung.seeds or self.seeds))
+            * len(self.flops or rung.tokens or self.tokens_per_param)
+            for rung in self.rungs
+        )
+
     def sets(self, setting: Setting) -> bool:
         """Whether it gives this setting to every run, outright or in its grid."""
         return setting.key in {*dict(leaves(self.overrides)), *self.grid}
 
     @pydantic.model_validator(mode="after")
     def _check_together(self) -> Self:
+        if (runs := self._count_runs()) > RUNS.most:
+            raise ValueError(str(RUNS.refusal(f"it has up to {runs:,} runs")))
         for setting in self.searched:
             if self.sets(setting):
                 raise ValueError(f"{setting.key} is set, but `tuning` searches it. Remove one.")

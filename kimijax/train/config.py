@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny, model_validator
+from pydantic import (
+    AfterValidator,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    model_validator,
+)
 
 from kimijax import swarm  # noqa: F401 (it registers its kinds)
 from kimijax.buckets import local_copy, reaching
@@ -15,6 +22,7 @@ from kimijax.config_files import read_config, read_mapping
 from kimijax.data import DataConfig, Tokenizer
 from kimijax.errors import UserError
 from kimijax.files import as_path, is_remote, is_url
+from kimijax.limits import Limit
 from kimijax.models import ModelConfig
 from kimijax.optim.config import MuonClipConfig, OptimizerConfig
 from kimijax.plugins import Plugin, load_plugins, plugin_at, select_plugins
@@ -28,6 +36,10 @@ from kimijax.train.stage_config import (
     laid_over,
     share_out,
 )
+
+STEPS = Limit("Steps of a run", 2**31 - 1, "Raise train.batch_size instead.")
+ROWS = Limit("Rows in a batch", 2**20, "It counts rows, not tokens.")
+LENGTH = Limit("Tokens in a row", 2**24, "Check the number.")
 
 
 class Fork(Config):
@@ -54,9 +66,9 @@ class TrainConfig(Config):
         fork: skip ahead by starting from a checkpoint of a run that is this one up to that step.
     """
 
-    steps: PositiveInt = 1000
-    batch_size: PositiveInt = 8
-    seq_len: PositiveInt = 512
+    steps: Annotated[PositiveInt, AfterValidator(STEPS.within)] = 1000
+    batch_size: Annotated[PositiveInt, AfterValidator(ROWS.within)] = 8
+    seq_len: Annotated[PositiveInt, AfterValidator(LENGTH.within)] = 512
     microbatches: PositiveInt | None = None
     grad_clip: PositiveFloat | None = 1.0
     max_loss: PositiveFloat | None = None

@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
 
 from kimijax import hosts, sharding, stats
 from kimijax.data import AnyBatch
@@ -39,6 +39,13 @@ class Score:
     vision_loss: float | None = None
     others: dict[str, float] = dataclasses.field(default_factory=dict)
     transcripts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def over(self, size: int) -> Self:
+        """For a text of so many bytes, all of whose tokens were scored."""
+        bits = self.loss * self.tokens / math.log(2)
+        return dataclasses.replace(
+            self, bytes=size, bits_per_byte=bits / size if size else math.nan
+        )
 
 
 def _first_choices(output: Output) -> Int[Array, "B T"]:
@@ -87,7 +94,7 @@ def predict(
 def evaluate(
     model: LanguageModel,
     batches: Iterable[AnyBatch],
-    token_bytes: Int[np.ndarray, " vocab"],
+    token_bytes: Real[np.ndarray, " vocab"],
     *,
     accuracy: bool = False,
 ) -> Score:

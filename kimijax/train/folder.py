@@ -10,7 +10,7 @@ import pydantic
 from jax.sharding import Mesh
 
 from kimijax import buckets, checkpoint, params
-from kimijax.config import Raw, validate
+from kimijax.config import Raw, merge, validate
 from kimijax.config_files import to_yaml
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import DamagedError, UserError
@@ -34,6 +34,8 @@ from kimijax.train.stages import Stage, stages_of, up_to
 
 FORMAT_VERSION = 1
 """Of the whole folder, checkpoints included."""
+
+ORIGIN = "origin.json"
 
 _SPARE_RECORD = "spare/run.json"
 _SPARE_CONFIG = "config.original.yaml"  # beside the other, for the sake of its relative paths
@@ -125,6 +127,10 @@ class RunFolder:
                 "Give the folder that `kimijax train` wrote."
             )
         self._verify("plugins/")
+        # The first release did not state its split.
+        return merge({"data": {"split_version": 1}}, self._stored_settings())
+
+    def _stored_settings(self) -> Raw:
         try:
             self._verify("config.yaml")
         except DamagedError:
@@ -149,6 +155,19 @@ class RunFolder:
                     "--trust-plugins (in Python, trust_plugins=True)."
                 )
         return validate(RunConfig, raw, self.path / "config.yaml")
+
+    def split_version(self) -> int:
+        return int(self.raw_config()["data"]["split_version"])
+
+    def start_token(self) -> int | None:
+        """What began its documents, if that was not eos."""
+        if not self.record() or not (tokenizer := self.tokenizer()):
+            return None
+        start = self.raw_config()["data"].get("start_token")
+        if start is None and (origin := self.path / ORIGIN).exists():
+            start = read_record(origin, version=FORMAT_VERSION)["token_ids"].get("bos_token_id")
+        is_known = isinstance(start, int) and 0 <= start < tokenizer.vocab_size
+        return start if is_known and start != tokenizer.eos_id else None
 
     def tokenizer(self) -> Tokenizer | None:
         self._verify("tokenizer/")
@@ -231,7 +250,8 @@ class RunFolder:
         write_inputs(self.path, config.inputs | weights_among(began_with or {}))
         if tokenizer:
             self._write_tokenizer(tokenizer)
-        self._seal_with(to_yaml(config.to_raw() | {"plugins": copies}))
+        stated = {"plugins": copies, "data.split_version": config.data.split_version}
+        self._seal_with(to_yaml(merge(config.to_raw(), stated)))
 
     def _write_tokenizer(self, tokenizer: Tokenizer) -> None:
         with tempfile.TemporaryDirectory() as local:

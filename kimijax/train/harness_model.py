@@ -48,6 +48,10 @@ class HarnessModel(TemplateLM):
     def eot_token_id(self) -> int:
         return self._tokenizer.eos_id
 
+    @property
+    def prefix_token_id(self) -> int:
+        return self._scorer.start_id
+
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
@@ -58,16 +62,16 @@ class HarnessModel(TemplateLM):
         return self._continuations((context, rest) for _, context, rest in requests)
 
     def loglikelihood_rolling(self, requests: Any, disable_tqdm: bool = False) -> list[float]:
-        pairs = (([self.eot_token_id], self.tok_encode(each.args[0], False)) for each in requests)
+        pairs = (([], self.tok_encode(each.args[0], False)) for each in requests)
         return [logprob for logprob, _ in self._continuations(pairs)]
 
     def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:
-        seq_len, eos = self._scorer.seq_len, self.eot_token_id
+        seq_len, start, eos = self._scorer.seq_len, self.prefix_token_id, self.eot_token_id
         engine = Engine(_decodable(self._scorer.model), max_length=seq_len)
         streams, texts = {}, {}
         for seed, (context, asked) in enumerate(each.args for each in requests):
             stops, settings = generation_settings(asked, seq_len)
-            prompt = self.tok_encode(context)[settings["max_tokens"] - seq_len :] or [eos]
+            prompt = self.tok_encode(context)[settings["max_tokens"] - seq_len :] or [start]
             completion = engine.submit(Request(prompt, stop={eos}, seed=seed, **settings))
             streams[completion] = TextStream(self._tokenizer.decode, prompt, stops)
             texts[completion] = ""
@@ -85,10 +89,10 @@ class HarnessModel(TemplateLM):
         self, pairs: Iterable[tuple[list[int], list[int]]]
     ) -> list[tuple[float, bool]]:
         """The log-probability of each after its context, and whether it is the greedy one."""
-        model, _, rows, seq_len = self._scorer
+        model, _, rows, seq_len, _ = self._scorer
         groups = []
         for context, continuation in pairs:
-            context = context or [self.eot_token_id]
+            context = context or [self.prefix_token_id]
             tokens = np.array(context + continuation, np.int32)
             groups.append(list(rolling_windows(tokens, seq_len, len(context))))
         marks = marked(model, rows, seq_len, itertools.chain.from_iterable(groups))

@@ -11,11 +11,13 @@ from jaxlib import xla_client
 
 from kimijax import hosts, params, sharding
 from kimijax.errors import UserError
+from kimijax.memory import free_memory
 from kimijax.models import LanguageModel
 from kimijax.patches import MERGE
 from kimijax.sharding import MeshConfig
 from kimijax.train.config import RunConfig
 from kimijax.train.footprint import Footprint, Sizes
+from kimijax.train.planning import in_bytes
 from kimijax.train.stages import Stage, stages_of
 from pallas_kernels import chips
 
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 _AXES = tuple(MeshConfig.model_fields)
 _SLOWDOWN = 8  # of the network between GPU nodes, against the links inside one
 _MARGIN = 0.9  # the share of memory that an estimate may fill
+_HOPELESS = 3  # times the memory, which no error of the estimate explains
 _FIXED_POOL = 0.75  # of a GPU, before jaxlib 0.12.1
 _GROWING_POOL = 0.95  # since then it may grow to all that CUDA and NCCL leave
 
@@ -100,6 +103,18 @@ def choose_for_stage(stage: Stage, machine: Machine) -> Layout:
         return choose(stage.config, machine)
     except UserError as error:
         raise UserError(f"stages.{stage.name}: {error}" if stage.name else str(error)) from None
+
+
+def check_room(config: RunConfig, layout: Layout, machine: Machine) -> None:
+    """Refuse at once a step that would fill the memory many times over."""
+    footprint = Planner(config, machine).footprint
+    needed = footprint.memory(layout.mesh.to_raw(), layout.microbatches, layout.remat)
+    memory = machine.memory if math.isfinite(machine.memory) else free_memory()
+    if needed > _HOPELESS * memory:
+        raise UserError(
+            f"A step needs about {in_bytes(needed)} on each device, which has {in_bytes(memory)}. "
+            "Shrink the model or train.seq_len, raise train.microbatches, or use more devices."
+        )
 
 
 def mesh_for(config: RunConfig, devices: int) -> MeshConfig:

@@ -25,7 +25,8 @@ from kimijax.train import claim, diagnostics, metrics, process
 from kimijax.train.config import RunConfig
 from kimijax.train.evaluate import Score
 from kimijax.train.folder import RunFolder, RunRecord, Scores
-from kimijax.train.layout import Machine, choose_for_stage
+from kimijax.train.inherited import with_start_token, with_stored_split
+from kimijax.train.layout import Machine, check_room, choose_for_stage
 from kimijax.train.objective import Objective, epochs, fingerprint, objectives_of, open_corpora
 from kimijax.train.planning import plan
 from kimijax.train.provenance import Provenance
@@ -49,11 +50,13 @@ def train(config: RunConfig, out: str | Path) -> RunRecord:
     """
     process.use_compile_cache()
     with hosts.together():
+        folder = RunFolder(out)
+        config = with_start_token(with_stored_split(config, folder))
         corpora = open_corpora(config)
         config = config.fitted_to(corpora[0].tokenizer)
         if config.init:
             config = config.override({"init": str(absolute(as_path(config.init)))})
-        folder, sets = RunFolder(out), eval_sets(config)
+        sets = eval_sets(config)
     trainer = _Trainer(config, corpora, sets, folder)
     claim.check_same_everywhere(config, corpora, sets)
     with claim.held(folder, config, corpora) as ended, trainer.on_mesh:
@@ -86,7 +89,9 @@ class _Setup:
     def __init__(self, objective: Objective) -> None:
         self.objective, self.stage = objective, objective.stage
         config = self.stage.config
-        self.layout = choose_for_stage(self.stage, Machine.here())
+        self.layout = choose_for_stage(self.stage, machine := Machine.here())
+        with hosts.together():
+            check_room(config, self.layout, machine)
         self.mesh = self.layout.mesh.build()
         hosts.check_all_used(self.mesh)
         with jax.set_mesh(self.mesh):
@@ -380,7 +385,7 @@ class _Trainer:
         """Tasks take long, so they wait for the end. Only the scores at the end are stored."""
         is_last, tokenizer = self.step == self.config.train.steps, self.corpora[-1].tokenizer
         rows = self.settings.batch_size // self.setup.layout.microbatches
-        scorer = Scorer(model, tokenizer, rows, self.settings.seq_len)
+        scorer = Scorer(model, tokenizer, rows, self.settings.seq_len, self.config.data.start_token)
         scores = {name: s.score(scorer) for name, s in sets.items() if is_last or s.is_text}
         if is_last and scores:
             stored = {sets[name].fingerprint: each for name, each in scores.items()}

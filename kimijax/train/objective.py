@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 from kimijax import checkpoint
 from kimijax.config import Raw
-from kimijax.data import AnyBatch, Corpus, DataConfig, open_corpus
+from kimijax.data import AnyBatch, Corpus, open_corpus
 from kimijax.data.chat.corpus import ChatCorpus
+from kimijax.data.config import texts_of
 from kimijax.data.media.corpus import Draw, MediaCorpus
 from kimijax.data.sides import NOTHING, Seen
 from kimijax.errors import UserError
@@ -22,6 +23,7 @@ from kimijax.train.config import RunConfig
 from kimijax.train.evaluate import Score, evaluate
 from kimijax.train.feed import own_rows, to_devices
 from kimijax.train.folder import RunFolder
+from kimijax.train.inherited import with_start_token
 from kimijax.train.stages import Stage, stages_of
 from kimijax.train.step import Loss, next_token_loss
 from kimijax.train.vision import mixed_batches, with_media, with_media_score
@@ -127,34 +129,34 @@ def objectives_of(stages: Sequence[Stage], corpora: Sequence[Corpus]) -> list[Ob
     return objectives
 
 
-def open_corpora(
-    config: RunConfig, open_one: Callable[[DataConfig], Corpus] = open_corpus
-) -> list[Corpus]:
+def open_corpora(config: RunConfig, open_one: Callable[..., Corpus] = open_corpus) -> list[Corpus]:
     """Each stage's corpus, all in the tokens of the first."""
-    stages = stages_of(config)
+    stages = stages_of(with_start_token(config))
     wanted = [stage.config.data_for_init() for stage in stages]
-    opened = {wanted[0]: open_one(wanted[0])}
-    tokenizer = opened[wanted[0]].tokenizer
-    for stage, data in zip(stages, wanted, strict=True):
-        if data in opened:
+    opened = [open_one(wanted[0])]
+    tokenizer = opened[0].tokenizer
+    for place, (stage, data) in enumerate(zip(stages[1:], wanted[1:], strict=True)):
+        if data == wanted[place]:
+            opened.append(opened[-1])
             continue
         with tempfile.TemporaryDirectory(suffix="-first-stage-tokenizer") as folder:
             tokenizer.save(folder)
             try:
-                opened[data] = open_one(data.override({"tokenizer": folder}))
+                earlier = tuple(texts_of(wanted[: place + 1]))
+                opened.append(open_one(data.override({"tokenizer": folder}), earlier))
             except UserError as error:
                 raise UserError(f"stages.{stage.name}: {error}") from None
-        if opened[data].tokenizer.fingerprint != tokenizer.fingerprint:
+        if opened[-1].tokenizer.fingerprint != tokenizer.fingerprint:
             raise UserError(
                 f"stages.{stage.name}: its data has other tokens than the first stage's. Keep to "
                 "text in all stages, or to tasks with the same symbols."
             )
     corpora, seen = [], _seen_by_init(config)
     # No stage trains on what an earlier one holds out, or is scored on what one trains on.
-    for settings, data in zip((stage.config for stage in stages), wanted, strict=True):
-        corpus = with_media(opened[data], settings, seen)
-        if settings.rl:
-            corpus = RlCorpus(corpus, settings.rl, data.held_out, _seen_after(corpus, seen))
+    for settings, text in zip((stage.config for stage in stages), opened, strict=True):
+        corpus = with_media(text, settings, seen)
+        if rl := settings.rl:
+            corpus = RlCorpus(corpus, rl, settings.data.held_out, _seen_after(corpus, seen))
         corpora.append(corpus)
         seen = _seen_after(corpus, seen)
     return corpora

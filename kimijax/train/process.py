@@ -15,7 +15,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from rich import progress
 from rich.console import Console
 
-from kimijax import hosts
+from kimijax import eviction, hosts
 from kimijax.files import cache_dir
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ def use_compile_cache() -> None:
     elif jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        eviction.trim_once(cache_dir())
 
 
 def reuse_cpu_memory() -> None:

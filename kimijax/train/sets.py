@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -63,7 +62,7 @@ EvalSets = Mapping[str, EvalSet]
 
 
 class TextSet:
-    """Each document follows eos, as in training, and each of its tokens is scored once."""
+    """Each document begins as in training, and each of its tokens is scored once."""
 
     is_text = True
 
@@ -76,30 +75,29 @@ class TextSet:
         pass
 
     def score(self, scorer: Scorer) -> dict[str, float]:
-        batches = packed(
-            self._windows(scorer.tokenizer, scorer.seq_len), scorer.rows, scorer.seq_len
-        )
+        windows = self._windows(scorer.tokenizer, scorer.seq_len, scorer.start_id)
+        batches = packed(windows, scorer.rows, scorer.seq_len)
         score = evaluate(scorer.model, batches, scorer.tokenizer.token_bytes)
         return {"loss": score.loss, "bits_per_byte": self._bits_per_byte(score)}
 
-    def _windows(self, tokenizer: Tokenizer, seq_len: int) -> Iterator[Window]:
+    def _windows(self, tokenizer: Tokenizer, seq_len: int, start: int) -> Iterator[Window]:
         for ids in tokenizer.encode_batch(self.documents):
-            yield from rolling_windows(np.append(np.int32(tokenizer.eos_id), ids), seq_len)
+            yield from rolling_windows(np.append(np.int32(start), ids), seq_len)
 
     def _bits_per_byte(self, score: Score) -> float:
         """By the text's own bytes, which not every vocabulary's tokens add up to."""
         size = sum(len(document.encode()) for document in self.documents)
-        return score.loss * score.tokens / math.log(2) / size
+        return score.over(size).bits_per_byte
 
 
 class ChatSet(TextSet):
     """The documents are conversations, of which the replies are scored."""
 
     def check(self, model: ModelConfig, tokenizer: Tokenizer) -> None:
-        if not any(True for _ in self._windows(tokenizer, seq_len=2**20)):
+        if not any(True for _ in self._windows(tokenizer, 2**20, tokenizer.eos_id)):
             raise UserError("data.eval: a set has no reply to score. Add assistant messages.")
 
-    def _windows(self, tokenizer: Tokenizer, seq_len: int) -> Iterator[Window]:
+    def _windows(self, tokenizer: Tokenizer, seq_len: int, start: int) -> Iterator[Window]:
         chat = Chat(tokenizer)
         for record in map(json.loads, self.documents):
             messages, tools = record["messages"], record["tools"]

@@ -32,6 +32,12 @@ class Scorer(NamedTuple):
     tokenizer: Tokenizer
     rows: int
     seq_len: int
+    start_token: int | None = None
+
+    @property
+    def start_id(self) -> int:
+        """What comes before a document."""
+        return self.tokenizer.eos_id if self.start_token is None else self.start_token
 
 
 def marked(

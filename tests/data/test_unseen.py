@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kimijax.data import DataConfig, open_corpus, prepare_corpus
+from kimijax.errors import UserError
 
 
 def texts(count, words, seed=0):
@@ -103,3 +104,19 @@ def test_text_without_copies_is_split_as_in_the_first_version(tmp_path, write_js
     for path in (many, one):
         old, new = (open_corpus(DataConfig(sources=path, split_version=v)) for v in (1, 2))
         assert old.fingerprint == new.fingerprint
+
+
+def test_nothing_is_scored_that_an_earlier_stage_trained_on(tmp_path, write_jsonl):
+    documents = texts(1000, 120)
+    later = DataConfig(sources=write_jsonl(tmp_path / "b.jsonl", documents), held_out=0.1)
+    quoting = [f"As they say: {text}" for text in documents[::2]]
+    earlier = DataConfig(sources=write_jsonl(tmp_path / "a.jsonl", quoting)).text
+    trained = "\n".join(sides(open_corpus(DataConfig(sources=earlier.sources)))[0])
+    assert any(text in trained for text in sides(open_corpus(later))[1])
+    scored = sides(open_corpus(later, [earlier]))[1]
+    assert len(scored) > 30 and not any(text in trained for text in scored)
+
+    everything = later.override({"held_out": 0.5, "sources": [str(tmp_path / "c.txt")]})
+    (tmp_path / "c.txt").write_text(trained.split("\n")[3])
+    with pytest.raises(UserError, match="An earlier stage trains on all"):
+        open_corpus(everything, [earlier])

@@ -109,7 +109,7 @@ def test_streams_in_bands_chunks_and_shards(case, assert_parity, monkeypatch, tm
     source = case("kimijax-everything")
     monkeypatch.setattr(tensors, "BAND_ELEMENTS", 250)
     monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr(checkpoint, "_CHUNK_BYTES", 4096)
+    monkeypatch.setattr(checkpoint.write, "_CHUNK_BYTES", 4096)
     sizes, read = [], SavedRun.read
     monkeypatch.setattr(SavedRun, "read", lambda *a: (band := read(*a), sizes.append(band.size))[0])
     zoo.save_run(tmp_path / "run", source.config, source.weights)

@@ -105,9 +105,7 @@ def test_a_weight_without_a_name_is_refused(monkeypatch):
         ("llama-plain", {"rope_scaling.type": "dynamic"}),
         ("llama-grouped-yarn-tied", {"rope_scaling.truncate": False}),
         ("llama-grouped-yarn-tied", {"rope_scaling.attention_factor": 0.5}),
-        ("deepseek_v3-plain", {"norm_topk_prob": False}),
         ("deepseek_v3-plain", {"scoring_func": "softmax"}),
-        ("deepseek_v3-plain", {"rope_interleave": False}),
         ("deepseek_v3-plain", {"moe_layer_freq": 2}),
         ("deepseek_v3-plain", {"num_key_value_heads": 1}),
         ("kimi_linear-plain", {"attn_res_block_size": 12}),
@@ -127,8 +125,8 @@ def test_unsupported_settings_are_named(name, change):
 
 
 def test_a_missing_field_is_not_guessed():
-    raw = written("deepseek_v3-plain")
-    del raw["n_group"]
+    raw = written("kimi_linear-plain")
+    del raw["num_expert_group"]
     with pytest.raises(UserError, match="lacks n_group"):
         read(raw)
 

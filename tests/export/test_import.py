@@ -11,10 +11,11 @@ from safetensors.numpy import load_file, save_file
 
 import kimijax
 from kimijax import params
-from kimijax.data import load_tokenizer
-from kimijax.errors import UserError
+from kimijax.data import Source, load_tokenizer
+from kimijax.errors import DamagedError, UserError
 from kimijax.export import export_model, import_model, open_model, score_model, shards, tensors
 from kimijax.train import RunFolder, load_run_config, train
+from kimijax.train.objective import open_corpora
 from tests.export import zoo
 
 TRAP = "raise SystemExit('code from the folder ran')\n"
@@ -211,6 +212,78 @@ def test_token_ids_follow_a_tokenizer_that_training_brought(copy, tmp_path):
     run.write_setup(RunFolder(tmp_path / "imported").config(), load_tokenizer("bytes"))
     export_model(run.path, tmp_path / "out", verified=False)
     assert zoo.read_json(tmp_path / "out/config.json")["eos_token_id"] == 256
+
+
+def test_a_prediction_layer_is_skipped_and_listed(copy, case, caplog):
+    def add_layer(weights):
+        last = {k: x for k, x in weights.items() if k.startswith("model.layers.2.")}
+        weights |= {name.replace("layers.2.", "layers.3."): x for name, x in last.items()}
+        weights["model.layers.3.eh_proj.weight"] = np.ones((24, 48), "f4")
+
+    rewrite(folder := copy("deepseek_v3-plain"), add_layer)
+    zoo.edit_json(folder / "config.json", {"num_nextn_predict_layers": 1})
+    zoo.assert_same_weights(kimijax.load(folder), case("deepseek_v3-plain").weights)
+    assert all(name in caplog.text for name in ("layers.3.", "eh_proj", "experts.N.up_proj"))
+
+
+def test_absent_fields_mean_what_they_do_to_transformers(make_case, assert_parity):
+    moe = {"experts": 16, "top_k": 8, "groups": 8, "top_groups": 4, "scale": 2.5}
+    source = make_case(zoo.model_config({"layers": 4, "dense_layers": 3, "moe": moe}))
+    settings = zoo.read_json(file := source.folder / "config.json")
+    absent = ["num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor"]
+    absent += ["first_k_dense_replace", "n_shared_experts", "norm_topk_prob", "rope_interleave"]
+    file.write_text(json.dumps({key: x for key, x in settings.items() if key not in absent}))
+    assert open_model(source.folder).config == source.config
+    assert_parity(source)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_weights_that_are_not_finite_are_refused_by_name(value, copy, case, tmp_path):
+    rewrite(folder := copy("llama-plain"), lambda w: w[O_PROJ].put(5, value))
+    weights = {path: x.copy() for path, x in case("llama-plain").weights.items()}
+    weights["head"][1, 2] = value
+    zoo.save_run(run := tmp_path / "run", case("llama-plain").config, weights)
+    for path, name in ((folder, O_PROJ), (run, "head")):
+        with pytest.raises(UserError, match=f"{name}.* holds NaN or infinity"):
+            kimijax.load(path)
+        with pytest.raises(UserError, match=f"{name}.* holds NaN or infinity"):
+            (import_model if path is folder else export_model)(path, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_every_page_of_an_export_is_checked(case, monkeypatch, tmp_path):
+    monkeypatch.setattr(shards, "_PAGE", 1000)
+    export_model(case("llama-plain").run, tmp_path / "out", verified=False)
+    sound = (file := tmp_path / "out/model.safetensors").read_bytes()
+    for place in range(len(sound) - 1, 8 + int.from_bytes(sound[:8], "little"), -9001):
+        file.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+        with pytest.raises(DamagedError, match=r"model\.safetensors is damaged"):
+            kimijax.load(tmp_path / "out")
+    rewrite(tmp_path / "out", lambda weights: weights[O_PROJ].fill(1))  # as fine-tuning does
+    assert (
+        params.arrays(kimijax.load(tmp_path / "out"))["spans.0.layers.0.mixer.out"][1] == 1
+    ).all()
+
+
+def test_further_training_begins_documents_with_the_models_bos(copy, tmp_path):
+    zoo.edit_json((folder := copy("llama-plain")) / "config.json", {"bos_token_id": 7})
+    import_model(folder, tmp_path / "imported")
+    words = np.random.default_rng(0).integers(10**6, size=(400, 5))
+    (text := tmp_path / "a.jsonl").write_text("".join(f'{{"text": "{row}"}}\n' for row in words))
+    (other := tmp_path / "other.txt").write_text("Some other text.")
+    changes = {"data": {"sources": str(text), "eval.other": str(other)}, "train.steps": 1}
+    config = load_run_config(tmp_path / "imported/config.yaml", changes)
+    batch = next(open_corpora(config)[0].train_batches(seed=0, batch_size=2, seq_len=96))
+    assert 256 not in batch.tokens and 7 not in batch.targets
+    np.testing.assert_array_equal(batch.tokens[:, 1:] == 7, batch.targets[:, :-1] == 256)
+
+    record = train(config, run := tmp_path / "run")
+    shutil.rmtree(tmp_path / "imported")
+    [scores] = RunFolder(run).scores().values()
+    assert score_model(run).loss == pytest.approx(record.loss, rel=1e-5)
+    assert score_model(run, [Source(path=str(other))]).loss == pytest.approx(scores["loss"], 1e-5)
+    export_model(run, tmp_path / "out", verified=False)
+    assert zoo.read_json(tmp_path / "out/config.json")["bos_token_id"] == 7
 
 
 def test_hub_names(copy, monkeypatch, tmp_path):

@@ -26,9 +26,11 @@ PROMPTS = Prompts(BYTES, BYTES.eos_id, np.array(BYTES.encode(FILLER)))
 
 @pytest.fixture(scope="module")
 def documents(tmp_path_factory):
-    """Each repeats one letter, and half of them are too short for any window here."""
+    """Each is made of one letter in both cases, and half of them are too short for any window here."""
     path = tmp_path_factory.mktemp("text") / "documents.jsonl"
-    texts = [chr(97 + n % 26) * (20 + n // 26 if n % 2 else 300 + n) for n in range(200)]
+    rng, lengths = np.random.default_rng(0), [20 if n % 2 else 300 + n for n in range(200)]
+    texts = [rng.choice([65 + n % 26, 97 + n % 26], size) for n, size in enumerate(lengths)]
+    texts = ["".join(map(chr, text)) for text in texts]
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
 
@@ -95,7 +97,7 @@ def test_bands_cover_each_position_once(windows, length):
 def test_held_out_windows_lie_inside_one_document(documents):
     corpus = open_corpus(DataConfig(sources=documents, held_out=0.3))
     windows = long_context._held_out_windows(corpus, 128, 20)
-    assert len(windows) >= 20 and all(len(set(tokens[1:-1])) == 1 for tokens in windows)
+    assert len(windows) >= 20 and all(len(set(tokens[1:-1] % 32)) == 1 for tokens in windows)
     assert long_context._held_out_windows(corpus, 600, 20) == []
 
 

@@ -7,9 +7,10 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import strategies as st
 
-from kimijax.data import DataConfig, Source, prepare_corpus
+from kimijax.data import DataConfig, Source, open_corpus, prepare_corpus
 from kimijax.errors import UserError
 from kimijax.export import export_model, score_model
 from kimijax.train import load_run_config, train
@@ -98,3 +99,23 @@ def test_the_harness_agrees_on_a_trained_model(cli, pytorch, text_file, tmp_path
     assert ours["loss"] < math.log(270) / 2 and ours["tokens"] < ours["bytes"]
     theirs = pytorch("harness", tmp_path / "out", text_file, tmp_path / "cache")
     assert ours["bits_per_byte"] == pytest.approx(theirs, rel=1e-5)
+
+
+def test_bytes_are_counted_from_the_text_itself(tmp_path):
+    """This vocabulary has no ▁, and so spells each space in that character's three bytes."""
+    pieces = ["<unk>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    pipeline.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    pipeline.save(str(tokenizer := tmp_path / "tokenizer.json"))
+    text = np.random.default_rng(0).bytes(20_000).hex(" ")
+    (file := tmp_path / "text.txt").write_text(text)
+    zoo.save_run(tmp_path / "run", zoo.model_config(), tokenizer=tokenizer)
+    score = score_model(tmp_path / "run", [Source(path=str(file))])
+    assert score.bytes == len(text) < 0.7 * score.tokens
+    assert score.bits_per_byte == pytest.approx(score.loss * score.tokens / np.log(2) / len(text))
+
+    corpus = open_corpus(DataConfig(sources=file, tokenizer=str(tokenizer), held_out=0.5))
+    rows = corpus.eval_batches(batch_size=1, seq_len=1000, max_tokens=10**6)
+    size = sum(np.sum(row.weights * corpus.token_bytes[row.targets]) for row in rows)
+    assert size == pytest.approx(len(text) / 2, rel=1e-3)

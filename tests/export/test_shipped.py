@@ -71,3 +71,16 @@ def test_routers_have_finite_gradients_that_are_not_noise(top_k, make_case, pyto
     folder = make_case(zoo.model_config({"moe.kind": "situ_moe", "moe.top_k": top_k})).folder
     assert pytorch("router_gradients", folder, 0) > 0.1
     assert all(np.isfinite(pytorch("router_gradients", folder, x)) for x in (-46, -60, -100))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("kimi_linear-rank-groups-unshared", "takes no `q_lora_rank`"),
+        ("kimi_linear-plain", "latent norms an epsilon of 0.01"),
+        ("llama-plain", "llama.cpp's converter refuses"),
+        ("kimijax-k3", "have no class of their own"),
+    ],
+)
+def test_the_model_card_says_what_will_not_load_it(name, words, case):
+    assert words in (case(name).folder / "README.md").read_text()

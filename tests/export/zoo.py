@@ -43,6 +43,7 @@ CASES = {
         "dense_layers": 0,
         **GROUPS,
     },
+    "deepseek_v3-halves-unnormalized": {"mixers.mla.interleaved": False, "moe.normalize": False},
     "kimi_linear-plain": HYBRID,
     "kimi_linear-rank-groups-unshared": {
         **HYBRID,
@@ -64,6 +65,8 @@ CASES = {
         "mixers.mla.q_rank": 10,
         "mixers.mla.rope": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
         "mixers.gqa.group_size": 2,
+        "mixers.mla.interleaved": False,
+        "moe.normalize": False,
         "mixers.gqa.rope": LLAMA3,
         "residual": {"kind": "block_attnres", "block_size": 4},
         "tie_embeddings": True,

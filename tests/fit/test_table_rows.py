@@ -55,8 +55,8 @@ def test_rows_that_the_fit_sets_aside_are_not_counted_as_used(path, options):
 
 
 def test_too_many_rows_are_refused(path):
-    path.write_text("flops,loss\n" + "1e18,3\n" * (cells.MAX_ROWS + 1))
-    with pytest.raises(UserError, match="at most 100,000 rows"):
+    path.write_text("flops,loss\n" + "1e18,3\n" * (cells.ROWS.most + 1))
+    with pytest.raises(UserError, match="rows in a fit is 100,000"):
         read_table(path)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import tarfile
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import pytest
 
 import kimijax
 from kimijax.data import DataConfig, open_corpus
-from kimijax.export import export_model
+from kimijax.export import export_model, score_model
 from kimijax.fit import compare, read_table
 from kimijax.report import write_report
-from kimijax.sweeps import load_study, run_study
+from kimijax.sweeps import load_study, next_commands, run_study
 from kimijax.train import RunFolder, load_run_config, train
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
@@ -92,3 +93,49 @@ def test_a_run_is_exported(expected, left_out):
     file.write_text(json.dumps({key: metadata[key] for key in metadata if key not in left_out}))
     export_model("finished", "exported", verified=False)
     assert_same_logits("exported", expected["finished"], expected["tokens"])
+
+
+@pytest.fixture
+def with_splits(tmp_path):
+    """Settings for a folder whose validation file the first release trained on."""
+    rng = np.random.default_rng(0)
+    (tmp_path / "wiki").mkdir()
+    for split in ("train", "valid"):
+        (tmp_path / f"wiki/wiki.{split}.txt").write_text(rng.bytes(20_000).hex(" ", 3))
+    return {"data.sources": [str(tmp_path / "wiki")]}
+
+
+def as_first_released(run):
+    settings = (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(settings.replace("  split_version: 1\n", ""))
+    (run / "checksums.json").unlink()
+    assert "split_version" not in (run / "config.yaml").read_text()
+
+
+def test_a_run_and_its_forks_keep_the_first_split(expected, with_splits):
+    config = load_run_config("run.yaml", with_splits | {"train.keep_steps": [5]})
+    old = train(config.override({"data.split_version": 1}), "old")
+    as_first_released(Path("old"))
+    assert train(config, "old") == old
+    assert score_model("old").loss == pytest.approx(old.loss, rel=1e-5)
+    assert (
+        train(config.override({"train.fork": {"run": "old", "step": 5}}), "fork").loss == old.loss
+    )
+    assert train(config, "new").data_fingerprint != old.data_fingerprint
+
+
+def test_a_study_keeps_the_first_split_until_it_gets_other_text(expected, with_splits):
+    def waiting():
+        commands, _ = next_commands(load_study("study.yaml", with_splits), Path("old"))
+        configs = [load_run_config(shlex.split(line)[-3]) for line in commands]
+        return {config.data.split_version for config in configs}, commands
+
+    first = with_splits | {"data.split_version": 1}
+    [command, *others], _ = next_commands(load_study("study.yaml", first), Path("old"))
+    run = Path(shlex.split(command)[-1])
+    train(load_run_config(run.with_suffix(".yaml")), run)
+    as_first_released(run)
+    assert waiting() == ({1}, others)
+    with Path("wiki/wiki.train.txt").open("a") as file:
+        file.write("More.")
+    assert waiting()[0] == {2}

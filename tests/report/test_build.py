@@ -91,6 +91,7 @@ def test_a_runs_plugins_are_never_run(run, drawn, tmp_path):
     (run / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     config = (run / "config.yaml").read_text().replace("plugins: []", "plugins: [code.py]")
     (run / "config.yaml").write_text(config)
+    (run / "checksums.json").unlink()
     assert "code.py" in write_report(run).read_text(encoding="utf-8")
     assert not (tmp_path / "ran").exists()
 

@@ -139,7 +139,8 @@ def test_a_run_remembers_all_that_it_was_trained_with(small, copy, caplog):
 
     older = {"status": "running", "versions": here.versions | {"jax": "0.1"}, "hardware": None}
     copy.write_record(dataclasses.replace(record, **older))
-    resumed = train(small, copy.path)
+    with caplog.at_level("INFO"):
+        resumed = train(small, copy.path)
     assert resumed.versions == here.versions | {"jax": f"0.1, then {here.versions['jax']}"}
     assert resumed.hardware == f"unknown, then {here.hardware}" and "jax was 0.1" in caplog.text
     assert here.after(resumed) == (resumed.versions, resumed.hardware)

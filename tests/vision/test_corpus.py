@@ -147,7 +147,7 @@ def test_a_bad_file_is_refused_or_skipped_until_it_is_mended(tmp_path, caplog):
         ({"file_name": 3, "text": "x"}, "Give a path"),
         ({"content": [{"audio": "x"}]}, "Write each part as"),
         ({"content": ["only words"]}, "holds no readable media"),
-        ([], "line 1: not a JSON object"),
+        ("0.png", "line 1: not a JSON object"),
     ],
 )
 def test_mistaken_records_are_explained(tmp_path, record, message):

@@ -70,6 +70,10 @@ class Family(abc.ABC):
             ) from error
         return validate(ModelConfig, common | own, fields.source)
 
+    def serving_faults(self, config: ModelConfig) -> list[str]:
+        """Where other engines' classes for this family depart from transformers', in sentences."""
+        return []
+
     def tensors(self, config: ModelConfig) -> list[Tensor]:
         return tensors_of(config, self.spelling)
 

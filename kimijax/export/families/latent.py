@@ -14,6 +14,7 @@ from kimijax.export.fields import Fields
 from kimijax.export.rope import read_rope, write_rope
 from kimijax.export.tensors import Spelling, formats_of
 from kimijax.layers import KDAConfig, MLAConfig, MLPConfig, MoEConfig
+from kimijax.layers.mla import LATENT_EPS
 from kimijax.models import ModelConfig
 
 _MLA_FIELDS = {
@@ -31,8 +32,24 @@ _MOE_FIELDS = {
     "hidden": ("moe_intermediate_size", "moe_intermediate_size"),
     "shared": ("n_shared_experts", "num_shared_experts"),
     "groups": ("n_group", "num_expert_group"),
+    "normalize": ("norm_topk_prob", "moe_renormalize"),
     "top_groups": ("topk_group", "topk_group"),
     "scale": ("routed_scaling_factor", "routed_scaling_factor"),
+}
+# What transformers' class, and DeepSeek's own, take for a field that is absent.
+_DEEPSEEK_DEFAULTS = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "rope_interleave": True,
 }
 _KDA_FIELDS = {
     "heads": ("num_heads", "linear_num_heads"),
@@ -46,6 +63,14 @@ class _Latent(Family):
 
     dialect: ClassVar[int]
     """Which of `_MOE_FIELDS`' spellings to write."""
+
+    def serving_faults(self, config: ModelConfig) -> list[str]:
+        if config.norm_eps == LATENT_EPS:
+            return []
+        return [
+            f"vLLM gives the latent norms an epsilon of {config.norm_eps:g} where transformers and "
+            f"kimijax use {LATENT_EPS:g}, so its logits differ slightly."
+        ]
 
     def _has_feed_forwards(self, config: ModelConfig) -> bool:
         """Dense layers of one size, then mixtures of one size."""
@@ -90,17 +115,17 @@ class _Latent(Family):
             return {"mlp": mlp}
         fields.expect(
             moe_layer_freq=1,
-            norm_topk_prob=True,
-            moe_renormalize=True,
             scoring_func="sigmoid",
             moe_router_activation_func="sigmoid",
             topk_method="noaux_tc",
         )
+        if not fields.raw.keys() & _MOE_FIELDS["normalize"]:
+            fields = fields.with_defaults({"norm_topk_prob": True})
         moe = {ours: fields.need(*theirs) for ours, theirs in _MOE_FIELDS.items()}
         return {
             "mlp": mlp,
             "dense_layers": dense_layers,
-            "moe": moe | {"shared": moe["shared"] or 0},
+            "moe": moe | {"shared": moe["shared"] or 0, "normalize": bool(moe["normalize"])},
         }
 
 
@@ -120,16 +145,16 @@ class DeepseekV3(_Latent):
         assert mla.rope
         return {
             **self._write_layers(config),
-            "norm_topk_prob": True,
             "scoring_func": "sigmoid",
             "topk_method": "noaux_tc",
-            "rope_interleave": True,
+            "rope_interleave": mla.interleaved,
             **write_rope(mla.rope),
         }
 
     def _read(self, fields: Fields) -> Raw:
-        fields.expect(rope_interleave=True)
-        mla = self._read_mla(fields) | {"rope": read_rope(fields)}
+        fields = fields.with_defaults(_DEEPSEEK_DEFAULTS)
+        rotation = {"rope": read_rope(fields), "interleaved": bool(fields.get("rope_interleave"))}
+        mla = self._read_mla(fields) | rotation
         feed_forwards = self._read_feed_forwards(fields, fields.need("first_k_dense_replace"))
         return {"pattern": ["mla"], "mixers": {"mla": mla}, **feed_forwards}
 
@@ -151,12 +176,16 @@ class KimiLinear(_Latent):
             return False
         return is_ordinary(config, KDAConfig, MLAConfig) and self._has_feed_forwards(config)
 
+    def serving_faults(self, config: ModelConfig) -> list[str]:
+        if any(mla.q_rank for mla in mixers_of(config, MLAConfig)):
+            return ["vLLM refuses it: its `kimi_linear` takes no `q_lora_rank`."]
+        return super().serving_faults(config)
+
     def _write(self, config: ModelConfig) -> Raw:
         [kda] = mixers_of(config, KDAConfig) or [KDAConfig()]
         numbered = list(enumerate(config.layer_specs(), 1))
         return {
             **self._write_layers(config),
-            "moe_renormalize": True,
             "moe_router_activation_func": "sigmoid",
             "use_grouped_topk": True,
             "mla_use_nope": True,

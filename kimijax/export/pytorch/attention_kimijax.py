@@ -100,8 +100,9 @@ class MLA(nn.Module):
         q_content, q_shared = split_heads(q, s.heads).split([s.content_dim, s.shared_dim], -1)
         latent, k_shared = self.kv_a_proj_with_mqa(x)[:, None].split([s.kv_rank, s.shared_dim], -1)
         latent = self.kv_a_layernorm(latent)
-        q_shared = rotate(q_shared, context.positions, s.rope, interleaved=True)
-        k_shared = rotate(k_shared, context.positions, s.rope, interleaved=True)
+        interleaved = getattr(s, "interleaved", True)
+        q_shared = rotate(q_shared, context.positions, s.rope, interleaved)
+        k_shared = rotate(k_shared, context.positions, s.rope, interleaved)
         if cache is not None:
             latent, k_shared = cache.update(latent, k_shared, self.index)
         kv = split_heads(self.kv_b_proj(latent[:, 0]), s.heads)

@@ -66,7 +66,8 @@ class Router(nn.Module):
             biased = grouped.masked_fill(~kept[..., None], -math.inf).flatten(1)
         choices = biased.topk(s.top_k).indices
         weights = logits.sigmoid().gather(1, choices)
-        return logits, s.scale * weights / (weights.sum(-1, keepdim=True) + 1e-20), choices
+        total = weights.sum(-1, keepdim=True) + 1e-20 if getattr(s, "normalize", True) else 1
+        return logits, s.scale * weights / total, choices
 
 
 class MoE(nn.Module):

@@ -1,0 +1,48 @@
+"""How a run reads its text when that is not its config's to say: as it was read before."""
+
+import contextlib
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from kimijax.config import Raw
+from kimijax.errors import UserError
+from kimijax.train.config import RunConfig
+from kimijax.train.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+FIRST_SPLIT: Raw = {"data.split_version": 1}
+KEEPS_FIRST_SPLIT = "%s keeps the split of text that it began with. A new --out gets today's."
+
+
+def with_start_token(config: RunConfig) -> RunConfig:
+    """Documents begin as they did when the starting weights were trained."""
+    data = config.data
+    if not config.init or data.start_token is not None or data.split_version == 1 or data.task:
+        return config
+    start = RunFolder(config.init).start_token()
+    return config if start is None else config.override({"data.start_token": start})
+
+
+def with_stored_split(config: RunConfig, folder: RunFolder) -> RunConfig:
+    """A run goes on with the text that it began with, and a fork with that of its trunk."""
+    fork = config.train.fork
+    begun = RunFolder(fork.run) if fork and not folder.record() else folder
+    if config.data.split_version == 1 or not _has_first_split(begun):
+        return config
+    logger.info(KEEPS_FIRST_SPLIT, begun.path)
+    return config.override(FIRST_SPLIT)
+
+
+def first_split_fingerprints(runs: Iterable[Path]) -> set[str]:
+    """Of the data of those runs that have the first split."""
+    records = (folder.record() for folder in map(RunFolder, runs) if _has_first_split(folder))
+    return {record.data_fingerprint for record in records if record and record.data_fingerprint}
+
+
+def _has_first_split(folder: RunFolder) -> bool:
+    """Damage is left for whoever goes on to read the run."""
+    with contextlib.suppress(UserError):
+        return folder.split_version() == 1
+    return False
