@@ -96,7 +96,7 @@ def _settle(node: Node, source: str | Path) -> None:
         padded = node.tag == _TAG + "int" and re.match(r"[-+]?0[\d_o]", node.value)
         if padded or node.tag in (_TAG + "timestamp", _TAG + "value"):
             node.tag = _TAG + "str"
-    elif node.flow_style and (split := _split_number(node)):
+    elif getattr(node, "flow_style", False) and (split := _split_number(node)):
         raise refuse(
             node,
             f"{','.join(split)} would be read as two entries. Write {''.join(split)} for one "

@@ -166,7 +166,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _holds(self, file: str | None) -> bool:
         path = self.plugin.path
-        return file in (str(path.parent / name) for name in (path.name, *self.plugin.modules))
+        return file in [str(path.parent / name) for name in (path.name, *self.plugin.modules)]
 
 
 _by_package: dict[str, _Importer] = {}

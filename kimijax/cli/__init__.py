@@ -4,6 +4,7 @@ import io
 import logging
 import signal
 import sys
+from typing import Any
 
 import typer
 
@@ -45,6 +46,12 @@ app.command()(swarm.swarm)
 app.command()(doctor.doctor)
 
 
+def _print_unless_abandoned(unraisable: Any) -> None:
+    """When one write of a checkpoint fails, each that Orbax then abandons reports this."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
 def main() -> None:
     """Run a verb. A mistake in the input ends in one message and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -54,6 +61,7 @@ def main() -> None:
         logger.setLevel(logging.INFO)
         logger.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    sys.unraisablehook = _print_unless_abandoned
     try:
         app()
     except UserError as error:

@@ -31,7 +31,8 @@ class MixtureConfig(FeedForwardConfig):
     Attributes:
         groups, top_groups: experts form equal groups, and a token chooses within its best few.
         scale: multiplies the routed experts' weights, which otherwise sum to 1.
-        normalize: false takes the chosen experts' scores as their weights, whatever their sum.
+        normalize: false takes the scores as the weights, whatever their sum. That is the default
+            for a `top_k` of 1, whose router would otherwise get no gradient.
         balance_loss: the weight of the sequence-wise balance loss.
         quantize: round the routed experts' weights to this format wherever they are used.
     """
@@ -43,7 +44,7 @@ class MixtureConfig(FeedForwardConfig):
     groups: PositiveInt = 1
     top_groups: PositiveInt = 1
     scale: PositiveFloat = 1.0
-    normalize: bool = added(True)
+    normalize: bool | None = added(None)
     balance_loss: NonNegativeFloat = 0.0
     quantize: FormatName | None = added(None)
 
@@ -60,6 +61,10 @@ class MixtureConfig(FeedForwardConfig):
         if self.top_k > (offered := per_group * self.top_groups):
             raise ValueError(f"lower top_k to at most {offered}, the experts a token can choose.")
         return self
+
+    @property
+    def normalizes(self) -> bool:
+        return self.top_k > 1 if self.normalize is None else self.normalize
 
     def check_groups(self, width: int) -> None:
         """Quantised experts need whole groups along the inputs of all three matrices."""
@@ -111,16 +116,11 @@ class Mixture(FeedForward):
         biased = jax.lax.stop_gradient(scores + self.bias[...])
         choices = self._choose(biased)
         chosen = choices[..., None] == jnp.arange(c.experts)
-        weights = _of_chosen(scores, chosen)
-        weights = c.scale * (_shares(weights) if c.normalize else weights)
-        if c.top_k > 1:
-            y = self.experts(x, choices, weights)
-        else:
-            # A norm, of the weights or of a latent, cancels a lone score and with it the router's
-            # gradient. It gets the gradient of an output that is in proportion to the score.
-            log_score = _of_chosen(jax.nn.log_sigmoid(logits), chosen)
-            one = jnp.exp(log_score - jax.lax.stop_gradient(log_score)).astype(x.dtype)
-            y = one * self.experts(x, choices, jax.lax.stop_gradient(weights))
+        weights = jnp.sum(jnp.where(chosen, scores[:, :, None], 0), axis=-1)
+        if c.top_k > 1 or c.normalizes:
+            y = self.experts(x, choices, c.scale * (_shares(weights) if c.normalizes else weights))
+        else:  # The norm of a latent would cancel a lone score, so the score comes after it.
+            y = self.experts(x, choices, jnp.full_like(weights, c.scale)) * weights.astype(x.dtype)
         if c.shared:
             y += self.shared(x, context)[0]
         stats = {
@@ -171,10 +171,6 @@ class MoE(Mixture):
         return {"bias": self.bias[...] + step}
 
 
-def _of_chosen(x: Float[Array, "B T E"], chosen: Bool[Array, "B T k E"]) -> Float[Array, "B T k"]:
-    return jnp.sum(jnp.where(chosen, x[:, :, None], 0), axis=-1)
-
-
 @jax.custom_jvp
 def _shares(scores: Float[Array, "... N"]) -> Float[Array, "... N"]:
     return scores / (scores.sum(-1, keepdims=True) + _NO_SCORE)
@@ -184,6 +180,8 @@ def _shares(scores: Float[Array, "... N"]) -> Float[Array, "... N"]:
 def _shares_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """The quotient rule squares the total, which underflows once all logits are below -44."""
     (scores,), (change,) = primals, tangents
+    if scores.shape[-1] == 1:  # The rule would leave rounding errors, which Muon scales up.
+        return _shares(scores), jnp.zeros_like(change)
     shares, total = _shares(scores), scores.sum(-1, keepdims=True) + _NO_SCORE
     return shares, (change - shares * change.sum(-1, keepdims=True)) / total
 

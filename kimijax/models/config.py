@@ -101,6 +101,12 @@ class ModelConfig(Config):
     def uses_mup(self) -> bool:
         return self.mup_base_width is not None
 
+    def lone_routers(self) -> list[str]:
+        """The mixtures with a `top_k` of 1 that leave `normalize` open."""
+        found = {"mlp": self.mlp, "moe": self.moe}.items()
+        mixtures = ((name, part) for name, part in found if isinstance(part, MixtureConfig))
+        return [name for name, part in mixtures if part.top_k == 1 and part.normalize is None]
+
     def layer_specs(self) -> list[LayerSpec]:
         names = [self.pattern[index % len(self.pattern)] for index in range(self.layers)]
         names[-1] = self.last_mixer or names[-1]

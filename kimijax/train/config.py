@@ -171,6 +171,16 @@ class RunConfig(Config):
 
     @model_validator(mode="wrap")
     @classmethod
+    def _keep_first_routing(cls, raw: Any, handler: Any) -> Any:
+        """A run of the first release, known by its split, gave a lone expert the whole weight."""
+        config = handler(raw)
+        if config.data.split_version > 1 or not (names := config.model.lone_routers()):
+            return config
+        model = config.model.override({f"{name}.normalize": True for name in names})
+        return config.model_copy(update={"model": model})
+
+    @model_validator(mode="wrap")
+    @classmethod
     def _settle_stages(cls, raw: Any, handler: Any) -> Any:
         """`train.steps` is by default the stages' sum, and leaves each of them at least one."""
         config = handler(raw)
@@ -207,6 +217,9 @@ class RunConfig(Config):
         """The settings that decide the result, together with its data and its `inputs`."""
         settings = self.model_dump(mode="json", exclude=_EXECUTION | {"stages": True})
         settings["plugins"] = [digest(plugin_at(file).text) for file in self.plugins]
+        for name in ("mlp", "moe") if self.data.split_version == 1 else ():
+            if (part := settings["model"][name]) and part.get("normalize"):
+                del part["normalize"]  # which the first release did not state
         common, steps = dict(leaves(settings)), self.stage_steps()
         for place, (name, config) in enumerate(self.stage_configs().items()):
             stage, own = self.stages[name], config.identity()

@@ -1,4 +1,4 @@
-"""How a run reads its text when that is not its config's to say: as it was read before."""
+"""The settings that a run takes from what it builds on, where its config leaves them open."""
 
 import contextlib
 import logging
@@ -23,6 +23,18 @@ def with_start_token(config: RunConfig) -> RunConfig:
         return config
     start = RunFolder(config.init).start_token()
     return config if start is None else config.override({"data.start_token": start})
+
+
+def with_routing_of_init(config: RunConfig) -> RunConfig:
+    """Starting weights whose lone expert had the whole weight keep their logits."""
+    if not config.init or not (names := config.model.lone_routers()):
+        return config
+    if not (source := RunFolder(config.init)).record():
+        return config
+    model, is_first = source.raw_config()["model"], source.split_version() == 1
+    lone = {name: part for name in names if (part := model.get(name)) and part.get("top_k") == 1}
+    kept = [name for name, part in lone.items() if part.get("normalize", is_first)]
+    return config.override({f"model.{name}.normalize": True for name in kept})
 
 
 def with_stored_split(config: RunConfig, folder: RunFolder) -> RunConfig:

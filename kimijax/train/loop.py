@@ -25,7 +25,7 @@ from kimijax.train import claim, diagnostics, metrics, process
 from kimijax.train.config import RunConfig
 from kimijax.train.evaluate import Score
 from kimijax.train.folder import RunFolder, RunRecord, Scores
-from kimijax.train.inherited import with_start_token, with_stored_split
+from kimijax.train.inherited import with_routing_of_init, with_start_token, with_stored_split
 from kimijax.train.layout import Machine, check_room, choose_for_stage
 from kimijax.train.objective import Objective, epochs, fingerprint, objectives_of, open_corpora
 from kimijax.train.planning import plan
@@ -51,7 +51,7 @@ def train(config: RunConfig, out: str | Path) -> RunRecord:
     process.use_compile_cache()
     with hosts.together():
         folder = RunFolder(out)
-        config = with_start_token(with_stored_split(config, folder))
+        config = with_start_token(with_routing_of_init(with_stored_split(config, folder)))
         corpora = open_corpora(config)
         config = config.fitted_to(corpora[0].tokenizer)
         if config.init:

@@ -342,3 +342,12 @@ def test_real_weights(pytorch, tmp_path):
     assert exported.verification.status == "verified"
     assert zoo.raw_tensors(tmp_path / "back") == zoo.raw_tensors(original)
     assert pytorch("tokenize", tmp_path / "back", [text]) == pytorch("tokenize", original, [text])
+
+
+@pytest.mark.parametrize("normalize", [None, True])
+@pytest.mark.parametrize("kind", [{"kind": "moe"}, {"kind": "latent_moe", "latent": 14}], ids=str)
+def test_a_lone_experts_weight_survives_both_ways(kind, normalize, make_case, assert_parity):
+    source = make_case(zoo.model_config({"moe": kind | {"top_k": 1, "normalize": normalize}}))
+    assert_parity(source)
+    (source.folder / "kimijax.json").unlink()
+    assert open_model(source.folder).config.moe.normalize == normalize

@@ -26,7 +26,7 @@ PROMPTS = Prompts(BYTES, BYTES.eos_id, np.array(BYTES.encode(FILLER)))
 
 @pytest.fixture(scope="module")
 def documents(tmp_path_factory):
-    """Each is made of one letter in both cases, and half of them are too short for any window here."""
+    """Each has one letter in both cases, and half of them are too short for any window here."""
     path = tmp_path_factory.mktemp("text") / "documents.jsonl"
     rng, lengths = np.random.default_rng(0), [20 if n % 2 else 300 + n for n in range(200)]
     texts = [rng.choice([65 + n % 26, 97 + n % 26], size) for n, size in enumerate(lengths)]

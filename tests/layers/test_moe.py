@@ -147,30 +147,22 @@ def test_low_logits_give_the_gradients_of_the_equations_in_float64(logit, build)
 
 
 @pytest.mark.parametrize("kind", [{"kind": "moe"}, {"kind": "latent_moe", "latent": 16}], ids=str)
-def test_a_router_that_takes_one_expert_learns_which(kind, build):
-    """The targets come from the same experts under another router."""
+def test_a_router_that_takes_one_expert_has_a_true_gradient(kind, build):
     sizes = {"experts": 4, "top_k": 1, "hidden": 12, "shared": 0}
-    moe = build(validate(FeedForwardConfig, kind | sizes))
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal((1, 256, 16), np.float32)
+    moe, x = with_logits_near(build(validate(FeedForwardConfig, kind | sizes)), 0)
 
-    @jax.jit
-    def run(router):
-        y, reported = params.with_arrays(moe, {"router": router})(x, None)
-        return y, reported["expert_choices"].value
+    def loss(shift):  # which changes no choice
+        return float(jnp.sum(with_logits_near(moe, shift)[0](x, None)[0] ** 2))
 
-    targets, wanted = run(rng.standard_normal((16, 4), np.float32))
-    step = jax.jit(lambda w: w - jax.grad(lambda w: jnp.mean((run(w)[0] - targets) ** 2))(w))
-    router = moe.router[...]
-    assert np.mean(run(router)[1] == wanted) < 0.5
-    for _ in range(300):
-        router = step(router)
-    assert np.mean(run(router)[1] == wanted) > 0.9
+    slope = float(gradients(moe, x)["router"][0].sum())
+    assert slope > 0.1 * loss(0)
+    assert slope == pytest.approx((loss(0.05) - loss(-0.05)) / 0.1, rel=1e-2)
 
 
-def test_a_lone_expert_has_the_whole_weight(build):
-    moe = build(MoEConfig(experts=4, top_k=1, hidden=12, shared=0, scale=2.5))
-    x = np.random.default_rng(0).standard_normal((1, 9, 16), np.float32)
+def test_a_lone_expert_with_the_whole_weight_gives_its_router_no_noise(build):
+    config = MoEConfig(experts=4, top_k=1, hidden=12, shared=0, scale=2.5, normalize=True)
+    moe, x = with_logits_near(build(config), 0)
     y, reported = jax.jit(lambda: moe(x, None))()
     choices = reported["expert_choices"].value
     np.testing.assert_allclose(y, moe.experts(x, choices, jnp.full((1, 9, 1), 2.5)), atol=1e-6)
+    assert not gradients(moe, x)["router"].any()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shlex
 import tarfile
 from pathlib import Path
@@ -107,13 +108,14 @@ def with_splits(tmp_path):
 
 def as_first_released(run):
     settings = (run / "config.yaml").read_text()
-    (run / "config.yaml").write_text(settings.replace("  split_version: 1\n", ""))
+    (run / "config.yaml").write_text(re.sub(r".*(split_version|normalize): .*\n", "", settings))
     (run / "checksums.json").unlink()
     assert "split_version" not in (run / "config.yaml").read_text()
 
 
 def test_a_run_and_its_forks_keep_the_first_split(expected, with_splits):
     config = load_run_config("run.yaml", with_splits | {"train.keep_steps": [5]})
+    config = config.override({"model.moe.top_k": 1})
     old = train(config.override({"data.split_version": 1}), "old")
     as_first_released(Path("old"))
     assert train(config, "old") == old
@@ -121,7 +123,8 @@ def test_a_run_and_its_forks_keep_the_first_split(expected, with_splits):
     assert (
         train(config.override({"train.fork": {"run": "old", "step": 5}}), "fork").loss == old.loss
     )
-    assert train(config, "new").data_fingerprint != old.data_fingerprint
+    assert train(config.override({"init": "old"}), "new").data_fingerprint != old.data_fingerprint
+    assert RunFolder("new").config().model.moe.normalizes and not config.model.moe.normalizes
 
 
 def test_a_study_keeps_the_first_split_until_it_gets_other_text(expected, with_splits):

@@ -108,6 +108,12 @@ def is_ordinary(config: ModelConfig, *mixers: type) -> bool:
     )
 
 
+def with_routing(moe: Raw) -> Raw:
+    """PyTorch's classes normalize unless told not to. That is stated where we would differ."""
+    normalize = bool(moe.get("normalize", True))
+    return moe | {"normalize": None if normalize == (moe["top_k"] != 1) else normalize}
+
+
 def as_pattern(names: Sequence[str]) -> Raw:
     """The shortest `pattern`, with a `last_mixer` if that helps, that gives this order."""
     for period in range(1, len(names) + 1):

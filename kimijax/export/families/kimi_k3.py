@@ -23,6 +23,7 @@ class KimiK3(KimiLinear):
         ):
             if section.need(switch) is not True:
                 section.refuse(switch, "kimijax reads only Kimi K3's value, true")
+        fields.expect(moe_renormalize=True, norm_topk_prob=True)
         situ = {
             "gate_cap": fields.need("activation_situ_beta"),
             "up_cap": fields.need("activation_situ_linear_beta"),

@@ -9,6 +9,7 @@ from kimijax.export.families.base import (
     feed_forwards_of,
     is_ordinary,
     mixers_of,
+    with_routing,
 )
 from kimijax.export.fields import Fields
 from kimijax.export.rope import read_rope, write_rope
@@ -32,10 +33,10 @@ _MOE_FIELDS = {
     "hidden": ("moe_intermediate_size", "moe_intermediate_size"),
     "shared": ("n_shared_experts", "num_shared_experts"),
     "groups": ("n_group", "num_expert_group"),
-    "normalize": ("norm_topk_prob", "moe_renormalize"),
     "top_groups": ("topk_group", "topk_group"),
     "scale": ("routed_scaling_factor", "routed_scaling_factor"),
 }
+_NORMALIZE = ("norm_topk_prob", "moe_renormalize")
 # What transformers' class, and DeepSeek's own, take for a field that is absent.
 _DEEPSEEK_DEFAULTS = {
     "q_lora_rank": 1536,
@@ -51,6 +52,7 @@ _DEEPSEEK_DEFAULTS = {
     "routed_scaling_factor": 2.5,
     "rope_interleave": True,
 }
+_IDLE_MOE = MoEConfig(experts=2, top_k=1, hidden=8, normalize=True)
 _KDA_FIELDS = {
     "heads": ("num_heads", "linear_num_heads"),
     "head_dim": ("head_dim", "linear_head_dim"),
@@ -83,7 +85,7 @@ class _Latent(Family):
     def _write_layers(self, config: ModelConfig) -> Raw:
         [mla] = mixers_of(config, MLAConfig)
         [mlp] = feed_forwards_of(config, MLPConfig) or [MLPConfig(hidden=config.width)]
-        [moe] = feed_forwards_of(config, MoEConfig) or [MoEConfig(experts=2, top_k=1, hidden=8)]
+        [moe] = feed_forwards_of(config, MoEConfig) or [_IDLE_MOE]
         # transformers' default, grouped matmuls, raises unless rows are multiples of 16 bytes.
         is_aligned = config.width % 8 == 0 and moe.hidden % 8 == 0
         return {
@@ -96,6 +98,7 @@ class _Latent(Family):
             "intermediate_size": mlp.hidden,
             "first_k_dense_replace": sum(spec.ffn == mlp for spec in config.layer_specs()),
             **{theirs[self.dialect]: getattr(moe, ours) for ours, theirs in _MOE_FIELDS.items()},
+            _NORMALIZE[self.dialect]: moe.normalizes,
             "moe_layer_freq": 1,
             "num_nextn_predict_layers": 0,
             "pretraining_tp": 1,
@@ -119,13 +122,12 @@ class _Latent(Family):
             moe_router_activation_func="sigmoid",
             topk_method="noaux_tc",
         )
-        if not fields.raw.keys() & _MOE_FIELDS["normalize"]:
-            fields = fields.with_defaults({"norm_topk_prob": True})
         moe = {ours: fields.need(*theirs) for ours, theirs in _MOE_FIELDS.items()}
+        moe["normalize"] = all(fields.raw.get(name, True) for name in _NORMALIZE)
         return {
             "mlp": mlp,
             "dense_layers": dense_layers,
-            "moe": moe | {"shared": moe["shared"] or 0, "normalize": bool(moe["normalize"])},
+            "moe": with_routing(moe | {"shared": moe["shared"] or 0}),
         }
 
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kimijax.config import Component, Raw
-from kimijax.export.families.base import Family, as_pattern, distinct
+from kimijax.export.families.base import Family, as_pattern, distinct, with_routing
 from kimijax.export.fields import Fields
 from kimijax.export.tensors import Shape
 from kimijax.layers import BlockAttnResConfig, FullAttnResConfig, KDAConfig
+from kimijax.layers.moe import MixtureConfig
 from kimijax.models import ModelConfig
 
 _FORMAT_VERSION = 1
@@ -61,6 +62,9 @@ class Shipped(Family):
             if len(fields.need(name)) != count:
                 fields.refuse(name, f"there are {count} layers")
         order, settings = fields.need("feed_forward_order"), fields.need("feed_forwards")
+        settings = {
+            name: with_routing(raw) if "top_k" in raw else raw for name, raw in settings.items()
+        }
         leading = order.count(order[0])
         if len(set(order[:leading])) > 1 or len(set(order[leading:])) > 1:
             fields.refuse("feed_forward_order", "kimijax changes feed-forward at most once")
@@ -82,4 +86,7 @@ def _named(parts: Sequence[Component]) -> tuple[dict[str, Raw], list[str]]:
     settings = {
         name: part.model_dump(mode="json", exclude=_TRAINING_ONLY) for part, name in names.items()
     }
+    for part, name in names.items():
+        if isinstance(part, MixtureConfig):
+            settings[name]["normalize"] = part.normalizes
     return settings, [names[part] for part in parts]

@@ -66,7 +66,7 @@ class Router(nn.Module):
             biased = grouped.masked_fill(~kept[..., None], -math.inf).flatten(1)
         choices = biased.topk(s.top_k).indices
         weights = logits.sigmoid().gather(1, choices)
-        total = weights.sum(-1, keepdim=True) + 1e-20 if getattr(s, "normalize", True) else 1
+        total = weights.sum(-1, keepdim=True) + 1e-20 if s.normalize else 1
         return logits, s.scale * weights / total, choices
 
 
@@ -85,14 +85,11 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
-        logits, weights, choices = self.gate(tokens)
-        if choices.shape[1] > 1:
+        _, weights, choices = self.gate(tokens)
+        if (s := self.gate.settings).top_k > 1 or s.normalize:
             y = self.routed(tokens, weights, choices)
-        else:
-            # A norm cancels a lone score. The router learns as if the output grew with that score.
-            log_score = F.logsigmoid(logits.gather(1, choices))
-            one = (log_score - log_score.detach()).exp()
-            y = one * self.routed(tokens, weights.detach(), choices)
+        else:  # The norm of a latent would cancel a lone score, so the score comes after it.
+            y = self.routed(tokens, torch.full_like(weights, s.scale), choices) * weights / s.scale
         y = y.to(x.dtype).view_as(x)
         return y if self.shared_experts is None else y + self.shared_experts(x)
 
