@@ -28,6 +28,8 @@ def decode(content: bytes, source: object) -> str:
     """Valid UTF-8 is always UTF-8, and a byte-order mark is believed. The rest is recognized."""
     from bs4.dammit import UnicodeDammit  # slow to import
 
+    if not content:
+        return ""
     found = UnicodeDammit(content, user_encodings=["utf-8"])
     if found.unicode_markup and not str(found.original_encoding).startswith("utf"):
         _mention(str(source), str(found.original_encoding))

@@ -24,7 +24,12 @@ def read_rows(path: Path, fields: Collection[str]) -> Iterator[tuple[str, dict[s
     lines = read_lines(path)
     head = list(itertools.islice(lines, HEADER_WITHIN))
     start, separator = _find_header(head, spellings)
-    reader = csv.reader(itertools.chain(head[start:], lines), delimiter=separator, strict=True)
+    reader = csv.reader(
+        itertools.chain(head[start:], lines),
+        delimiter=separator,
+        skipinitialspace=f"{separator} " in "".join(head[start : start + 1]),
+        strict=True,
+    )
     try:
         first = next(reader, [])
         header = [spellings.get(name.strip().casefold(), name.strip()) for name in first]
@@ -37,7 +42,7 @@ def read_rows(path: Path, fields: Collection[str]) -> Iterator[tuple[str, dict[s
                     f"{path}, {place}: {len(cells)} cells under a header of {len(header)}. "
                     f"Put quotes around any value that holds {separator!r}."
                 )
-            if cells != first and any(cell.strip() for cell in cells):
+            if cells not in (first, ["```"]) and any(cell.strip() for cell in cells):
                 row = itertools.zip_longest(header, cells, fillvalue="")
                 yield place, {name: cell for name, cell in row if name}
     except csv.Error as error:

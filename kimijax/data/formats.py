@@ -30,6 +30,7 @@ CONTAINERS = {".arc", ".ipynb", ".mbox", ".rtf", ".warc", ".wat", ".wet"}
 """These are text, but much of it is not their documents'."""
 _BINARY = {".arrow", ".docx", ".pdf", ".tar", ".tgz", ".xlsx", ".zip"}
 _COMPRESSED = {".bz2", ".dz", ".gz", ".xz", ".zst", ".zstd"}
+_ASIDE = re.compile(r"(?m)^[^\S\n]*($|(#|//|```).*)")  # a blank line, a comment or a fence
 
 Record = tuple[str, dict[str, Any]]
 """Its place in the file, and its fields."""
@@ -148,7 +149,8 @@ def _as_text(value: Any, field: str, place: str, path: Path) -> str:
 
 def _json_records(path: Path) -> Iterator[Record]:
     """One object on each line, or else one array of them, or one that spans its lines."""
-    lines = ((n, line) for n, line in enumerate(read_lines(path), start=1) if line.strip())
+    numbered = enumerate(read_lines(path), start=1)
+    lines = ((number, line) for number, line in numbered if not _ASIDE.match(line))
     if (first := next(lines, None)) is None:
         return
     if not (first[1].lstrip().startswith("[") or first[1].strip() == "{"):
@@ -159,7 +161,7 @@ def _json_records(path: Path) -> Iterator[Record]:
     for chunk in read_chunks(path):
         chunks.append(chunk)
         ARRAY_CHARACTERS.check(size := size + len(chunk), path)
-    whole = _parse("".join(chunks), str(path))
+    whole = _parse(_ASIDE.sub("", "".join(chunks)), str(path))
     for number, item in enumerate(whole if isinstance(whole, list) else [whole], start=1):
         yield f"item {number}", _as_object(item, f"{path}, item {number}")
 

@@ -20,6 +20,7 @@ from kimijax.fit.where import condition
 Value = str | float
 
 _LABELS = ("seed", "rung", "trunk")
+_TOTALS = ("total", "totals", "grand total")
 _FEW_VALUES = 100
 _FINISHED = {"", "finished", "complete", "completed", "done", "ok", "success", "succeeded"}
 _FINISHED |= {"true", "yes", "1"}
@@ -99,6 +100,8 @@ def _entry(sheet: Sheet, row: Line, settings: dict[str, Value]) -> Entry:
         fault, diverged = f"its status is {text['status']!r}", text["status"].lower() == "diverged"
     elif settings.pop("diverged", "") in ("true", "yes", 1):
         fault, diverged = "it is marked as diverged", True
+    elif line == sheet.cells.rows[-1][0] and cells[0].lower().rstrip(":") in _TOTALS:
+        fault = "it is the total of the others"
     elif not fields["arm"]:
         fault = "it has no arm"
     else:

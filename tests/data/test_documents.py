@@ -164,6 +164,19 @@ def test_a_table_with_a_column_of_text(tmp_path, separator, above, header):
     assert read(tmp_path) == TEXTS
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", '```csv\nid, text\n1, one\n2, "# two, three"\n```\n'),
+        ("a.jsonl", '```json\n# notes\n{"text": "one"}\n// more\n{"text": "# two, three"}\n```\n'),
+        ("a.json", '// notes\n[{"text": "one"},\n  # more\n  {"text": "# two, three"}]\n'),
+    ],
+)
+def test_records_as_they_are_typed_or_pasted(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert read(tmp_path) == ["one", "# two, three"]
+
+
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_json_array(tmp_path, indent):
     (tmp_path / "a.json").write_text(json.dumps([{"text": t} for t in TEXTS], indent=indent))

@@ -337,3 +337,8 @@ def test_a_table_without_compute_must_be_of_one_size(path):
 def test_an_arm_that_loses_seeds_is_said_to_be_flattered(path):
     write(path, EQUAL + shifted(NEW[:2], math.nan, seed=9))
     assert "2 of the 17 runs of new diverged" in read_table(path).warnings[0]
+
+
+def test_a_spreadsheets_total_is_no_run(tmp_path):
+    (path := tmp_path / "a.csv").write_text("arm,flops,loss\na,1e18,3\na,2e18,2\nTotal,3e18,5\n")
+    assert [row.arm for row in read_table(path).results()] == ["a", "a"]
