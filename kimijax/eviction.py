@@ -105,4 +105,4 @@ def _start_renewing(process: int) -> None:
             for entry in list(_in_use):
                 _touch(entry)
 
-    threading.Thread(target=renew, daemon=True).start()
+    threading.Thread(target=renew, name="cache", daemon=True).start()

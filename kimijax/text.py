@@ -3,7 +3,7 @@
 import functools
 import io
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from xopen import xopen
@@ -18,6 +18,8 @@ LINE_CHARACTERS = Limit(
     "Characters in one line of a file of records", 2**27, "Write each record on its own line."
 )
 _CHUNK = 2**16
+
+Decode = Callable[[bytes, object], str]
 
 
 class NotTextError(UserError):
@@ -54,7 +56,7 @@ def read_text(path: Path, limit: Limit = FILE_BYTES) -> str:
     return decode(content, path).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_chunks(path: Path) -> Iterator[str]:
+def read_chunks(path: Path, decode: Decode = decode) -> Iterator[str]:
     """A file of any size, compressed or not, with plain newlines."""
     from bs4.dammit import EncodingDetector
 
@@ -76,11 +78,11 @@ def read_chunks(path: Path) -> Iterator[str]:
         ) from error
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, decode: Decode = decode) -> Iterator[str]:
     """Each with its newline, if it has one."""
     begun: list[str] = []
     size = 0
-    for chunk in read_chunks(path):
+    for chunk in read_chunks(path, decode):
         *whole, rest = chunk.split("\n")
         if whole:
             whole[0], begun, size = "".join([*begun, whole[0]]), [], 0

@@ -60,8 +60,10 @@ def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
+        # The writes that Orbax abandons are logged whenever they are collected.
+        logging.getLogger("asyncio").addFilter(_is_not_raised_too)
         number = re.search(r"os_error_code='(\d+)'", str(error))
-        code = int(number[1]) if number else getattr(error, "errno", None)
+        code = int(number[1]) if number else getattr(error, "errno", None) or 0
         raise UserError(
             f"{folder}: a checkpoint could not be written: "
             f"{os.strerror(code) if code in errno.errorcode else str(error)[:300]}. "

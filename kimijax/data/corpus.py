@@ -69,7 +69,7 @@ class Corpus:
             for part in self._parts
             if (record := part.held_out.record).token_bytes and self.config.split_version > 1
         ]
-        return self.tokenizer.token_bytes * (np.divide(*sum(rates)) if rates else 1.0)
+        return self.tokenizer.token_bytes * (np.divide(*np.sum(rates, axis=0)) if rates else 1.0)
 
     @property
     def contents(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from kimijax.data import first_split
 from kimijax.data.config import PYTHON, Source
-from kimijax.data.formats import read_file
+from kimijax.data.formats import holds_records, read_file
 from kimijax.data.listing import list_files, stamp
 from kimijax.data.overlap import BLOCK
 from kimijax.data.python_corpus import python_documents
@@ -42,11 +42,13 @@ def read_sources(sources: Sequence[Source], version: int = 2) -> Iterator[str]:
 
 
 def _read_files(source: Source, version: int, unread: list[str]) -> Iterator[str]:
-    for path in (first_split.list_files if version == 1 else list_files)(source):
+    files = list((first_split.list_files if version == 1 else list_files)(source))
+    read = first_split.read_file if version == 1 else read_file
+    if source.text_field != "text" and not any(map(holds_records, files)):
+        warn_once(f"{source.path} has no records, so its files are read whole, with no text_field.")
+    for path in files:
         try:
-            yield from (first_split.read_file if version == 1 else read_file)(
-                path, source.text_field
-            )
+            yield from read(path, source.text_field)
         except NotTextError as error:
             unread.append(str(error))
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from kimijax.data import folders, formats, hub, listing
 from kimijax.data.config import PYTHON, Source
-from kimijax.text import read_chunks
+from kimijax.errors import UserError
+from kimijax.text import read_chunks, read_lines
 
 _CARDS = {"readme", "license", "licence", "citation"}
+_AS_WINDOWS = {0xDC00 + b: bytes([b]).decode("cp1252", "replace") for b in range(128, 256)}
 _SPLITS = {"train", "test", "validation", "valid", "val", "dev"}
 
 
@@ -33,10 +35,33 @@ def list_files(source: Source) -> Iterator[Path]:
 def read_file(path: Path, text_field: str) -> Iterator[str]:
     """Tables and JSON that is not JSON Lines are passed over, and containers are plain text."""
     suffix = formats.suffix_of(path)
-    if suffix in formats.CONTAINERS:
-        return formats.cut(read_chunks(path), formats.MAX_DOCUMENT)
-    is_whole = suffix == ".json" and re.match(r"\s*(\[|\{\s*\n)", next(read_chunks(path), ""))
-    return iter(()) if is_whole or suffix in formats.TABLES else formats.read_file(path, text_field)
+    if suffix in formats.TABLES or path.suffix.lower() == ".dz":
+        return iter(())
+    if suffix in {".parquet", *formats.BINARY}:
+        return formats.read_file(path, text_field)
+    if suffix not in formats.JSON:
+        return formats.cut(read_chunks(path, _decode), formats.MAX_DOCUMENT)
+    texts = _json_texts(path, text_field)
+    return (piece for text in texts for piece in formats.cut([text], formats.MAX_DOCUMENT))
+
+
+def _json_texts(path: Path, field: str) -> Iterator[str]:
+    for number, line in enumerate(filter(str.strip, read_lines(path, _decode))):
+        try:
+            if not isinstance(
+                text := formats.json_object(line, str(path)).get(field, 0), str | None
+            ):
+                raise UserError(f"{path}: a record has no text under {field!r}. Restore the file.")
+        except UserError:
+            if not number and formats.suffix_of(path) == ".json":
+                return
+            raise
+        yield formats.well_formed(text or "")
+
+
+def _decode(content: bytes, source: object) -> str:
+    """UTF-8, in which any other byte is Windows-1252."""
+    return content.decode(errors="surrogateescape").translate(_AS_WINDOWS).removeprefix("\ufeff")
 
 
 def _folder_files(folder: Path) -> Iterator[Path]:

@@ -28,7 +28,7 @@ JSON = {".jsonl", ".ndjson", ".json"}
 TABLES = {".csv", ".tsv"}
 CONTAINERS = {".arc", ".ipynb", ".mbox", ".rtf", ".warc", ".wat", ".wet"}
 """These are text, but much of it is not their documents'."""
-_BINARY = {".arrow", ".docx", ".pdf", ".tar", ".tgz", ".xlsx", ".zip"}
+BINARY = {".arrow", ".docx", ".pdf", ".tar", ".tgz", ".xlsx", ".zip"}
 _COMPRESSED = {".bz2", ".dz", ".gz", ".xz", ".zst", ".zstd"}
 _ASIDE = re.compile(r"(?m)^[^\S\n]*($|(#|//|```).*)")  # a blank line, a comment or a fence
 
@@ -52,7 +52,7 @@ def holds_records(path: PurePath) -> bool:
 
 def read_file(path: Path, text_field: str) -> Iterator[str]:
     """A file's documents, none longer than `MAX_DOCUMENT`."""
-    if (suffix := suffix_of(path)) in _BINARY | CONTAINERS:
+    if (suffix := suffix_of(path)) in BINARY | CONTAINERS:
         raise NotTextError(f"{path}: cannot read {suffix}. Convert it to text or JSON Lines.")
     if not holds_records(path):
         return cut(read_chunks(path), MAX_DOCUMENT)

@@ -156,7 +156,7 @@ def _check_one_subset(outline: Path, address: str, inside: set[str]) -> None:
     """Subsets may be samples of each other, and a folder of several would repeat their text."""
     import huggingface_hub
 
-    configs = []
+    configs: list[Any] = []
     with contextlib.suppress(Exception):  # Without a card that can be read, none is declared.
         configs = huggingface_hub.DatasetCard.load(outline / "README.md").data.get("configs") or []
     shares = {}

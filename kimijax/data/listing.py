@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from kimijax.data import digit_sums, folders, hub
 from kimijax.data.config import PYTHON, Source
 from kimijax.data.python_corpus import python_files
-from kimijax.data.selection import LeftOut, mention, select
+from kimijax.data.selection import EVALUATION, LeftOut, mention, select
 from kimijax.files import local_path
 
 _OURS = "as kimijax's own output"
@@ -34,19 +34,28 @@ def left_out_of(source: Source) -> LeftOut:
     return hub.of_source(source).left_out if source.is_on_hub else _local_files(source)[1]
 
 
-def of_one_split(files: Sequence[Source]) -> tuple[list[Source], LeftOut]:
-    """The same rule for files that a shell has listed in the place of a glob."""
-    plain = [each for each in files if not each.weight and Path(each.path).is_file()]
+def of_one_split(given: Sequence[Source]) -> tuple[list[Source], LeftOut]:
+    """The same rule for files and folders that a shell has listed in the place of a glob."""
+    plain = [each for each in given if not each.weight and Path(each.path).exists()]
     if len(plain) < 2 or len({each.split for each in plain}) > 1:
-        return list(files), {}
-    paths = {each: Path(each.path).absolute() for each in plain}
-    base = os.path.commonpath([path.parent for path in paths.values()])
-    names = {each: PurePath(path.relative_to(base)) for each, path in paths.items()}
-    sizes = {names[each]: path.stat().st_size for each, path in paths.items()}
+        return list(given), {}
+    base = os.path.commonpath([Path(each.path).absolute().parent for each in plain])
+    names = {
+        each: [PurePath(file.absolute().relative_to(base)) for file in _local_files(each)[0]]
+        if Path(each.path).is_dir()
+        else [PurePath(Path(each.path).absolute().relative_to(base))]
+        for each in plain
+    }
+    sizes = {name: Path(base, name).stat().st_size for own in names.values() for name in own}
     kept, left_out = select(sizes, plain[0].split, base)
+    # A folder of scripts that was named is no companion of the data.
+    unwanted = {*map(PurePath, left_out.get(EVALUATION, ()))}
+    unwanted |= {names[each][0] for each in plain if Path(each.path).is_file()}.difference(kept)
+    dropped = {each for each, own in names.items() if own and unwanted.issuperset(own)}
+    gone = {str(name) for each in dropped for name in names[each]}
+    left_out = {why: own for why, all_of in left_out.items() if (own := sorted(gone & {*all_of}))}
     mention(base, left_out)
-    unwanted = sizes.keys() - kept
-    return [each for each in files if names.get(each) not in unwanted], left_out
+    return [each for each in given if each not in dropped], left_out
 
 
 def stamp(sources: Sequence[Source]) -> str:

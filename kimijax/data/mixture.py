@@ -34,7 +34,7 @@ def prepared_texts(folder: Path) -> dict[PreparedText, float]:
 def raw_texts(config: TextConfig) -> dict[Text, float]:
     """The text to tokenize, with weights. Without any, the sources are pooled into one."""
     raw = [source for source in config.sources if not prepared_folder(source)]
-    pools = [((source,), source.weight or 1.0) for source in raw]
+    pools: list[tuple[tuple[Source, ...], float]] = [((s,), s.weight or 1.0) for s in raw]
     if raw and not config.is_weighted:
         pools = [(tuple(dict.fromkeys(raw)), 1.0)]
     texts: dict[Text, float] = {}

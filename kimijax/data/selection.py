@@ -26,7 +26,19 @@ _SPLITS = {
     **dict.fromkeys(["eval", "evaluation"], "eval"),
     **dict.fromkeys(["heldout", "holdout"], "heldout"),
 }
-_FILLERS = {"data", "of", "part", "raw", "set", "shard", "split", "text", "tokens", "txt"}
+_FILLERS = {
+    "data",
+    "dataset",
+    "of",
+    "part",
+    "raw",
+    "set",
+    "shard",
+    "split",
+    "text",
+    "tokens",
+    "txt",
+}
 _PLAIN = {".raw", ".text", ".tokens", ".txt"}
 _CHECKSUM = re.compile(r"(.*\.)?(md5|sha\d+)(sums?)?(\.txt)?|checksums?(\.txt)?", re.IGNORECASE)
 _CARDS = {"citation", "licence", "license", "readme", "requirements"}
@@ -96,7 +108,11 @@ def _splits_of(names: Sequence[PurePath]) -> dict[PurePath, str]:
     for part, split in named.items():
         alike[_shape(part)].add(split)
 
+    by_suffix = any(suffix_of(name) == ".train" for name in names)
+
     def split_of(name: PurePath) -> str:
+        if by_suffix and (split := _SPLITS.get(suffix_of(name)[1:])):
+            return split
         for part in (name.parts[:end] for end in range(len(name.parts), 0, -1)):
             if part not in named:
                 continue
@@ -109,7 +125,8 @@ def _splits_of(names: Sequence[PurePath]) -> dict[PurePath, str]:
 
 
 def _words(part: str) -> list[str]:
-    return re.findall("[a-z]+", re.sub(r"(h[eo]ld)[-_ ]out", r"\1out", part.lower()))
+    joined = re.sub(r"(h[eo]ld)[-_ ]out", r"\1out", part.lower())
+    return re.findall("[a-z]+", re.sub(rf"({'|'.join(_SPLITS)})(data|set)", r"\1 \2", joined))
 
 
 def _named(split: str) -> str:

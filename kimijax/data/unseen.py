@@ -19,6 +19,10 @@ _LEAST_UNSEEN = 1 / 8
 _MOST_REMOVED = 1 / 2
 
 
+class TrainedEarlierError(UserError):
+    """Nothing is left to score a stage on, as when it takes a few files of the one before."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Scored:
     """The held-out documents of a text, less the passages that any of a mixture trains on."""
@@ -69,9 +73,9 @@ def scored_texts(mixture: Sequence[Text], earlier: Sequence[Text] = ()) -> dict[
         return {text: Scored(text, ()) for text in mixture}
     scored = {text: Scored(text, (*mixture, *earlier)) for text in mixture}
     if not any(each.share for each in scored.values()):
-        raise UserError(
+        raise TrainedEarlierError(
             f"An earlier stage trains on all that {mixture[0].name} holds out. "
-            "List this stage's sources under the run's data.also_held_out."
+            "Give this stage some text of its own."
         )
     for text in (text for text, each in scored.items() if not each.share):
         warn_once(f"{text.name} is left out of evaluation: the run trains on all of its text.")

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import logging
 from pathlib import Path
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from kimijax import checkpoint, params
-from kimijax.config import Raw
+from kimijax.config import Raw, parts
 from kimijax.data import Tokenizer
 from kimijax.errors import UserError
 from kimijax.export import compressed
@@ -25,6 +26,9 @@ from kimijax.layers.quantization import FormatName
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.train import RunFolder
 from kimijax.train.folder import ORIGIN
+from kimijax.train.inputs import inputs_of, read_inputs
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 """Of an imported run's origin.json and an export's kimijax.json."""
@@ -135,6 +139,12 @@ class SavedRun(SavedModel):
         self.name = absolute(folder.path).name
         self.config, self.seq_len = self.run.model, self.run.train.seq_len
         self.origin = _find_origin(folder)
+        stored = read_inputs(folder.path) or {}
+        for kind, code in inputs_of(None, (), parts(self.config)).items():
+            if stored.get(kind, code) != code:
+                logger.warning(
+                    "warning: %s was trained with other code for its %s", self.name, kind
+                )
 
     @functools.cached_property
     def _slices(self) -> SliceReader:

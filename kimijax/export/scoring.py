@@ -12,7 +12,7 @@ from jaxtyping import Int
 
 from kimijax import hosts, sharding
 from kimijax.data import Corpus, MediaBatch, Source, open_corpus, read_documents
-from kimijax.data.config import VisionData, texts_of
+from kimijax.data.config import ALL, PYTHON, TRAIN, VisionData, texts_of
 from kimijax.data.formats import is_prepared
 from kimijax.data.media.corpus import MediaCorpus, whole_sources
 from kimijax.errors import UserError
@@ -91,7 +91,9 @@ class Subject:
         if not (tower := self.saved.config.vision):
             raise UserError(f"{self.saved.name} has no vision tower. Give it text, with --data.")
         trained = self.run.run.data.vision if self.run else None
-        settings = VisionData(sources=tuple(sources), patches=trained and trained.patches)
+        settings = VisionData(
+            sources=tuple(map(_whole, sources)), patches=trained and trained.patches
+        )
         return whole_sources(settings, tower, self.tokenizer, self.seq_len, self.rows)
 
     def documents(self, sources: Sequence[Source]) -> Iterator[Int[np.ndarray, " length"]]:
@@ -99,7 +101,7 @@ class Subject:
         for source in sources:
             if is_prepared(Path(source.path).expanduser()):
                 raise UserError(f"{source.path} holds prepared shards. Give eval the text itself.")
-        for text in itertools.chain.from_iterable(map(read_documents, sources)):
+        for text in itertools.chain.from_iterable(map(read_documents, map(_whole, sources))):
             tokens = np.append(np.int32(self.start), self.tokenizer.encode_batch([text])[0])
             if tokens.max() >= (size := self.saved.config.vocabulary):
                 raise UserError(
@@ -108,6 +110,12 @@ class Subject:
                 )
             self.bytes_read += len(text.encode())
             yield tokens
+
+
+def _whole(source: Source) -> Source:
+    """What is given to be scored is scored, whatever split its files are named for."""
+    is_open = source.split == TRAIN and not source.is_on_hub and source.path != PYTHON
+    return source.override({"split": ALL}) if is_open else source
 
 
 def score_model(

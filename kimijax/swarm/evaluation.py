@@ -107,7 +107,7 @@ def evaluate(config: Evaluation, out: Path, seen: Sequence[Seen] = ()) -> dict[s
                     save_groups(out / "episodes" / f"{arm}.json", groups)
             if arm == "swarm" and all(episode.failed for episode in episodes):
                 raise UserError(f"Every episode failed. Mend the cause: {episodes[0].error}")
-        record = {"config": config.to_raw(), "arms": {a: means(e) for a, e in played.items()}}
+        record: Raw = {"config": config.to_raw(), "arms": {a: means(e) for a, e in played.items()}}
         record["contents"] = digest([tasks, swarm.contents()])
         write_record(out / "swarm.json", record, version=FORMAT_VERSION)
     return played

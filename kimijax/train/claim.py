@@ -18,6 +18,7 @@ from kimijax.plugins import check_unedited, plugin_at
 from kimijax.train.config import Fork, RunConfig
 from kimijax.train.folder import RunFolder, RunRecord
 from kimijax.train.inputs import (
+    FILE,
     UNFINISHED,
     Inputs,
     read_inputs,
@@ -110,6 +111,11 @@ def _note_inputs(folder: RunFolder, config: RunConfig) -> None:
     """A run of the first release is taken to have had today's, so that later changes show."""
     if (stored := read_inputs(folder.path)) is None and config.inputs:
         write_inputs(folder.path, config.inputs)
+        logger.info(
+            "%s does not say which weights and modules it began with, so today's are taken for "
+            "them. If they are not, remove its %s once you have put the right ones back.",
+            *(folder.path, FILE),
+        )
     elif (
         folder.checkpoint_steps()
         and _outgrown(stored or {}, config).items() - config.inputs.items()

@@ -62,7 +62,9 @@ class HarnessModel(TemplateLM):
         return self._continuations((context, rest) for _, context, rest in requests)
 
     def loglikelihood_rolling(self, requests: Any, disable_tqdm: bool = False) -> list[float]:
-        pairs = (([], self.tok_encode(each.args[0], False)) for each in requests)
+        pairs = (
+            ([self.prefix_token_id], self.tok_encode(each.args[0], False)) for each in requests
+        )
         return [logprob for logprob, _ in self._continuations(pairs)]
 
     def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:

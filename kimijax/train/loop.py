@@ -54,6 +54,8 @@ def train(config: RunConfig, out: str | Path) -> RunRecord:
         config = with_start_token(with_routing_of_init(with_stored_split(config, folder)))
         corpora = open_corpora(config)
         config = config.fitted_to(corpora[0].tokenizer)
+        if others := corpora[0].config.also_held_out:  # to which the stages may have added
+            config = config.override({"data.also_held_out": [each.to_raw() for each in others]})
         if config.init:
             config = config.override({"init": str(absolute(as_path(config.init)))})
         sets = eval_sets(config)

@@ -12,9 +12,10 @@ from kimijax import checkpoint
 from kimijax.config import Raw
 from kimijax.data import AnyBatch, Corpus, open_corpus
 from kimijax.data.chat.corpus import ChatCorpus
-from kimijax.data.config import texts_of
+from kimijax.data.config import TextConfig, texts_of
 from kimijax.data.media.corpus import Draw, MediaCorpus
 from kimijax.data.sides import NOTHING, Seen
+from kimijax.data.unseen import TrainedEarlierError
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
 from kimijax.rl.corpus import RlCorpus
@@ -130,7 +131,10 @@ def objectives_of(stages: Sequence[Stage], corpora: Sequence[Corpus]) -> list[Ob
 
 
 def open_corpora(config: RunConfig, open_one: Callable[..., Corpus] = open_corpus) -> list[Corpus]:
-    """Each stage's corpus, all in the tokens of the first."""
+    """Each stage's corpus, all in the tokens of the first.
+
+    If a stage would have nothing to be scored on, those before it hold out what it does.
+    """
     stages = stages_of(with_start_token(config))
     wanted = [stage.config.data_for_init() for stage in stages]
     opened = [open_one(wanted[0])]
@@ -145,7 +149,12 @@ def open_corpora(config: RunConfig, open_one: Callable[..., Corpus] = open_corpu
                 earlier = tuple(texts_of(wanted[: place + 1]))
                 opened.append(open_one(data.override({"tokenizer": folder}), earlier))
             except UserError as error:
-                raise UserError(f"stages.{stage.name}: {error}") from None
+                others = config.data.also_held_out
+                own = TextConfig(sources=data.sources, held_out=data.held_out)
+                if not isinstance(error, TrainedEarlierError) or own in others:
+                    raise UserError(f"stages.{stage.name}: {error}") from None
+                more = {"data.also_held_out": [each.to_raw() for each in (*others, own)]}
+                return open_corpora(config.override(more), open_one)
         if opened[-1].tokenizer.fingerprint != tokenizer.fingerprint:
             raise UserError(
                 f"stages.{stage.name}: its data has other tokens than the first stage's. Keep to "

@@ -160,7 +160,7 @@ def test_grain_is_silent_and_leaves_no_threads(jsonl):
         "import sys, threading, kimijax.data as data;"
         "corpus = data.open_corpus(data.DataConfig(sources=sys.argv[1]));"
         "batches = corpus.train_batches(seed=0, batch_size=2, seq_len=8); next(batches);"
-        "print(threading.active_count())"
+        "print(sum(thread.name != 'cache' for thread in threading.enumerate()))"
     )
     done = subprocess.run([sys.executable, "-c", script, jsonl], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")

@@ -7,7 +7,7 @@ import pytest
 from kimijax.cli.prepare import prepare
 from kimijax.data import DataConfig, Source, open_corpus
 from kimijax.data.documents import SplitText
-from kimijax.data.listing import list_files
+from kimijax.data.listing import list_files, of_one_split
 from kimijax.errors import UserError
 from kimijax.integrity import write_record
 
@@ -36,6 +36,8 @@ def listed(folder, pattern="", **keys):
         ("corpus.txt", "corpus_val.txt test_set.txt dev/1.txt"),
         ("train/a.md", "test/b.md"),
         ("train.en", "test.en"),
+        ("trainset.jsonl", "testData.jsonl valset.jsonl"),
+        ("train_10M/a.train", "dev/a.dev test/a.test"),
         ("train_test_split/train.jsonl", "train_test_split/test.jsonl"),
         ("a.jsonl", "a.jsonl.sha256 SHA256SUMS.txt download.py README.md LICENSE.txt run.yaml"),
         ("a.txt", "a.sha256 clean.py README.md"),
@@ -90,3 +92,10 @@ def test_the_first_version_of_the_split_reads_what_it_did(tmp_path):
     (tmp_path / "d.json").write_text('[{"text": "item"}]')
     old = "".join(text for text, _ in SplitText((Source(path=str(tmp_path)),), 0.02, version=1))
     assert old == "a.jsonl" * 100 + "b.warc\n" + "eval.jsonl" * 100 + "get.py\n"
+
+
+def test_folders_that_a_shell_has_listed(tmp_path):
+    fill(tmp_path, ["train/a.txt", "test/a.txt", "more/valid.jsonl", "tools/a.py", "notes.sha256"])
+    kept, left_out = of_one_split([Source(path=str(path)) for path in sorted(tmp_path.iterdir())])
+    assert [source.path for source in kept] == [str(tmp_path / "tools"), str(tmp_path / "train")]
+    assert sum(map(len, left_out.values())) == 3

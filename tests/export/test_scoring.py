@@ -119,3 +119,9 @@ def test_bytes_are_counted_from_the_text_itself(tmp_path):
     rows = corpus.eval_batches(batch_size=1, seq_len=1000, max_tokens=10**6)
     size = sum(np.sum(row.weights * corpus.token_bytes[row.targets]) for row in rows)
     assert size == pytest.approx(len(text) / 2, rel=1e-3)
+
+
+def test_a_folder_is_scored_whole(case, tmp_path):
+    for name in ("a.train.txt", "a.valid.txt"):
+        (tmp_path / name).write_text("Ten bytes.")
+    assert score_model(case("llama-plain").run, [Source(path=str(tmp_path))]).bytes == 20

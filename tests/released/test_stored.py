@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import kimijax
-from kimijax.data import DataConfig, open_corpus
+from kimijax.data import DataConfig, Source, open_corpus
+from kimijax.data.documents import read_sources
 from kimijax.export import export_model, score_model
 from kimijax.fit import compare, read_table
 from kimijax.report import write_report
@@ -142,3 +143,11 @@ def test_a_study_keeps_the_first_split_until_it_gets_other_text(expected, with_s
     with Path("wiki/wiki.train.txt").open("a") as file:
         file.write("More.")
     assert waiting()[0] == {2}
+
+
+def test_the_first_split_decodes_as_its_release_did(tmp_path):
+    content = "naïve ".encode() + "Það er “gott”".encode("cp1252")
+    (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbf" + content)
+    (tmp_path / "b.jsonl").write_bytes(b'{"text": "%s"}' % content)
+    (tmp_path / "c.json").write_text('[{"text": "no line of its own"}]')
+    assert list(read_sources([Source(path=str(tmp_path))], 1)) == ["naïve Það er “gott”"] * 2

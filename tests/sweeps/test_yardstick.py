@@ -144,7 +144,8 @@ def test_seeds_that_differ_are_described_truly(lab, seeds, words):
 
 @pytest.mark.slow
 def test_an_arm_that_trains_on_junk_loses(study_file, quiz, tmp_path):
-    easy = ({"text": f"{n}: " + "ho" * 500} for n in range(500))
+    rng = random.Random(0)
+    easy = ({"text": "".join(rng.choices(["hoo", "hee"], k=333))} for _ in range(500))
     junk, real = write_lines(tmp_path / "junk.jsonl", easy), own_text(study_file)
 
     def mixed(share):

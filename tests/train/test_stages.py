@@ -18,6 +18,7 @@ from kimijax.train import RunFolder, load_run_config, loop, plan, train
 from kimijax.train.objective import open_corpora
 from kimijax.train.stage_config import share_out
 from kimijax.train.stages import stages_of
+from tests.data.test_unseen import sides
 
 YARN = {"kind": "yarn", "factor": 4, "original_length": 32}
 
@@ -30,7 +31,7 @@ def staged_file(small_file):
         "long": {
             "steps": 4,
             "train": {"seq_len": 64, "batch_size": 2},
-            "data.sources": [str(small_file.parent / "1*.txt")],
+            "data.sources": [str(small_file.parent / "*9.txt")],
             "model.mixers.mla.rope": YARN,
         },
         "ffn": {
@@ -207,6 +208,17 @@ def test_a_run_that_dies_in_and_between_stages_ends_the_same(
     assert history(tmp_path) == history(whole.path)
     with pytest.raises(UserError, match=r"stages.long.train.seq_len was 64 and is now 48"):
         train(staged.override({"stages.long.train.seq_len": 48}), tmp_path)
+
+
+def test_a_stage_on_some_files_of_an_earlier_one_is_scored_on_unseen_text(
+    staged, small_file, tmp_path
+):
+    config = staged.override({"stages.long.data.sources": [str(small_file.parent / "1*.txt")]})
+    first, later, _ = open_corpora(config)
+    trained, scored = "".join(sides(first)[0]), sides(later)[1]
+    assert scored and not any(text in trained for text in scored)
+    record = train(config, tmp_path)
+    assert score_model(tmp_path).loss == pytest.approx(record.loss, rel=1e-5)
 
 
 def test_a_run_forks_from_any_other_that_began_alike(staged, whole, history, tmp_path):
