@@ -16,6 +16,7 @@ Hashes = UInt64[np.ndarray, " blocks"]
 _BETWEEN = b"\xff"  # in no UTF-8, so no match spans two documents
 _MULTIPLIERS = np.random.RandomState(0).randint(0, 2**63, (2, BLOCK // 8), np.uint64) * 2 + 1
 _BATCH_BLOCKS = 2**13
+_BATCH_BYTES = 2**16
 
 
 class Finder:
@@ -27,8 +28,10 @@ class Finder:
     def __init__(self, documents: Sequence[str]) -> None:
         self._documents = [document.encode() for document in documents]
         self._short = {_whole_hash(each) for each in self._documents if len(each) < BLOCK}
-        self._hashes = _hashes(_BETWEEN.join([*self._documents, _BETWEEN * BLOCK]), stride=1)
-        self._known = np.append(self._hashes, np.fromiter(self._short, np.uint64))
+        content = _joined(self._documents)
+        # These take eight times the text, so they are never copied, and are made again if needed.
+        self._known = _hashes(content + bytes(len(self._short)), stride=1)
+        self._known[len(self._known) - len(self._short) :] = np.fromiter(self._short, np.uint64)
         self._known.sort()
 
     def found_in(self, others: Iterable[Hashes]) -> Mask:
@@ -39,7 +42,7 @@ class Finder:
             is_hit[slots[is_known]] = True
         hits = self._known[is_hit]
         short = self._short.intersection(hits.tolist() if self._short else ())
-        covered = _spread(_among(self._hashes, hits), before=0, after=BLOCK - 1)
+        covered = _covered(_joined(self._documents), hits)
         masks, start = [np.zeros(0, bool)], 0
         for document in self._documents:
             is_copy = len(document) < BLOCK and _whole_hash(document) in short
@@ -90,16 +93,24 @@ def pieces(text: str, mask: Mask) -> list[str]:
     return [piece for run in runs(mask) if (piece := content[run].decode(errors="ignore"))]
 
 
+def _joined(documents: Sequence[bytes]) -> bytes:
+    return _BETWEEN.join([*documents, _BETWEEN * BLOCK])
+
+
 def _look_up(hashes: Hashes, known: Hashes) -> tuple[Int[np.ndarray, " blocks"], Mask]:
     slots = np.searchsorted(known, hashes) % len(known)
     return slots, known[slots] == hashes
 
 
-def _among(hashes: Hashes, known: Hashes) -> Mask:
-    if not len(known):
-        return np.zeros(len(hashes), bool)
-    batches = np.array_split(hashes, len(hashes) // 2**16 + 1)
-    return np.concatenate([_look_up(batch, known)[1] for batch in batches])
+def _covered(content: bytes, known: Hashes) -> Mask:
+    """The bytes that lie in a known block."""
+    mask = np.zeros(len(content), bool)
+    for start in range(0, len(content), _BATCH_BYTES) if len(known) else ():
+        hashes = _hashes(content[start : start + _BATCH_BYTES + BLOCK - 1], stride=1)
+        begins = np.append(_look_up(hashes, known)[1], np.zeros(BLOCK - 1, bool))
+        own = mask[start : start + len(begins)]
+        own |= _spread(begins, before=0, after=BLOCK - 1)[: len(own)]
+    return mask
 
 
 def _spread(mask: Mask, *, before: int, after: int) -> Mask:
