@@ -127,7 +127,8 @@ def checksum_costs() -> None:
     config = load_run_config("tiny", {"model.vocab_size": 257})
     config = config.override({"model": config.model.resized(1024, 8).to_raw()})
     weights = params.arrays(LanguageModel.create(config.model))
-    for name, codec in (("run", checkpoint.write._Checksummed), ("plain", NoCompression)):
+    codecs = {"run": checkpoint.write._Checksummed, "plain": NoCompression, "zstd": lambda: None}
+    for name, codec in codecs.items():
         (folder := RunFolder(name)).write_setup(config, None)
         folder.write_record(RunRecord("finished", 0, 0, 0.0))
         with mock.patch.object(checkpoint.write, "_Checksummed", codec):
@@ -141,6 +142,7 @@ def checksum_costs() -> None:
 
     size = f"{sum(weight.nbytes for weight in weights.values()) / 1e6:.0f} MB"
     print(f"| Loading a checkpoint of {size} | {added_by_checks(load('run'), load('plain'))} |")
+    print(f"| The same, against Orbax's default | {added_by_checks(load('run'), load('zstd'))} |")
     plain = without(shards, "_SUMS", "absent", load("export"))
     print(f"| Loading its export | {added_by_checks(load('export'), plain)} |")
 
