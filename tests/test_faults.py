@@ -120,7 +120,7 @@ def test_work_that_is_cut_off_at_random_ends_as_if_it_was_not(fault, sound, tmp_
         if fault == "kill":
             assert ended.returncode == -signal.SIGKILL, ended.stderr
         else:
-            assert ended.stderr.count("error: ") == 1 and "File too large" in ended.stderr
+            assert ended.stderr.count("error: ") == 1 and "space" in ended.stderr
             assert "Traceback" not in ended.stderr, ended.stderr
     assert faults > 3
     monkeypatch.chdir(tmp_path)

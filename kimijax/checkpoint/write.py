@@ -57,11 +57,11 @@ def seal_step(step: Path) -> None:
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[None]:
     """Explain a failure to write, which Orbax and TensorStore report in several ways."""
+    logging.getLogger("absl").addFilter(_is_not_raised_too)
     try:
         yield
     except (OSError, ValueError) as error:
-        # The writes that Orbax abandons are logged whenever they are collected.
-        logging.getLogger("asyncio").addFilter(_is_not_raised_too)
+        logging.getLogger("asyncio").addFilter(_is_not_abandoned)
         number = re.search(r"os_error_code='(\d+)'", str(error))
         code = int(number[1]) if number else getattr(error, "errno", None) or 0
         raise UserError(
@@ -109,7 +109,12 @@ def _checkpointer() -> ocp.AsyncCheckpointer:
 
 def _is_not_raised_too(record: logging.LogRecord) -> bool:
     """Orbax logs the traceback of a failed save, and then raises its error."""
-    return not record.exc_info
+    return not (record.exc_info and "orbax" in record.pathname)
+
+
+def _is_not_abandoned(record: logging.LogRecord) -> bool:
+    """The other writes of a failed save are logged whenever they are collected."""
+    return "exception was never retrieved" not in record.getMessage()
 
 
 def _chunking(array: jax.Array) -> ocp.SaveArgs:
@@ -131,7 +136,6 @@ class Writer:
         self._removals: list[Future[None]] = []
         hosts.by_first(self._clear_up)
         self._orbax = _checkpointer()
-        logging.getLogger("absl").addFilter(_is_not_raised_too)
 
     def _clear_up(self) -> None:
         if not is_remote(self._folder):
@@ -191,4 +195,3 @@ class Writer:
                 self._orbax.close()
         finally:
             self._remover.shutdown()
-            logging.getLogger("absl").removeFilter(_is_not_raised_too)
