@@ -37,7 +37,7 @@ FORMAT_VERSION = 1
 
 ORIGIN = "origin.json"
 
-_SPARE_RECORD = "spare/run.json"
+_SPARE_RECORD = "spare/record.json"  # A search for run.json should find only runs.
 _SPARE_CONFIG = "config.original.yaml"  # beside the other, for the sake of its relative paths
 _AS_EDITED = f"To have the folder read with your own edits, remove its {CHECKSUMS}."
 

@@ -25,7 +25,7 @@ def test_a_damaged_run_fails_alone(lab, damage):
     lab.run(rungs=[16])
     table, file = lab.table(), lab.out / lab.table()[0]["run"] / "run.json"
     left = damage(file.read_bytes())
-    for copy in file.parent.rglob(file.name):
+    for copy in (file, file.parent / "spare/record.json"):
         copy.write_bytes(left)
     assert plan_study(lab.study(rungs=[16, 32]), lab.out).runs_left == 2
 
