@@ -1,9 +1,13 @@
-"""The error that the command line prints without a traceback."""
+"""The errors that the command line prints without a traceback, and its warnings."""
 
 import difflib
+import functools
 import importlib
+import logging
 from collections.abc import Iterable
 from types import ModuleType
+
+logger = logging.getLogger(__name__)
 
 
 class UserError(Exception):
@@ -12,6 +16,12 @@ class UserError(Exception):
 
 class DamagedError(UserError):
     """Something that kimijax stored is no longer as it was written."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For what is met again and again, as when the same text is indexed and then tokenized."""
+    logger.warning(message)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

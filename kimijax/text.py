@@ -1,17 +1,13 @@
 """Users' files as text, however an editor or a spreadsheet saved them."""
 
-import functools
 import io
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from xopen import xopen
 
-from kimijax.errors import UserError
+from kimijax.errors import UserError, warn_once
 from kimijax.limits import Limit
-
-logger = logging.getLogger(__name__)
 
 FILE_BYTES = Limit("Bytes in a file that is read whole", 2**28, "Check the path, or split it.")
 LINE_CHARACTERS = Limit(
@@ -34,13 +30,8 @@ def decode(content: bytes, source: object) -> str:
         return ""
     found = UnicodeDammit(content, user_encodings=["utf-8"])
     if found.unicode_markup and not str(found.original_encoding).startswith("utf"):
-        _mention(str(source), str(found.original_encoding))
+        warn_once(f"{source} is not all UTF-8, and is read as {found.original_encoding}.")
     return found.unicode_markup or ""
-
-
-@functools.cache
-def _mention(source: str, encoding: str) -> None:
-    logger.warning("%s is not all UTF-8, and is read as %s.", source, encoding)
 
 
 def read_text(path: Path, limit: Limit = FILE_BYTES) -> str:

@@ -17,8 +17,9 @@ from kimijax import params
 from kimijax.data import DataConfig, open_corpus
 from kimijax.errors import UserError
 from kimijax.export import open_model
-from kimijax.train import RunFolder, load_run_config, loop, train
+from kimijax.train import RunFolder, load_run_config, train
 from tests.sweeps.conftest import Lab, study_file  # noqa: F401 (a fixture)
+from tests.train.interrupted import train_until
 
 pytestmark = pytest.mark.slow
 
@@ -93,19 +94,10 @@ def sound(tmp_path_factory):
     """A folder with one of everything, and what is read from each."""
     write_inputs(folder := tmp_path_factory.mktemp("sound"))
     assert not under_fault(folder, "kill", 0).returncode
-    review = loop._Trainer._review
-
-    def interrupt(trainer, *arguments):
-        review(trainer, *arguments)
-        if trainer.step == 5:
-            raise KeyboardInterrupt
-
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("KIMIJAX_CACHE", str(folder / "cache"))
-        with patch.context() as stopping, pytest.raises(KeyboardInterrupt):
-            stopping.setattr(loop._Trainer, "_review", interrupt)
-            train(load_run_config("run.yaml"), "stopped")
+        train_until(5, load_run_config("run.yaml"), "stopped")
         results = {name: read() for name, read in READERS.items()}
     assert results["stopped"] == results["run"]
     return folder, results

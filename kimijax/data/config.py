@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from kimijax.config import Config, Raw
+from kimijax.config import Config, Raw, added
 from kimijax.data.tasks import TaskConfig
 from kimijax.patches import MERGE
 
@@ -35,9 +35,9 @@ class Source(Config):
     """Relative share of the training rows. With no weights, sources count by their size."""
     text_field: str = "text"
     """The key or column that holds a document, in a file of records."""
-    split: str = pydantic.Field(TRAIN, min_length=1)
+    split: str = added(TRAIN, min_length=1)
     """Which files of a folder, a glob or a Hub data set: `validation`, say, or `all`."""
-    subset: str | None = None
+    subset: str | None = added(None)
     """One of the configs that a Hub data set's card declares."""
 
     @property
@@ -51,12 +51,6 @@ class Source(Config):
         if self.path == PYTHON and self.split != TRAIN:
             raise ValueError("the built-in corpus has no splits. Remove split.")
         return self
-
-    @pydantic.model_serializer(mode="wrap")
-    def _without_defaults(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
-        """Runs are named by a hash of their settings, and stored runs have no such keys."""
-        defaults = (("split", TRAIN), ("subset", None))
-        return {key: value for key, value in dump(self).items() if (key, value) not in defaults}
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -138,7 +132,7 @@ class TextConfig(Config):
     """The share of each source that is kept for evaluation."""
     also_held_out: Annotated[tuple["TextConfig", ...], pydantic.BeforeValidator(_listed)] = ()
     """What these mixtures hold out is held out of this one too, if it is not of conversations."""
-    split_version: Literal[1, 2] = 2
+    split_version: Literal[1, 2] = added(2)
     """The rules that choose, split and frame the text. A run stored by 0.1.0 keeps the first."""
 
     @property
@@ -151,8 +145,6 @@ class TextConfig(Config):
         optional = ("task", "vision", "eval", "also_held_out")
         absent = {key for key in optional if not getattr(self, key, None)}
         absent |= {"format"} if self.format == "text" else set()
-        absent |= {"start_token"} if getattr(self, "start_token", None) is None else set()
-        absent |= {"split_version"} if self.split_version == 2 else set()
         return {key: value for key, value in dump(self).items() if key not in absent}
 
     @pydantic.field_validator("sources", mode="before")
@@ -230,7 +222,7 @@ class TaskSetConfig(EvalSetConfig):
 class DataConfig(TextConfig):
     tokenizer: str = BYTES
     """`bytes`, `bpe:N`, a file, a folder or a Hub name. Prepared folders replace the default."""
-    start_token: pydantic.NonNegativeInt | None = None
+    start_token: pydantic.NonNegativeInt | None = added(None)
     """The id before each document. By default eos, or the bos of imported starting weights."""
     task: pydantic.SerializeAsAny[TaskConfig] | None = None
     """Generated rows in the place of text. A task has its own tokens and held-out rows."""

@@ -11,8 +11,8 @@ from kimijax.data.formats import holds_records, read_file
 from kimijax.data.listing import list_files, stamp
 from kimijax.data.overlap import BLOCK
 from kimijax.data.python_corpus import python_documents
-from kimijax.data.selection import mention, warn_once
-from kimijax.errors import UserError
+from kimijax.data.selection import mention
+from kimijax.errors import UserError, warn_once
 from kimijax.text import NotTextError
 
 # With fewer held-out documents than this, the held-out set would depend too much on luck.

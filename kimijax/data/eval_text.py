@@ -23,9 +23,8 @@ from kimijax.data.index import SAMPLE_PASSAGE, SAMPLE_SIZE, Overlap, held_out_sa
 from kimijax.data.listing import stamp
 from kimijax.data.mixture import Group
 from kimijax.data.overlap import BLOCK, Mask, pieces, runs, spans_of, with_margin
-from kimijax.data.selection import warn_once
 from kimijax.data.texts import VERSION, Text
-from kimijax.errors import UserError
+from kimijax.errors import UserError, warn_once
 
 logger = logging.getLogger(__name__)
 

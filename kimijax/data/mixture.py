@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kimijax.config import Raw
 from kimijax.data.config import PYTHON, TRAIN, Source, TextConfig
 from kimijax.data.documents import SplitText
 from kimijax.data.formats import CORPUS_RECORD, is_prepared
@@ -24,11 +25,13 @@ def prepared_folder(source: Source) -> Path | None:
     return folder
 
 
+def prepared_record(folder: Path) -> Raw:
+    return read_record(folder / CORPUS_RECORD, version=FORMAT_VERSION, remedy=PREPARE_AGAIN)
+
+
 def prepared_texts(folder: Path) -> dict[PreparedText, float]:
-    record = read_record(folder / CORPUS_RECORD, version=FORMAT_VERSION, remedy=PREPARE_AGAIN)
-    return {
-        PreparedText(folder / f"part-{i}"): weight for i, weight in enumerate(record["weights"])
-    }
+    weights = prepared_record(folder)["weights"]
+    return {PreparedText(folder / f"part-{i}"): weight for i, weight in enumerate(weights)}
 
 
 def raw_texts(config: TextConfig) -> dict[Text, float]:

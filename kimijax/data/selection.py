@@ -1,17 +1,13 @@
 """The one rule for which files of a folder, a glob or a Hub data set hold a split."""
 
 import collections
-import functools
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 
 from kimijax.data.config import ALL, TRAIN
 from kimijax.data.formats import holds_records, suffix_of
-from kimijax.errors import UserError
-
-logger = logging.getLogger(__name__)
+from kimijax.errors import UserError, warn_once
 
 LeftOut = dict[str, list[str]]
 """Names, under the reason for leaving them out."""
@@ -68,12 +64,6 @@ def mention(where: str, left_out: LeftOut) -> None:
     for reason, names in left_out.items():
         more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
         warn_once(f"Left out of {where}, {reason}: {', '.join(names[:_MOST_NAMED])}{more}")
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """The same text is read several times: to survey it, to train a BPE and to tokenize it."""
-    logger.warning(message)
 
 
 def _companions(sizes: Mapping[PurePath, int]) -> set[PurePath]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from kimijax.config import Raw, digest
+from kimijax.config import digest
 from kimijax.data.bpe import train_bpe
 from kimijax.data.cache import cache_in, cached, remedy_for
 from kimijax.data.chat.conversations import Passages
@@ -21,8 +21,13 @@ from kimijax.data.index import FOLDER as INDEX
 from kimijax.data.index import index_of
 from kimijax.data.kimi_tokenizer import with_chat
 from kimijax.data.listing import stamp
-from kimijax.data.mixture import groups_of, prepared_folder, prepared_groups, raw_texts
-from kimijax.data.selection import warn_once
+from kimijax.data.mixture import (
+    groups_of,
+    prepared_folder,
+    prepared_groups,
+    prepared_record,
+    raw_texts,
+)
 from kimijax.data.shards import (
     FORMAT_VERSION,
     PREPARE_AGAIN,
@@ -36,9 +41,9 @@ from kimijax.data.texts import VERSION, PreparedText, Text, Training
 from kimijax.data.tokenizer import Tokenizer
 from kimijax.data.tokenizer_files import load_tokenizer
 from kimijax.data.unseen import Scored, scored_texts
-from kimijax.errors import UserError
+from kimijax.errors import UserError, warn_once
 from kimijax.files import atomic_folder
-from kimijax.integrity import read_record, seal, verify, write_record
+from kimijax.integrity import seal, verify, write_record
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +65,7 @@ def open_corpus(config: DataConfig, after: Sequence[TextConfig] = ()) -> Corpus:
     if prepared:
         tokenizer = _prepared_tokenizer(config.tokenizer, prepared)
         for folder in prepared if config.held_out != DataConfig().held_out else ():
-            if (share := _settings_of(folder)["held_out"]) != config.held_out:
+            if (share := prepared_record(folder)["config"]["held_out"]) != config.held_out:
                 warn_once(f"{folder} keeps its own held_out, {share}. To change it, prepare again.")
     else:
         tokenizer = _raw_tokenizer(config.tokenizer, texts)
@@ -156,19 +161,13 @@ def _open_conversations(config: DataConfig) -> Corpus:
     return ChatCorpus(config, _as_named(load_tokenizer(folder), config.tokenizer))
 
 
-def _settings_of(folder: Path) -> Raw:
-    return read_record(folder / CORPUS_RECORD, version=FORMAT_VERSION, remedy=PREPARE_AGAIN)[
-        "config"
-    ]
-
-
 def _prepared_tokenizer(spec: str, folders: Sequence[Path]) -> Tokenizer:
     """The tokenizer that the folders share. A config that names one must name that one."""
     for folder in folders:
         verify(folder, remedy=PREPARE_AGAIN)
     # Control tokens come last and text never gives them, so the shards hold with them added.
     tokenizer = _as_named(load_tokenizer(folders[0]), spec)
-    made_with = _settings_of(folders[0])["tokenizer"]
+    made_with = prepared_record(folders[0])["config"]["tokenizer"]
     if bpe_size(spec):
         agrees = spec in (made_with, made_with + CHAT)
     else:

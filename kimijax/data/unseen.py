@@ -9,9 +9,8 @@ from pathlib import Path
 from kimijax.data.cache import cached
 from kimijax.data.index import index_of
 from kimijax.data.overlap import BLOCK, Finder, pieces, spans_of, with_margin
-from kimijax.data.selection import warn_once
 from kimijax.data.texts import VERSION, Realigned, Text
-from kimijax.errors import UserError
+from kimijax.errors import UserError, warn_once
 
 # With less of its held-out text unseen than this, a text has copies of all of it, not boilerplate.
 _LEAST_UNSEEN = 1 / 8

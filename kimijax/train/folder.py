@@ -13,7 +13,7 @@ from kimijax import buckets, checkpoint, params
 from kimijax.config import Raw, merge, validate
 from kimijax.config_files import to_yaml
 from kimijax.data import Tokenizer, load_tokenizer
-from kimijax.errors import DamagedError, UserError
+from kimijax.errors import DamagedError, UserError, warn_once
 from kimijax.files import as_path, write_atomic
 from kimijax.integrity import (
     CHECKSUMS,
@@ -29,7 +29,7 @@ from kimijax.models import LanguageModel
 from kimijax.plugins import load_plugins, plugin_at, plugin_is_loaded
 from kimijax.train.config import RunConfig, read_settings
 from kimijax.train.inputs import read_inputs, weights_among, write_inputs
-from kimijax.train.spares import METRICS, read_rows, warn_of_spare, warn_once
+from kimijax.train.spares import METRICS, read_rows, warn_of_spare
 from kimijax.train.stages import Stage, stages_of, up_to
 
 FORMAT_VERSION = 1
@@ -161,13 +161,14 @@ class RunFolder:
 
     def start_token(self) -> int | None:
         """What began its documents, if that was not eos."""
-        if not self.record() or not (tokenizer := self.tokenizer()):
+        if not self.record():
             return None
         start = self.raw_config()["data"].get("start_token")
         if start is None and (origin := self.path / ORIGIN).exists():
             start = read_record(origin, version=FORMAT_VERSION)["token_ids"].get("bos_token_id")
-        is_known = isinstance(start, int) and 0 <= start < tokenizer.vocab_size
-        return start if is_known and start != tokenizer.eos_id else None
+        if not isinstance(start, int) or not (tokenizer := self.tokenizer()):
+            return None
+        return start if 0 <= start < tokenizer.vocab_size and start != tokenizer.eos_id else None
 
     def tokenizer(self) -> Tokenizer | None:
         self._verify("tokenizer/")
@@ -191,7 +192,7 @@ class RunFolder:
             stored = read_record(path, version=FORMAT_VERSION).get("scores")
             stored = _STORED_SCORES.validate_python(stored)
         except (DamagedError, pydantic.ValidationError):
-            warn_once(f"{path} is damaged, so the run counts as not yet scored.")
+            warn_once(f"warning: {path} is damaged, so the run counts as not yet scored.")
             return {}
         return {
             key: {metric: math.nan if value is None else value for metric, value in each.items()}

@@ -21,8 +21,7 @@ from kimijax.data.config import EvalSetConfig, TextConfig, texts_of
 from kimijax.data.eval_text import eval_text
 from kimijax.data.listing import stamp
 from kimijax.data.overlap import runs
-from kimijax.data.selection import warn_once
-from kimijax.errors import UserError, require
+from kimijax.errors import UserError, require, warn_once
 from kimijax.files import is_url
 from kimijax.models import ModelConfig
 from kimijax.train.config import RunConfig, TrainConfig

@@ -4,25 +4,23 @@ metrics.jsonl holds plain rows, for users' own tools. Its spare gives each row a
 """
 
 import contextlib
-import functools
 import json
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kimijax.errors import warn_once
 from kimijax.files import to_json, write_atomic
 from kimijax.integrity import checksum
 from kimijax.text import decode
-
-logger = logging.getLogger(__name__)
 
 METRICS, _SPARE_METRICS = "metrics.jsonl", "spare/metrics.txt"
 
 
 def warn_of_spare(file: Path, spare: Path, advice: str = "Copy that over it.") -> None:
-    warn_once(f"{file} is not as kimijax wrote it, so {spare} is read in its place. {advice}")
+    problem = f"{file} is not as kimijax wrote it, so {spare} is read in its place."
+    warn_once(f"warning: {problem} {advice}")
 
 
 def _plain(line: bytes) -> bytes:
@@ -95,10 +93,5 @@ def _parse(content: bytes, file: Path) -> list[dict[str, Any]]:
         if isinstance(row, dict) and isinstance(row.get("step"), int):
             rows.append(row)
         elif line.strip():
-            warn_once(f"{file}, line {number}: not a row of metrics. It is left out.")
+            warn_once(f"warning: {file}, line {number}: not a row of metrics. It is left out.")
     return rows
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    logger.warning("warning: %s", message)

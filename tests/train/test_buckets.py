@@ -16,8 +16,9 @@ from kimijax import buckets, files, integrity, params
 from kimijax.cli import app
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import export_model, import_model, score_model
-from kimijax.train import RunFolder, load_run_config, loop, train
+from kimijax.train import RunFolder, load_run_config, train
 from tests.train import fake_gcs
+from tests.train.interrupted import train_until
 
 ROOT = f"gs://{fake_gcs.BUCKET}"
 SHORT = {"train.steps": 12, "train.checkpoint_every": 4, "train.keep_steps": [4]}
@@ -45,17 +46,9 @@ def local(short, tmp_path_factory):
 @pytest.fixture(scope="module")
 def remote(short, store):
     """A run that was interrupted, as if while it wrote the checkpoint of step 8, and resumed."""
-    folder, review = RunFolder(f"{ROOT}/runs/a"), loop._Trainer._review
+    folder = RunFolder(f"{ROOT}/runs/a")
     store.put("runs/a/", b"")  # as the console makes a folder
-
-    def interrupt(trainer, *arguments):
-        review(trainer, *arguments)
-        if trainer.step == 10:
-            raise KeyboardInterrupt
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop._Trainer, "_review", interrupt)
-        train(short, folder.path)
+    train_until(10, short, folder.path)
     assert folder.checkpoint_steps() == [4, 8] and len(folder.metrics()) == 10
     del store.objects["runs/a/checkpoints/8/commit_success.txt"]
     assert folder.checkpoint_steps() == [4]

@@ -16,6 +16,7 @@ from kimijax.errors import DamagedError, UserError
 from kimijax.export import export_model, import_model
 from kimijax.train import RunFolder, load_run_config, loop, train
 from kimijax.train.context_scores import ContextScores
+from tests.train.interrupted import train_until
 
 # A read that was abandoned would print a traceback beside the message.
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -45,17 +46,8 @@ def short(small_file):
 @pytest.fixture(scope="module")
 def originals(short, tmp_path_factory):
     """A finished run, and the same one stopped with checkpoints at steps 4 and 8."""
-    root, review = tmp_path_factory.mktemp("runs"), loop._Trainer._review
-    train(short, root / "whole")
-
-    def interrupt(trainer, *arguments):
-        review(trainer, *arguments)
-        if trainer.step == 10:
-            raise KeyboardInterrupt
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop._Trainer, "_review", interrupt)
-        train(short, root / "stopped")
+    train(short, (root := tmp_path_factory.mktemp("runs")) / "whole")
+    train_until(10, short, root / "stopped")
     return root
 
 
