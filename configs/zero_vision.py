@@ -19,10 +19,10 @@ from tokenizers import models
 
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.data.chat import Chat, Message
-from kimijax.data.tokenizer import BYTE_ALPHABET, byte_level
-from kimijax.files import atomic_folder
+from kimijax.data.tokenizer.base import BYTE_ALPHABET, byte_level
 from kimijax.rollouts import Episode, Judge, ToolError, image_part, image_tools
 from kimijax.rollouts.built_in import Questions
+from kimijax.storage.files import atomic_folder
 
 COLOURS = {
     "red": (255, 0, 0),

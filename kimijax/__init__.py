@@ -20,7 +20,7 @@ def load(
     It goes onto one device, or is read shard by shard onto a `mesh` such as `{"fsdp": 4}`.
     A run that uses plugins holds Python code, which runs only with `trust_plugins=True`.
     """
-    from kimijax.config import validate
+    from kimijax.config.base import validate
     from kimijax.export import open_model
     from kimijax.sharding import MeshConfig
 

@@ -66,13 +66,13 @@ class Buffer(nnx.Variable):
     """Saved with the weights but out of the optimizer's reach, such as a router's bias."""
 
 
-Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+Initializer = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 """Gives initial values of a shape. A stack of matrices is drawn one matrix at a time."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Blank:
-    """What a variable holds until `kimijax.materialize` fills it, so modules cost nothing to build.
+class ParamSpec:
+    """A declared variable's shape, sharding and initializer. Declaring allocates nothing.
 
     Attributes:
         stack: for a variable with a leading axis of layers, the name that seeds each layer.
@@ -80,7 +80,7 @@ class Blank:
 
     shape: tuple[int, ...]
     layout: str
-    draw: Draw
+    draw: Initializer
     stack: tuple[str, ...] = ()
 
 
@@ -88,10 +88,10 @@ def zeros(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return np.zeros(shape)
 
 
-def parameter(shape: tuple[int, ...], role: Role, draw: Draw) -> nnx.Param:
+def parameter(shape: tuple[int, ...], role: Role, draw: Initializer) -> nnx.Param:
     """Declare a float32 parameter."""
     role = dataclasses.replace(role, layout=role.layout or " ".join("_" * len(shape)))
-    return nnx.Param(Blank(shape, role.layout, draw), role=role)
+    return nnx.Param(ParamSpec(shape, role.layout, draw), role=role)
 
 
 def gain(*shape: int, readout: bool = False) -> nnx.Param:
@@ -100,7 +100,7 @@ def gain(*shape: int, readout: bool = False) -> nnx.Param:
 
 def buffer(*shape: int) -> Buffer:
     """Declare a float32 buffer that starts at zero."""
-    return Buffer(Blank(shape, " ".join("_" * len(shape)), zeros))
+    return Buffer(ParamSpec(shape, " ".join("_" * len(shape)), zeros))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,9 +165,9 @@ def arrays(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[
     return {name: variable.get_value() for name, variable in variables(module, kind).items()}
 
 
-def blanks(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Blank]:
+def specs(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, ParamSpec]:
     """`arrays` for a module that has only been declared."""
-    return cast(dict[str, Blank], arrays(module, kind))
+    return cast(dict[str, ParamSpec], arrays(module, kind))
 
 
 def roles(module: nnx.Module) -> dict[str, Role]:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Int, UInt8
 from pydantic import PositiveFloat, PositiveInt
 
-from kimijax.config import Config
+from kimijax.config.base import Config
 
 MERGE = 2
 """A token stands for a square of patches with this side."""

@@ -14,7 +14,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 from pydantic import PositiveInt
 
-from kimijax.config import Config
+from kimijax.config.base import Config
 from kimijax.errors import UserError, suggest
 from pallas_kernels import chips
 

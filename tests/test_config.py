@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from kimijax.config import validate
-from kimijax.config_files import parse_overrides, parse_yaml, presets, read_config, to_yaml
+from kimijax.config.base import validate
+from kimijax.config.loading import parse_overrides, parse_yaml, presets, read_config, to_yaml
 from kimijax.errors import UserError
 from kimijax.swarm.evaluation import load_evaluation
 from kimijax.sweeps import is_study, load_study

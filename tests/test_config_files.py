@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimijax.config import leaves
-from kimijax.config_files import CONFIG_BYTES, EXTENDS, parse_overrides, parse_yaml, to_yaml
+from kimijax.config.base import leaves
+from kimijax.config.loading import CONFIG_BYTES, EXTENDS, parse_overrides, parse_yaml, to_yaml
 from kimijax.errors import UserError
 from kimijax.sweeps import Study, load_study
 from kimijax.sweeps.arms import expand_arms

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kimijax import files, integrity
 from kimijax.errors import UserError
+from kimijax.storage import files, integrity
 
 
 def test_an_interrupted_folder_leaves_nothing(tmp_path):

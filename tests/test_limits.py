@@ -9,8 +9,7 @@ from typer.testing import CliRunner
 
 import kimijax
 from kimijax.cli import app
-from kimijax.errors import UserError
-from kimijax.limits import Limit
+from kimijax.errors import Limit, UserError
 from kimijax.sweeps import load_study
 from kimijax.train import load_run_config, train
 

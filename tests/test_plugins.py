@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kimijax.config.plugins import Plugin, load_plugins
 from kimijax.errors import UserError
-from kimijax.plugins import Plugin, load_plugins
 from kimijax.train import load_run_config
 
 PLUGIN = """

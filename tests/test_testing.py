@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from kimijax import layers, params, sharding, testing
-from kimijax.optim.config import MuonClipConfig
+from kimijax.config.optimizer import MuonClipConfig
 
 
 class Unlisted:

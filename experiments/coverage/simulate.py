@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kimijax.fit import Result
-from kimijax.sweeps.study import Tuning
+from kimijax.sweeps.config import Tuning
 from kimijax.sweeps.tuning import fit_rule, search
 
 

@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from kimijax.decode import Completion, Request
 from kimijax.decode.slots import Job, Slots
 from kimijax.models import LanguageModel
-from kimijax.train import load_run_config, process
+from kimijax.runtime import process
+from kimijax.train import load_run_config
 
 LENGTHS = [2**power for power in (10, 12, 14, 15, 16, 17, 20)]
 MODELS = {"3:1 hybrid": "bench-hybrid", "Full MLA": "bench-mla"}

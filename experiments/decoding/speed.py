@@ -39,7 +39,7 @@ def ours(folder: str) -> Generate:
     """Set up as `kimijax generate` does it. With no prefix cache, every prompt is read anew."""
     import kimijax
     from kimijax.decode import Engine, Request
-    from kimijax.train import process
+    from kimijax.runtime import process
 
     process.reuse_cpu_memory()
     process.use_compile_cache()
@@ -58,7 +58,7 @@ def theirs(folder: str) -> Generate:
     import torch
     import transformers
 
-    from kimijax.train.process import reuse_cpu_memory
+    from kimijax.runtime.process import reuse_cpu_memory
 
     reuse_cpu_memory()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

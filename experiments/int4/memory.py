@@ -24,7 +24,7 @@ MODEL = {
 def make_run(path: Path) -> None:
     """Save random weights as the trainer would."""
     from kimijax import checkpoint, params
-    from kimijax.config import validate
+    from kimijax.config.base import validate
     from kimijax.data import load_tokenizer
     from kimijax.models import LanguageModel
     from kimijax.train import RunConfig, RunFolder, RunRecord

@@ -14,10 +14,10 @@ from scipy import stats
 
 import kimijax
 from kimijax.data import open_corpus
+from kimijax.evaluate.perplexity import evaluate
 from kimijax.export import export_model
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunFolder
-from kimijax.train.evaluate import evaluate
 
 HERE = Path(__file__).parent
 # The arm that is exported, and the format that it is rounded to then.

@@ -9,9 +9,10 @@ import numpy as np
 from kimijax import params
 from kimijax.data.batches import pack
 from kimijax.models import LanguageModel
-from kimijax.train import load_run_config, process
-from kimijax.train.feed import to_devices
-from kimijax.train.step import Stepper
+from kimijax.runtime import process
+from kimijax.train import load_run_config
+from kimijax.train.sharded_batch import to_devices
+from kimijax.train.step import TrainStep
 
 LENGTHS, ROUNDS = (1024, 10_240), 7
 
@@ -22,7 +23,7 @@ def main() -> None:
     config = load_run_config("bench-hybrid", {"model.pattern": ["kda"]})
     jax.set_mesh(config.mesh.build())
     model = LanguageModel.create(config.model)
-    stepper = Stepper(config, model)
+    stepper = TrainStep(config, model)
     state, lr, rng = stepper.start(params.arrays(model)), np.float32(1e-5), np.random.default_rng(0)
     batches = [to_devices(pack(rng.integers(0, 4096, (1, n + 1), "i"), 4096)) for n in LENGTHS]
     steps = [stepper.step.lower(state, batch, lr).compile() for batch in batches]

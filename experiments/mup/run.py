@@ -18,12 +18,13 @@ from matplotlib.figure import Figure
 
 from kimijax import params, sharding
 from kimijax.data import open_corpus
+from kimijax.evaluate.perplexity import evaluate
 from kimijax.models import LanguageModel
-from kimijax.train import RunConfig, load_run_config, process
-from kimijax.train.evaluate import evaluate
-from kimijax.train.feed import to_devices
-from kimijax.train.stages import stages_of
-from kimijax.train.step import Stepper
+from kimijax.runs.stages import stages_of
+from kimijax.runtime import process
+from kimijax.train import RunConfig, load_run_config
+from kimijax.train.sharded_batch import to_devices
+from kimijax.train.step import TrainStep
 
 HERE = Path(__file__).parent
 OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
@@ -57,7 +58,7 @@ def trainer(config: RunConfig) -> Callable[[float], float]:
     """A function from a rate to a run's held-out loss. All its runs share one compiled step."""
     corpus, train = open_corpus(config.data), config.train
     config = config.fitted_to(corpus.tokenizer)
-    stepper = Stepper(config, LanguageModel.outline(config.model))
+    stepper = TrainStep(config, LanguageModel.outline(config.model))
     shape = {"batch_size": train.batch_size, "seq_len": train.seq_len}
 
     def loss_at(lr: float) -> float:

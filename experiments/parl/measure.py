@@ -8,9 +8,9 @@ import json
 import sys
 from pathlib import Path
 
-from kimijax.config import Raw
-from kimijax.files import write_atomic
+from kimijax.config.base import Raw
 from kimijax.rollouts import Group, RolloutManager
+from kimijax.storage.files import write_atomic
 from kimijax.swarm import Ledger
 from kimijax.swarm.evaluation import held_out_first, load_evaluation
 from kimijax.swarm.players import Checkpoint, warm_up

@@ -15,7 +15,7 @@ from tokenizers import models, trainers
 
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
-from kimijax.data.tokenizer import BYTE_ALPHABET, Tokenizer, byte_level
+from kimijax.data.tokenizer.base import BYTE_ALPHABET, Tokenizer, byte_level
 
 out, *files = map(Path, sys.argv[1:])
 chat, texts = Chat(load_tokenizer("bytes+chat")), []

@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 from measure import PLAYS, file_of
 from scipy import stats
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 
 RESULTS = Path(__file__).parent / "results"
 SEEDS = range(3)

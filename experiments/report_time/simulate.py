@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from kimijax.config import digest
-from kimijax.config_files import to_yaml
+from kimijax.config.base import digest
+from kimijax.config.loading import to_yaml
 from kimijax.data import open_corpus
-from kimijax.files import to_json
-from kimijax.jobs import trainer
+from kimijax.launch import trainer
+from kimijax.storage.files import to_json
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunConfig, RunFolder, RunRecord, load_run_config, plan
 

@@ -36,16 +36,17 @@ def our_step(preset: str, overrides: dict[str, Any] | None = None) -> Work:
     from kimijax import params
     from kimijax.data.batches import pack
     from kimijax.models import LanguageModel
-    from kimijax.train import load_run_config, process
-    from kimijax.train.feed import to_devices
-    from kimijax.train.step import Stepper
+    from kimijax.runtime import process
+    from kimijax.train import load_run_config
+    from kimijax.train.sharded_batch import to_devices
+    from kimijax.train.step import TrainStep
 
     process.reuse_cpu_memory()
     process.use_compile_cache()
     config = load_run_config(preset, overrides)
     jax.set_mesh(config.mesh.build())
     model = LanguageModel.create(config.model)
-    stepper = Stepper(config, model)
+    stepper = TrainStep(config, model)
     state = stepper.start(params.arrays(model))
 
     def step() -> object:
@@ -70,7 +71,7 @@ def peer_step(name: str, tuned_allocator: bool = False) -> Work:
     import peer
 
     if tuned_allocator:
-        from kimijax.train.process import reuse_cpu_memory
+        from kimijax.runtime.process import reuse_cpu_memory
 
         reuse_cpu_memory()
     return peer.training_step(getattr(peer, name)(), TOKENS[:, :-1])

@@ -9,10 +9,10 @@ from pathlib import Path
 from trail import Trail
 
 from kimijax.data import load_tokenizer
-from kimijax.data.bpe import train_bpe
 from kimijax.data.chat import Chat
-from kimijax.files import atomic_folder
+from kimijax.data.tokenizer.bpe import train_bpe
 from kimijax.rollouts import Dialogue, RolloutManager, ScriptedPolicy, Task
+from kimijax.storage.files import atomic_folder
 
 OUT = Path("runs/tool_use/data")
 CHAT = Chat(load_tokenizer("bytes+chat"))

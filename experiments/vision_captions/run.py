@@ -13,8 +13,8 @@ from PIL import Image
 from kimijax.data import Source
 from kimijax.data.media import fashion
 from kimijax.export import score_model
+from kimijax.runtime.process import reuse_cpu_memory
 from kimijax.train import load_run_config, train
-from kimijax.train.process import reuse_cpu_memory
 
 
 def data_url(frame: np.ndarray) -> str:

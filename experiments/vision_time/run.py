@@ -30,7 +30,8 @@ def pixels(copies: int) -> list[np.ndarray]:
 def ours(copies: int) -> Work:
     import jax
 
-    from kimijax import materialize, sharding
+    from kimijax import sharding
+    from kimijax.models import materialize
     from kimijax.models.vision import Tower, VisionConfig
     from kimijax.params import Init
     from kimijax.patches import Item, pack
@@ -38,7 +39,7 @@ def ours(copies: int) -> Work:
     config = VisionConfig(width=WIDTH, layers=LAYERS, heads=HEADS, hidden=HIDDEN)
     tower = Tower(config, Init(0.02), remat=False)
     jax.set_mesh(mesh := sharding.single_device())
-    tower = materialize.initialise(tower, 0, mesh)
+    tower = materialize.initialize(tower, 0, mesh)
     patches = jax.device_put(pack([[(0, Item(x)) for x in pixels(copies)]], config))
     gradient = jax.jit(jax.grad(lambda tower, x: (tower(x, "float32") ** 2).sum()))
     return lambda: jax.block_until_ready(gradient(tower, patches))
@@ -57,7 +58,7 @@ def theirs(copies: int) -> Work:
 
 @functools.cache
 def warmed_up(contender: Callable[[int], Work], copies: int) -> Work:
-    from kimijax.train.process import reuse_cpu_memory
+    from kimijax.runtime.process import reuse_cpu_memory
 
     reuse_cpu_memory()  # The trainer's allocator settings, which help PyTorch as well.
     work = contender(copies)

@@ -14,10 +14,11 @@ import tensorstore
 from etils import epath
 from orbax.checkpoint._src.metadata import array_metadata_store
 
-from kimijax import buckets, hosts, integrity
 from kimijax.errors import UserError
-from kimijax.files import absolute
 from kimijax.params import by_path
+from kimijax.runtime import distributed
+from kimijax.storage import gcs, integrity
+from kimijax.storage.files import absolute
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -82,7 +83,7 @@ def restore(folder: Path, item: str, outline: Any) -> Any:
     if not wanted:
         return outline
     path = absolute(folder / item)
-    with hosts.together(), reading(path):
+    with distributed.sync_errors(), reading(path):
         _verify(path)
         try:
             found = _read(path, wanted)
@@ -94,7 +95,7 @@ def restore(folder: Path, item: str, outline: Any) -> Any:
 
 def restore_progress(folder: Path) -> dict[str, Any]:
     path = absolute(folder / "progress")
-    with hosts.together(), reading(path):
+    with distributed.sync_errors(), reading(path):
         _verify(path)
         return dict(json.loads((path / "metadata").read_bytes()))
 
@@ -106,7 +107,7 @@ def open_arrays(
     with reading(item):
         _verify(item)
         metadata = json.loads((item / "_METADATA").read_bytes())
-        store: Any = buckets.kvstore(item)
+        store: Any = gcs.kvstore(item)
         if (item / "manifest.ocdbt").exists():  # as Orbax tells; older metadata does not say
             store = {"driver": "ocdbt", "base": store}
         spec = {

@@ -14,10 +14,11 @@ import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint._src.serialization.types import NoCompression
 
-from kimijax import buckets, hosts, integrity
 from kimijax.errors import UserError
-from kimijax.files import absolute, is_remote
 from kimijax.params import by_path
+from kimijax.runtime import distributed
+from kimijax.storage import gcs, integrity
+from kimijax.storage.files import absolute, is_remote
 
 CRC = {"name": "crc32c"}
 """Zarr's codec that ends a chunk in its checksum."""
@@ -99,7 +100,7 @@ def _checkpointer() -> ocp.AsyncCheckpointer:
     handlers.add(None, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(handler_impl=arrays))
     # Were a folder made in the background, the writers would wait for it in vain on a full disk.
     options = ocp.AsyncOptions(
-        timeout_secs=hosts.PATIENCE_SECONDS, create_directories_asynchronously=False
+        timeout_secs=distributed.PATIENCE_SECONDS, create_directories_asynchronously=False
     )
     step = _SealedStep(
         handler_registry=handlers, composite_options=ocp.CompositeOptions(async_options=options)
@@ -134,7 +135,7 @@ class Writer:
         self._folder = absolute(folder)
         self._remover = ThreadPoolExecutor(1)
         self._removals: list[Future[None]] = []
-        hosts.by_first(self._clear_up)
+        distributed.on_primary(self._clear_up)
         self._orbax = _checkpointer()
 
     def _clear_up(self) -> None:
@@ -142,7 +143,7 @@ class Writer:
             self._folder.mkdir(parents=True, exist_ok=True)
         for entry in list(self._folder.glob("*")):
             if re.fullmatch(r"\d+(.*-tmp.*|\.discarded)?", entry.name) and not _is_complete(entry):
-                buckets.remove_tree(entry)
+                gcs.remove_tree(entry)
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
@@ -151,7 +152,7 @@ class Writer:
             with writing(self._folder):
                 yield
         except UserError:
-            if hosts.is_first():
+            if distributed.is_primary():
                 with contextlib.suppress(OSError):
                     self._clear_up()
             raise
@@ -177,7 +178,7 @@ class Writer:
                 self._removals.pop().result()
             return steps_in(self._folder)
 
-        return hosts.by_first(listing)
+        return distributed.on_primary(listing)
 
     def keep_only(self, steps: Collection[int]) -> None:
         unwanted = set(self.finished_steps()) - set(steps)
@@ -185,9 +186,9 @@ class Writer:
         def discard() -> None:
             for step in unwanted:
                 remains = _invalidate(self._folder / str(step))
-                self._removals.append(self._remover.submit(buckets.remove_tree, remains))
+                self._removals.append(self._remover.submit(gcs.remove_tree, remains))
 
-        hosts.by_first(discard)
+        distributed.on_primary(discard)
 
     def close(self) -> None:
         try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kimijax.errors import UserError
-from kimijax.files import local_path, to_json
+from kimijax.storage.files import local_path, to_json
 
 if TYPE_CHECKING:
     from kimijax.sharding import MeshConfig
@@ -63,7 +63,7 @@ MeshOption = Annotated[
 
 def overrides_from(settings: list[str] | None, data: list[str] | None) -> dict[str, Any]:
     """The changes to a config that `--data` and `--set` ask for."""
-    from kimijax.config_files import parse_overrides
+    from kimijax.config.loading import parse_overrides
 
     sources = {"data.sources": [{"path": path} for path in data]} if data else {}
     return sources | parse_overrides(settings or [])
@@ -71,8 +71,8 @@ def overrides_from(settings: list[str] | None, data: list[str] | None) -> dict[s
 
 def mesh_from(settings: list[str] | None, verb: str) -> "MeshConfig":
     """For a verb whose `--set` takes nothing else."""
-    from kimijax.config import merge, validate
-    from kimijax.config_files import parse_overrides
+    from kimijax.config.base import merge, validate
+    from kimijax.config.loading import parse_overrides
     from kimijax.sharding import MeshConfig
 
     changes = merge({}, parse_overrides(settings or []))

@@ -15,7 +15,7 @@ from kimijax.errors import UserError
 
 if TYPE_CHECKING:
     from kimijax.export.scoring import Evaluation
-    from kimijax.train.context_scores import ContextScores
+    from kimijax.runs.long_context import ContextScores
 
 TextOption = Annotated[
     list[str] | None,
@@ -68,15 +68,15 @@ def evaluate(
     coordinator: processes.CoordinatorOption = None,
     process_count: processes.ProcessesOption = None,
     process_id: processes.ProcessIdOption = None,
-    distributed: processes.DistributedOption = False,
+    discover: processes.DistributedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Score a checkpoint: loss and bits per byte, or loss by position and recall."""
-    from kimijax import hosts
-    from kimijax.config import validate
+    from kimijax.config.base import validate
     from kimijax.data import Source
     from kimijax.export import score_context, score_model
-    from kimijax.train.process import use_compile_cache
+    from kimijax.runtime import distributed
+    from kimijax.runtime.process import use_compile_cache
 
     if (samples or out) and not (by_position or recall):
         raise UserError("--samples and --out are for --by-position and --recall. Add one of them.")
@@ -90,8 +90,8 @@ def evaluate(
         for flag, paths in (("--data", data), ("--media", media))
     )
     sizes = mesh_from(settings, "eval")
-    with processes.joined(coordinator, process_count, process_id, distributed):
-        mesh = sizes.build() if settings or hosts.count() > 1 else None
+    with processes.joined(coordinator, process_count, process_id, discover):
+        mesh = sizes.build() if settings or distributed.process_count() > 1 else None
         common: dict[str, Any] = {"seq_len": seq_len, "trust_plugins": trust_plugins, "mesh": mesh}
         if by_position or recall:
             common |= {"by_position": by_position, "recall": recall, "samples": samples}
@@ -100,7 +100,7 @@ def evaluate(
         else:
             score = score_model(path, sources, media=seen, **common)
             result, summary = dataclasses.asdict(score), _summary(score)
-    if hosts.is_first():
+    if distributed.is_primary():
         emit(result, summary, as_json)
 
 
@@ -126,8 +126,8 @@ def _at_long_range(
     path: str, measure: Callable[[str | Path], "ContextScores"], out: Path | None
 ) -> tuple[dict[str, Any], str]:
     """Score a model, or the runs of a study, and draw the results."""
-    from kimijax import hosts
     from kimijax.report import build, output
+    from kimijax.runtime import distributed
     from kimijax.sweeps.long_context import score_study
 
     folder = Path(path).expanduser()
@@ -136,7 +136,7 @@ def _at_long_range(
         output.check(place, folder)
     if is_study:
         runs = {run: scores.model_dump() for run, scores in score_study(folder, measure).items()}
-        page = hosts.by_first(lambda: str(build.build_report(folder, place).path))
+        page = distributed.on_primary(lambda: str(build.build_report(folder, place).path))
         return {"runs": runs, "report": page}, f"Scored {len(runs)} runs. Report: {page}"
     scores = measure(path)
     if out is None:
@@ -148,5 +148,5 @@ def _at_long_range(
         scores.add_to(out)
         return build.write_report(out)
 
-    page = hosts.by_first(lambda: str(draw()))
+    page = distributed.on_primary(lambda: str(draw()))
     return scores.model_dump() | {"report": page}, f"{scores.summary()}\nReport: {page}"

@@ -9,9 +9,8 @@ import typer
 
 from kimijax.cli.common import JsonOption, MeshOption, TrustOption, emit, mesh_from
 from kimijax.cli.convert import ModelArgument
-from kimijax.errors import UserError
-from kimijax.limits import Limit
-from kimijax.text import read_text
+from kimijax.errors import Limit, UserError
+from kimijax.storage.text import read_text
 
 PROMPT_BYTES = Limit("Bytes in a prompt file", 2**23, "Check the path, or shorten it.")
 
@@ -52,7 +51,7 @@ def generate(
     text = "" if media and prompt is prompt_file is None else _prompt(prompt, prompt_file)
     from kimijax.export import open_model
     from kimijax.export.generation import continue_text
-    from kimijax.train import process
+    from kimijax.runtime import process
 
     process.reuse_cpu_memory()
     process.use_compile_cache()

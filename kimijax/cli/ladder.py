@@ -9,7 +9,7 @@ import typer
 from kimijax.cli import common
 from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, OutOption, SetOption
 from kimijax.errors import UserError
-from kimijax.files import to_json
+from kimijax.storage.files import to_json
 
 if TYPE_CHECKING:
     from kimijax.sweeps import StudyOutcome

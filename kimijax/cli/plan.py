@@ -31,8 +31,8 @@ def plan(
     if hardware is not None:
         common.leave_accelerators_alone()
     from kimijax import sweeps, train
-    from kimijax.config_files import read_config
-    from kimijax.sweeps.design import Design
+    from kimijax.config.loading import read_config
+    from kimijax.sweeps.grid import Design
 
     overrides = common.overrides_from(settings, data)
     if sweeps.is_study(read_config(config)):

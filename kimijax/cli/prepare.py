@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kimijax.cli.common import JsonOption, SetOption, emit
-from kimijax.files import local_path
+from kimijax.storage.files import local_path
 
 PathsArgument = Annotated[
     list[str],
@@ -34,10 +34,10 @@ def prepare(
     as_json: JsonOption = False,
 ) -> None:
     """Tokenize raw text once, into a folder to pass to --data."""
-    from kimijax.config import merge, validate
-    from kimijax.config_files import parse_overrides
+    from kimijax.config.base import merge, validate
+    from kimijax.config.loading import parse_overrides
     from kimijax.data import DataConfig, prepare_corpus
-    from kimijax.data.listing import left_out_of, of_one_split
+    from kimijax.data.sources.listing import left_out_of, of_one_split
 
     folder = local_path(out, "prepared shards")
     # Settings are spelled as in a run's config, where they lie under `data`, or without that.

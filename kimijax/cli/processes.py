@@ -39,26 +39,26 @@ DistributedOption = Annotated[
 
 @contextlib.contextmanager
 def joined(
-    coordinator: str | None, processes: int | None, process_id: int | None, distributed: bool
+    coordinator: str | None, processes: int | None, process_id: int | None, discover: bool
 ) -> Iterator[None]:
     """Work with the other processes, if the options name any. Only the first logs."""
-    from kimijax import hosts
+    from kimijax.runtime import distributed
 
     options = {"--coordinator": coordinator, "--processes": processes, "--process-id": process_id}
     given = [name for name, value in options.items() if value is not None]
-    if distributed and given:
+    if discover and given:
         raise UserError(f"--distributed finds the processes itself. Leave out it or {given[0]}.")
-    if distributed:
-        hosts.discover()
+    if discover:
+        distributed.discover()
     elif coordinator is not None and processes is not None and process_id is not None:
-        hosts.join(coordinator, processes, process_id)
+        distributed.join(coordinator, processes, process_id)
     elif given:
         missing = " and ".join(name for name in options if name not in given)
         raise UserError(f"{given[0]} needs {missing} too. For one process, give none of them.")
-    if not hosts.is_first():
+    if not distributed.is_primary():
         logging.getLogger("kimijax").setLevel(logging.ERROR)
-    muffled = _output_to_stderr() if hosts.count() > 1 else contextlib.nullcontext()
-    with hosts.leaving_together(), muffled:
+    muffled = _output_to_stderr() if distributed.process_count() > 1 else contextlib.nullcontext()
+    with distributed.abort_on_error(), muffled:
         yield
 
 

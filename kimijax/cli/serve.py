@@ -8,7 +8,7 @@ import typer
 
 from kimijax.cli.common import JsonOption, MeshOption, TrustOption, emit, mesh_from
 from kimijax.cli.convert import ModelArgument
-from kimijax.files import local_path
+from kimijax.storage.files import local_path
 
 
 def serve(
@@ -48,8 +48,8 @@ def serve(
 ) -> None:
     """Serve a checkpoint through OpenAI's API, until Ctrl-C."""
     from kimijax.export import open_model
+    from kimijax.runtime import process
     from kimijax.serve import server
-    from kimijax.train import process
 
     process.reuse_cpu_memory()
     process.use_compile_cache()

@@ -9,7 +9,7 @@ import typer
 
 from kimijax.cli.common import JsonOption, OutOption, SetOption, emit
 from kimijax.errors import UserError
-from kimijax.files import is_vacant
+from kimijax.storage.files import is_vacant
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -39,7 +39,7 @@ def swarm(
     as_json: JsonOption = False,
 ) -> None:
     """Answer questions with a swarm of agents, and count what it took beside a single agent."""
-    from kimijax.config_files import parse_overrides
+    from kimijax.config.loading import parse_overrides
     from kimijax.swarm import evaluation, teacher
 
     if (url and not model) or (key_variable and not url):

@@ -16,18 +16,18 @@ def train(
     coordinator: processes.CoordinatorOption = None,
     process_count: processes.ProcessesOption = None,
     process_id: processes.ProcessIdOption = None,
-    distributed: processes.DistributedOption = False,
+    discover: processes.DistributedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run or resume one run. It goes into runs/NAME unless --out says otherwise."""
-    from kimijax import hosts
     from kimijax import train as training
-    from kimijax.train.process import reuse_cpu_memory
+    from kimijax.runtime import distributed
+    from kimijax.runtime.process import reuse_cpu_memory
 
     reuse_cpu_memory()
     out = out or str(Path("runs", Path(config).stem))
-    with common.resumable(), processes.joined(coordinator, process_count, process_id, distributed):
-        with hosts.together():
+    with common.resumable(), processes.joined(coordinator, process_count, process_id, discover):
+        with distributed.sync_errors():
             run = training.load_run_config(config, common.overrides_from(settings, data))
             sets = training.eval_sets(run)
         record = training.train(run, out)
@@ -40,7 +40,7 @@ def train(
     summary = f"{out}: {record.status} at step {record.step}: {outcome}"
     for name, metrics in scores.items():
         summary += f"\n{name}: " + ", ".join(f"{key} {x:.4f}" for key, x in metrics.items())
-    if hosts.is_first():
+    if distributed.is_primary():
         common.emit({"out": out, **dataclasses.asdict(record), "eval": scores}, summary, as_json)
     if record.status != "finished":
         sys.exit(1)

@@ -1,14 +1,14 @@
 """From raw text to packed batches: sources, tokenizers, token shards and their order."""
 
 from kimijax.data.batches import AnyBatch, Batch, MediaBatch
-from kimijax.data.common import CommonText, common_text
+from kimijax.data.common_set import CommonText, common_text
 from kimijax.data.config import DataConfig, Source, TaskSetConfig, TextSetConfig
 from kimijax.data.corpus import Corpus
-from kimijax.data.documents import read_documents
 from kimijax.data.media.prompt import media_prompt
-from kimijax.data.store import open_corpus, prepare_corpus
-from kimijax.data.tokenizer import Tokenizer
-from kimijax.data.tokenizer_files import load_tokenizer
+from kimijax.data.prepare import open_corpus, prepare_corpus
+from kimijax.data.sources.documents import read_documents
+from kimijax.data.tokenizer.base import Tokenizer
+from kimijax.data.tokenizer.loading import load_tokenizer
 
 __all__ = [
     "AnyBatch",

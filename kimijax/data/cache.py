@@ -9,12 +9,12 @@ from pathlib import Path
 
 import filelock
 
-from kimijax import eviction
-from kimijax.config import digest
+from kimijax.config.base import digest
 from kimijax.data import checked
 from kimijax.errors import DamagedError
-from kimijax.files import atomic_folder, cache_dir
-from kimijax.integrity import seal, verify
+from kimijax.storage import eviction
+from kimijax.storage.files import atomic_folder, cache_dir
+from kimijax.storage.integrity import seal, verify
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Shaped
 from xxhash import xxh3_64_intdigest
 
-from kimijax.files import write_atomic
-from kimijax.integrity import damaged
+from kimijax.storage.files import write_atomic
+from kimijax.storage.integrity import damaged
 
 SUFFIX = ".sums"
 _PAGE = 2**12  # What the system reads anyway, so checking reads no more of the disk.

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from kimijax.config import Config, Raw, added
-from kimijax.data.tasks import TaskConfig
+from kimijax.config.base import Config, Raw, added
+from kimijax.data.synthetic_tasks import TaskConfig
 from kimijax.patches import MERGE
 
 PYTHON = "python"

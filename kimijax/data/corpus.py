@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from kimijax.config import digest
+from kimijax.config.base import digest
 from kimijax.data.batches import Batch, pack
 from kimijax.data.config import DataConfig
 from kimijax.data.shards import TokenStream
 from kimijax.data.shuffle import permuted
-from kimijax.data.tasks import TaskConfig
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.synthetic_tasks import TaskConfig
+from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
 
 

@@ -13,17 +13,17 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from kimijax.data import mixture
 from kimijax.data.cache import cached
 from kimijax.data.chat.texts import ChatText, MessageText, chat_overlap
 from kimijax.data.config import Source, TextConfig, TextSetConfig
-from kimijax.data.documents import name_of, read_sources
-from kimijax.data.formats import cut
-from kimijax.data.index import SAMPLE_PASSAGE, SAMPLE_SIZE, Overlap, held_out_sample, overlap
-from kimijax.data.listing import stamp
-from kimijax.data.mixture import Group
 from kimijax.data.overlap import BLOCK, Mask, pieces, runs, spans_of, with_margin
-from kimijax.data.texts import VERSION, Text
+from kimijax.data.sources.documents import name_of, read_sources
+from kimijax.data.sources.listing import files_fingerprint
+from kimijax.data.sources.readers import cut
+from kimijax.data.splits import mixture
+from kimijax.data.splits.index import SAMPLE_PASSAGE, SAMPLE_SIZE, Overlap, held_out_sample, overlap
+from kimijax.data.splits.mixture import Group
+from kimijax.data.splits.texts import VERSION, Text
 from kimijax.errors import UserError, warn_once
 
 logger = logging.getLogger(__name__)
@@ -241,7 +241,7 @@ class _WholeText:
 
     @functools.cached_property
     def key(self) -> object:
-        return stamp(self.sources)
+        return files_fingerprint(self.sources)
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
         return ((document, True) for document in read_sources(self.sources))

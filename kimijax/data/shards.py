@@ -16,10 +16,10 @@ from jaxtyping import Int
 
 from kimijax.data import checked
 from kimijax.data.cache import cached
-from kimijax.data.listing import state_of
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.sources.listing import state_of
+from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import DamagedError
-from kimijax.integrity import damaged, read_record, write_record
+from kimijax.storage.integrity import damaged, read_record, write_record
 
 logger = logging.getLogger(__name__)
 

@@ -9,15 +9,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from kimijax import hosts, sharding
+from kimijax import sharding
 from kimijax.decode import programs
 from kimijax.decode.decoder import Decoder
 from kimijax.decode.programs import Lanes, Pool
 from kimijax.decode.requests import Completion
 from kimijax.errors import UserError
-from kimijax.memory import free_memory
 from kimijax.models import LanguageModel
 from kimijax.patches import pack
+from kimijax.runtime import distributed
+from kimijax.runtime.memory import free_memory
 
 _lay_out = jax.jit(Decoder)
 
@@ -151,7 +152,7 @@ class Slots:
             if place not in job.seen:
                 model = jax.tree.unflatten(self._structure, self._weights).ends
                 patches = pack([[(0, item)], *[[]] * (self._devices - 1)], model.config.vision)
-                job.seen = {place: np.asarray(hosts.whole(model.see(patches)))[0]}
+                job.seen = {place: np.asarray(distributed.replicate(model.see(patches)))[0]}
             yield (
                 slice(first - job.fed, stop - job.fed),
                 job.seen[place][first - place : stop - place],

@@ -10,8 +10,8 @@ import numpy as np
 from kimijax import params, sharding
 from kimijax.export.compressed import Band
 from kimijax.export.tensors import Tensor
-from kimijax.layers.moe import Mixture
-from kimijax.layers.quantization import GROUP, PER_WORD, Packed, packed_layout
+from kimijax.layers.ffn.moe import Mixture
+from kimijax.layers.ffn.quantization import GROUP, PER_WORD, Packed, packed_layout
 from kimijax.models import LanguageModel
 
 Read = Callable[[Tensor, slice], np.ndarray]

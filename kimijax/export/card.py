@@ -4,14 +4,14 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from kimijax.config import Raw
-from kimijax.config_files import to_yaml
+from kimijax.config.base import Raw
+from kimijax.config.loading import to_yaml
 from kimijax.export.compressed import scheme_for
 from kimijax.export.families import Family
 from kimijax.export.saved import SavedModel, SavedRun
 from kimijax.export.tensors import Precision
 from kimijax.export.verify import Verification
-from kimijax.train.stages import tokens_up_to
+from kimijax.runs.stages import tokens_up_to
 
 _CARD = """\
 ---

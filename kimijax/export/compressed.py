@@ -1,6 +1,6 @@
 """Four-bit matrices as compressed-tensors stores them, for Kimi K2 Thinking, K2.5 and K3.
 
-Here, as in PyTorch, a matrix is [out, in]: the transpose of `kimijax.layers.quantization`'s.
+Here, as in PyTorch, a matrix is [out, in]: the transpose of `kimijax.layers.ffn.quantization`'s.
 """
 
 import abc
@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from kimijax import sharding
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.errors import UserError
 from kimijax.export.fields import Fields
 from kimijax.export.tensors import Precision, Shape, Tensor
-from kimijax.layers.moe import MixtureConfig
-from kimijax.layers.quantization import FORMATS, GROUP, PER_WORD, FormatName
+from kimijax.layers.ffn.moe import MixtureConfig
+from kimijax.layers.ffn.quantization import FORMATS, GROUP, PER_WORD, FormatName
 from kimijax.models import ModelConfig
 
 METHOD = "compressed-tensors"

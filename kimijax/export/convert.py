@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from kimijax.buckets import new_folder
-from kimijax.config import Raw, validate
+from kimijax.config.base import Raw, validate
 from kimijax.data import Tokenizer
-from kimijax.data.kimi_tokenizer import kimi_template
-from kimijax.data.tokenizer import ByteTokenizer
+from kimijax.data.tokenizer.base import ByteTokenizer
+from kimijax.data.tokenizer.kimi import kimi_template
 from kimijax.errors import UserError
 from kimijax.export import compressed, shards
 from kimijax.export.card import auto_class, model_card
@@ -29,9 +28,17 @@ from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel, SavedRun
 from kimijax.export.slices import SliceWriter
 from kimijax.export.tensors import Precision, Shape, Tensor, in_storage_order, weight_shapes
 from kimijax.export.verify import Verification, verify
-from kimijax.files import as_path, atomic_folder, is_remote, local_path, to_json, write_atomic
-from kimijax.integrity import file_checksum, write_record
-from kimijax.layers.quantization import FormatName
+from kimijax.layers.ffn.quantization import FormatName
+from kimijax.storage.files import (
+    as_path,
+    atomic_folder,
+    is_remote,
+    local_path,
+    to_json,
+    write_atomic,
+)
+from kimijax.storage.gcs import new_folder
+from kimijax.storage.integrity import file_checksum, write_record
 from kimijax.train import RunConfig, RunFolder, RunRecord, plan
 
 logger = logging.getLogger(__name__)

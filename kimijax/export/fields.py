@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.errors import UserError
-from kimijax.text import read_text
+from kimijax.storage.text import read_text
 
 
 def read_json(path: Path) -> Raw:

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from jax.sharding import Mesh
 
-from kimijax.config import validate
+from kimijax.config.base import validate
+from kimijax.config.model import LAYERS
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import UserError
 from kimijax.export import compressed
@@ -23,9 +24,8 @@ from kimijax.export.processor import PLACEHOLDER_IDS, with_processor, without_vi
 from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel
 from kimijax.export.shards import CODES, Stored, list_tensors
 from kimijax.export.tensors import EMBEDDING, HEAD, VISION, Tensor
-from kimijax.integrity import file_checksum, read_record
 from kimijax.models import LanguageModel, ModelConfig
-from kimijax.models.config import LAYERS
+from kimijax.storage.integrity import file_checksum, read_record
 
 logger = logging.getLogger(__name__)
 

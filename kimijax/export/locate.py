@@ -5,7 +5,7 @@ from pathlib import Path
 from kimijax.errors import UserError
 from kimijax.export.hugging_face import SavedHuggingFace, download, is_hub_name
 from kimijax.export.saved import SavedModel, SavedRun
-from kimijax.files import as_path, is_remote
+from kimijax.storage.files import as_path, is_remote
 from kimijax.train import RunFolder
 
 

@@ -11,14 +11,14 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from kimijax import hosts
 from kimijax.data import Corpus, Source
 from kimijax.errors import UserError
-from kimijax.export.recall import FILLER, Prompts, Tokens, measure_recall
+from kimijax.evaluate.recall import FILLER, Prompts, Tokens, measure_recall
+from kimijax.evaluate.windows import Window, marked
 from kimijax.export.scoring import Subject
 from kimijax.models import ModelConfig, cache_size
-from kimijax.train.context_scores import Band, ContextScores, PositionLoss
-from kimijax.train.windows import Window, marked
+from kimijax.runs.long_context import Band, ContextScores, PositionLoss
+from kimijax.runtime import distributed
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def score_context(
 
     `samples` is the number of windows, and of prompts at each length and depth.
     """
-    with hosts.together():  # bad text should not have to wait for the weights
+    with distributed.sync_errors():  # bad text should not have to wait for the weights
         subject = Subject(path, seq_len, trust_plugins, mesh)
         if subject.run and subject.run.run.data.task:
             raise UserError(f"{path} was trained on a task, and reads no text. Use plain eval.")

@@ -2,7 +2,7 @@
 
 import math
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.export.fields import Fields
 from kimijax.layers.rope import Llama3RoPEConfig, RotaryConfig, YaRNConfig
 

@@ -10,18 +10,19 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
-from kimijax import hosts, sharding
+from kimijax import sharding
 from kimijax.data import Corpus, MediaBatch, Source, open_corpus, read_documents
 from kimijax.data.config import ALL, PYTHON, TRAIN, VisionData, texts_of
-from kimijax.data.formats import is_prepared
 from kimijax.data.media.corpus import MediaCorpus, whole_sources
+from kimijax.data.sources.readers import is_prepared
 from kimijax.errors import UserError
+from kimijax.evaluate.perplexity import evaluate
+from kimijax.evaluate.windows import packed, rolling_windows
 from kimijax.export.locate import open_model
 from kimijax.export.saved import SavedRun
-from kimijax.train.evaluate import evaluate
+from kimijax.runtime import distributed
 from kimijax.train.objective import seen_in
 from kimijax.train.vision import with_media, with_media_score
-from kimijax.train.windows import packed, rolling_windows
 
 _BATCH_TOKENS = 2048
 
@@ -50,7 +51,7 @@ class Subject:
         self, path: str | Path, seq_len: int | None, trust_plugins: bool, mesh: Mesh | None
     ) -> None:
         self.mesh = mesh or sharding.single_device()
-        hosts.check_all_used(self.mesh)
+        distributed.check_all_used(self.mesh)
         self.saved = saved = open_model(path, trust_plugins=trust_plugins)
         if (tokenizer := saved.tokenizer()) is None:
             place = saved.folder.path / "tokenizer" if isinstance(saved, SavedRun) else path
@@ -128,7 +129,7 @@ def score_model(
     mesh: Mesh | None = None,
 ) -> Evaluation:
     """Score every token of the sources and media. Without any, score a run as it did itself."""
-    with hosts.together():
+    with distributed.sync_errors():
         subject = Subject(path, seq_len, trust_plugins, mesh)
         seq_len, tokenizer, on_task = subject.seq_len, subject.tokenizer, False
         token_bytes: np.ndarray = tokenizer.token_bytes

@@ -21,8 +21,8 @@ import safetensors
 from kimijax.errors import UserError
 from kimijax.export.fields import read_json
 from kimijax.export.tensors import Shape
-from kimijax.files import to_json, write_atomic
-from kimijax.integrity import checksum, damaged
+from kimijax.storage.files import to_json, write_atomic
+from kimijax.storage.integrity import checksum, damaged
 
 SHARD_BYTES = 4 * 10**9
 

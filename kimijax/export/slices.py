@@ -9,9 +9,9 @@ import orbax.checkpoint as ocp
 import tensorstore
 
 from kimijax import checkpoint
-from kimijax.buckets import kvstore
 from kimijax.export.tensors import Precision, Shape, Tensor
-from kimijax.files import absolute
+from kimijax.storage.files import absolute
+from kimijax.storage.gcs import kvstore
 
 # Few threads and a small cache of decoded chunks, so that memory does not grow with the machine.
 _LIMITS = {

@@ -11,8 +11,8 @@ import numpy as np
 
 from kimijax import layers, params
 from kimijax.errors import UserError
-from kimijax.layers.moe import MixtureConfig
-from kimijax.layers.quantization import FormatName
+from kimijax.layers.ffn.moe import MixtureConfig
+from kimijax.layers.ffn.quantization import FormatName
 from kimijax.layers.rope import Llama3RoPEConfig, RoPEConfig, YaRNConfig
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places

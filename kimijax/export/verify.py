@@ -28,11 +28,11 @@ from kimijax.export.families import family_for
 from kimijax.export.fields import read_json
 from kimijax.export.saved import SavedModel
 from kimijax.export.tensors import Precision, Tensor, formats_of, weight_shapes
-from kimijax.layers.moe import MixtureConfig
-from kimijax.memory import free_memory
+from kimijax.layers.ffn.moe import MixtureConfig
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
 from kimijax.patches import Item, PatchConfig, Patches, pack
+from kimijax.runtime.memory import free_memory
 
 logger = logging.getLogger(__name__)
 

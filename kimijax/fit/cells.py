@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kimijax.errors import UserError
-from kimijax.limits import Limit
-from kimijax.text import read_text
+from kimijax.errors import Limit, UserError
+from kimijax.storage.text import read_text
 
 ROWS = Limit(
     "Rows in a fit",

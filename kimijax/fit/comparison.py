@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kimijax.errors import UserError, suggest
+from kimijax.errors import Limit, UserError, suggest
 from kimijax.fit import checks
 from kimijax.fit.curves import Curve, FreeFloor, PinnedFloor
 from kimijax.fit.differences import Differences, differences
@@ -20,7 +20,6 @@ from kimijax.fit.settle import extra_runs, larger_rung
 from kimijax.fit.shared import FlatError, SharedFit, fit_shared
 from kimijax.fit.shares import Share, shares
 from kimijax.fit.verdict import Gain, RungGain, Trend, Verdict, sentence
-from kimijax.limits import Limit
 
 ARMS = Limit(
     "Arms that are compared at once",

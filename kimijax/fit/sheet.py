@@ -11,7 +11,7 @@ from kimijax.errors import UserError
 from kimijax.fit.cells import Line, read_cells
 from kimijax.fit.columns import Column, find_columns, is_loss, is_score, recognised
 from kimijax.fit.numbers import DecimalMark, decimal_marks, parse_duration, parse_number
-from kimijax.text import read_text
+from kimijax.storage.text import read_text
 
 NUMERIC = ("params", "tokens", "flops", "loss", "seconds", "tuning_regret")
 TABLE = "table"

@@ -12,10 +12,15 @@ from kimijax.layers.base import (
     ResidualConfig,
 )
 from kimijax.layers.cache import History, carry_over
-from kimijax.layers.gqa import GQAConfig
-from kimijax.layers.heads import merge_heads, split_heads
-from kimijax.layers.kda import KDAConfig
-from kimijax.layers.kda_variants import (
+from kimijax.layers.ffn.latent_moe import LatentMoEConfig, SiTUMoEConfig, StableLatentMoEConfig
+from kimijax.layers.ffn.mlp import MLPConfig, SiTUMLPConfig
+from kimijax.layers.ffn.moe import MoEConfig
+from kimijax.layers.ffn.quantile_balancing import QuantileMoEConfig
+from kimijax.layers.mixers.attention import merge_heads, split_heads
+from kimijax.layers.mixers.delta_rule import short_conv
+from kimijax.layers.mixers.gqa import GQAConfig
+from kimijax.layers.mixers.kda import KDAConfig
+from kimijax.layers.mixers.kda_variants import (
     BoundedKDAConfig,
     FullGateKDAConfig,
     GDNConfig,
@@ -24,15 +29,10 @@ from kimijax.layers.kda_variants import (
     NoGateKDAConfig,
     SiLUGateKDAConfig,
 )
-from kimijax.layers.latent_moe import LatentMoEConfig, SiTUMoEConfig, StableLatentMoEConfig
-from kimijax.layers.mla import GatedMLAConfig, MLAConfig
-from kimijax.layers.mlp import MLPConfig, SiTUMLPConfig
-from kimijax.layers.moe import MoEConfig
-from kimijax.layers.quantile_balancing import QuantileMoEConfig
-from kimijax.layers.recurrent import short_conv
+from kimijax.layers.mixers.mla import GatedMLAConfig, MLAConfig
 from kimijax.layers.residual import BlockAttnResConfig, FullAttnResConfig, PlainResidualConfig
 from kimijax.layers.rope import RoPEConfig
-from kimijax.stats import Stat, Stats
+from kimijax.layers.stats import Stat, Stats
 
 __all__ = [
     "Activations",

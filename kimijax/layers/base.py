@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from kimijax import sharding
-from kimijax.config import Component
+from kimijax.config.base import Component
 from kimijax.errors import UserError
+from kimijax.layers.stats import Stats
 from kimijax.params import Init
-from kimijax.stats import Stats
 
 Activations = Float[Array, "B T width"]
 Cache = Any

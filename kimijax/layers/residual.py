@@ -8,8 +8,8 @@ from jaxtyping import Array, Int
 from pydantic import PositiveInt
 
 from kimijax.layers.base import Activations, Residual, ResidualConfig
+from kimijax.layers.stats import Stat, Stats
 from kimijax.params import Role, gain, parameter, zeros
-from kimijax.stats import Stat, Stats
 
 Index = int | Int[Array, ""]
 Bank = list[Activations]

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from kimijax.config import Component
+from kimijax.config.base import Component
 
 
 class RotaryConfig(Component):

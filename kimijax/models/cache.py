@@ -7,7 +7,7 @@ import jax
 from jax.typing import DTypeLike
 
 from kimijax import sharding
-from kimijax.models.config import ModelConfig
+from kimijax.config.model import ModelConfig
 from kimijax.params import Init
 
 

@@ -11,18 +11,20 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from kimijax import materialize, sharding, stats
+from kimijax import sharding
+from kimijax.config.model import ModelConfig
 from kimijax.errors import UserError
+from kimijax.layers import stats
 from kimijax.layers.base import Activations, Context, Module
 from kimijax.layers.norm import rms_norm
-from kimijax.models.config import ModelConfig
+from kimijax.layers.stats import Stats
+from kimijax.models import materialize
 from kimijax.models.embedding import look_up
 from kimijax.models.mup import reparametrise
 from kimijax.models.stack import StackedSpan, fold
 from kimijax.models.vision import Projector, Tower, insert
 from kimijax.params import Init, Role, gain
 from kimijax.patches import Patches
-from kimijax.stats import Stats
 
 
 @jax.tree_util.register_dataclass
@@ -65,12 +67,12 @@ class LanguageModel(nnx.Module):
     @classmethod
     def create(cls, config: ModelConfig, seed: int = 0, mesh: Mesh | None = None) -> Self:
         """A freshly initialised model, on one device unless a mesh is given."""
-        return materialize.initialise(cls(config), seed, mesh or sharding.single_device())
+        return materialize.initialize(cls(config), seed, mesh or sharding.single_device())
 
     @classmethod
     def outline(cls, config: ModelConfig, mesh: Mesh | None = None) -> Self:
         """A model of shapes, roles and shardings alone. Nothing is allocated."""
-        return materialize.outline(cls(config), mesh or sharding.single_device())
+        return materialize.abstract(cls(config), mesh or sharding.single_device())
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -10,7 +10,7 @@ import math
 from flax import nnx
 
 from kimijax import params
-from kimijax.params import Blank, Growth, Role
+from kimijax.params import Growth, ParamSpec, Role
 
 
 def reparametrise(model: nnx.Module, wider: nnx.Module, ratio: float) -> None:
@@ -19,7 +19,7 @@ def reparametrise(model: nnx.Module, wider: nnx.Module, ratio: float) -> None:
     `wider` is the same model at a greater width, which shows the axes that grow. The base model
     would not do: its sizes may round to something else, or be invalid.
     """
-    own, others = params.blanks(model), params.blanks(wider)
+    own, others = params.specs(model), params.specs(wider)
     for path, weight in params.variables(model, nnx.Param).items():
         sizes = zip(own[path].shape, others[path].shape, strict=True)
         growth = _growth(weight.role, [1.0 if size == other else ratio for size, other in sizes])
@@ -39,5 +39,5 @@ def _initial_scale(growth: Growth) -> float:
     return 1.0 if growth.fan_in == 1 else math.sqrt(growth.fan_out) / growth.fan_in
 
 
-def _scaled(blank: Blank, scale: float) -> Blank:
+def _scaled(blank: ParamSpec, scale: float) -> ParamSpec:
     return dataclasses.replace(blank, draw=lambda rng, shape: scale * blank.draw(rng, shape))

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int
 
-from kimijax import materialize, stats
+from kimijax.config.model import LayerSpec, ModelConfig
+from kimijax.layers import stats
 from kimijax.layers.base import Cache, Context, Residual
 from kimijax.layers.norm import rms_norm
-from kimijax.models.config import LayerSpec, ModelConfig
+from kimijax.layers.stats import Stats
+from kimijax.models import materialize
 from kimijax.params import Init, gain
-from kimijax.stats import Stats
 
 Index = int | Int[Array, ""]
 

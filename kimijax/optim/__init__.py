@@ -1,10 +1,10 @@
 """Muon and QK-Clip as optax transformations, for any parameter tree."""
 
-from kimijax.optim.config import OptimizerConfig
+from kimijax.config.optimizer import OptimizerConfig
+from kimijax.config.schedules import ScheduleConfig
 from kimijax.optim.newton_schulz import scale_by_muon
 from kimijax.optim.qk_clip import qk_clip
 from kimijax.optim.recipes import muon, muon_clip
-from kimijax.optim.schedules import ScheduleConfig
 from kimijax.params import Clip, Role
 
 __all__ = [

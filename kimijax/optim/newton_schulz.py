@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from kimijax import sharding
-from kimijax.optim.spread import on_whole_matrices
+from kimijax.optim.distributed import on_whole_matrices
 
 
 def orthogonalize(arrays: Sequence[Array], dtype: DTypeLike = jnp.float32) -> list[Array]:

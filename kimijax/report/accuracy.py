@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
+from kimijax.display import formatting
 from kimijax.fit.layout import grouped
-from kimijax.report import canvas, training_charts, words
+from kimijax.report import canvas, training_charts
 from kimijax.report.page import Chart
 from kimijax.report.study import Run, Study
 from kimijax.report.table import Table
@@ -42,7 +43,7 @@ def by_size(study: Study) -> Chart | None:
         sizes, seeds = [runs[0].params for runs in points], [_scores(runs) for runs in points]
         axes.plot(sizes, [statistics.fmean(each) for each in seeds], **looks[arm].dotted_line)
         axes.vlines(sizes, [*map(min, seeds)], [*map(max, seeds)], color=looks[arm].colour)
-    canvas.log_axis(axes, "x", words.compact, most=6)
+    canvas.log_axis(axes, "x", formatting.compact, most=6)
     _in_percent(axes)
     canvas.legend(axes, {arm: looks[arm].handle() for arm in arms})
     caption = "At the end of each rung's longest budget: the mean of the seeds, and their range."

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.errors import UserError
-from kimijax.files import local_path
 from kimijax.report import output
 from kimijax.report.logs import RunLog
 from kimijax.report.page import Page, Section
 from kimijax.report.progress import Progress
 from kimijax.report.study import read_study
-from kimijax.train.context_scores import ContextScores
+from kimijax.runs.long_context import ContextScores
+from kimijax.storage.files import local_path
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.artist import Artist
 
+from kimijax.display import formatting
 from kimijax.fit.layout import grouped
-from kimijax.report import canvas, words
+from kimijax.report import canvas
 from kimijax.report.canvas import Look
 from kimijax.report.page import Chart
 from kimijax.report.study import Run, Study
@@ -43,7 +44,7 @@ def isoflop_profiles(study: Study) -> list[Chart]:
         if fit := study.findings.isoflop[arm].fit:
             best = [(optimum["params"], optimum["loss"]) for optimum in fit["optima"]]
             [entries["best size"]] = axes.plot(*np.transpose(best), "*", color=canvas.INK, ms=9)
-        canvas.log_axis(axes, "x", words.compact)
+        canvas.log_axis(axes, "x", formatting.compact)
         canvas.legend(axes, entries)
         caption = "Loss against size at each budget, with a parabola through each."
         charts.append(canvas.chart(axes, f"isoflop_arm{number}", caption))
@@ -61,8 +62,8 @@ def best_sizes(study: Study) -> Chart | None:
         growth = fit["params"]
         axes.plot(flops, growth["coefficient"] * flops ** growth["exponent"], **looks[arm].line)
         axes.plot(flops, sizes, **looks[arm].dots)
-    canvas.log_axis(axes, "x", words.scientific, most=6)
-    canvas.log_axis(axes, "y", words.compact)
+    canvas.log_axis(axes, "x", formatting.scientific, most=6)
+    canvas.log_axis(axes, "y", formatting.compact)
     canvas.legend(axes, {arm: looks[arm].handle() for arm in fits})
     return canvas.chart(axes, "best_sizes", "The bottom of each parabola, and a power law.")
 
@@ -81,8 +82,8 @@ def size_and_data(study: Study) -> list[Chart]:
             grid = np.geomspace(min(tokens) / 1.2, max(tokens) * 1.2, 20)
             axes.plot(grid, _law_at(law.fit, size, grid), **look.line)
             axes.plot(tokens, [study.score(run) for run in own], **look.dots)
-            entries[f"N = {words.compact(size)}"] = look.handle()
-        canvas.log_axis(axes, "x", words.compact)
+            entries[f"N = {formatting.compact(size)}"] = look.handle()
+        canvas.log_axis(axes, "x", formatting.compact)
         canvas.legend(axes, entries)
         caption = "Runs, and the fitted law at each number of active parameters."
         charts.append(canvas.chart(axes, f"size_and_data_arm{number}", caption))

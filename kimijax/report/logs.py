@@ -13,10 +13,10 @@ from jaxtyping import Float
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from kimijax.errors import UserError
-from kimijax.integrity import read_record
+from kimijax.runs.folder import FORMAT_VERSION
+from kimijax.runs.long_context import ContextScores
+from kimijax.storage.integrity import read_record
 from kimijax.train import RunFolder, RunRecord
-from kimijax.train.context_scores import ContextScores
-from kimijax.train.folder import FORMAT_VERSION
 
 logger = logging.getLogger(__name__)
 

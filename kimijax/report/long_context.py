@@ -10,12 +10,13 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 
-from kimijax.report import canvas, depth_charts, words
+from kimijax.display import formatting
+from kimijax.report import canvas, depth_charts
 from kimijax.report.law_charts import MOST_ARMS
 from kimijax.report.page import Chart, Section
 from kimijax.report.study import Study
 from kimijax.report.table import Table
-from kimijax.train.context_scores import ContextScores, PositionLoss, Recall
+from kimijax.runs.long_context import ContextScores, PositionLoss, Recall
 
 _TASKS = {"needle": "Needle recall", "multi_key": "Multi-key recall"}
 _FIRST_SHOWN = 16  # the loss of earlier tokens would flatten the rest
@@ -140,7 +141,7 @@ def _recall_map(entry: Entry, task: str) -> Chart | None:
         axes.text(column, row, f"{share:.0f}", color=ink, ha="center", va="center")
     axes.set_xticks(range(shares.shape[1]), [f"{length:,}" for length in seeds[0].lengths])
     axes.set_yticks(range(shares.shape[0]), [f"{depth:.0%}" for depth in seeds[0].depths])
-    trials = words.count(sum(seed.trials for seed in seeds), "prompt")
+    trials = formatting.count(sum(seed.trials for seed in seeds), "prompt")
     caption = f"Each cell is {trials}. At depth 0 the fact opens the text, far from the question."
     return canvas.chart(axes, f"{task}_map{entry.suffix}", caption)
 
@@ -168,7 +169,7 @@ def _losses(entries: Sequence[Entry]) -> Table:
         counts = first.trained_length, first.cache_bytes_per_token, first.cache_bytes_fixed
         sizes = ["" if count is None else f"{count:,}" for count in counts]
         losses = [loss(entry, *span) for span in ranges]
-        rows.append([entry.name, *sizes, words.fixed(entry.loss, 3), *losses])
+        rows.append([entry.name, *sizes, formatting.fixed(entry.loss, 3), *losses])
     header = ["Model", "Trained length", "Cache bytes per token", "Fixed bytes", "Held-out"]
     header += [f"{first:,}-{last:,}" for first, last in ranges]
     notes = [

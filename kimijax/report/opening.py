@@ -2,8 +2,9 @@
 
 import collections
 
+from kimijax.display import formatting
 from kimijax.fit.verdict import Gain, Verdict
-from kimijax.report import differences, standings, words
+from kimijax.report import differences, standings
 from kimijax.report.page import Point, Section, Stat
 from kimijax.report.progress import Progress
 from kimijax.report.study import Study
@@ -55,8 +56,8 @@ def stats(study: Study) -> list[Stat]:
 
 
 def _stat(label: str, gain: Gain, outcome: str) -> Stat:
-    detail = f"95%: {words.interval(gain.low, gain.high)}"
-    return Stat(label, words.factor(gain.multiplier), detail, outcome)
+    detail = f"95%: {formatting.interval(gain.low, gain.high)}"
+    return Stat(label, formatting.factor(gain.multiplier), detail, outcome)
 
 
 def section(study: Study, progress: Progress) -> Section:
@@ -97,8 +98,9 @@ def _meaning(study: Study, progress: Progress) -> str:
     if len(verdicts) == 1:
         [(arm, verdict)] = verdicts.items()
         meaning = (
-            f"To reach the {goal} of {arm}, {baseline} needs {words.factor(verdict.multiplier)} "
-            f"the FLOPs (95% interval: {words.interval(verdict.low, verdict.high)})."
+            f"To reach the {goal} of {arm}, {baseline} needs "
+            f"{formatting.factor(verdict.multiplier)} "
+            f"the FLOPs (95% interval: {formatting.interval(verdict.low, verdict.high)})."
         )
     else:
         meaning = (
@@ -162,13 +164,13 @@ def _design(study: Study) -> str:
     ladder = study.ladder
     seeds = collections.Counter((run.arm, run.rung, run.budget) for run in ladder).values()
     fewest, most = min(seeds, default=0), max(seeds, default=0)
-    parts = [words.count(len(study.arms), "arm"), words.count(len(study.rungs), "rung")]
+    parts = [formatting.count(len(study.arms), "arm"), formatting.count(len(study.rungs), "rung")]
     per_rung = collections.Counter(rung for rung, _ in {(run.rung, run.budget) for run in ladder})
     if (budgets := max(per_rung.values(), default=0)) > 1:
-        parts.append(words.count(budgets, "budget"))
-    parts.append(f"{fewest} to {most} seeds" if fewest < most else words.count(most, "seed"))
+        parts.append(formatting.count(budgets, "budget"))
+    parts.append(f"{fewest} to {most} seeds" if fewest < most else formatting.count(most, "seed"))
     sizes = [run.params for run in ladder]
-    ends = (words.compact(end(sizes, default=0)) for end in (min, max))
+    ends = (formatting.compact(end(sizes, default=0)) for end in (min, max))
     span = " to ".join(dict.fromkeys(ends))
     return f"{', '.join(parts)}; {span} active parameters."
 
@@ -179,7 +181,9 @@ def verdict_table(study: Study) -> Table:
     for arm, verdict in ranked:
         trend = verdict.trend
         change = Gain(trend.per_decade, trend.low, trend.high) if trend else None
-        rows.append([arm, verdict.outcome, *map(words.gain, (verdict, verdict.wall_time, change))])
+        rows.append(
+            [arm, verdict.outcome, *map(formatting.gain, (verdict, verdict.wall_time, change))]
+        )
     header = ["Arm", "Verdict", "In FLOPs", "In wall time", "Trend, per tenfold compute"]
     title = f"Multipliers over {study.baseline}, with 95% intervals"
     return Table("verdicts", title, header, rows, range(2, 5))

@@ -7,10 +7,10 @@ from pathlib import Path
 import jinja2
 
 from kimijax.errors import UserError
-from kimijax.files import is_vacant, write_atomic
-from kimijax.integrity import read_record, write_record
 from kimijax.report.page import Page
-from kimijax.text import read_text
+from kimijax.storage.files import is_vacant, write_atomic
+from kimijax.storage.integrity import read_record, write_record
+from kimijax.storage.text import read_text
 
 _PAGE = "report.html"
 _FILES = "report"

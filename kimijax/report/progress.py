@@ -4,7 +4,7 @@ import collections
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from kimijax.report import words
+from kimijax.display import formatting
 from kimijax.report.logs import RunLog
 from kimijax.report.study import Study
 
@@ -35,9 +35,9 @@ class Active:
         if self.loss is not None:
             parts.append(f"training loss {self.loss:.4f}")
         if self.seconds_left is not None:
-            parts.append(f"about {words.duration(self.seconds_left)} left")
+            parts.append(f"about {formatting.duration(self.seconds_left)} left")
         if self.seconds_silent > _LONG_SILENCE:
-            silence = words.duration(self.seconds_silent)
+            silence = formatting.duration(self.seconds_silent)
             parts.append(f"silent for {silence} (if it has stopped, repeat its command)")
         return f"{self.run}: {', '.join(parts)}."
 
@@ -79,7 +79,7 @@ class Progress:
 
     def tally(self) -> str:
         parts = [f"{number:,} {status}" for status, number in self.runs.items() if number]
-        return f"{words.count(self.total, 'run')}: {', '.join(parts)}."
+        return f"{formatting.count(self.total, 'run')}: {', '.join(parts)}."
 
     def holdups(self) -> list[str]:
         reasons = ", ".join(f"{reason} ({number:,})" for reason, number in self.queued.items())

@@ -1,6 +1,7 @@
 """The page of a single run."""
 
-from kimijax.config import leaves
+from kimijax.config.base import leaves
+from kimijax.display import formatting
 from kimijax.report import (
     accuracy,
     canvas,
@@ -9,7 +10,6 @@ from kimijax.report import (
     rl_charts,
     training_charts,
     transcripts,
-    words,
 )
 from kimijax.report.logs import RunLog
 from kimijax.report.page import Page, Point, Section, Stat
@@ -40,7 +40,7 @@ def page(log: RunLog) -> Page:
         training_charts.over_steps(training_charts.LEARNING_RATE, traces),
         training_charts.over_steps(training_charts.SPEED, traces),
     ]
-    settings = [[key, words.setting(value)] for key, value in leaves(log.config)]
+    settings = [[key, formatting.setting(value)] for key, value in leaves(log.config)]
     sections = [
         Section.of("Reinforcement learning", charts=rl_charts.charts([seeds])),
         _transcripts(log),
@@ -80,7 +80,7 @@ def _headline(record: RunRecord, log: RunLog) -> str:
         return "These weights were imported, and not trained here."
     if log.played and record.accuracy is not None:
         return f"The run finished with a held-out accuracy of {record.accuracy:.1%}."
-    return f"The run finished with a held-out loss of {words.fixed(record.loss)}."
+    return f"The run finished with a held-out loss of {formatting.fixed(record.loss)}."
 
 
 def _stats(record: RunRecord, log: RunLog) -> list[Stat]:
@@ -91,21 +91,23 @@ def _stats(record: RunRecord, log: RunLog) -> list[Stat]:
             before, after = (format(row[key], form) for row in (scored[0], scored[-1]))
             stats.append(Stat(label, after, f"{before} at step {scored[0]['step']:,}"))
     elif record.accuracy is not None:
-        detail = f"loss {words.fixed(record.loss)}"
+        detail = f"loss {formatting.fixed(record.loss)}"
         stats.append(Stat("Held-out accuracy", f"{record.accuracy:.1%}", detail))
     elif record.loss is not None:
         per_byte = record.bits_per_byte
         detail = "" if per_byte is None else f"{per_byte:.3f} bits per byte"
-        stats.append(Stat("Held-out loss", words.fixed(record.loss), detail))
-    active = f"{words.compact(record.params_active)} active"
-    stats.append(Stat("Parameters", words.compact(record.params), active))
+        stats.append(Stat("Held-out loss", formatting.fixed(record.loss), detail))
+    active = f"{formatting.compact(record.params_active)} active"
+    stats.append(Stat("Parameters", formatting.compact(record.params), active))
     if record.tokens:
         label = "Tokens" if record.status == "finished" else "Tokens planned"
         stats.append(
-            Stat(label, words.compact(record.tokens), f"{words.flops(record.flops)} FLOPs")
+            Stat(
+                label, formatting.compact(record.tokens), f"{formatting.flops(record.flops)} FLOPs"
+            )
         )
     if record.seconds:
-        stats.append(Stat("Wall time", words.duration(record.seconds), record.device or ""))
+        stats.append(Stat("Wall time", formatting.duration(record.seconds), record.device or ""))
     return stats
 
 

@@ -11,10 +11,10 @@ from pydantic import BaseModel, ValidationError
 
 from kimijax.errors import UserError
 from kimijax.fit.layout import grouped
-from kimijax.integrity import read_record
-from kimijax.jobs.queue import RUNNING, Entry, Queue
+from kimijax.launch.slurm.queue import RUNNING, Entry, Queue
 from kimijax.report.findings import Findings
 from kimijax.report.logs import RunLog
+from kimijax.storage.integrity import read_record
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """A study's tables."""
 
-from kimijax.report import words
+from kimijax.display import formatting
 from kimijax.report.differences import written
 from kimijax.report.findings import Law
 from kimijax.report.study import Run, Study
@@ -14,7 +14,7 @@ def shares(study: Study) -> Table:
     for each in study.findings.shares:
         share = each.share
         part = f"{share.value:.0%} ({share.low:.0%} to {share.high:.0%})" if share else ""
-        rows.append([each.change, words.gain(each.alone), words.gain(each.last), part])
+        rows.append([each.change, formatting.gain(each.alone), formatting.gain(each.last), part])
     header = ["Change", "Alone", "On top of the others", "Share of the whole"]
     note = "Shares are of the log multiplier, and need not sum to 100% when changes interact."
     return Table("shares", "Gains by change, with 95% intervals", header, rows, range(1, 4), [note])
@@ -26,9 +26,9 @@ def held_out(study: Study) -> Table:
         [
             check.arm,
             f"{check.rung}, {check.budget}" if len(study.budgets) > 1 else check.rung,
-            words.fixed(check.loss),
-            f"{words.fixed(check.low)} to {words.fixed(check.high)}",
-            words.fixed(check.actual),
+            formatting.fixed(check.loss),
+            f"{formatting.fixed(check.low)} to {formatting.fixed(check.high)}",
+            formatting.fixed(check.actual),
             results[check.inside] + ("" if check.blind else ", but predicted afterwards"),
         ]
         for check in study.findings.held_out
@@ -71,7 +71,7 @@ def metrics(study: Study) -> Table:
     """The verdict by each evaluation set."""
     rows, notes = [], []
     for metric, each in study.findings.metrics.items() if len(study.findings.metrics) > 1 else ():
-        rows += [[metric, a, v.outcome, words.gain(v), ""] for a, v in each.verdicts.items()]
+        rows += [[metric, a, v.outcome, formatting.gain(v), ""] for a, v in each.verdicts.items()]
         rows += [
             [metric, a, v.outcome, "", written(v.difference)] for a, v in each.differences.items()
         ]
@@ -87,7 +87,7 @@ def metrics(study: Study) -> Table:
 def differences(study: Study) -> Table:
     fairness = study.findings.fairness
     rows = [
-        [arm, key, words.setting(difference.baseline), words.setting(difference.arm)]
+        [arm, key, formatting.setting(difference.baseline), formatting.setting(difference.arm)]
         for arm, keys in (fairness.differences if fairness else {}).items()
         for key, difference in keys.items()
     ]
@@ -125,15 +125,15 @@ def _runs(study: Study, name: str, title: str, runs: list[Run]) -> Table:
             run.arm,
             run.rung,
             str(run.seed),
-            words.compact(run.params),
-            words.compact(run.tokens),
-            words.flops(run.flops),
+            formatting.compact(run.params),
+            formatting.compact(run.tokens),
+            formatting.flops(run.flops),
             f"{run.lr:.3g}" if run.lr else "",
             *(f"{getattr(run, name):g}" for name in settings),
-            words.fixed(run.loss),
-            words.fixed(run.bits_per_byte, 3),
-            *(words.fixed(run.measured(metric)) for metric in sets),
-            words.duration(run.seconds),
+            formatting.fixed(run.loss),
+            formatting.fixed(run.bits_per_byte, 3),
+            *(formatting.fixed(run.measured(metric)) for metric in sets),
+            formatting.duration(run.seconds),
             run.status,
         ]
         for run in sorted(runs, key=place)

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.data.chat import Message
-from kimijax.files import write_atomic
 from kimijax.report.output import templates
 from kimijax.report.transcripts import shortened
 from kimijax.rollouts import Episode
+from kimijax.storage.files import write_atomic
 from kimijax.swarm import ledger
 from kimijax.swarm.evaluation import is_scored, means
 

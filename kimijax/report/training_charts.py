@@ -9,7 +9,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from kimijax.report import canvas, words
+from kimijax.display import formatting
+from kimijax.report import canvas
 from kimijax.report.canvas import Look
 from kimijax.report.logs import RunLog, Vector
 from kimijax.report.page import Chart
@@ -87,7 +88,7 @@ def name_traces(axes: Axes, traces: Sequence[Trace], *, marker: bool = False) ->
 def step_axes(title: str, label: str, size: tuple[float, float] = canvas.HALF) -> Axes:
     axes = canvas.new_axes(title, "Step", label, size)
     canvas.whole_numbers(axes.xaxis)
-    axes.xaxis.set_major_formatter(lambda step, _: words.compact(step))
+    axes.xaxis.set_major_formatter(lambda step, _: formatting.compact(step))
     return axes
 
 
@@ -180,7 +181,7 @@ def losses_against_compute(traces: Sequence[Trace]) -> Chart | None:
             drawn.append(trace)
     if not drawn:
         return None
-    canvas.log_axis(axes, "x", words.scientific, most=6)
+    canvas.log_axis(axes, "x", formatting.scientific, most=6)
     canvas.log_axis(axes, "y")
     name_traces(axes, drawn, marker=True)
     caption = (

@@ -3,8 +3,9 @@
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
+from kimijax.display import formatting
 from kimijax.fit.layout import grouped
-from kimijax.report import canvas, words
+from kimijax.report import canvas
 from kimijax.report.canvas import Look
 from kimijax.report.page import Chart, Point, Section
 from kimijax.report.study import Run, Study
@@ -33,7 +34,7 @@ def _rules(study: Study) -> Table:
             arm,
             _SETTINGS[setting],
             f"{getattr(rule, setting):.3g}",
-            words.compact(rule.params) if rule.params and rule.exponent else "any",
+            formatting.compact(rule.params) if rule.params and rule.exponent else "any",
             f"{rule.exponent or 0:.3g}",
         ]
         for setting, rules in sections

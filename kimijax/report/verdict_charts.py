@@ -9,9 +9,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from kimijax.display import formatting
 from kimijax.fit.layout import grouped
 from kimijax.fit.verdict import Gain, Verdict
-from kimijax.report import canvas, words
+from kimijax.report import canvas
 from kimijax.report.canvas import Look
 from kimijax.report.findings import Band
 from kimijax.report.page import Chart
@@ -44,7 +45,7 @@ def loss_against_compute(study: Study) -> Chart | None:
         _draw_gap(axes, findings.bands[arm], findings.bands[study.baseline], verdict)
     _keep_in_view(axes, [study.score(run) for runs in by_arm.values() for run in runs])
     axes.margins(x=0.02 if findings.bands else 0.08)
-    canvas.log_axis(axes, "x", words.scientific)
+    canvas.log_axis(axes, "x", formatting.scientific)
     if not findings.higher_is_better:
         canvas.log_axis(axes, "y")
     canvas.legend(axes, entries, inside=len(by_arm) <= 3 and max(map(len, by_arm)) <= 30)
@@ -72,10 +73,10 @@ def _legend_label(study: Study, arm: str, *, in_full: bool) -> str:
         return f"{arm} (baseline)"
     if not verdict:
         return arm
-    multiplier = words.factor(verdict.multiplier)
+    multiplier = formatting.factor(verdict.multiplier)
     if not in_full:
         return f"{arm}: {multiplier}"
-    doubt = words.interval(verdict.low, verdict.high)
+    doubt = formatting.interval(verdict.low, verdict.high)
     return f"{arm}: {verdict.outcome}\ncompute multiplier {multiplier} (95%: {doubt})"
 
 
@@ -106,7 +107,7 @@ def _draw_gap(axes: Axes, own: Band, baseline: Band, verdict: Verdict) -> None:
     arrow = {"arrowstyle": "<->", "color": canvas.INK, "shrinkA": 0, "shrinkB": 0}
     axes.annotate("", (start, loss), (start * gap, loss), arrowprops=arrow, zorder=4)
     end = max(start, start * gap), loss
-    axes.annotate(words.factor(gap), end, (5, 3), textcoords="offset points", weight="bold")
+    axes.annotate(formatting.factor(gap), end, (5, 3), textcoords="offset points", weight="bold")
 
 
 def _keep_in_view(axes: Axes, scores: Sequence[float]) -> None:
@@ -123,7 +124,7 @@ def multiplier_against_compute(study: Study) -> Chart | None:
     looks = canvas.looks(study.arms, study.baseline)
     caption = (
         f"The multiplier that each rung shows by itself, with its 95% interval. "
-        f"Above 1{words.TIMES}, the arm beats {study.baseline}."
+        f"Above 1{formatting.TIMES}, the arm beats {study.baseline}."
     )
     if len(verdicts) < _FEW_ARMS:
         size = canvas.FULL[0], 3.0
@@ -141,7 +142,7 @@ def multiplier_against_compute(study: Study) -> Chart | None:
     rungs = [rung for verdict in verdicts.values() for rung in verdict.rungs]
     panels[0].set_ylim(_gain_limits([*rungs, *verdicts.values()]))
     panels[0].margins(x=0.08)
-    canvas.log_axis(panels[0], "x", words.scientific, most=8 if len(panels) == 1 else 3)
+    canvas.log_axis(panels[0], "x", formatting.scientific, most=8 if len(panels) == 1 else 3)
     canvas.log_axis(panels[0], "y", _times, most=8 if len(panels) == 1 else 4)
     return canvas.chart(panels[0], "multiplier_vs_compute", caption)
 
@@ -183,7 +184,7 @@ def multipliers(study: Study) -> Chart | None:
         for arm, verdict in ranked
     }
     axes = _forest(f"Every arm against {study.baseline}", rows, ("In FLOPs", "In wall time"))
-    caption = f"An arm whose 95% interval lies right of 1{words.TIMES} beats the baseline."
+    caption = f"An arm whose 95% interval lies right of 1{formatting.TIMES} beats the baseline."
     return canvas.chart(axes, "multipliers", caption)
 
 
@@ -244,4 +245,6 @@ def _gain_limits(gains: Sequence[Gain]) -> tuple[float, float]:
 
 
 def _times(value: float) -> str:
-    return f"{value:g}{words.TIMES}" if 0.001 <= value <= 1000 else words.scientific(value)
+    return (
+        f"{value:g}{formatting.TIMES}" if 0.001 <= value <= 1000 else formatting.scientific(value)
+    )

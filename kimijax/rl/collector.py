@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.errors import UserError
 from kimijax.rl.config import RlConfig
 from kimijax.rl.shaping import Outcomes, advantages

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SerializeAsAny
 
-from kimijax.config import Config
+from kimijax.config.base import Config
 from kimijax.rl.losses import PolicyLoss, TokenClip
 from kimijax.rl.shaping import Shaping, Toggle
 from kimijax.rl.tasks import Curriculum

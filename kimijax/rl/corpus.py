@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from kimijax.config import digest
+from kimijax.config.base import digest
 from kimijax.data import Batch, Corpus
-from kimijax.data.sides import Seen
+from kimijax.data.splits.examples import Seen
 from kimijax.rl.config import RlConfig
 from kimijax.rl.tasks import task_pools
 

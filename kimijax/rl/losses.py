@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from kimijax.config import Component
+from kimijax.config.base import Component
 
 LogRatios = Float[Array, "B T"]
 """log pi - log pi_old of each sampled token, and 0 elsewhere. A row is one episode."""

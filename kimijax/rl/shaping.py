@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from kimijax.config import Component
+from kimijax.config.base import Component
 from kimijax.rollouts import Episode
 
 Rewards = Float[np.ndarray, " K"]

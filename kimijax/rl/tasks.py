@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Float
 from pydantic import Field, NonNegativeInt
 
-from kimijax.config import Config, digest
+from kimijax.config.base import Config, digest
 from kimijax.data.chat.messages import check_nesting, checked_messages
 from kimijax.data.chat.split import prompt_marks, with_own_ticket
-from kimijax.data.sides import NOTHING, Lots, Seen, Sides, split
+from kimijax.data.splits.examples import NOTHING, Lots, Seen, Sides, split
 from kimijax.errors import UserError
 from kimijax.rollouts import Environment, Task
 from kimijax.rollouts.environment import TASKS

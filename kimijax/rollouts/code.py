@@ -10,9 +10,8 @@ import weakref
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from kimijax.config import Config
-from kimijax.errors import UserError
-from kimijax.limits import Limit
+from kimijax.config.base import Config
+from kimijax.errors import Limit, UserError
 
 OUTPUT = Limit("Bytes of a script's output that the model sees", 2**24, "Lower code.output.")
 

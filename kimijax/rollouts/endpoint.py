@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
 
-from kimijax.config import Config
+from kimijax.config.base import Config
 from kimijax.data.chat.images import Part, given_in, image_part
 from kimijax.data.chat.messages import Message, checked_messages
 from kimijax.data.media.decode import content_of, mime_type, pixels_of

@@ -13,11 +13,10 @@ from pydantic import (
     model_serializer,
 )
 
-from kimijax.config import Component
+from kimijax.config.base import Component
 from kimijax.data.chat import Message
 from kimijax.data.chat.messages import Declaration
-from kimijax.errors import UserError, suggest
-from kimijax.limits import Limit
+from kimijax.errors import Limit, UserError, suggest
 from kimijax.rollouts import image_tools
 from kimijax.rollouts.code import CodeTool
 from kimijax.rollouts.episode import Episode, Task

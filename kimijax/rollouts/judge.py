@@ -4,7 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import ClassVar
 
-from kimijax.config import Component
+from kimijax.config.base import Component
 from kimijax.rollouts.episode import Episode
 from kimijax.rollouts.policy import Policy
 

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from kimijax.config import Raw, validate
+from kimijax.config.base import Raw, validate
 from kimijax.data.media.decode import FILE_BYTES
 from kimijax.errors import UserError
-from kimijax.integrity import read_record, write_record
 from kimijax.patches import Item
 from kimijax.rollouts.environment import Environment
 from kimijax.rollouts.episode import Episode, Group
 from kimijax.rollouts.policy import Dialogue
+from kimijax.storage.integrity import read_record, write_record
 
 FORMAT_VERSION = 2
 _MALFORMED = (

@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Float
 from pydantic import PositiveFloat, field_validator
 
-from kimijax.data.cells import from_cell
-from kimijax.data.formats import composed
+from kimijax.data.sources.cells import from_cell
+from kimijax.data.sources.readers import composed
 from kimijax.errors import UserError, require
 from kimijax.rollouts.episode import Episode
 from kimijax.rollouts.judge import Judge

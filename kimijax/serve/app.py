@@ -19,7 +19,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.errors import UserError
 from kimijax.rollouts.engine_policy import Batcher
 from kimijax.rollouts.waiting import together

@@ -5,8 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field, PositiveInt, StrictInt
 
-from kimijax.errors import UserError, suggest
-from kimijax.limits import Limit
+from kimijax.errors import Limit, UserError, suggest
 
 BODY_BYTES = Limit("Bytes in a request, by default", 2**24, "Send less, or raise --max-bytes.")
 BODY_VALUES = Limit("Commas and brackets in a request", 2**21, "Send less.")

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import ClassVar
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.data import Tokenizer
 from kimijax.data.chat import Message, Parser
 from kimijax.decode import Completion, Request

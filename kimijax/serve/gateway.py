@@ -6,11 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.data.chat import Message
 from kimijax.data.chat.messages import checked_messages, count_images
-from kimijax.errors import UserError
-from kimijax.limits import Limit
+from kimijax.errors import Limit, UserError
 from kimijax.rollouts import Dialogue, Episode, Group, save_groups
 from kimijax.rollouts.built_in import Outside
 from kimijax.serve.bodies import ChatBody, RefusalError

@@ -11,8 +11,7 @@ from jaxtyping import Bool
 from kimijax.data import Tokenizer
 from kimijax.data.chat.controls import END_THINK, THINK
 from kimijax.data.chat.messages import Declaration, check_nesting
-from kimijax.errors import UserError
-from kimijax.limits import Limit
+from kimijax.errors import Limit, UserError
 
 _SECTION = "<|tool_calls_section_begin|>"
 # Given free white space, a weak model can write nothing else until its tokens run out.

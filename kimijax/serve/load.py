@@ -6,7 +6,7 @@ import collections
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kimijax.limits import Limit
+from kimijax.errors import Limit
 from kimijax.serve.bodies import RefusalError
 
 _LATER = "Try again when some have been answered."

@@ -15,8 +15,7 @@ from kimijax.data.chat.images import image_parts
 from kimijax.data.chat.messages import Declaration, checked_messages, checked_tools
 from kimijax.data.media.decode import Media, decode, pixel_count
 from kimijax.decode import Request
-from kimijax.errors import UserError, suggest
-from kimijax.limits import Limit
+from kimijax.errors import Limit, UserError, suggest
 from kimijax.patches import Item, PatchConfig, Placed
 from kimijax.serve.bodies import ChatBody, SamplingBody, TextBody
 from kimijax.serve.choices import ChatChoice, TextChoice

@@ -15,12 +15,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.data.chat import Message
 from kimijax.data.chat.images import given_in, image_parts
 from kimijax.data.chat.messages import checked_messages, checked_tools
-from kimijax.errors import UserError
-from kimijax.limits import Limit
+from kimijax.errors import Limit, UserError
 from kimijax.rollouts import Dialogue, Environment
 from kimijax.serve.app import application, content_of
 from kimijax.serve.bodies import ChatBody, RefusalError

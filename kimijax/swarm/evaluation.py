@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from kimijax.config import Config, Raw, digest, merge, validate
-from kimijax.config_files import read_config
-from kimijax.data.sides import Lots, Seen
+from kimijax.config.base import Config, Raw, digest, merge, validate
+from kimijax.config.loading import read_config
+from kimijax.config.plugins import load_plugins
+from kimijax.data.splits.examples import Lots, Seen
 from kimijax.errors import UserError
-from kimijax.files import exclusive, is_vacant
-from kimijax.integrity import write_record
-from kimijax.plugins import load_plugins
 from kimijax.rl.tasks import read_tasks, task_marks
 from kimijax.rollouts import Episode, Group, RolloutManager, Task, save_groups
 from kimijax.rollouts.episode import derived_seed
+from kimijax.storage.files import exclusive, is_vacant
+from kimijax.storage.integrity import write_record
 from kimijax.swarm.agent import Agent
 from kimijax.swarm.ledger import Ledger
 from kimijax.swarm.orchestrator import Swarm

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from xopen import xopen
 
-from kimijax.data import Source, folders
+from kimijax.data import Source
 from kimijax.data.config import ALL
-from kimijax.data.formats import read_records, suffix_of, well_formed
-from kimijax.data.listing import list_files
 from kimijax.data.media.decode import Media, page_texts
-from kimijax.data.selection import mention
-from kimijax.errors import UserError
-from kimijax.files import local_path
-from kimijax.limits import Limit
-from kimijax.text import FILE_BYTES, NotTextError, read_chunks
+from kimijax.data.sources import folders
+from kimijax.data.sources.listing import list_files
+from kimijax.data.sources.readers import read_records, suffix_of, well_formed
+from kimijax.data.sources.selection import mention
+from kimijax.errors import Limit, UserError
+from kimijax.storage.files import local_path
+from kimijax.storage.text import FILE_BYTES, NotTextError, read_chunks
 
 FILES = Limit("Files among a swarm's documents", 2**16, "Give a folder with fewer, or a glob.")
 CHARACTERS = Limit("Characters in a swarm's documents", 2**27, "Give fewer, or split the search.")

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from kimijax.config import digest
-from kimijax.data.formats import composed, cut
-from kimijax.integrity import checksum
+from kimijax.config.base import digest
+from kimijax.data.sources.readers import composed, cut
 from kimijax.rollouts import ToolError
+from kimijax.storage.integrity import checksum
 
 PAGE = 2000
 """In characters."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
-from kimijax.config import Config
+from kimijax.config.base import Config
 from kimijax.rollouts import Episode, Task, ToolError
 from kimijax.rollouts.waiting import time_limit
 from kimijax.swarm.agent import Agent

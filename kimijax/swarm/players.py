@@ -9,7 +9,7 @@ from typing import Annotated, Any, cast
 import pydantic
 from pydantic import Field, PositiveInt
 
-from kimijax.config import Config
+from kimijax.config.base import Config
 from kimijax.data.chat import Chat
 from kimijax.errors import UserError
 from kimijax.rollouts import (

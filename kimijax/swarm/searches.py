@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from kimijax.config import Component
+from kimijax.config.base import Component
 from kimijax.data import Source
-from kimijax.data.cells import from_cell
-from kimijax.data.formats import TABLES, composed, is_blank, read_records, suffix_of
-from kimijax.data.listing import list_files
+from kimijax.data.sources.cells import from_cell
+from kimijax.data.sources.listing import list_files
+from kimijax.data.sources.readers import TABLES, composed, is_blank, read_records, suffix_of
 from kimijax.errors import UserError
 from kimijax.rollouts import Task
 from kimijax.swarm.files import read_documents

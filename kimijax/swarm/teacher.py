@@ -13,12 +13,12 @@ import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.data.chat import Message
 from kimijax.data.chat.split import SPLIT_BY
 from kimijax.errors import UserError
-from kimijax.files import atomic_folder
 from kimijax.rollouts import Dialogue, Episode, Group, Reply, RolloutManager, Sampling
+from kimijax.storage.files import atomic_folder
 from kimijax.swarm.agent import LAST_STEP, Agent
 from kimijax.swarm.facts import Wide, question, read_question
 from kimijax.swarm.orchestrator import Swarm

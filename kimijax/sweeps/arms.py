@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kimijax.config import Raw, leaves, merge
+from kimijax.config.base import Raw, leaves, merge
 from kimijax.errors import UserError, suggest
+from kimijax.sweeps.config import Study
 from kimijax.sweeps.rules import SETTINGS, Rule, Setting
-from kimijax.sweeps.study import Study
 
 
 @dataclass(frozen=True)

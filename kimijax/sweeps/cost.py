@@ -7,15 +7,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from kimijax.report.words import duration
+from kimijax.display.formatting import duration
+from kimijax.launch.base import Launcher
+from kimijax.plan.counts import sampling_flops
+from kimijax.runs.stages import stages_of
 from kimijax.sweeps import folder
-from kimijax.sweeps.design import Cell, Design
+from kimijax.sweeps.config import Study
 from kimijax.sweeps.fairness import Finding, findings
-from kimijax.sweeps.launch import Launcher
+from kimijax.sweeps.grid import Cell, Design
 from kimijax.sweeps.runs import Ledger, Run
-from kimijax.sweeps.study import Study
-from kimijax.train.planning import sampling_flops
-from kimijax.train.stages import stages_of
 
 START_SECONDS = 20.0
 """What a run typically takes to start, compile and be scored."""

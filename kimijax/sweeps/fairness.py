@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kimijax.config import leaves
+from kimijax.config.base import leaves
+from kimijax.evaluate.sets import COMMON
 from kimijax.fit.layout import grouped
-from kimijax.sweeps.design import WARMUP_KEY, Cell, Design
+from kimijax.sweeps.grid import WARMUP_KEY, Cell, Design
 from kimijax.sweeps.rules import RateRule
 from kimijax.sweeps.runs import Ledger
-from kimijax.train.sets import COMMON
 
 _FLOPS_TOLERANCE = 0.02
 _SET_BY_THE_STUDY = ("seed", "plugins", "train.steps", "optimizer.lr", WARMUP_KEY)

@@ -11,11 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.errors import DamagedError, UserError
-from kimijax.files import exclusive, is_vacant, local_path, write_atomic
-from kimijax.integrity import CHECKSUMS, file_checksum, read_record, seal, sealed, write_record
+from kimijax.runs import inputs
+from kimijax.storage.files import exclusive, is_vacant, local_path, write_atomic
+from kimijax.storage.integrity import (
+    CHECKSUMS,
+    file_checksum,
+    read_record,
+    seal,
+    sealed,
+    write_record,
+)
 from kimijax.sweeps import held_out
 from kimijax.sweeps.runs import Ledger, Run
-from kimijax.train import inputs
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 from kimijax.errors import UserError
 from kimijax.fit import Differences
 from kimijax.fit.frontier import mean_loss
-from kimijax.integrity import read_record, write_record
+from kimijax.storage.integrity import read_record, write_record
 from kimijax.sweeps import evidence
 from kimijax.sweeps.runs import Ledger, Run
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from kimijax.errors import UserError
 from kimijax.fit import IsoFlop, Law, Result, fit_isoflop, fit_params_tokens_law
-from kimijax.sweeps.design import Design
+from kimijax.sweeps.grid import Design
 from kimijax.sweeps.runs import Run
 
 

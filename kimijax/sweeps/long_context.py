@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from kimijax import hosts
 from kimijax.errors import UserError
 from kimijax.report.study import read_study
-from kimijax.train.context_scores import ContextScores
+from kimijax.runs.long_context import ContextScores
+from kimijax.runtime import distributed
 
 logger = logging.getLogger(__name__)
 
@@ -24,5 +24,5 @@ def score_study(folder: Path, score: Callable[[Path], ContextScores]) -> dict[st
         logger.info("Scoring %s", study.label(run))
         path = folder / str(place)
         found[str(place)] = scores = score(path)
-        hosts.by_first(functools.partial(scores.add_to, path))
+        distributed.on_primary(functools.partial(scores.add_to, path))
     return found

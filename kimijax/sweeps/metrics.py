@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kimijax.errors import UserError, suggest
-from kimijax.sweeps.design import Cell, Design
-from kimijax.train.sets import COMMON
+from kimijax.evaluate.sets import COMMON
+from kimijax.sweeps.grid import Cell, Design
 
 _OF_TEXT = ("loss", "bits_per_byte")
 

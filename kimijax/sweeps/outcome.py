@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from kimijax.errors import UserError
-from kimijax.files import to_json
+from kimijax.evaluate.sets import COMMON
 from kimijax.fit import Comparison, Differences, Share
 from kimijax.fit.scores import Standing
 from kimijax.report import standings
+from kimijax.storage.files import to_json
 from kimijax.sweeps import evidence, fairness, laws, post_training
-from kimijax.sweeps.design import Design
+from kimijax.sweeps.grid import Design
 from kimijax.sweeps.held_out import check_predictions
 from kimijax.sweeps.metrics import ACCURACY, Metric
 from kimijax.sweeps.rules import SETTINGS
 from kimijax.sweeps.runs import Ledger, Run
 from kimijax.sweeps.tuning_record import tuning_record
-from kimijax.train.sets import COMMON
 
 _UNPREDICTED = "The top rung ran without a prediction: the rungs below it supported no fit."
 

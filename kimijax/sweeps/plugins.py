@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kimijax.config import Component, parts
-from kimijax.plugins import Plugin, plugin_at
+from kimijax.config.base import Component, parts
+from kimijax.config.plugins import Plugin, plugin_at
 from kimijax.train import RunConfig
 
 

@@ -10,10 +10,10 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from kimijax.display.formatting import duration
 from kimijax.errors import UserError
-from kimijax.report.words import duration
+from kimijax.launch.base import Launcher
 from kimijax.sweeps.cost import Clock, makespan
-from kimijax.sweeps.launch import Launcher
 from kimijax.sweeps.runs import Ledger, Run
 from kimijax.train import RunFolder
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from kimijax.config import Raw
-from kimijax.config_files import to_yaml
-from kimijax.files import write_atomic
-from kimijax.jobs import trainer
+from kimijax.config.base import Raw
+from kimijax.config.loading import to_yaml
+from kimijax.launch import trainer
+from kimijax.storage.files import write_atomic
 from kimijax.sweeps.held_out import write_predictions
 from kimijax.sweeps.runs import Ledger, Run
 from kimijax.train import RunFolder

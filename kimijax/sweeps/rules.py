@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from kimijax.config import Config, Raw
+from kimijax.config.base import Config, Raw
 
 
 class Provenance(Config):

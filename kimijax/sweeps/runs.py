@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from kimijax.config import digest
+from kimijax.config.base import digest
+from kimijax.config.schedules import ScheduleConfig, WSDConfig
 from kimijax.errors import DamagedError, UserError
+from kimijax.evaluate.sets import columns
 from kimijax.fit.scores import BEFORE
-from kimijax.jobs import trainer
-from kimijax.optim.schedules import ScheduleConfig, WSDConfig
+from kimijax.launch import trainer
+from kimijax.runs.inputs import Inputs, agree, read_inputs, resolved, weights_among
+from kimijax.runs.stages import history
 from kimijax.sweeps.arms import Arm
-from kimijax.sweeps.design import Cell, Design, with_seed
+from kimijax.sweeps.grid import Cell, Design, with_seed
 from kimijax.sweeps.metrics import metrics_of
 from kimijax.sweeps.rules import BatchRule, RateRule, Rule, Setting
 from kimijax.sweeps.tuning import Point, Search, search_in_turn
 from kimijax.train import RunConfig, RunFolder, RunRecord
-from kimijax.train.inputs import Inputs, agree, read_inputs, resolved, weights_among
 from kimijax.train.objective import epochs
-from kimijax.train.sets import columns
-from kimijax.train.stages import history
 
 Purpose = Literal["tuning", "ladder", "held_out"]
 Status = Literal["waiting", "finished", "diverged", "failed"]

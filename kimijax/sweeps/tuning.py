@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kimijax.fit.profile import Profile
+from kimijax.sweeps.config import Tuning
 from kimijax.sweeps.rules import Provenance, RateRule, Rule, Setting
-from kimijax.sweeps.study import Tuning
 
 # Two neighbouring rungs barely fix an exponent, and one fixes none, so a rule is drawn towards an
 # assumed one. An optimum is taken to be known to about half a step of a doubling grid.

@@ -9,9 +9,10 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from kimijax import materialize, sharding
+from kimijax import sharding
 from kimijax.decode.programs import Lanes, advance, empty_pool
 from kimijax.layers import Activations, Cache, Context, Mixer
+from kimijax.models import materialize
 from kimijax.testing.common import agree, blaming, check_meshes
 
 # The width of a call, and how many real tokens each of two rows brings to it.
@@ -48,7 +49,7 @@ def check_decoding(declared: Mixer, width: int, length: int) -> None:
     tokens, earlier = np.arange(4 * length, dtype=np.int32).reshape(2, 2, length)
 
     def built(mesh: Mesh) -> Any:
-        return _Alone(materialize.initialise(declared, 0, mesh), cast(Array, table))
+        return _Alone(materialize.initialize(declared, 0, mesh), cast(Array, table))
 
     def on(mesh: Mesh) -> np.ndarray:
         with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):

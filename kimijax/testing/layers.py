@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from kimijax import materialize, params, sharding
+from kimijax import params, sharding
 from kimijax.layers import (
     Activations,
     Context,
@@ -24,7 +24,8 @@ from kimijax.layers import (
     Residual,
     ResidualConfig,
 )
-from kimijax.params import Blank, Init
+from kimijax.models import materialize
+from kimijax.params import Init, ParamSpec
 from kimijax.testing.common import agree, blaming, check_meshes, finite
 from kimijax.testing.decoding import check_decoding
 
@@ -75,7 +76,7 @@ def _check_layer(name: str, declared: Any, apply: Apply, width: int, length: int
 
     def on(mesh: Mesh, x: np.ndarray = x, segment_ids: np.ndarray = packed) -> Any:
         with jax.set_mesh(mesh):
-            module = materialize.initialise(declared, 0, mesh)
+            module = materialize.initialize(declared, 0, mesh)
             return jax.device_get(_output_and_gradients(apply, module, x, segment_ids))
 
     alone = sharding.single_device()
@@ -136,7 +137,7 @@ def _scanned(residual: Residual, x: Activations, context: Context) -> Activation
 def _without_zeros(declared: Any) -> Any:
     """A parameter that starts at zero would hide every fault behind it."""
 
-    def filled(blank: Blank) -> Blank:
+    def filled(blank: ParamSpec) -> ParamSpec:
         def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
             values = blank.draw(rng, shape)
             return values if values.any() else 0.1 * rng.standard_normal(shape)
@@ -144,5 +145,5 @@ def _without_zeros(declared: Any) -> Any:
         return dataclasses.replace(blank, draw=draw)
 
     blanks: dict[str, Any] = params.arrays(declared, nnx.Param)
-    changes: dict[str, Any] = {k: filled(v) for k, v in blanks.items() if isinstance(v, Blank)}
+    changes: dict[str, Any] = {k: filled(v) for k, v in blanks.items() if isinstance(v, ParamSpec)}
     return params.with_arrays(declared, changes)

@@ -9,7 +9,8 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from kimijax import materialize, params, sharding
+from kimijax import params, sharding
+from kimijax.models import materialize
 from kimijax.optim import OptimizerConfig
 from kimijax.params import Clip, Init, Role
 from kimijax.testing.common import blaming, check_meshes, finite
@@ -40,13 +41,13 @@ def check_optimizer(config: OptimizerConfig, width: int = 32) -> None:
 
     def on(mesh: Mesh, slope: float = 1.0, lr: float = config.lr) -> Any:
         with jax.set_mesh(mesh):
-            weights = params.arrays(materialize.initialise(declared, 0, mesh))
+            weights = params.arrays(materialize.initialize(declared, 0, mesh))
             return jax.device_get(third_update(weights, slope, lr))
 
     alone = sharding.single_device()
     with blaming("The optimizer fails in a step, which traces `lr` and fixes the state's shape"):
         updates = on(alone)
-    weights = jax.device_get(params.arrays(materialize.initialise(declared, 0, alone)))
+    weights = jax.device_get(params.arrays(materialize.initialize(declared, 0, alone)))
     if jax.tree.map(np.shape, updates) != jax.tree.map(np.shape, weights):
         raise AssertionError("The optimizer's updates are not shaped like the weights.")
     if not finite([updates, on(alone, slope=0.0)]):

@@ -1,11 +1,11 @@
 """One trainer for every run: its config, its folder, its cost and its loop."""
 
-from kimijax.train.config import RunConfig, load_run_config
-from kimijax.train.folder import RunFolder, RunRecord
-from kimijax.train.hardware import HardwarePlan, plan_hardware
+from kimijax.evaluate.sets import EvalSet, eval_sets, on_one_yardstick
+from kimijax.plan.counts import Plan, plan
+from kimijax.runs.config import RunConfig, load_run_config
+from kimijax.runs.folder import RunFolder, RunRecord
+from kimijax.train.hardware_plan import HardwarePlan, plan_hardware
 from kimijax.train.loop import train
-from kimijax.train.planning import Plan, plan
-from kimijax.train.sets import EvalSet, eval_sets, on_one_yardstick
 
 __all__ = [
     "EvalSet",

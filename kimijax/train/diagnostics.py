@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from kimijax import stats
+from kimijax.layers import stats
+from kimijax.layers.stats import Stats
 from kimijax.models import ModelConfig
 from kimijax.models.stack import places
-from kimijax.stats import Stats
-from kimijax.train.config import RunConfig
-from kimijax.train.step import Report
+from kimijax.runs.config import RunConfig
+from kimijax.train.step import StepMetrics
 from pallas_kernels import chips
 
 
-def grad_norm(report: Report) -> float:
+def grad_norm(report: StepMetrics) -> float:
     return math.sqrt(sum(float(squares.sum()) for squares in report.grad_squares.values()))
 
 
-def summarise(report: Report, config: RunConfig) -> dict[str, Any]:
+def summarise(report: StepMetrics, config: RunConfig) -> dict[str, Any]:
     """The health of one step, for its row in metrics.jsonl.
 
     `expert_load` is the busiest expert's share of its layer's tokens over an even share.
@@ -49,7 +49,7 @@ def speeds(tokens_per_second: float, flops_per_token: float, mesh: Mesh) -> dict
     return row
 
 
-def _layer_grad_norms(report: Report, config: ModelConfig) -> list[float]:
+def _layer_grad_norms(report: StepMetrics, config: ModelConfig) -> list[float]:
     def norm(path: str, repeat: int) -> float:
         own = (x for name, x in report.grad_squares.items() if name.startswith(f"{path}."))
         return float(f"{math.sqrt(sum(squares[repeat] for squares in own)):.4g}")

@@ -15,28 +15,29 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from kimijax import checkpoint, hosts, params, sharding
-from kimijax.config import Raw
+from kimijax import checkpoint, params, sharding
+from kimijax.config.base import Raw
 from kimijax.data import Corpus
 from kimijax.errors import DamagedError, UserError
-from kimijax.files import absolute, as_path
+from kimijax.evaluate.perplexity import Score
+from kimijax.evaluate.sets import EvalSets, columns, eval_sets
+from kimijax.evaluate.windows import Scorer
 from kimijax.models import LanguageModel
-from kimijax.train import claim, diagnostics, metrics, process
-from kimijax.train.config import RunConfig
-from kimijax.train.evaluate import Score
-from kimijax.train.folder import RunFolder, RunRecord, Scores
-from kimijax.train.inherited import with_routing_of_init, with_start_token, with_stored_split
-from kimijax.train.layout import Machine, check_room, choose_for_stage
+from kimijax.plan.counts import plan
+from kimijax.plan.mesh_search import Machine, check_room, choose_for_stage
+from kimijax.runs.config import RunConfig
+from kimijax.runs.folder import RunFolder, RunRecord, Scores
+from kimijax.runs.inherited import with_routing_of_init, with_start_token, with_stored_split
+from kimijax.runs.stages import stages_of, tokens_up_to, up_to
+from kimijax.runtime import distributed, process
+from kimijax.storage.files import absolute, as_path
+from kimijax.train import diagnostics, loggers, resume
 from kimijax.train.objective import Objective, epochs, fingerprint, objectives_of, open_corpora
-from kimijax.train.planning import plan
 from kimijax.train.provenance import Provenance
-from kimijax.train.reinforce import reinforced
-from kimijax.train.sets import EvalSets, columns, eval_sets
-from kimijax.train.stages import stages_of, tokens_up_to, up_to
-from kimijax.train.step import Report, State, Stepper
+from kimijax.train.rl_objective import reinforced
+from kimijax.train.step import StepMetrics, TrainState, TrainStep
 from kimijax.train.vision import new_tower
 from kimijax.train.vocabulary import restore_grown
-from kimijax.train.windows import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def train(config: RunConfig, out: str | Path) -> RunRecord:
     `jax.distributed.initialize`, every process makes this call, and they train together.
     """
     process.use_compile_cache()
-    with hosts.together():
+    with distributed.sync_errors():
         folder = RunFolder(out)
         config = with_start_token(with_routing_of_init(with_stored_split(config, folder)))
         corpora = open_corpora(config)
@@ -60,8 +61,8 @@ def train(config: RunConfig, out: str | Path) -> RunRecord:
             config = config.override({"init": str(absolute(as_path(config.init)))})
         sets = eval_sets(config)
     trainer = _Trainer(config, corpora, sets, folder)
-    claim.check_same_everywhere(config, corpora, sets)
-    with claim.held(folder, config, corpora) as ended, trainer.on_mesh:
+    resume.check_same_everywhere(config, corpora, sets)
+    with resume.held(folder, config, corpora) as ended, trainer.on_mesh:
         if ended and ended.status == "finished":
             trainer.add_scores()
         return ended or trainer.run()
@@ -70,13 +71,13 @@ def train(config: RunConfig, out: str | Path) -> RunRecord:
 class _Outcome(NamedTuple):
     """A step that the devices have finished. `stop` is whether any process was asked to."""
 
-    report: Report
+    report: StepMetrics
     lr: float
     stop: bool
     ended_at: float
 
 
-def _await_step(results: tuple[Report, jax.Array], lr: float) -> _Outcome:
+def _await_step(results: tuple[StepMetrics, jax.Array], lr: float) -> _Outcome:
     report, stops = jax.device_get(results)
     return _Outcome(report, lr, bool(stops.any()), time.perf_counter())
 
@@ -92,14 +93,14 @@ class _Setup:
         self.objective, self.stage = objective, objective.stage
         config = self.stage.config
         self.layout = choose_for_stage(self.stage, machine := Machine.here())
-        with hosts.together():
+        with distributed.sync_errors():
             check_room(config, self.layout, machine)
         self.mesh = self.layout.mesh.build()
-        hosts.check_all_used(self.mesh)
+        distributed.check_all_used(self.mesh)
         with jax.set_mesh(self.mesh):
             self.model = LanguageModel.outline(config.model, self.mesh)
             self.frozen = self.stage.frozen(self.model)
-            self.stepper = Stepper(config, self.model, objective.loss, self.frozen)
+            self.stepper = TrainStep(config, self.model, objective.loss, self.frozen)
 
     def carries_on_from(self, earlier: "_Setup") -> bool:
         """Whether it can use the state that the other's optimizer has left."""
@@ -124,7 +125,7 @@ class _Trainer:
 
     def run(self) -> RunRecord:
         # All that bad input can break comes before the first write.
-        hosts.by_first(lambda: metrics.check_installed(self.config.train.trackers))
+        distributed.on_primary(lambda: loggers.check_installed(self.config.train.trackers))
         logger.info("%s parameters", f"{self.plan.params_total:,}")
         if self.epochs > 1:
             logger.warning(
@@ -133,13 +134,15 @@ class _Trainer:
                 self.epochs,
             )
         rows = self._restore()
-        self.profiled = range(*hosts.by_first(self._profile_window))
+        self.profiled = range(*distributed.on_primary(self._profile_window))
         with contextlib.ExitStack() as stack:
             stop = stack.enter_context(process.deferred_stop())
             self._record("running")
-            hosts.by_first(lambda: self.folder.write_setup(self.config, self.corpora[0].tokenizer))
-            self.journal = stack.enter_context(metrics.Journal(self.folder, self.config))
-            hosts.by_first(lambda: self.journal.open(self.step, rows))
+            distributed.on_primary(
+                lambda: self.folder.write_setup(self.config, self.corpora[0].tokenizer)
+            )
+            self.journal = stack.enter_context(loggers.MetricsLogger(self.folder, self.config))
+            distributed.on_primary(lambda: self.journal.open(self.step, rows))
             self.writer = checkpoint.Writer(self.folder.checkpoints)
             stack.callback(self.writer.close)
             self.writer.keep_only(range(self.step + 1))  # any later one is damaged
@@ -163,7 +166,7 @@ class _Trainer:
 
     def add_scores(self) -> None:
         """Score a finished run on the sets that are new to it."""
-        known = hosts.by_first(lambda: list(self.folder.scores()))
+        known = distributed.on_primary(lambda: list(self.folder.scores()))
         if not (new := {n: s for n, s in self.sets.items() if s.fingerprint not in known}):
             return
         self.step = self.config.train.steps
@@ -180,17 +183,19 @@ class _Trainer:
 
     def _restore(self) -> list[dict[str, Any]]:
         """Take up the state to go on from, and give the rows of metrics that led to it."""
-        start = hosts.by_first(lambda: claim.starting_point(self.folder, self.config, self.corpora))
+        start = distributed.on_primary(
+            lambda: resume.starting_point(self.folder, self.config, self.corpora)
+        )
         source, resumes = (as_path(start[0]), start[1]) if start else (None, False)
         if not (source and resumes):
             self._load(self.setups[0], source, with_optimizer=False)
             self._begin()
             return []
-        own = hosts.by_first(self.folder.checkpoint_steps)
+        own = distributed.on_primary(self.folder.checkpoint_steps)
         self._resume([source, *(source.parent / str(step) for step in reversed(own[:-1]))])
-        with hosts.together():
+        with distributed.sync_errors():
             earlier = RunFolder(source.parent.parent)
-            rows = earlier.metrics() if hosts.is_first() else []
+            rows = earlier.metrics() if distributed.is_primary() else []
             self.provenance = self.provenance.after(earlier.record())
         # An evaluation follows its step's checkpoint, so it is done again.
         rows = [row for row in rows if row["step"] + ("eval_loss" in row) <= self.step]
@@ -233,7 +238,9 @@ class _Trainer:
             restore = checkpoint.restore if self.step else restore_grown
             weights |= restore(source, "weights", stored)
         if source and with_optimizer:
-            self.state = State(weights, checkpoint.restore(source, "optimizer", outline.optimizer))
+            self.state = TrainState(
+                weights, checkpoint.restore(source, "optimizer", outline.optimizer)
+            )
         else:
             self.state = setup.stepper.start(weights)
 
@@ -242,7 +249,7 @@ class _Trainer:
         self.setup.objective.enter(self._model, saved)
         self.logged = self.step, self.seconds
         if self.step < self.stage.stop:
-            with hosts.together():
+            with distributed.sync_errors():
                 self._compile()
 
     def _model(self) -> LanguageModel:
@@ -312,7 +319,7 @@ class _Trainer:
         queued: collections.deque[Future[_Outcome]] = collections.deque()
         stopping, clock = False, time.perf_counter()
         # Gloo, which joins CPU processes, hangs if collectives start in different orders.
-        in_turn = hosts.count() > 1 and sharding.on_cpu()
+        in_turn = distributed.process_count() > 1 and sharding.on_cpu()
         ahead = 1 if in_turn or self.setup.objective.on_policy else 2
         with ThreadPoolExecutor(1) as waiter:
             while True:
@@ -323,7 +330,7 @@ class _Trainer:
                 ):
                     lr, batch = self.stage.rate(step), next(self.batches)
                     self.state, report = self.compiled_step(self.state, batch, np.float32(lr))
-                    results = hosts.whole((report, hosts.flags(stop.is_set())))
+                    results = distributed.replicate((report, distributed.flags(stop.is_set())))
                     queued.append(waiter.submit(_await_step, results, lr))
                 if not queued:
                     return stopping
@@ -345,7 +352,7 @@ class _Trainer:
     def _write(self, **values: Any) -> None:
         self.journal.write(**self._with_stage({"step": self.step, **values}))
 
-    def _review(self, report: Report, lr: float) -> None:
+    def _review(self, report: StepMetrics, lr: float) -> None:
         """Log the step if it is due, and stop if it has diverged."""
         stage = self.stage
         limit = self.settings.max_loss or self.setup.objective.max_loss()
@@ -375,12 +382,16 @@ class _Trainer:
         if math.isfinite(score.loss):
             others |= columns(self._score_sets(model, self.sets))
         if score.transcripts:
-            hosts.by_first(lambda: self.folder.write_transcripts(self.step, score.transcripts))
+            distributed.on_primary(
+                lambda: self.folder.write_transcripts(self.step, score.transcripts)
+            )
         self._write(eval_loss=score.loss, bits_per_byte=score.bits_per_byte, **others)
         if not math.isfinite(score.loss):
             raise _DivergedError(f"held-out loss {score.loss}", self.step)
         by_depth = diagnostics.by_depth(score.stats, model.config)
-        hosts.by_first(lambda: self.folder.write_diagnostics({"step": self.step, **by_depth}))
+        distributed.on_primary(
+            lambda: self.folder.write_diagnostics({"step": self.step, **by_depth})
+        )
         return score
 
     def _score_sets(self, model: LanguageModel, sets: EvalSets) -> Scores:
@@ -391,13 +402,13 @@ class _Trainer:
         scores = {name: s.score(scorer) for name, s in sets.items() if is_last or s.is_text}
         if is_last and scores:
             stored = {sets[name].fingerprint: each for name, each in scores.items()}
-            hosts.by_first(lambda: self.folder.write_scores(stored))
+            distributed.on_primary(lambda: self.folder.write_scores(stored))
         return scores
 
     def _save(self) -> None:
         # The previous checkpoint stays until a later step has shown that this one is sound.
         self.writer.keep_only({*self.writer.finished_steps()[-1:], *self.kept})
-        hosts.by_first(self.journal.sync)
+        distributed.on_primary(self.journal.sync)
         progress = {"seconds": self.seconds, "objective": self.setup.objective.state()}
         self.writer.save(self.step, progress, **self.state._asdict())
         self._record("running")
@@ -406,7 +417,7 @@ class _Trainer:
         """The record comes last, because nothing is mended in a run that has ended."""
         self.writer.keep_only(kept)
         self.writer.finished_steps()
-        hosts.by_first(self.journal.sync)
+        distributed.on_primary(self.journal.sync)
         return self._record(status, **outcome)
 
     def _record(self, status: Any, **outcome: Any) -> RunRecord:
@@ -427,5 +438,5 @@ class _Trainer:
             **self.provenance._asdict(),
             **outcome,
         )
-        hosts.by_first(lambda: self.folder.write_record(record))
+        distributed.on_primary(lambda: self.folder.write_record(record))
         return record

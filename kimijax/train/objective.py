@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from kimijax import checkpoint
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.data import AnyBatch, Corpus, open_corpus
 from kimijax.data.chat.corpus import ChatCorpus
 from kimijax.data.config import TextConfig, texts_of
 from kimijax.data.media.corpus import Draw, MediaCorpus
-from kimijax.data.sides import NOTHING, Seen
-from kimijax.data.unseen import TrainedEarlierError
+from kimijax.data.splits.decontaminate import TrainedEarlierError
+from kimijax.data.splits.examples import NOTHING, Seen
 from kimijax.errors import UserError
+from kimijax.evaluate.perplexity import Score, evaluate
+from kimijax.layers.stats import Stats
 from kimijax.models import LanguageModel
 from kimijax.rl.corpus import RlCorpus
-from kimijax.stats import Stats
-from kimijax.train.config import RunConfig
-from kimijax.train.evaluate import Score, evaluate
-from kimijax.train.feed import own_rows, to_devices
-from kimijax.train.folder import RunFolder
-from kimijax.train.inherited import with_start_token
-from kimijax.train.stages import Stage, stages_of
+from kimijax.runs.config import RunConfig
+from kimijax.runs.folder import RunFolder
+from kimijax.runs.inherited import with_start_token
+from kimijax.runs.stages import Stage, stages_of
+from kimijax.train.sharded_batch import own_rows, to_devices
 from kimijax.train.step import Loss, next_token_loss
 from kimijax.train.vision import mixed_batches, with_media, with_media_score
 

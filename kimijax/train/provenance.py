@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import jax
 
-from kimijax.train.folder import RunRecord
+from kimijax.runs.folder import RunRecord
 
 logger = logging.getLogger(__name__)
 

@@ -9,25 +9,26 @@ import optax
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
-from kimijax import params, stats
+from kimijax import params
 from kimijax.data import Batch
+from kimijax.layers import stats
+from kimijax.layers.stats import Stats
 from kimijax.models import LanguageModel
 from kimijax.models.loss import summed_loss
 from kimijax.optim.rates import at_own_rates
-from kimijax.stats import Stats
-from kimijax.train.config import RunConfig
+from kimijax.runs.config import RunConfig
 
 Weights = dict[str, Array]
 Loss = Callable[[LanguageModel, Batch], tuple[Float[Array, ""], Stats]]
 """A loss summed over a microbatch. The step divides it by the whole batch's `weights`."""
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     weights: Weights
     optimizer: optax.OptState
 
 
-class Report(NamedTuple):
+class StepMetrics(NamedTuple):
     """`loss` leaves out auxiliary losses. Both it and the gradients are from before the update."""
 
     loss: Float[Array, ""]
@@ -41,7 +42,7 @@ def next_token_loss(model: LanguageModel, batch: Batch) -> tuple[Float[Array, ""
     return summed_loss(output, targets, weights), output.stats
 
 
-class Stepper:
+class TrainStep:
     """Compiles the step of one run. Use it with the mesh of `model` current."""
 
     def __init__(
@@ -56,7 +57,7 @@ class Stepper:
         self._roles = self._moving(params.roles(model))
         self.step = jax.jit(self._step, donate_argnums=0)
 
-    def outline(self) -> State:
+    def outline(self) -> TrainState:
         """The shapes and shardings of the state."""
         weights = params.arrays(self._model)
         optimizer = jax.eval_shape(self._optimizer(0.0).init, self._trainable(weights))
@@ -66,12 +67,12 @@ class Stepper:
             placement = NamedSharding(mesh, x.sharding.spec if x.sharding else jax.P())
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement)
 
-        return State(weights, jax.tree.map(on_devices, optimizer))
+        return TrainState(weights, jax.tree.map(on_devices, optimizer))
 
-    def start(self, weights: Weights) -> State:
+    def start(self, weights: Weights) -> TrainState:
         placements = jax.tree.map(lambda x: x.sharding, self.outline().optimizer)
         init = jax.jit(self._optimizer(0.0).init, out_shardings=placements)
-        return State(weights, init(self._trainable(weights)))
+        return TrainState(weights, init(self._trainable(weights)))
 
     def _optimizer(self, lr: Any) -> optax.GradientTransformationExtraArgs:
         config, weights = self._config.optimizer, params.arrays(self._model)
@@ -87,7 +88,9 @@ class Stepper:
     def _trainable(self, weights: Weights) -> Weights:
         return {name: weights[name] for name in self._roles}
 
-    def _step(self, state: State, batch: Batch, lr: Float[Array, ""]) -> tuple[State, Report]:
+    def _step(
+        self, state: TrainState, batch: Batch, lr: Float[Array, ""]
+    ) -> tuple[TrainState, StepMetrics]:
         model = params.with_arrays(self._model, state.weights)
         trainable = self._trainable(state.weights)
         loss, grads, reported = self._accumulate(model, trainable, batch)
@@ -102,7 +105,7 @@ class Stepper:
         )
         weights = state.weights | optax.apply_updates(trainable, updates)
         weights |= self._moving(model.updated_buffers(reported))
-        return State(weights, optimizer), Report(loss, squares, stats.for_logs(reported))
+        return TrainState(weights, optimizer), StepMetrics(loss, squares, stats.for_logs(reported))
 
     def _accumulate(
         self, model: LanguageModel, trainable: Weights, batch: Batch

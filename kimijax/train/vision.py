@@ -10,17 +10,17 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from kimijax import materialize, params, sharding
+from kimijax import params, sharding
 from kimijax.data import Corpus, MediaBatch, Tokenizer
 from kimijax.data.chat.corpus import ChatCorpus
 from kimijax.data.media.corpus import Draw, MediaCorpus
-from kimijax.data.sides import NOTHING, Seen
-from kimijax.models import LanguageModel
+from kimijax.data.splits.examples import NOTHING, Seen
+from kimijax.evaluate.perplexity import Score, evaluate
+from kimijax.models import LanguageModel, materialize
 from kimijax.patches import Patches, pack
-from kimijax.train.config import RunConfig
-from kimijax.train.evaluate import Score, evaluate
-from kimijax.train.feed import own_rows, to_devices
-from kimijax.train.folder import RunFolder
+from kimijax.runs.config import RunConfig
+from kimijax.runs.folder import RunFolder
+from kimijax.train.sharded_batch import own_rows, to_devices
 
 
 def with_media(text: Corpus, config: RunConfig, before: Seen = NOTHING) -> Corpus:
@@ -74,4 +74,4 @@ def new_tower(config: RunConfig, checkpoint: Path, mesh: Mesh) -> dict[str, jax.
         return {}
     model = LanguageModel(config.model)
     parts = nnx.Dict(vision=model.vision, projector=model.projector)
-    return params.arrays(materialize.initialise(parts, config.seed, mesh))
+    return params.arrays(materialize.initialize(parts, config.seed, mesh))

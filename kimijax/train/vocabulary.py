@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from kimijax import checkpoint
-from kimijax.train.folder import RunFolder
+from kimijax.runs.folder import RunFolder
 from kimijax.train.step import Weights
 
 logger = logging.getLogger(__name__)

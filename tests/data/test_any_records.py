@@ -14,11 +14,11 @@ from kimijax.data.chat.conversations import _examples, marks_of, read_conversati
 from kimijax.data.media.decode import Media, decode, page_texts
 from kimijax.data.media.records import read_records
 from kimijax.errors import UserError
-from kimijax.integrity import write_record
 from kimijax.patches import PatchConfig
 from kimijax.rl.tasks import task_pools
 from kimijax.rollouts import Group, Tool, ToolError, load_groups, storage, verifiers
 from kimijax.rollouts.built_in import Questions
+from kimijax.storage.integrity import write_record
 from kimijax.swarm.searches import Documents, item_f1
 from tests.data.chat.shapes import FILES, JSON, MESSAGES, PARTS, TEXT, TOOLS, or_any, record, some
 from tests.rollouts.conftest import play

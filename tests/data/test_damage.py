@@ -6,12 +6,12 @@ import time
 import numpy as np
 import pytest
 
-from kimijax import eviction
 from kimijax.data import DataConfig, open_corpus, prepare_corpus, shards
 from kimijax.data.cache import cached
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import DamagedError
-from kimijax.files import cache_dir
+from kimijax.storage import eviction
+from kimijax.storage.files import cache_dir
 
 
 def one_epoch(path, **keys):

@@ -4,9 +4,9 @@ import collections
 
 import numpy as np
 
-from kimijax.data import digit_sums
 from kimijax.data.chat.split import marks
-from kimijax.data.sides import Lots, held_out
+from kimijax.data.sources import digit_sums
+from kimijax.data.splits.examples import Lots, held_out
 from kimijax.rl.tasks import task_pools
 from kimijax.train import load_run_config
 

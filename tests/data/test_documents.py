@@ -13,11 +13,11 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimijax.data import Source, formats, read_documents
-from kimijax.data.documents import SplitText
-from kimijax.errors import UserError
-from kimijax.limits import Limit
-from kimijax.text import read_chunks
+from kimijax.data import Source, read_documents
+from kimijax.data.sources import readers
+from kimijax.data.sources.documents import SplitText
+from kimijax.errors import Limit, UserError
+from kimijax.storage.text import read_chunks
 
 COMPRESSORS = {
     ".gz": gzip.compress,
@@ -146,7 +146,7 @@ def test_text_in_a_legacy_encoding(tmp_path, encoding, line, caplog):
 def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "utf-8.txt"
     path.write_bytes((text * 3).encode())
-    with mock.patch("kimijax.text._CHUNK", 5):
+    with mock.patch("kimijax.storage.text._CHUNK", 5):
         assert "".join(read_chunks(path)) == text * 3
 
 
@@ -212,7 +212,9 @@ def test_any_bytes_give_documents_or_a_message(tmp_path_factory, name, content):
 
 
 def test_an_endless_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("kimijax.text.LINE_CHARACTERS", Limit("Characters", 10**6, "Cut it."))
+    monkeypatch.setattr(
+        "kimijax.storage.text.LINE_CHARACTERS", Limit("Characters", 10**6, "Cut it.")
+    )
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b" " * 10**6) * 1000)
     with pytest.raises(UserError, match="limit on characters is 1,000,000"):
         read(tmp_path)
@@ -220,10 +222,10 @@ def test_an_endless_line_is_refused(tmp_path, monkeypatch):
 
 @given(st.lists(st.text("ab \n", max_size=30)), st.integers(1, 20))
 def test_cutting_loses_nothing_and_ignores_how_the_text_arrives(chunks, limit):
-    pieces = list(formats.cut(chunks, limit))
+    pieces = list(readers.cut(chunks, limit))
     assert "".join(pieces) == "".join(chunks)
     assert all(0 < len(piece) <= limit for piece in pieces)
-    assert pieces == list(formats.cut(["".join(chunks)], limit))
+    assert pieces == list(readers.cut(["".join(chunks)], limit))
 
 
 def test_a_long_file_is_cut_at_paragraphs(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kimijax.config import validate
+from kimijax.config.base import validate
 from kimijax.data import DataConfig, TextSetConfig, common_text, open_corpus, prepare_corpus
 from kimijax.data.eval_text import eval_text
 from kimijax.errors import UserError

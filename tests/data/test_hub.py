@@ -9,7 +9,8 @@ import urllib.parse
 import pytest
 from huggingface_hub import constants
 
-from kimijax.data import DataConfig, Source, hub, open_corpus, read_documents
+from kimijax.data import DataConfig, Source, open_corpus, read_documents
+from kimijax.data.sources import hub
 from kimijax.errors import UserError
 
 pytest.importorskip("datasets")
@@ -129,7 +130,7 @@ def test_a_new_commit_with_the_same_files_is_not_tokenized_again(server, jsonl, 
     before = open_corpus(DataConfig(sources=NAME)).fingerprint
     server.files["README.md"] += ", edited"
     hub.resolve.cache_clear()
-    monkeypatch.delattr("kimijax.data.documents.read_file")
+    monkeypatch.delattr("kimijax.data.sources.documents.read_file")
     assert open_corpus(DataConfig(sources=NAME)).fingerprint == before
 
 

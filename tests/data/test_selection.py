@@ -6,10 +6,10 @@ import pytest
 
 from kimijax.cli.prepare import prepare
 from kimijax.data import DataConfig, Source, open_corpus
-from kimijax.data.documents import SplitText
-from kimijax.data.listing import list_files, of_one_split
+from kimijax.data.sources.documents import SplitText
+from kimijax.data.sources.listing import list_files, of_one_split
 from kimijax.errors import UserError
-from kimijax.integrity import write_record
+from kimijax.storage.integrity import write_record
 
 
 def fill(folder, names):

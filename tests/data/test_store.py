@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from kimijax.cli.prepare import prepare
-from kimijax.config import validate
+from kimijax.config.base import validate
 from kimijax.data import DataConfig, open_corpus, prepare_corpus, shards
 from kimijax.errors import UserError
-from kimijax.files import cache_dir, exclusive
+from kimijax.storage.files import cache_dir, exclusive
 
 
 def corpus_of(*sources, **settings):
@@ -28,7 +28,7 @@ def first_rows(corpus):
 @pytest.mark.parametrize("tokenizer", ["bytes", "bpe:300"])
 def test_a_second_opening_reads_no_text(jsonl, monkeypatch, tokenizer):
     first = corpus_of(jsonl, tokenizer=tokenizer)
-    monkeypatch.delattr("kimijax.data.documents.read_file")
+    monkeypatch.delattr("kimijax.data.sources.documents.read_file")
     assert corpus_of(jsonl, tokenizer=tokenizer).fingerprint == first.fingerprint
 
 
@@ -158,7 +158,7 @@ def test_processes_that_start_together_tokenize_once(jsonl):
 def test_ten_times_the_text_takes_no_more_memory(tmp_path, monkeypatch, name, line, lines):
     """Python's and NumPy's allocations. experiments/prepare_memory measures the whole process."""
     # Smaller buffers, so that a text of modest size already fills them many times over.
-    monkeypatch.setattr("kimijax.data.formats.MAX_DOCUMENT", 2**14)
+    monkeypatch.setattr("kimijax.data.sources.readers.MAX_DOCUMENT", 2**14)
     monkeypatch.setattr(shards, "_BATCH_CHARACTERS", 2**14)
     peaks = []
     for scale in (1, 1, 10):  # The first run pays for imports.

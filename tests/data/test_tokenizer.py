@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from kimijax.data import DataConfig, Source, Tokenizer, load_tokenizer, open_corpus, prepare_corpus
-from kimijax.data.bpe import train_bpe
-from kimijax.data.documents import SplitText
-from kimijax.data.kimi_tokenizer import CHAT_TOKENS, SPLIT_PATTERN, kimi_template, with_chat
-from kimijax.data.sampling import sample_passages
-from kimijax.data.tokenizer import BYTE_ALPHABET
+from kimijax.data.sources.documents import SplitText
+from kimijax.data.sources.sampling import sample_passages
+from kimijax.data.tokenizer.base import BYTE_ALPHABET
+from kimijax.data.tokenizer.bpe import train_bpe
+from kimijax.data.tokenizer.kimi import CHAT_TOKENS, SPLIT_PATTERN, kimi_template, with_chat
 from kimijax.errors import UserError
 
 TEXT = "It's naïve , 路由器Router DON'T  \r\n\n\t12345 🙂 x==y .\n"
@@ -111,7 +111,7 @@ def prefixing():
 def test_encoding_in_pieces_changes_no_id(bpe, kimi, prefixing, batch):
     for tokenizer in (bpe, kimi, prefixing):
         whole = [tokenizer.encode(text) for text in batch]
-        with mock.patch("kimijax.data.tokenizer._PIECE", 2):
+        with mock.patch("kimijax.data.tokenizer.base._PIECE", 2):
             assert [ids.tolist() for ids in tokenizer.encode_batch(batch)] == whole
 
 

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from kimijax.config import validate
+from kimijax.config.base import validate
 from kimijax.models import ModelConfig
 
 

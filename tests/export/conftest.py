@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kimijax.export import export_model, verify
-from kimijax.files import to_json
+from kimijax.storage.files import to_json
 from tests.export import zoo
 
 

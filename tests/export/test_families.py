@@ -5,13 +5,13 @@ import math
 import hypothesis
 import pytest
 
-from kimijax.config import merge
+from kimijax.config.base import merge
 from kimijax.errors import UserError
 from kimijax.export import tensors
 from kimijax.export.families import family_for, family_of
 from kimijax.export.fields import Fields
-from kimijax.files import to_json
 from kimijax.layers import MoEConfig
+from kimijax.storage.files import to_json
 from kimijax.train import load_run_config
 from tests.export import zoo
 from tests.export.architectures import architectures

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from kimijax.cli import app
 from kimijax.errors import UserError
-from kimijax.train import process
+from kimijax.runtime import process
 
 PROMPT = "The capital of France is"
 GREEDY = "--prompt", PROMPT, "--temperature", 0, "--max-tokens", 24

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from kimijax.cli.evaluate import evaluate
 from kimijax.data import DataConfig, Source, Tokenizer, load_tokenizer, open_corpus
 from kimijax.errors import UserError
+from kimijax.evaluate.recall import FILLER, Prompts, measure_recall
+from kimijax.evaluate.windows import Marks, Window, marked
 from kimijax.export import long_context, score_context
-from kimijax.export.recall import FILLER, Prompts, measure_recall
 from kimijax.export.scoring import Subject
-from kimijax.train.context_scores import ContextScores
-from kimijax.train.windows import Marks, Window, marked
+from kimijax.runs.long_context import ContextScores
 from tests.export import zoo
 
 BYTES = load_tokenizer("bytes")

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from kimijax.data import DataConfig, Source, open_corpus, prepare_corpus
 from kimijax.errors import UserError
+from kimijax.evaluate.windows import packed, rolling_windows
 from kimijax.export import export_model, score_model
 from kimijax.train import load_run_config, train
-from kimijax.train.windows import packed, rolling_windows
 from tests.export import zoo
 
 TEXTS = ["naïve café 中文", "def f(x):\n    return x\n" * 9, "a", "say <|endoftext|> aloud"]

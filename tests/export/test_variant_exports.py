@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import kimijax
-from kimijax.config import merge
+from kimijax.config.base import merge
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model
 from kimijax.export.families import family_of, text_model

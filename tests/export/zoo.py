@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from kimijax import checkpoint, params
-from kimijax.config import merge, validate
+from kimijax.config.base import merge, validate
 from kimijax.data import load_tokenizer
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.train import RunConfig, RunFolder, RunRecord

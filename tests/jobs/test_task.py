@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from kimijax.jobs import task, trainer
-from kimijax.jobs.queue import failure_files
+from kimijax.launch import trainer
+from kimijax.launch.slurm import task
+from kimijax.launch.slurm.queue import failure_files
 
 SAVE = 'mkdir -p "$0/checkpoints/7"'
 
@@ -93,7 +94,7 @@ def test_a_job_is_not_requeued_because_one_of_its_tasks_failed(node):
 
 
 def test_a_task_leaves_jax_to_its_trainer():
-    check = "import sys, kimijax.jobs.task; sys.exit('jax' in sys.modules)"
+    check = "import sys, kimijax.launch.slurm.task; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import pallas_kernels
-from kimijax import params, sharding, stats
+from kimijax import params, sharding
 from kimijax.data import Batch
+from kimijax.layers import stats
 from kimijax.models import LanguageModel
 from kimijax.train import load_run_config
-from kimijax.train.feed import to_devices
-from kimijax.train.step import Stepper
+from kimijax.train.sharded_batch import to_devices
+from kimijax.train.step import TrainStep
 from pallas_kernels import backends, dispatch
 
 EVERY_OP = {
@@ -58,7 +59,7 @@ def test_a_model_trains_on_the_tpu_kernels_as_on_xla():
 
     with jax.set_mesh(sharding.single_device()):
         model = LanguageModel.create(config.model)
-        stepper = Stepper(config, model)
+        stepper = TrainStep(config, model)
         expected_losses, expected_last = train([])
         with pallas_kernels.use("tpu", interpret=True):
             losses, last = train(["kda", "attention", "grouped_matmul"])

@@ -1,7 +1,8 @@
 import jax
 import pytest
 
-from kimijax import materialize, sharding
+from kimijax import sharding
+from kimijax.models import materialize
 from kimijax.params import Init
 
 
@@ -11,7 +12,7 @@ def build():
     mesh = sharding.single_device()
 
     def make(config, width=16, seed=0):
-        return materialize.initialise(config.build(width, 1e-5, Init(width**-0.5)), seed, mesh)
+        return materialize.initialize(config.build(width, 1e-5, Init(width**-0.5)), seed, mesh)
 
     with jax.set_mesh(mesh):
         yield make

@@ -9,15 +9,17 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import pallas_kernels
-from kimijax import materialize, sharding
-from kimijax.layers import Context, exchange, short_conv
-from kimijax.layers.experts import Experts
-from kimijax.layers.heads import attend
-from kimijax.layers.recurrent import delta_rule
+from kimijax import sharding
+from kimijax.layers import Context, short_conv
+from kimijax.layers.ffn import expert_parallel
+from kimijax.layers.ffn.experts import Experts
+from kimijax.layers.mixers.attention import attend
+from kimijax.layers.mixers.delta_rule import delta_rule
+from kimijax.models import materialize
 from kimijax.optim.newton_schulz import orthogonalize
 from kimijax.params import Init
+from kimijax.plan.hlo_collectives import in_program
 from kimijax.sharding import MeshConfig
-from kimijax.train.collectives import in_program
 
 RNG = np.random.default_rng(0)
 QUICK = {"xla_backend_optimization_level": 0}
@@ -46,7 +48,7 @@ def test_rounds_deliver_each_row_once_and_sorted_by_expert(counts, room):
         [(e, a, i) for e, n in enumerate(row) for i in range(n)] for a, row in enumerate(counts)
     ]
     received = [[], [], []]
-    runs_of_round = jax.jit(exchange.runs_of_round)
+    runs_of_round = jax.jit(expert_parallel.runs_of_round)
     for number in range(-(-counts.reshape(3, 3, 2).sum((0, 2)).max() // room)):
         source, target, size = jax.device_get(runs_of_round(counts, number, room))
         for b in range(3):
@@ -82,7 +84,7 @@ def check_experts_however_uneven_the_routing(monkeypatch):
 
     def run(mesh):
         with jax.set_mesh(mesh):
-            experts = materialize.initialise(Experts(8, 8, 4, Init(0.5)), 0, mesh)
+            experts = materialize.initialize(Experts(8, 8, 4, Init(0.5)), 0, mesh)
             step = both_passes(lambda experts, x, weights, choices: experts(x, choices, weights))
             step = step.lower((experts, x, weights), spread).compile()
             return [step((experts, x, weights), choices) for choices in routings], step.as_text()
@@ -95,7 +97,7 @@ def check_experts_however_uneven_the_routing(monkeypatch):
     assert sent["all-gather"].bytes_sent < x.nbytes + 2 * weights.nbytes + 256  # no expert moves
 
     monkeypatch.setattr(jax.lax, "ragged_all_to_all", literal_ragged_all_to_all)
-    monkeypatch.setattr(exchange, "padded_move", exchange.ragged_move)
+    monkeypatch.setattr(expert_parallel, "padded_move", expert_parallel.ragged_move)
     jax.clear_caches()
     assert_same(run(MeshConfig(expert=4).build())[0], expected)
 

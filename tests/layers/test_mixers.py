@@ -13,9 +13,9 @@ from kimijax.layers import (
     MixerConfig,
     MLAConfig,
 )
-from kimijax.layers.mla import LATENT_EPS
+from kimijax.layers.mixers.delta_rule import short_conv
+from kimijax.layers.mixers.mla import LATENT_EPS
 from kimijax.layers.norm import l2_norm, rms_norm
-from kimijax.layers.recurrent import short_conv
 from kimijax.layers.rope import RoPEConfig, YaRNConfig
 from kimijax.optim import qk_clip
 from kimijax.testing import check_mixer

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from kimijax import params
-from kimijax.config import merge, validate
+from kimijax.config.base import merge, validate
 from kimijax.errors import UserError
 from kimijax.layers import FeedForwardConfig, MoEConfig
-from kimijax.stats import Stat
+from kimijax.layers.stats import Stat
 
 CONFIG = MoEConfig(experts=8, top_k=3, hidden=12, groups=4, top_groups=2, scale=2.5, balance_loss=1)
 

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimijax import materialize, params, sharding, stats
-from kimijax.config import validate
+from kimijax import params, sharding
+from kimijax.config.base import validate
 from kimijax.errors import UserError
-from kimijax.layers import QuantileMoEConfig
+from kimijax.layers import QuantileMoEConfig, stats
+from kimijax.models import materialize
 
 CONFIG = QuantileMoEConfig(experts=8, top_k=2, hidden=2, shared=0)
 
@@ -24,7 +25,7 @@ def step(moe, microbatches):
 def balanced(logits, bias):
     """`step` for a router that passes its input on, with four microbatches of 512 tokens."""
     with jax.set_mesh(mesh := sharding.single_device()):
-        moe = materialize.initialise(CONFIG.build(8, 1e-5, params.Init(1)), 0, mesh)
+        moe = materialize.initialize(CONFIG.build(8, 1e-5, params.Init(1)), 0, mesh)
         moe = params.with_arrays(moe, {"router": np.eye(8, dtype="f4"), "bias": np.float32(bias)})
         return jax.device_get(step(moe, np.float32(logits).reshape(4, 2, 256, 8)))
 

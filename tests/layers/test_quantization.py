@@ -10,11 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimijax import materialize, params, sharding
+from kimijax import params, sharding
 from kimijax.errors import UserError
 from kimijax.layers import MoEConfig, StableLatentMoEConfig
-from kimijax.layers.experts import MATRICES, Experts
-from kimijax.layers.quantization import FORMATS
+from kimijax.layers.ffn.experts import MATRICES, Experts
+from kimijax.layers.ffn.quantization import FORMATS
+from kimijax.models import materialize
 from kimijax.params import Init
 from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config
@@ -142,7 +143,7 @@ def routings(lanes, time, experts):
     ("lanes", "time", "on_cpu"), [(1, 1, True), (3, 1, True), (2, 37, True), (3, 1, False)]
 )
 def test_decoding_equals_training_however_tokens_are_routed(lanes, time, on_cpu, monkeypatch):
-    experts = materialize.initialise(Experts(8, 16, 12, Init(0.3)), 0, sharding.single_device())
+    experts = materialize.initialize(Experts(8, 16, 12, Init(0.3)), 0, sharding.single_device())
     x, weights = normal(lanes, time, 16), normal(lanes, time, 2)
     monkeypatch.setattr(sharding, "on_cpu", lambda: on_cpu)
     decode = jax.jit(lambda *inputs: experts.for_decoding()(*inputs))
@@ -166,7 +167,7 @@ def test_meshes_agree_with_one_device():
     def run(mesh):
         with jax.set_mesh(mesh):
             plain, rounded = (
-                materialize.initialise(Experts(4, 32, 64, Init(0.2), format=format), 0, mesh)
+                materialize.initialize(Experts(4, 32, 64, Init(0.2), format=format), 0, mesh)
                 for format in (None, INT4)
             )
             results = []
@@ -183,7 +184,7 @@ def test_meshes_agree_with_one_device():
             np.testing.assert_allclose(found, wanted, atol=1e-5 * np.abs(wanted).max())
 
     with jax.set_mesh(mesh := MeshConfig(tensor=4).build()):
-        experts = materialize.initialise(Experts(4, 32, 64, Init(0.2), format=INT4), 0, mesh)
+        experts = materialize.initialize(Experts(4, 32, 64, Init(0.2), format=INT4), 0, mesh)
         with pytest.raises(UserError, match=r"groups of 32 .* \(2\) cannot be split 4 ways"):
             experts.for_decoding()
 

@@ -3,12 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kimijax import materialize, params, sharding
+from kimijax import params, sharding
 from kimijax.layers import BlockAttnResConfig, FullAttnResConfig
+from kimijax.models import materialize
 
 
 def make(config, width, sublayers):
-    return materialize.initialise(config.build(width, 1e-5, sublayers), 0, sharding.single_device())
+    return materialize.initialize(config.build(width, 1e-5, sublayers), 0, sharding.single_device())
 
 
 def test_no_finished_block_is_overwritten():

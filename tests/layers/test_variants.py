@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 import pallas_kernels
-from kimijax import materialize, params, sharding
-from kimijax.config import validate
+from kimijax import params, sharding
+from kimijax.config.base import validate
 from kimijax.layers import (
     Context,
     FeedForwardConfig,
@@ -20,7 +20,8 @@ from kimijax.layers import (
     MixerConfig,
     MLAConfig,
 )
-from kimijax.layers.glu import SiTUGLU
+from kimijax.layers.ffn.glu import SiTUGLU
+from kimijax.models import materialize
 from kimijax.optim import muon
 from kimijax.sharding import MeshConfig
 from kimijax.testing.decoding import check_decoding
@@ -224,7 +225,7 @@ def on_a_mesh(config, mesh):
         return y, grads, updates, module.updated_buffers(stats)
 
     with jax.set_mesh(mesh):
-        module = materialize.initialise(config.build(16, 1e-5, params.Init(0.25)), 0, mesh)
+        module = materialize.initialize(config.build(16, 1e-5, params.Init(0.25)), 0, mesh)
         return jax.device_get(jax.jit(step, compiler_options=QUICK)(module))
 
 

@@ -7,12 +7,12 @@ import kimijax
 from kimijax import params, sharding
 from kimijax.data import Batch
 from kimijax.export import export_model
+from kimijax.layers.stats import Stat
 from kimijax.models import LanguageModel
 from kimijax.sharding import MeshConfig
-from kimijax.stats import Stat
 from kimijax.train import load_run_config
-from kimijax.train.feed import to_devices
-from kimijax.train.step import Stepper
+from kimijax.train.sharded_batch import to_devices
+from kimijax.train.step import TrainStep
 from tests.export import zoo
 from tests.optim.test_muon_clip import moonlight_direction
 
@@ -39,7 +39,7 @@ def sized(width, base_width, changes=()):
 def trained(config, steps, lr, mesh=None, **options):
     with jax.set_mesh(mesh := mesh or sharding.single_device()):
         model = LanguageModel.create(config.model, mesh=mesh)
-        stepper = Stepper(config, model, **options)
+        stepper = TrainStep(config, model, **options)
         state = stepper.start(params.arrays(model))
         for _ in range(steps):
             state, _ = stepper.step(state, to_devices(BATCH), np.float32(lr))
@@ -121,7 +121,7 @@ def test_a_step_follows_the_table_and_the_spectral_condition(kind, tied):
 def test_at_the_base_width_every_rate_is_the_usual_one(kind):
     config = sized(48, 48, {"optimizer": kind})
     model = LanguageModel(config.model)
-    shapes, roles = params.blanks(model), params.roles(model)
+    shapes, roles = params.specs(model), params.roles(model)
     assert {config.optimizer.rate_factor(roles[path], shapes[path].shape) for path in roles} == {1}
 
 

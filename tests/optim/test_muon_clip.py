@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kimijax import params
+from kimijax.config.schedules import CosineConfig, WSDConfig
 from kimijax.models import LanguageModel
 from kimijax.optim import Clip, Role, muon, muon_clip, qk_clip, recipes
 from kimijax.optim.newton_schulz import orthogonalize
-from kimijax.optim.schedules import CosineConfig, WSDConfig
 from kimijax.train import load_run_config
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from kimijax import params
-from kimijax.config import validate
+from kimijax.config.base import validate
 from kimijax.models import LanguageModel
 from kimijax.optim import Clip, OptimizerConfig, Role, muon
 from kimijax.train import load_run_config

@@ -3,7 +3,7 @@ import optax
 import pytest
 
 from kimijax import params
-from kimijax.config import validate
+from kimijax.config.base import validate
 from kimijax.data import Batch
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel

@@ -2,10 +2,10 @@ import csv
 
 import pytest
 
-from kimijax.config_files import to_yaml
-from kimijax.files import to_json
-from kimijax.jobs import trainer
+from kimijax.config.loading import to_yaml
+from kimijax.launch import trainer
 from kimijax.report import build_report
+from kimijax.storage.files import to_json
 from kimijax.sweeps import load_study, plan_study, run_study
 from kimijax.train import RunFolder, RunRecord, load_run_config
 

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from kimijax.cli import app
 from kimijax.errors import UserError
-from kimijax.files import exclusive
 from kimijax.report import build_report, write_report
+from kimijax.storage.files import exclusive
 
 
 def last_run(study):

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimijax.report import canvas, words
+from kimijax.display import formatting
+from kimijax.report import canvas
 from kimijax.report.training_charts import pooled
 
 
@@ -16,7 +17,7 @@ def test_a_log_axis_of_any_span_has_a_few_ticks_with_distinct_labels(start, deca
     ticks = canvas.round_ticks(low, high, most)
     assert 2 <= len(ticks) <= most + 1
     assert low <= ticks[0] and ticks[-1] <= high
-    assert len(set(map(words.scientific, ticks))) == len(ticks)
+    assert len(set(map(formatting.scientific, ticks))) == len(ticks)
 
 
 def test_twenty_arms_differ_as_lines_and_as_markers():
@@ -55,14 +56,14 @@ def test_a_spike_survives_the_thinning_of_a_long_run():
 @pytest.mark.parametrize(
     ("write", "value", "text"),
     [
-        (words.compact, 999_999, "1M"),
-        (words.compact, 1.026e12, "1.03T"),
-        (words.compact, 0, "0"),
-        (words.scientific, 1e12, "10¹²"),
-        (words.scientific, 2.5e-4, f"2.5{words.TIMES}10⁻⁴"),
-        (words.factor, 0.996, f"0.996{words.TIMES}"),
-        (words.factor, 3e8, f"over 999{words.TIMES}"),
-        (words.duration, 7200, "2.0 h"),
+        (formatting.compact, 999_999, "1M"),
+        (formatting.compact, 1.026e12, "1.03T"),
+        (formatting.compact, 0, "0"),
+        (formatting.scientific, 1e12, "10¹²"),
+        (formatting.scientific, 2.5e-4, f"2.5{formatting.TIMES}10⁻⁴"),
+        (formatting.factor, 0.996, f"0.996{formatting.TIMES}"),
+        (formatting.factor, 3e8, f"over 999{formatting.TIMES}"),
+        (formatting.duration, 7200, "2.0 h"),
     ],
 )
 def test_numbers_in_words(write, value, text):

@@ -7,7 +7,7 @@ import json
 import numpy as np
 import pytest
 
-from kimijax.config import validate
+from kimijax.config.base import validate
 from kimijax.data import DataConfig, open_corpus
 from kimijax.data.batches import pack
 from kimijax.errors import UserError

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from kimijax.config import validate
-from kimijax.config_files import parse_yaml
+from kimijax.config.base import validate
+from kimijax.config.loading import parse_yaml
 from kimijax.rollouts import Judge
 
 

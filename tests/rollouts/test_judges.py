@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimijax.config import validate
+from kimijax.config.base import validate
 from kimijax.errors import UserError
 from kimijax.rollouts import Environment, Group, Judge, image_part
 from kimijax.rollouts.built_in import Questions, ReasoningGym

@@ -12,7 +12,7 @@ import openai
 import pytest
 from PIL import Image
 
-from kimijax.config_files import to_yaml
+from kimijax.config.loading import to_yaml
 from kimijax.data.chat.images import image_part
 from kimijax.rollouts import Group, RolloutManager, ScriptedPolicy, storage
 from kimijax.serve.agent import OutsideAgent

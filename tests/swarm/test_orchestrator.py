@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from kimijax.config import validate
+from kimijax.config.base import validate
 from kimijax.errors import UserError
 from kimijax.rl.batch import rl_batch
 from kimijax.rl.collector import Experience

@@ -9,7 +9,7 @@ import pytest
 from kimijax.rollouts import ScriptedPolicy
 from kimijax.swarm.evaluation import evaluate, load_evaluation
 from kimijax.swarm.parl import Parl
-from kimijax.train import RunFolder, load_run_config, reinforce, train
+from kimijax.train import RunFolder, load_run_config, rl_objective, train
 from tests.export import zoo
 from tests.rollouts.conftest import CHAT, calling
 
@@ -52,7 +52,7 @@ def test_a_stage_trains_the_orchestrator_while_a_checkpoint_plays_its_subagents(
     }
     (file := tmp_path / "run.yaml").write_text(json.dumps(settings))
     with (
-        mock.patch.object(reinforce.RlObjective, "_policy", return_value=Coin()),
+        mock.patch.object(rl_objective.RlObjective, "_policy", return_value=Coin()),
         mock.patch.object(Parl, "apply", autospec=True, side_effect=Parl.apply) as shaped,
     ):
         train(load_run_config(file), tmp_path / "run")

@@ -8,9 +8,9 @@ import random
 
 import pytest
 
-from kimijax.config import digest
-from kimijax.config_files import to_yaml
-from kimijax.jobs import trainer
+from kimijax.config.base import digest
+from kimijax.config.loading import to_yaml
+from kimijax.launch import trainer
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunFolder, RunRecord, eval_sets, load_run_config, plan
 from kimijax.train.objective import fingerprint, open_corpora

@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kimijax.config_files import read_config
+from kimijax.config.loading import read_config
 from kimijax.errors import UserError
 from kimijax.sweeps import Study, is_study, load_study, plan_study
 from kimijax.sweeps.arms import expand_arms
-from kimijax.sweeps.design import Design
+from kimijax.sweeps.grid import Design
 from kimijax.sweeps.runs import Ledger
 from kimijax.train import plan
 

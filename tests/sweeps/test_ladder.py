@@ -6,8 +6,8 @@ import math
 import pytest
 
 from kimijax.errors import UserError
-from kimijax.files import exclusive
 from kimijax.fit import compare, read_table
+from kimijax.storage.files import exclusive
 from kimijax.sweeps import plan_study
 from kimijax.sweeps.cost import START_SECONDS
 

@@ -6,11 +6,11 @@ import time
 import pytest
 
 from kimijax.errors import UserError
-from kimijax.jobs import trainer
-from kimijax.sweeps import local, machine, run_study
-from kimijax.sweeps.design import Design
-from kimijax.sweeps.local import LocalJob, default_workers
-from kimijax.sweeps.machine import Machine
+from kimijax.launch import local, machine, trainer
+from kimijax.launch.local import LocalJob, default_workers
+from kimijax.launch.machine import Machine
+from kimijax.sweeps import run_study
+from kimijax.sweeps.grid import Design
 
 SLEEPER = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
 
@@ -68,7 +68,7 @@ def test_no_job_outlives_a_killed_parent(tmp_path):
     log.touch()
     script = (
         "import pathlib, sys, time\n"
-        "from kimijax.sweeps.local import LocalJob\n"
+        "from kimijax.launch.local import LocalJob\n"
         f"job = LocalJob([sys.executable, '-c', {SLEEPER!r}], pathlib.Path({str(log)!r}))\n"
         "time.sleep(600)"
     )

@@ -84,6 +84,6 @@ def test_a_trainer_needs_only_the_studys_copy(lab, named, tmp_path):
     next_commands(lab.study(**named(scale=7)), lab.out)
     (tmp_path / "helper.py").unlink()
     [copy] = lab.out.glob("plugins/*/mixer.py")
-    script = f"from kimijax.plugins import load_plugins; load_plugins([{str(copy)!r}])"
+    script = f"from kimijax.config.plugins import load_plugins; load_plugins([{str(copy)!r}])"
     subprocess.run([sys.executable, "-P", "-c", script], check=True)
     assert sum(str(copy) in file.read_text() for file in lab.out.glob("runs/*.yaml")) == 1

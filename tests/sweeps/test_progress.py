@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from kimijax.sweeps import progress
-from kimijax.sweeps.design import Design
+from kimijax.sweeps.grid import Design
 from kimijax.sweeps.runs import Ledger
 
 

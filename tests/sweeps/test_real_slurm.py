@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from kimijax.config_files import to_yaml
+from kimijax.config.loading import to_yaml
 from kimijax.train import RunFolder, train
 
 pytestmark = pytest.mark.slow

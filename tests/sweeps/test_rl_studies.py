@@ -7,11 +7,11 @@ from scipy import stats
 
 from kimijax.errors import UserError
 from kimijax.fit.scores import difference
-from kimijax.jobs import trainer
+from kimijax.launch import trainer
 from kimijax.report import build_report, canvas
 from kimijax.report.page import Chart
 from kimijax.sweeps import plan_study
-from kimijax.sweeps.design import Design, _load_base
+from kimijax.sweeps.grid import Design, _load_base
 from kimijax.train import RunFolder, load_run_config, plan
 
 ENVIRONMENT = {"kind": "questions", "path": "tasks-{seed}.jsonl"}

@@ -12,12 +12,12 @@ import pytest
 from submitit.core.utils import DelayedSubmission
 
 from kimijax.errors import UserError
-from kimijax.integrity import read_record, write_record
-from kimijax.jobs import queue
+from kimijax.launch.slurm import queue, watch
 from kimijax.report.progress import Progress
 from kimijax.report.study import read_study
-from kimijax.sweeps import ladder, load_study, next_commands, plan_study, run_study, watch
-from kimijax.sweeps.design import Design
+from kimijax.storage.integrity import read_record, write_record
+from kimijax.sweeps import load_study, next_commands, plan_study, run_study, scheduler
+from kimijax.sweeps.grid import Design
 
 CLUSTERS = Path(__file__).parents[2] / "configs/clusters"
 SBATCH = """#!/bin/sh
@@ -94,7 +94,7 @@ def slurm(lab, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PATH", str(home), prepend=":")
     monkeypatch.setattr(queue, "subprocess", stand_in)
     monkeypatch.setattr(watch, "_SECONDS_BETWEEN_LOOKS", 0)
-    monkeypatch.setattr(ladder, "_SECONDS_BETWEEN_POLLS", 0)
+    monkeypatch.setattr(scheduler, "_SECONDS_BETWEEN_POLLS", 0)
     monkeypatch.setattr(logging.getLogger("kimijax"), "propagate", True)
     caplog.set_level(logging.INFO, "kimijax")
     return slurm
@@ -191,12 +191,14 @@ def test_a_job_that_preemption_cancelled_is_requeued(slurm):
 
 def test_a_result_may_show_later_than_its_jobs_end(slurm, monkeypatch):
     slurm.fate = lambda job: "COMPLETED"
-    monkeypatch.setattr(ladder.StudyProgress, "update", lambda self: slurm.train("1"))
+    monkeypatch.setattr(scheduler.StudyProgress, "update", lambda self: slurm.train("1"))
     assert slurm.run(rungs=[16], **{"arms.muon": False}).to_raw()["complete"]
 
 
 def test_an_outage_is_waited_out_but_nothing_is_submitted_blind(slurm, monkeypatch, caplog):
-    monkeypatch.setattr(ladder.StudyProgress, "update", lambda self: setattr(slurm, "outage", ""))
+    monkeypatch.setattr(
+        scheduler.StudyProgress, "update", lambda self: setattr(slurm, "outage", "")
+    )
     slurm.outage = "Unable to contact slurm controller"
     assert slurm.run(rungs=[16]).to_raw()["complete"]
     assert caplog.text.count("Unable to contact") == 1

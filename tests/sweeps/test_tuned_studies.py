@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from kimijax.config_files import parse_yaml
+from kimijax.config.loading import parse_yaml
 from kimijax.fit import compare, read_table
 from kimijax.report import write_report
 from kimijax.sweeps import plan_study

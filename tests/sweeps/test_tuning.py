@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kimijax.sweeps.config import Tuning
 from kimijax.sweeps.rules import RateRule
-from kimijax.sweeps.study import Tuning
 from kimijax.sweeps.tuning import Curve, fit_rule, search
 
 GRID = Tuning(rates=(0.002, 0.004, 0.008), widen=3)

@@ -6,7 +6,7 @@ import random
 import pytest
 import scipy.stats
 
-from kimijax.config_files import to_yaml
+from kimijax.config.loading import to_yaml
 from kimijax.errors import UserError
 from kimijax.fit import compare, read_table
 from kimijax.report import write_report

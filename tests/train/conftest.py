@@ -1,6 +1,6 @@
 import pytest
 
-from kimijax.config_files import to_yaml
+from kimijax.config.loading import to_yaml
 from kimijax.train import RunFolder, load_run_config, train
 
 

@@ -13,14 +13,15 @@ import numpy as np
 import pytest
 
 import kimijax
-from kimijax import checkpoint, hosts, params
-from kimijax.data import Batch, open_corpus, store
+from kimijax import checkpoint, params
+from kimijax.data import Batch, open_corpus, prepare
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import score_model
-from kimijax.files import exclusive
+from kimijax.runtime import distributed
 from kimijax.sharding import MeshConfig
+from kimijax.storage.files import exclusive
 from kimijax.train import RunFolder, load_run_config, train
-from kimijax.train.feed import own_rows, to_devices
+from kimijax.train.sharded_batch import own_rows, to_devices
 
 
 def check_shares():
@@ -39,11 +40,11 @@ def check_shares():
 def check_tokenizing_once(config, scratch):
     with (
         mock.patch.dict("os.environ", KIMIJAX_CACHE=str(scratch / "cache")),
-        mock.patch.object(store, "write_shards", wraps=store.write_shards) as write_shards,
+        mock.patch.object(prepare, "write_shards", wraps=prepare.write_shards) as write_shards,
     ):
-        hosts.gather("both are ready")
+        distributed.all_gather("both are ready")
         open_corpus(config.data)
-    assert sum(hosts.gather(write_shards.call_count)) == 2  # each side once
+    assert sum(distributed.all_gather(write_shards.call_count)) == 2  # each side once
 
 
 def check_refusals(config, scratch, number):
@@ -87,7 +88,7 @@ def check_damage_to_one_process(scratch):
     writer.close()
     checkpoint.restore(scratch / "checkpoints/1", "weights", weights)
     files = (scratch / "checkpoints/1/weights/ocdbt.process_1/d").iterdir()
-    hosts.by_first(lambda: flip_in(max(files, key=lambda file: file.stat().st_size)))
+    distributed.on_primary(lambda: flip_in(max(files, key=lambda file: file.stat().st_size)))
     with pytest.raises(DamagedError):
         checkpoint.restore(scratch / "checkpoints/1", "weights", weights)
 
@@ -101,9 +102,9 @@ def flip_in(file):
 if __name__ == "__main__":
     coordinator, number = sys.argv[1], int(sys.argv[2])
     config_file, finished, scratch = map(Path, sys.argv[3:])
-    hosts.join(coordinator, 2, number)
+    distributed.join(coordinator, 2, number)
     config = load_run_config(config_file)
-    with hosts.leaving_together():
+    with distributed.abort_on_error():
         check_shares()
         check_damage_to_one_process(scratch)
         check_tokenizing_once(config, scratch)

@@ -12,10 +12,11 @@ from orbax.checkpoint._src.path import gcs_utils
 from typer.testing import CliRunner
 
 import kimijax
-from kimijax import buckets, files, integrity, params
+from kimijax import params
 from kimijax.cli import app
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import export_model, import_model, score_model
+from kimijax.storage import files, gcs, integrity
 from kimijax.train import RunFolder, load_run_config, train
 from tests.train import fake_gcs
 from tests.train.interrupted import train_until
@@ -73,7 +74,7 @@ def test_a_resumed_run_in_a_bucket_is_the_local_one(remote, local, history, stor
 def test_the_command_line_keeps_the_url(remote, small_file):
     settings = [f"--set={key}={value}" for key, value in SHORT.items()]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kimijax.train.process.reuse_cpu_memory", lambda: None)
+        patch.setattr("kimijax.runtime.process.reuse_cpu_memory", lambda: None)
         result = CliRunner().invoke(
             app, ["train", str(small_file), f"--out={ROOT}/runs/a", *settings]
         )
@@ -131,20 +132,20 @@ def test_a_zonal_bucket_gets_the_driver_that_orbax_writes_with(monkeypatch):
     monkeypatch.setattr(gcs_utils, "is_zonal_bucket", lambda name: name == "zonal")
     monkeypatch.delenv("TENSORSTORE_GCS_BACKEND")
     for bucket, driver in (("zonal", "gcs_grpc"), ("regional", "gcs")):
-        found = buckets.kvstore(files.as_path(f"gs://{bucket}/runs/a"))
+        found = gcs.kvstore(files.as_path(f"gs://{bucket}/runs/a"))
         assert found == {"driver": driver, "bucket": bucket, "path": "runs/a/"}
 
 
 def test_a_live_lock_refuses_and_a_dead_one_lapses(store, monkeypatch):
     folder = files.as_path(f"{ROOT}/locked")
-    monkeypatch.setattr(buckets, "RENEW_SECONDS", 0.02)
-    with buckets.exclusive(folder), pytest.raises(UserError, match="in use"):
-        buckets.exclusive(folder).__enter__()
+    monkeypatch.setattr(gcs, "RENEW_SECONDS", 0.02)
+    with gcs.exclusive(folder), pytest.raises(UserError, match="in use"):
+        gcs.exclusive(folder).__enter__()
     store.put("locked/.lock", b"a process that was killed")
-    monkeypatch.setattr(buckets, "LEASE_SECONDS", 0.1)
+    monkeypatch.setattr(gcs, "LEASE_SECONDS", 0.1)
     ended = threading.Event()
     monkeypatch.setattr(os, "_exit", lambda code: ended.set())
-    with buckets.exclusive(folder):
+    with gcs.exclusive(folder):
         assert not ended.is_set()
         store.put("locked/.lock", b"one that took over")
         assert ended.wait(60)
@@ -152,10 +153,10 @@ def test_a_live_lock_refuses_and_a_dead_one_lapses(store, monkeypatch):
 
 
 def test_growing_files_arrive_between_checkpoints(store, monkeypatch):
-    monkeypatch.setattr(buckets, "UPLOAD_SECONDS", 0.01)
-    arrived, upload = threading.Event(), buckets.upload
-    monkeypatch.setattr(buckets, "upload", lambda *paths: (upload(*paths), arrived.set()))
-    with buckets.outbox(files.as_path(f"{ROOT}/growing")) as (place, _):
+    monkeypatch.setattr(gcs, "UPLOAD_SECONDS", 0.01)
+    arrived, upload = threading.Event(), gcs.upload
+    monkeypatch.setattr(gcs, "upload", lambda *paths: (upload(*paths), arrived.set()))
+    with gcs.upload_mirror(files.as_path(f"{ROOT}/growing")) as (place, _):
         files.write_atomic(place / "tensorboard/events", "one")
         assert arrived.wait(60) and store.objects["growing/tensorboard/events"][1] == b"one"
         (place / "tensorboard/events").write_text("one, two")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from kimijax.config_files import to_yaml
+from kimijax.config.loading import to_yaml
 from kimijax.errors import UserError
+from kimijax.evaluate.windows import Scorer
 from kimijax.export import export_model, score_model
 from kimijax.train import RunFolder, eval_sets, load_run_config, train
-from kimijax.train.windows import Scorer
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -79,7 +79,7 @@ def test_scores_and_answers_are_those_of_the_harness_on_an_export(config, small_
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    from kimijax.train.harness_model import HarnessModel
+    from kimijax.evaluate.lm_eval_model import HarnessModel
 
     found = scored(config, small_run, "run")
     export_model("run", "export", verified=False)

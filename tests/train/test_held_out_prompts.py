@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kimijax.data.chat.split import marks, prompt_marks
-from kimijax.data.sides import NOTHING, Lots, split
+from kimijax.data.splits.examples import NOTHING, Lots, split
 from kimijax.errors import UserError
 from kimijax.train import load_run_config, train
 from kimijax.train.objective import fingerprint, open_corpora

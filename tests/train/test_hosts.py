@@ -13,10 +13,10 @@ from pathlib import Path
 import jax
 import pytest
 
-from kimijax import hosts
 from kimijax.cli.processes import joined
 from kimijax.errors import UserError
 from kimijax.export import score_model
+from kimijax.runtime import distributed
 from kimijax.train import RunFolder
 from tests.train import fake_gcs
 
@@ -182,11 +182,11 @@ def test_the_processes_of_a_node_share_all_its_gpus(
     names = ",".join(f"GPU-{number}" for number in range(visible))
     for name, value in (variables | {"CUDA_VISIBLE_DEVICES": names}).items():
         monkeypatch.setenv(name, value)
-    hosts.discover()
+    distributed.discover()
     chosen = initialize[0]["local_device_ids"]
     assert chosen is not None and (chosen or list(range(visible))) == list(used)
     monkeypatch.setenv("JAX_LOCAL_DEVICE_IDS", "0")
-    hosts.discover()
+    distributed.discover()
     assert initialize[1]["local_device_ids"] is None
 
 
@@ -211,7 +211,7 @@ def test_finding_no_cluster_is_explained(monkeypatch):
 
     monkeypatch.setattr(jax.distributed, "initialize", initialize)
     with pytest.raises(UserError, match="found no cluster"):
-        hosts.discover()
+        distributed.discover()
 
 
 def test_a_port_in_use_is_explained(initialize):
@@ -219,4 +219,4 @@ def test_a_port_in_use_is_explained(initialize):
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(UserError, match="free port"),
     ):
-        hosts.join(f"127.0.0.1:{taken.getsockname()[1]}", 2, 0)
+        distributed.join(f"127.0.0.1:{taken.getsockname()[1]}", 2, 0)

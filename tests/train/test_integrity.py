@@ -14,8 +14,8 @@ import kimijax
 from kimijax import checkpoint
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import export_model, import_model
+from kimijax.runs.long_context import ContextScores
 from kimijax.train import RunFolder, load_run_config, loop, train
-from kimijax.train.context_scores import ContextScores
 from tests.train.interrupted import train_until
 
 # A read that was abandoned would print a traceback beside the message.

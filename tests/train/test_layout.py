@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kimijax.errors import UserError
+from kimijax.plan.hlo_collectives import Total, in_program
+from kimijax.plan.mesh_search import Machine, Planner, choose, mesh_for
 from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config
-from kimijax.train.collectives import Total, in_program
-from kimijax.train.layout import Machine, Planner, choose, mesh_for
 from pallas_kernels import chips
 
 TINY = load_run_config("tiny", {"model.vocab_size": 257})

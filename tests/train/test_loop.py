@@ -9,9 +9,9 @@ import kimijax
 from kimijax import params
 from kimijax.data import open_corpus
 from kimijax.errors import UserError
-from kimijax.files import exclusive
+from kimijax.evaluate.perplexity import evaluate
+from kimijax.storage.files import exclusive
 from kimijax.train import RunFolder, load_run_config, train
-from kimijax.train.evaluate import evaluate
 from pallas_kernels import chips
 
 

@@ -9,13 +9,13 @@ from kimijax import checkpoint, params, sharding
 from kimijax.data import Batch
 from kimijax.errors import UserError
 from kimijax.layers import Context
-from kimijax.layers.heads import attend
+from kimijax.layers.mixers.attention import attend
 from kimijax.models import LanguageModel
 from kimijax.optim.newton_schulz import orthogonalize
 from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config
-from kimijax.train.feed import to_devices
-from kimijax.train.step import Stepper
+from kimijax.train.sharded_batch import to_devices
+from kimijax.train.step import TrainStep
 
 SMALL = {
     "model": {"vocab_size": 20, "width": 16, "layers": 2, "pattern": ["kda", "mla"]},
@@ -80,7 +80,7 @@ def test_training_is_the_same_on_every_mesh():
     def train(sizes):
         with jax.set_mesh(mesh := MeshConfig(**sizes).build()):
             model = LanguageModel.create(config.model, mesh=mesh)
-            stepper = Stepper(config, model)
+            stepper = TrainStep(config, model)
             state = stepper.start(params.arrays(model))
             lowered = stepper.step.lower(state, to_devices(batches[0], 2), lr)
             step = lowered.compile({"xla_backend_optimization_level": 0})

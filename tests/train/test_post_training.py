@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from kimijax import params
-from kimijax.data.kimi_tokenizer import kimi_template
+from kimijax.data.tokenizer.kimi import kimi_template
 from kimijax.errors import UserError
 from kimijax.export import export_model
-from kimijax.train import RunFolder, load_run_config, reinforce, train
+from kimijax.train import RunFolder, load_run_config, rl_objective, train
 
 SFT, RL = 40, 24
 
@@ -75,7 +75,9 @@ def test_a_run_killed_within_an_iteration_resumes_to_the_same_end(
     fork = {"run": str(finished.path), "step": SFT}
     config = config.override({"train.fork": fork, "train.keep_steps": [SFT + 3]})
     batches = [mock.DEFAULT] * 4 + [KeyboardInterrupt]
-    dying = mock.patch.object(reinforce, "rl_batch", wraps=reinforce.rl_batch, side_effect=batches)
+    dying = mock.patch.object(
+        rl_objective, "rl_batch", wraps=rl_objective.rl_batch, side_effect=batches
+    )
     with dying, pytest.raises(KeyboardInterrupt):
         train(config, tmp_path)
     assert RunFolder(tmp_path).checkpoint_steps()[-1] == SFT + 3

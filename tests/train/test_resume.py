@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from kimijax.train import RunFolder, metrics
+from kimijax.train import RunFolder, loggers
 
 
 def start(config_file, out, *settings, **environment):
@@ -65,4 +65,4 @@ def test_weights_and_biases_gets_the_metrics_offline(config_file, tmp_path):
     assert process.wait() == 0
     log = next(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert b"eval_loss" in log.read_bytes()
-    assert metrics._last_wandb_id(RunFolder(tmp_path)) == [log.stem.removeprefix("run-")]
+    assert loggers._last_wandb_id(RunFolder(tmp_path)) == [log.stem.removeprefix("run-")]

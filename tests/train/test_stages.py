@@ -10,14 +10,14 @@ import pytest
 
 import kimijax
 from kimijax import checkpoint, params
-from kimijax.config_files import parse_overrides, to_yaml
+from kimijax.config.loading import parse_overrides, to_yaml
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, score_model
 from kimijax.report.logs import RunLog
+from kimijax.runs.stage_config import share_out
+from kimijax.runs.stages import stages_of
 from kimijax.train import RunFolder, load_run_config, loop, plan, train
 from kimijax.train.objective import open_corpora
-from kimijax.train.stage_config import share_out
-from kimijax.train.stages import stages_of
 from tests.data.test_unseen import sides
 
 YARN = {"kind": "yarn", "factor": 4, "original_length": 32}

@@ -5,11 +5,11 @@ import pytest
 
 from kimijax import params, sharding
 from kimijax.data import Batch
+from kimijax.layers.stats import Stat, absorb, combine
 from kimijax.models import LanguageModel
-from kimijax.stats import Stat, absorb, combine
 from kimijax.train import load_run_config
-from kimijax.train.feed import to_devices
-from kimijax.train.step import Stepper
+from kimijax.train.sharded_batch import to_devices
+from kimijax.train.step import TrainStep
 
 ONE_LAYER = {
     "model": {"vocab_size": 20, "width": 16, "layers": 1, "pattern": ["mla"], "dense_layers": 0},
@@ -23,7 +23,7 @@ def one_step(changes, batch, microbatches, weights=None, **options):
     config = load_run_config("tiny", ONE_LAYER).override(changes)
     with jax.set_mesh(sharding.single_device()):
         model = LanguageModel.create(config.model)
-        stepper = Stepper(config, model, **options)
+        stepper = TrainStep(config, model, **options)
         state = stepper.start(params.arrays(model) | (weights or {}))
         return jax.device_get(
             stepper.step(state, to_devices(batch, microbatches), np.float32(0.01))
@@ -70,7 +70,7 @@ def test_stats_combine_by_their_own_rule(reduction, expected):
 def test_a_released_models_step_traces_at_full_size(preset):
     config = load_run_config(preset, {"model.dtype": "bfloat16"})
     with jax.set_mesh(sharding.single_device()):
-        stepper = Stepper(config, LanguageModel.outline(config.model))
+        stepper = TrainStep(config, LanguageModel.outline(config.model))
         ids, weights = (jax.ShapeDtypeStruct((2, 1, 4096), dtype) for dtype in ("int32", "float32"))
         before = stepper.outline()
         after, _ = jax.eval_shape(stepper.step, before, Batch(ids, ids, ids, ids, weights), 1e-4)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from kimijax.train import RunFolder, metrics
+from kimijax.train import RunFolder, loggers
 
 
 class Wandb:
@@ -31,13 +31,13 @@ class Wandb:
 @pytest.fixture
 def wandb(monkeypatch):
     wandb = Wandb()
-    monkeypatch.setattr(metrics, "_library", lambda name: wandb)
+    monkeypatch.setattr(loggers, "_library", lambda name: wandb)
     return wandb
 
 
 def test_a_run_keeps_its_id_until_one_side_is_deleted(wandb, config, tmp_path):
     def start():
-        metrics.WeightsAndBiases(RunFolder(tmp_path / "run"), tmp_path / "run", config, 0)
+        loggers.WeightsAndBiases(RunFolder(tmp_path / "run"), tmp_path / "run", config, 0)
         return wandb.started[-1]
 
     first = start()

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from kimijax.config import validate
+from kimijax.config.base import validate
 from kimijax.data import DataConfig, load_tokenizer, open_corpus
 from kimijax.data.config import VisionData
 from kimijax.data.media import fashion, store

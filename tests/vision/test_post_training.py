@@ -26,7 +26,7 @@ from kimijax.rollouts import (
     save_groups,
 )
 from kimijax.rollouts.built_in import Questions
-from kimijax.train import RunFolder, reinforce, train
+from kimijax.train import RunFolder, rl_objective, train
 from tests.rollouts.conftest import CHAT, calling, play
 from tests.vision.files import encoded, picture, write_lines
 
@@ -255,7 +255,7 @@ def post(config, tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_trainer_sees_what_the_sampler_saw_and_resumes_with_it(post, tmp_path):
-    with mock.patch.object(reinforce, "rl_batch", wraps=reinforce.rl_batch) as batches:
+    with mock.patch.object(rl_objective, "rl_batch", wraps=rl_objective.rl_batch) as batches:
         train(post, (whole := RunFolder(tmp_path / "whole")).path)
     played = [(s, len(e.dialogue.media)) for c in batches.mock_calls for s, e, _ in c.args[0]]
     assert {("seen", 2), ("read", 0)} <= set(played) and ("scored", 0) not in played

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimijax import materialize, params, sharding
-from kimijax.config import validate
+from kimijax import params, sharding
+from kimijax.config.base import validate
 from kimijax.errors import UserError
+from kimijax.models import materialize
 from kimijax.models.vision import Projector, Tower, VisionConfig, positions
 from kimijax.params import Init
 from kimijax.patches import Item, pack
@@ -17,7 +18,7 @@ SIZE = 320  # more than two blocks of attention
 
 
 def random_tower(config=CONFIG):
-    tower = materialize.outline(Tower(config, Init(1), remat=True), sharding.single_device())
+    tower = materialize.abstract(Tower(config, Init(1), remat=True), sharding.single_device())
     rng = np.random.default_rng(0)
     return jax.tree.map(lambda x: 0.4 * rng.standard_normal(x.shape, np.float32), tower)
 
@@ -100,7 +101,7 @@ def test_a_table_of_the_right_size_is_used_as_it_is():
 def test_the_published_sizes_give_the_published_counts():
     config = VisionConfig()
     parts = Tower(config, Init(1), remat=True), Projector(config, 7168, Init(1))
-    counts = [sum(np.prod(x.shape) for x in params.blanks(part).values()) for part in parts]
+    counts = [sum(np.prod(x.shape) for x in params.specs(part).values()) for part in parts]
     assert counts == [416_866_032, 54_277_888]
 
 

@@ -9,12 +9,12 @@ import kimijax
 from kimijax import params
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
+from kimijax.runs.stages import stages_of
 from kimijax.sharding import MeshConfig
 from kimijax.train import RunFolder, load_run_config, plan, train
-from kimijax.train.hardware import lower_step
+from kimijax.train.hardware_plan import lower_step
 from kimijax.train.objective import objectives_of, open_corpora
-from kimijax.train.stages import stages_of
-from kimijax.train.step import Stepper
+from kimijax.train.step import TrainStep
 
 
 def last(folder):
@@ -73,7 +73,7 @@ def first_step(config, mesh, microbatches):
         model = LanguageModel.create(config.model, mesh=mesh)
         batch = next(objective.batches(0, microbatches))
         trainable = {path: params.arrays(model)[path] for path in params.roles(model)}
-        return batch, jax.jit(Stepper(config, model)._accumulate)(model, trainable, batch)[:2]
+        return batch, jax.jit(TrainStep(config, model)._accumulate)(model, trainable, batch)[:2]
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.tokenizer.base import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
 

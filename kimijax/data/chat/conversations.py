@@ -13,21 +13,21 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from kimijax.data.cache import cached, remedy_for
-from kimijax.data.cells import from_cell
 from kimijax.data.chat.format import Chat, Example
 from kimijax.data.chat.images import PAD, images_of, placed, with_images
 from kimijax.data.chat.messages import checked_messages, count_images
 from kimijax.data.chat.split import marks, with_own_ticket
 from kimijax.data.checked import CheckedArray, write_sums
 from kimijax.data.config import Source
-from kimijax.data.formats import read_records
-from kimijax.data.listing import list_files
 from kimijax.data.media.decode import Media, decode
 from kimijax.data.media.store import Decoded, stamp_with_files, store_of
-from kimijax.data.sides import Lots, held_out
+from kimijax.data.sources.cells import from_cell
+from kimijax.data.sources.listing import list_files
+from kimijax.data.sources.readers import read_records
+from kimijax.data.splits.examples import Lots, held_out
 from kimijax.errors import UserError, suggest
-from kimijax.integrity import read_record, write_record
 from kimijax.patches import MERGE, PatchConfig, Placed
+from kimijax.storage.integrity import read_record, write_record
 
 logger = logging.getLogger(__name__)
 

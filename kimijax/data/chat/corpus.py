@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from kimijax.config import digest
+from kimijax.config.base import digest
 from kimijax.data.batches import Batch, MediaBatch
 from kimijax.data.chat.conversations import Examples, Piece
 from kimijax.data.chat.format import Chat
 from kimijax.data.config import DataConfig
 from kimijax.data.corpus import Corpus
 from kimijax.data.shuffle import permuted
-from kimijax.data.sides import NOTHING, Seen, Sides, split
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.splits.examples import NOTHING, Seen, Sides, split
+from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
-from kimijax.integrity import checksum
 from kimijax.patches import MERGE, PatchConfig, Patches, Placed, pack
+from kimijax.storage.integrity import checksum
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from kimijax.data.chat.messages import (
     with_parsed_arguments,
 )
 from kimijax.data.chat.parser import CALL, Parser
-from kimijax.data.kimi_tokenizer import CHAT_TOKENS, kimi_template
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.tokenizer.base import Tokenizer
+from kimijax.data.tokenizer.kimi import CHAT_TOKENS, kimi_template
 from kimijax.errors import UserError
 
 _QUESTION = {"role": "user", "content": "?"}

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kimijax.data.cells import from_cell
 from kimijax.data.chat.messages import Message, count_images
 from kimijax.data.media.decode import Media, content_of, decode, mime_type
 from kimijax.data.media.records import named_media
+from kimijax.data.sources.cells import from_cell
 from kimijax.errors import UserError, require
 from kimijax.patches import Item, PatchConfig, Placed
 

@@ -4,8 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kimijax.errors import UserError, suggest
-from kimijax.limits import Limit
+from kimijax.errors import Limit, UserError, suggest
 
 Message = dict[str, Any]
 """`role` and `content`; perhaps `name`, `reasoning_content`, `tool_calls` or `tool_call_id`."""

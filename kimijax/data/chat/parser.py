@@ -9,7 +9,7 @@ from typing import Any
 
 from kimijax.data.chat.controls import END_THINK, THINK, Controls
 from kimijax.data.chat.messages import Message
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.tokenizer.base import Tokenizer
 
 CALL = "<|tool_call_begin|>"
 

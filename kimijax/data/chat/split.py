@@ -5,11 +5,11 @@ from typing import Any
 
 from kimijax.data.chat.images import images_of
 from kimijax.data.chat.messages import Message
-from kimijax.data.documents import lottery
-from kimijax.data.formats import composed, is_blank
 from kimijax.data.media.decode import content_of
 from kimijax.data.media.store import files_mark
-from kimijax.integrity import checksum
+from kimijax.data.sources.documents import lottery
+from kimijax.data.sources.readers import composed, is_blank
+from kimijax.storage.integrity import checksum
 
 SPLIT_BY = "split_by"
 """A record's field. It gets the side of a prompt with this text."""

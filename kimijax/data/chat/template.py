@@ -11,7 +11,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kimijax.data.chat.messages import Declaration
-from kimijax.data.kimi_tokenizer import kimi_template
+from kimijax.data.tokenizer.kimi import kimi_template
 from kimijax.errors import UserError
 
 # transformers' own tag, which marks text and writes none.

@@ -11,9 +11,9 @@ from kimijax.data.chat.conversations import Passages, with_sides
 from kimijax.data.chat.messages import count_images
 from kimijax.data.chat.split import marks
 from kimijax.data.config import Source
-from kimijax.data.index import Overlap
-from kimijax.data.listing import stamp
-from kimijax.data.texts import Text
+from kimijax.data.sources.listing import files_fingerprint
+from kimijax.data.splits.index import Overlap
+from kimijax.data.splits.texts import Text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ChatText:
 
     @functools.cached_property
     def key(self) -> object:
-        return [type(self).__name__, stamp([self.source]), self.held_out]
+        return [type(self).__name__, files_fingerprint([self.source]), self.held_out]
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
         for record, is_held_out in with_sides(self.source, self.held_out):

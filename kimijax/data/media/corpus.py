@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kimijax.config import digest
+from kimijax.config.base import digest
 from kimijax.data.batches import MediaBatch
 from kimijax.data.config import DataConfig, VisionData
 from kimijax.data.corpus import Corpus
@@ -16,11 +16,11 @@ from kimijax.data.media.decode import BadMediaError
 from kimijax.data.media.rows import Room, Row, fill_rows, to_batch
 from kimijax.data.media.store import Store, open_store
 from kimijax.data.shuffle import permuted
-from kimijax.data.sides import NOTHING, Seen, split
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.splits.examples import NOTHING, Seen, split
+from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
-from kimijax.integrity import checksum
 from kimijax.patches import PatchConfig
+from kimijax.storage.integrity import checksum
 
 
 class Draw(NamedTuple):

@@ -14,8 +14,7 @@ import numpy as np
 
 from kimijax.data.config import MediaLimits
 from kimijax.data.media.pixels import Frame, shrunk, to_item
-from kimijax.errors import UserError, require
-from kimijax.limits import Limit
+from kimijax.errors import Limit, UserError, require
 from kimijax.patches import Item, PatchConfig
 
 Kind = Literal["image", "video", "pdf"]

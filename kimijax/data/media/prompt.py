@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from kimijax.data.media.decode import Shown, decode, media_file
 from kimijax.data.media.render import render
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
 from kimijax.patches import PatchConfig, Placed
 

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kimijax.data import formats
-from kimijax.data.cells import from_cell
 from kimijax.data.config import Source
-from kimijax.data.listing import list_files
 from kimijax.data.media.decode import FILE_BYTES, Kind, Media, kind_of, media_file
+from kimijax.data.sources import readers
+from kimijax.data.sources.cells import from_cell
+from kimijax.data.sources.listing import list_files
 from kimijax.errors import UserError
-from kimijax.text import decode
+from kimijax.storage.text import decode
 
 _FIELDS: dict[str, Kind] = {
     "image": "image",
@@ -38,7 +38,7 @@ class Document(NamedTuple):
 def read_records(source: Source) -> Iterator[Document]:
     """Media are only named here, not decoded. PDFs count by themselves if no record could."""
     files = list(list_files(source))
-    listings = [path for path in files if _is_tar(path) or formats.holds_records(path)]
+    listings = [path for path in files if _is_tar(path) or readers.holds_records(path)]
     # Beside other records, a .json file or a table holds settings or statistics.
     listings = [path for path in listings if not _is_doubtful(path)] or listings
     pdfs = [path for path in files if kind_of(path) == "pdf"]
@@ -51,7 +51,7 @@ def read_records(source: Source) -> Iterator[Document]:
         if _is_tar(path):
             yield from _read_tar(path, source.text_field)
             continue
-        for place, record in formats.read_records(path, [source.text_field, "file_name", *_FIELDS]):
+        for place, record in readers.read_records(path, [source.text_field, "file_name", *_FIELDS]):
             yield _Record(f"{path}, {place}", path.parent, {}).document(record, source.text_field)
     if not listings:
         yield from (Document([media_file(path)], paged=True) for path in pdfs)
@@ -78,14 +78,14 @@ class _Record(NamedTuple):
                 f"{self.name} has no 'image', 'video' or 'pdf', among {', '.join(record)}. "
                 f"Write it as {_EXAMPLE}"
             )
-        return Document([*self._all_media(record), formats.well_formed(text)])
+        return Document([*self._all_media(record), readers.well_formed(text)])
 
     def _entry(self, entry: Any) -> list[str | Media]:
         entry = {"text": entry} if isinstance(entry, str) else entry
         if isinstance(entry, Mapping) and (url := entry.get("image_url")):  # as in a message
             entry = {"image": url.get("url", "") if isinstance(url, Mapping) else url}
         if isinstance(entry, Mapping) and entry.keys() & {"text", *_FIELDS}:
-            text = [formats.well_formed(t) for t in [entry.get("text")] if isinstance(t, str)]
+            text = [readers.well_formed(t) for t in [entry.get("text")] if isinstance(t, str)]
             return [*self._all_media(entry), *text]
         raise UserError(
             f"{self.name}: 'content' holds {str(entry)[:60]}. "
@@ -98,7 +98,7 @@ class _Record(NamedTuple):
         for field, kind in (_FIELDS if has_own else named).items():
             values = from_cell(record.get(field)) if field.endswith("s") else record.get(field)
             for value in values if isinstance(values, list) else [values]:
-                if not formats.is_blank(value):
+                if not readers.is_blank(value):
                     yield named_media(kind, value, self.name, self.folder, self.members)
 
 
@@ -130,7 +130,7 @@ def named_media(
 
 
 def _is_doubtful(path: Path) -> bool:
-    return formats.suffix_of(path) in {".json", *formats.TABLES}
+    return readers.suffix_of(path) in {".json", *readers.TABLES}
 
 
 def _is_tar(path: Path) -> bool:
@@ -144,7 +144,7 @@ def _read_tar(path: Path, text_field: str) -> Iterator[Document]:
         sample = _Record(f"{path}, sample {key}", path.parent, members)
         record: dict[str, Any] = {}
         if "json" in members:
-            record = formats.json_object(decode(members["json"], sample.name), sample.name)
+            record = readers.json_object(decode(members["json"], sample.name), sample.name)
         if "txt" in members:
             record[text_field] = (
                 decode(members["txt"], sample.name).replace("\r\n", "\n").removesuffix("\n")

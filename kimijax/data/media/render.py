@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kimijax.data.media.decode import Shown
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
 from kimijax.patches import Placed
 

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import zstandard
 
-from kimijax.config import digest
+from kimijax.config.base import digest
 from kimijax.data.cache import cached, remedy_for
 from kimijax.data.checked import CheckedArray, write_sums
 from kimijax.data.config import Source, VisionData
-from kimijax.data.documents import lottery
-from kimijax.data.listing import stamp
 from kimijax.data.media import fashion
 from kimijax.data.media.decode import BadMediaError, Media, Shown, content_of, decode, page_texts
 from kimijax.data.media.records import Document, read_records
 from kimijax.data.media.render import mark_ids, render
-from kimijax.data.sides import Lots
-from kimijax.data.tokenizer import Tokenizer
+from kimijax.data.sources.documents import lottery
+from kimijax.data.sources.listing import files_fingerprint
+from kimijax.data.splits.examples import Lots
+from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
-from kimijax.integrity import checksum, read_record, write_record
 from kimijax.patches import Item, PatchConfig
+from kimijax.storage.integrity import checksum, read_record, write_record
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ def stamp_with_files(kind: str, source: Source, named: Callable[[], Iterable[Med
         paths = [str(m.content.absolute()) for m in named() if isinstance(m.content, Path)]
         (out / "files.json").write_text(json.dumps(paths))
 
-    records = stamp([source])
+    records = files_fingerprint([source])
     listed = cached(kind, [_VERSION, records], list_named) / "files.json"
     return digest([records, _states(map(Path, json.loads(listed.read_text())))])
 

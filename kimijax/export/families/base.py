@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
-from kimijax.config import Raw, validate
+from kimijax.config.base import Raw, validate
 from kimijax.errors import UserError
 from kimijax.export.fields import Fields
 from kimijax.export.tensors import Shape, Spelling, Tensor, empty_shared_experts, tensors_of

@@ -1,6 +1,6 @@
 """Kimi K3's text model, which transformers has no class for."""
 
-from kimijax.config import Raw, merge
+from kimijax.config.base import Raw, merge
 from kimijax.export.families.latent import KimiLinear
 from kimijax.export.fields import Fields
 from kimijax.models import ModelConfig

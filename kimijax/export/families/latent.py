@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.export.families.base import (
     Family,
     as_pattern,
@@ -15,7 +15,7 @@ from kimijax.export.fields import Fields
 from kimijax.export.rope import read_rope, write_rope
 from kimijax.export.tensors import Spelling, formats_of
 from kimijax.layers import KDAConfig, MLAConfig, MLPConfig, MoEConfig
-from kimijax.layers.mla import LATENT_EPS
+from kimijax.layers.mixers.mla import LATENT_EPS
 from kimijax.models import ModelConfig
 
 _MLA_FIELDS = {

@@ -1,6 +1,6 @@
 """Dense models with grouped-query attention."""
 
-from kimijax.config import Raw
+from kimijax.config.base import Raw
 from kimijax.export.families.base import Family, feed_forwards_of, is_ordinary, mixers_of
 from kimijax.export.fields import Fields
 from kimijax.export.rope import read_rope, write_rope

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from kimijax.config import Component, Raw
+from kimijax.config.base import Component, Raw
 from kimijax.export.families.base import Family, as_pattern, distinct, with_routing
 from kimijax.export.fields import Fields
 from kimijax.export.tensors import Shape
 from kimijax.layers import BlockAttnResConfig, FullAttnResConfig, KDAConfig
-from kimijax.layers.moe import MixtureConfig
+from kimijax.layers.ffn.moe import MixtureConfig
 from kimijax.models import ModelConfig
 
 _FORMAT_VERSION = 1

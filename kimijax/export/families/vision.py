@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from kimijax.config import Raw, validate
+from kimijax.config.base import Raw, validate
 from kimijax.export.families.latent import DeepseekV3
 from kimijax.export.families.shipped import Shipped
 from kimijax.export.fields import Fields

@@ -6,8 +6,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from kimijax import sharding
+from kimijax.config.vision import VisionConfig
 from kimijax.layers.base import Activations
-from kimijax.models.vision.config import VisionConfig
 from kimijax.models.vision.parts import Dense, LayerNorm
 from kimijax.params import Init
 from kimijax.patches import MERGE, Patches

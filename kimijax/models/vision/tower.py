@@ -6,11 +6,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from kimijax import materialize, sharding
+from kimijax import sharding
+from kimijax.config.vision import VisionConfig
 from kimijax.layers.base import Context
-from kimijax.layers.heads import attend, split_heads
+from kimijax.layers.mixers.attention import attend, split_heads
+from kimijax.models import materialize
 from kimijax.models.vision import positions
-from kimijax.models.vision.config import VisionConfig
 from kimijax.models.vision.parts import Dense, LayerNorm
 from kimijax.params import Init, Role, for_shards
 from kimijax.patches import MERGE, Patches

@@ -3,8 +3,8 @@ from tokenizers import models, trainers
 
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.data.chat import Chat
-from kimijax.data.kimi_tokenizer import SPLIT_PATTERN, kimi_template, with_chat
-from kimijax.data.tokenizer import BYTE_ALPHABET, byte_level
+from kimijax.data.tokenizer.base import BYTE_ALPHABET, byte_level
+from kimijax.data.tokenizer.kimi import SPLIT_PATTERN, kimi_template, with_chat
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
 from kimijax.data.chat.messages import checked_messages, with_kimi_ids
-from kimijax.data.kimi_tokenizer import CHAT_TOKENS
+from kimijax.data.tokenizer.kimi import CHAT_TOKENS
 from kimijax.errors import UserError
 
 WORDS = ["How big", " is Oslo?", "\n", " ", "路由", "🙂", '"', "\\", "<", "|>", "{{ x }}", "\ufffd"]

@@ -1,0 +1,1 @@
+"""Every setting, as frozen pydantic configs. Importing them imports no JAX."""

@@ -1,0 +1,148 @@
+"""A language model's settings, and the list of layers that they expand to."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    model_validator,
+)
+
+from kimijax.config.base import Config, added, leaves
+from kimijax.errors import Limit, UserError, suggest
+from kimijax.layers import FeedForwardConfig, MixerConfig, PlainResidualConfig, ResidualConfig
+from kimijax.layers.ffn.moe import MixtureConfig
+from kimijax.models.vision import VisionConfig
+
+LAYERS = Limit("Layers in a model", 4096, "Check the number.")
+SIZE = Limit("Any other size in a model, such as its width", 2**24, "Check the number.")
+
+
+class LayerSpec(NamedTuple):
+    mixer: MixerConfig
+    ffn: FeedForwardConfig
+
+
+class ModelConfig(Config):
+    """A pre-norm decoder.
+
+    Attributes:
+        vocab_size: in a run, the tokenizer's by default.
+        pattern: names of mixers, repeated over the layers.
+        last_mixer: replaces the pattern's choice in the last layer.
+        mixers: settings by name. A name is also the kind, unless `kind` is given.
+        dense_layers: how many leading layers take `mlp`. The rest take `moe`, if there is one.
+        vision: a tower that turns images and video into embeddings.
+        mup_base_width: turns muP on. Initial scales and rates are as stated at this width, and
+            follow the width from there.
+        dtype: of computation. "auto" is float32 on a CPU and bfloat16 elsewhere.
+        remat: what the backward pass recomputes: each "layer", or each "period" and its layers.
+        scan: false unrolls the layers, which compiles more slowly. The weights are the same.
+    """
+
+    vocab_size: PositiveInt | None = None
+    width: PositiveInt
+    layers: Annotated[PositiveInt, AfterValidator(LAYERS.within)]
+    pattern: tuple[str, ...] = Field(("kda", "kda", "kda", "mla"), min_length=1)
+    last_mixer: str | None = None
+    mixers: dict[str, SerializeAsAny[MixerConfig]] = Field(default_factory=dict)
+    dense_layers: NonNegativeInt = 1
+    mlp: SerializeAsAny[FeedForwardConfig]
+    moe: SerializeAsAny[FeedForwardConfig] | None = None
+    residual: SerializeAsAny[ResidualConfig] = PlainResidualConfig()
+    vision: VisionConfig | None = added(None)
+    tie_embeddings: bool = False
+    norm_eps: PositiveFloat = 1e-5
+    init_std: PositiveFloat = 0.02
+    mup_base_width: int | None = added(None, gt=0, strict=True)
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    remat: Literal["none", "layer", "period"] = "layer"
+    scan: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_kinds(cls, raw: Any) -> Any:
+        if not isinstance(raw, Mapping) or not isinstance(raw.get("mixers", {}), Mapping):
+            return raw
+        pattern = raw.get("pattern", cls.model_fields["pattern"].default)
+        used = [*pattern, raw.get("last_mixer")] if isinstance(pattern, list | tuple) else []
+        mixers = {name: {} for name in MixerConfig.kinds if name in used} | raw.get("mixers", {})
+        return {**raw, **_with_kinds(raw, ("mlp", "moe")), "mixers": _with_kinds(mixers, mixers)}
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name in filter(None, (*self.pattern, self.last_mixer)):
+            if name not in self.mixers:
+                advice = suggest(name, {*self.mixers, *MixerConfig.kinds})
+                raise ValueError(f"the pattern names {name!r}, which is no known mixer. {advice}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        for part in (self.mlp, self.moe):
+            if isinstance(part, MixtureConfig):
+                part.check_groups(self.width)
+        return self
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        for key, size in leaves(self.to_raw()):
+            if isinstance(size, int) and size > SIZE.most:
+                raise ValueError(str(SIZE.refusal(f"{key} is {size:,}")))
+        return self
+
+    @property
+    def uses_mup(self) -> bool:
+        return self.mup_base_width is not None
+
+    def lone_routers(self) -> list[str]:
+        """The mixtures with a `top_k` of 1 that leave `normalize` open."""
+        found = {"mlp": self.mlp, "moe": self.moe}.items()
+        mixtures = ((name, part) for name, part in found if isinstance(part, MixtureConfig))
+        return [name for name, part in mixtures if part.top_k == 1 and part.normalize is None]
+
+    def layer_specs(self) -> list[LayerSpec]:
+        names = [self.pattern[index % len(self.pattern)] for index in range(self.layers)]
+        names[-1] = self.last_mixer or names[-1]
+        later_ffn = self.moe or self.mlp
+        return [
+            LayerSpec(self.mixers[name], self.mlp if index < self.dense_layers else later_ffn)
+            for index, name in enumerate(names)
+        ]
+
+    @property
+    def vocabulary(self) -> int:
+        if self.vocab_size is None:
+            raise UserError("model.vocab_size is not set. Outside a run, give it explicitly.")
+        return self.vocab_size
+
+    def flops_per_token(self, seq_len: int) -> float:
+        """Of training: three forward passes, without the embedding lookup or recomputation."""
+        parts = [part for layer in self.layer_specs() for part in layer]
+        sublayers = sum(part.flops_per_token(self.width, seq_len) for part in parts)
+        residual = self.residual.flops_per_token(self.width, len(parts))
+        return 3 * (sublayers + residual + 2 * self.width * self.vocabulary)
+
+    def resized(self, width: int, layers: int | None = None) -> Self:
+        """The size dial: heads, ranks and hidden widths follow the width. Head sizes stay."""
+        changes = {"width": width, "layers": layers or self.layers}
+        mixers = {f"mixers.{name}": mixer for name, mixer in self.mixers.items()}
+        for path, part in {"mlp": self.mlp, "moe": self.moe, **mixers}.items():
+            for field in part.grows_with_width if part else ():
+                if size := getattr(part, field):
+                    changes[f"{path}.{field}"] = max(round(size * width / self.width), 1)
+        return self.override(changes)
+
+
+def _with_kinds(sections: Mapping[str, Any], names: Any) -> dict[str, Any]:
+    """The named sections, each taking its name as its kind unless it has one."""
+    chosen = {name: sections[name] for name in names if name in sections}
+    return {
+        name: {"kind": name, **section} if isinstance(section, Mapping) else section
+        for name, section in chosen.items()
+    }

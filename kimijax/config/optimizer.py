@@ -1,0 +1,114 @@
+"""The optimizers that a run can choose."""
+
+import abc
+import math
+from typing import Annotated, Any, ClassVar
+
+import optax
+from jax.typing import DTypeLike
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
+
+from kimijax.config.base import Component
+from kimijax.config.schedules import ScheduleConfig, WSDConfig
+from kimijax.optim import recipes
+from kimijax.optim.qk_clip import qk_clip
+from kimijax.optim.roles import Roles
+from kimijax.params import Role
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerConfig(Component):
+    """
+    Attributes:
+        embedding_lr_factor, head_lr_factor: these weights' rates, as multiples of `lr`. A tied
+            table takes the embedding's.
+    """
+
+    lr: PositiveFloat = 1e-3
+    embedding_lr_factor: PositiveFloat = 1.0
+    head_lr_factor: PositiveFloat = 1.0
+    weight_decay: NonNegativeFloat = 0.1
+    schedule: SerializeAsAny[ScheduleConfig] = WSDConfig()
+
+    @model_serializer(mode="wrap")
+    def _without_unused_factors(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """Runs are named by a hash of their settings, and stored ones may have no such key."""
+        unused = ("embedding_lr_factor", 1), ("head_lr_factor", 1)
+        return dict(item for item in dump(self).items() if item not in unused)
+
+    @abc.abstractmethod
+    def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
+        """The transformation for one step at rate `lr`. `dtype` is the model's compute dtype."""
+
+    def rate_factor(self, role: Role, shape: tuple[int, ...]) -> float:
+        """One weight's rate, as a multiple of `lr`."""
+        chosen = {"embedding": self.embedding_lr_factor, "head": self.head_lr_factor}
+        return chosen.get(role.kind, 1.0) * self.mup_factor(role, shape)
+
+    def mup_factor(self, role: Role, shape: tuple[int, ...]) -> float:
+        """muP's rule for an update whose entries have a fixed size, as Adam's do."""
+        return 1 / role.growth.fan_in
+
+
+class AdamWConfig(OptimizerConfig):
+    kind: str = "adamw"
+    b1: Decay = 0.9
+    b2: Decay = 0.95
+    eps: PositiveFloat = 1e-8
+
+    def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
+        adam = optax.scale_by_adam(self.b1, self.b2, self.eps)
+        return recipes.descend(adam, lr, roles, self.weight_decay)
+
+
+class MuonConfig(AdamWConfig):
+    kind: str = "muon"
+    momentum: Decay = 0.95
+
+    per_head: ClassVar[bool] = False
+
+    def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
+        options = self.model_dump(include={"weight_decay", "momentum", "b1", "b2", "eps"})
+        return recipes.muon(lr, roles, dtype=dtype, per_head=self.per_head, **options)
+
+    def mup_factor(self, role: Role, shape: tuple[int, ...]) -> float:
+        """An update's spectral norm grows as sqrt(max(rows, cols)), and muP wants sqrt(cols/rows).
+
+        Where each head is orthogonalised alone, that holds for one head, whose size is fixed.
+        """
+        if role.kind != "matrix":
+            return super().mup_factor(role, shape)
+        rows, cols = shape[-2:]
+        more_rows, more_cols = role.growth.fan_in, role.growth.fan_out
+        if self.per_head and role.per_head:
+            cols, more_cols = max(role.per_head), 1
+        grown = max(rows, cols) / max(rows / more_rows, cols / more_cols)
+        return math.sqrt(more_cols / more_rows / grown)
+
+
+class MuonClipConfig(MuonConfig):
+    kind: str = "muon_clip"
+    threshold: PositiveFloat = 100.0
+
+    def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
+        return optax.chain(super().build(lr, roles, dtype), qk_clip(roles, self.threshold))
+
+
+class PerHeadMuonConfig(MuonConfig):
+    kind: str = "per_head_muon"
+
+    per_head: ClassVar[bool] = True
+
+
+class PerHeadMuonClipConfig(PerHeadMuonConfig, MuonClipConfig):
+    """Kimi K3's optimizer."""
+
+    kind: str = "per_head_muon_clip"

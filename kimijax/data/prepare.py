@@ -1,0 +1,222 @@
+"""From a config to a corpus: through the cache, or through a folder that `prepare` wrote."""
+
+import itertools
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from kimijax.config.base import digest
+from kimijax.data.cache import cache_in, cached, remedy_for
+from kimijax.data.chat.conversations import Passages
+from kimijax.data.chat.corpus import ChatCorpus
+from kimijax.data.config import BYTES, CHAT, PYTHON, DataConfig, Source, TextConfig, bpe_size
+from kimijax.data.corpus import Corpus, Part, reweighted
+from kimijax.data.shards import (
+    FORMAT_VERSION,
+    PREPARE_AGAIN,
+    TokenStream,
+    is_written,
+    open_shards,
+    write_shards,
+)
+from kimijax.data.sources.listing import files_fingerprint
+from kimijax.data.sources.readers import CORPUS_RECORD
+from kimijax.data.splits.decontaminate import Scored, scored_texts
+from kimijax.data.splits.index import FOLDER as INDEX
+from kimijax.data.splits.index import index_of
+from kimijax.data.splits.mixture import (
+    groups_of,
+    prepared_folder,
+    prepared_groups,
+    prepared_record,
+    raw_texts,
+)
+from kimijax.data.splits.texts import VERSION, PreparedText, Text, Training
+from kimijax.data.synthetic_corpus import TaskCorpus
+from kimijax.data.tokenizer.base import Tokenizer
+from kimijax.data.tokenizer.bpe import train_bpe
+from kimijax.data.tokenizer.kimi import with_chat
+from kimijax.data.tokenizer.loading import load_tokenizer
+from kimijax.errors import UserError, warn_once
+from kimijax.storage.files import atomic_folder
+from kimijax.storage.integrity import seal, verify, write_record
+
+logger = logging.getLogger(__name__)
+
+# Raise this with any change to how a BPE is trained. The key of a text covers how it is split.
+_CACHE_VERSION = 1
+
+
+def open_corpus(config: DataConfig, after: Sequence[TextConfig] = ()) -> Corpus:
+    """The corpus of a config. Raw text is tokenized into the cache, unless it is there already.
+
+    Nothing is scored that it trains on, or that the mixtures which it comes `after` do.
+    """
+    if config.task:
+        return TaskCorpus(config.task)
+    if config.format == "chat":
+        return _open_conversations(config)
+    prepared = [folder for source in config.sources if (folder := prepared_folder(source))]
+    texts = {} if config.only_media and not bpe_size(config.tokenizer) else raw_texts(config)
+    if prepared:
+        tokenizer = _prepared_tokenizer(config.tokenizer, prepared)
+        for folder in prepared if config.held_out != DataConfig().held_out else ():
+            if (share := prepared_record(folder)["config"]["held_out"]) != config.held_out:
+                warn_once(f"{folder} keeps its own held_out, {share}. To change it, prepare again.")
+    else:
+        tokenizer = _raw_tokenizer(config.tokenizer, texts)
+    if config.only_media:
+        return Corpus(tokenizer, [])
+
+    groups = [*prepared_groups(config), *((weight, {text: 1.0}) for text, weight in texts.items())]
+    mixture = [text for _, group in groups for text in group]
+    # A prepared folder on its own is taken with the split that it was given.
+    is_settled = len(groups) == 1 and all(isinstance(text, PreparedText) for text in mixture)
+    plain = (other for other in after if other.format == "text")
+    earlier = [t for other in plain for _, group in groups_of(other) for t in group]
+    earlier = [text for text in dict.fromkeys(earlier) if text not in mixture]
+    is_given = (is_settled and not earlier) or config.split_version == 1
+    scored = None if is_given else scored_texts(mixture, earlier)
+    parts = []
+    for weight, group in groups:
+        found = [_part(text, scored, tokenizer, share) for text, share in group.items()]
+        tokens = sum(len(part.train) for part in found)
+        parts += reweighted(found, (weight or 1.0) if config.is_weighted else tokens)
+    return Corpus(tokenizer, parts, config)
+
+
+def prepare_corpus(config: DataConfig, out: Path) -> Corpus:
+    """Tokenize into a folder that stands alone. It appears only once it is complete.
+
+    If this is interrupted, the same call goes on from where it was.
+    """
+    if config.task:
+        raise UserError("A task needs no preparing. Train on it with --set data.task=KIND.")
+    if config.format == "chat":
+        raise UserError("Conversations need no preparing. Train with --set data.format=chat.")
+    if config.vision:
+        raise UserError("Images need no preparing. Set data.vision when you train.")
+    if config.eval:
+        raise UserError("Evaluation sets need no preparing. Set data.eval when you train.")
+    for source in filter(prepared_folder, config.sources):
+        raise UserError(f"{source.path} is already prepared. Pass it to --data as it is.")
+    given = None if bpe_size(config.tokenizer) else load_tokenizer(config.tokenizer)
+    job = digest(
+        [VERSION, config.to_raw(), files_fingerprint(config.sources), given and given.fingerprint]
+    )
+    with atomic_folder(out, job) as folder:
+        with cache_in(work := folder / ".work"):
+            texts = raw_texts(config)
+            tokenizer = given or _raw_tokenizer(config.tokenizer, texts)
+            tokenizer.save(folder)
+            scored = scored_texts(list(texts)) if config.split_version > 1 else None
+            for number, text in enumerate(texts):
+                if not is_written(part := folder / f"part-{number}"):
+                    pairs = itertools.chain(Training(text), scored[text]) if scored else text
+                    _tokenize(part, text.name, pairs, tokenizer)
+                shutil.copytree(index_of(text).folder, part / INDEX, dirs_exist_ok=True)
+        seal(folder, [file.name for file in folder.glob("[!.]*.*") if file.name != CORPUS_RECORD])
+        record = {"config": config.to_raw(), "weights": list(texts.values())}
+        write_record(folder / CORPUS_RECORD, record, version=FORMAT_VERSION)
+        shutil.rmtree(work)
+    return open_corpus(DataConfig(sources=(Source(path=str(out.absolute())),)))
+
+
+def _raw_tokenizer(spec: str, texts: Mapping[Text, float]) -> Tokenizer:
+    if not (size := bpe_size(spec)):
+        return load_tokenizer(spec)
+    key = [size, [text.key for text in texts], list(texts.values())]
+    folder = _cached("tokenizers", key, lambda out: _train(texts, size).save(out))
+    return _as_named(load_tokenizer(folder), spec)
+
+
+def _part(
+    text: Text, scored: Mapping[Text, Text] | None, tokenizer: Tokenizer, weight: float
+) -> Part:
+    """What is scored depends on the rest of the mixture, so it is tokenized on its own."""
+    if scored is None:
+        return Part(*_streams(text, tokenizer), weight)
+    train, _ = _streams(text if isinstance(text, PreparedText) else Training(text), tokenizer)
+    return Part(train, _streams(scored[text], tokenizer)[1], weight)
+
+
+def _streams(text: Text, tokenizer: Tokenizer) -> tuple[TokenStream, TokenStream]:
+    if isinstance(text, PreparedText):
+        return open_shards(text.folder)
+    key = [text.key, tokenizer.fingerprint]
+    folder = _cached("shards", key, lambda out: _tokenize(out, text.name, text, tokenizer))
+    return open_shards(folder, remedy_for(folder))
+
+
+def _open_conversations(config: DataConfig) -> Corpus:
+    if any(source.path == PYTHON or prepared_folder(source) for source in config.sources):
+        raise UserError("data.format is chat. Give JSON Lines or Parquet files with --data.")
+    if not (size := bpe_size(config.tokenizer)):
+        return ChatCorpus(config, load_tokenizer(config.tokenizer))
+    texts = {Passages(source, config.held_out): source.weight or 1.0 for source in config.sources}
+    key = ["chat", size, files_fingerprint(config.sources), config.held_out, list(texts.values())]
+    folder = _cached("tokenizers", key, lambda out: train_bpe(texts, size).save(out))
+    return ChatCorpus(config, _as_named(load_tokenizer(folder), config.tokenizer))
+
+
+def _prepared_tokenizer(spec: str, folders: Sequence[Path]) -> Tokenizer:
+    """The tokenizer that the folders share. A config that names one must name that one."""
+    for folder in folders:
+        verify(folder, remedy=PREPARE_AGAIN)
+    # Control tokens come last and text never gives them, so the shards hold with them added.
+    tokenizer = _as_named(load_tokenizer(folders[0]), spec)
+    made_with = prepared_record(folders[0])["config"]["tokenizer"]
+    if bpe_size(spec):
+        agrees = spec in (made_with, made_with + CHAT)
+    else:
+        agrees = spec == BYTES or load_tokenizer(spec).fingerprint == tokenizer.fingerprint
+    if not agrees:
+        raise UserError(
+            f"data.tokenizer is {spec}, but {folders[0]} was prepared with another ({made_with}). "
+            f"Set data.tokenizer={folders[0]}, or prepare the text again."
+        )
+    for folder in folders[1:]:
+        if _as_named(load_tokenizer(folder), spec).fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"{folder} and {folders[0]} have different tokenizers. "
+                f"Prepare the first again with --tokenizer {folders[0]}"
+            )
+    return tokenizer
+
+
+def _as_named(tokenizer: Tokenizer, spec: str) -> Tokenizer:
+    return with_chat(tokenizer) if spec.endswith(CHAT) else tokenizer
+
+
+def _cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
+    return cached(kind, [_CACHE_VERSION, FORMAT_VERSION, key], build, resumes=kind == "shards")
+
+
+def _train(texts: Mapping[Text, float], vocab_size: int) -> Tokenizer:
+    logger.info("Training a BPE of %d tokens", vocab_size)
+    return train_bpe(texts, vocab_size)
+
+
+def _tokenize(
+    folder: Path, name: str, text: Iterable[tuple[str, bool]], tokenizer: Tokenizer
+) -> None:
+    if not isinstance(text, Scored):
+        logger.info("Tokenizing %s", name)
+    console = Console(stderr=True)
+    read = TextColumn("{task.completed:,.0f} characters")
+    columns = (SpinnerColumn(), read, TimeElapsedColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def counted() -> Iterator[tuple[str, bool]]:
+            for document, is_held_out in text:
+                bar.advance(task, len(document))
+                yield document, is_held_out
+
+        write_shards(folder, counted(), tokenizer)

@@ -1,0 +1,1 @@
+"""Tokenizers: bytes, trained BPE, Kimi's and any from Hugging Face."""

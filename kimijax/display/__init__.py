@@ -1,0 +1,1 @@
+"""Numbers, tables and progress, formatted for people."""

@@ -1,0 +1,1 @@
+"""Scoring a model: perplexity, evaluation sets, long context and lm-evaluation-harness."""

@@ -1,0 +1,1 @@
+"""Starting training processes, on this machine or through Slurm."""

@@ -1,0 +1,1 @@
+"""Feed-forwards: the dense MLP and the mixture of experts."""

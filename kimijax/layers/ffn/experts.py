@@ -1,0 +1,118 @@
+"""Routed experts: sort tokens by expert, multiply group by group, sort back. None is dropped."""
+
+import functools
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from kimijax import sharding
+from kimijax.layers.base import Activations
+from kimijax.layers.ffn.expert_parallel import expert_parallel
+from kimijax.layers.ffn.expert_products import (
+    Decoding,
+    PackedDecoding,
+    Products,
+    QuantizedTraining,
+    Training,
+)
+from kimijax.layers.ffn.glu import GLU, swiglu
+from kimijax.layers.ffn.quantization import Format, Packed
+from kimijax.params import Init, replaced
+
+MATRICES = ("gate", "up", "down")
+
+
+class Experts(nnx.Module):
+    """On a mesh the experts stay where they are, and the tokens come to them."""
+
+    def __init__(
+        self,
+        count: int,
+        width: int,
+        hidden: int,
+        init: Init,
+        glu: GLU = swiglu,
+        format: Format | None = None,
+    ) -> None:
+        self.glu, self.format = glu, format
+        self.products: Products = QuantizedTraining(glu, format) if format else Training(glu)
+        self.gate = init.matrix((count, width, hidden), "experts embed hidden")
+        self.up = init.matrix((count, width, hidden), "experts embed hidden")
+        self.down = init.matrix((count, hidden, width), "experts hidden embed")
+
+    def __call__(
+        self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]
+    ) -> Activations:
+        partial_sums = sharding.on_shards(
+            functools.partial(_mixture, self.products),
+            *((z, "batch time _") for z in (x, choices, weights.astype(x.dtype))),
+            *(z for name in MATRICES for z in self.products.inputs(getattr(self, name), x.dtype)),
+            out="hidden batch time _",
+        )
+        return partial_sums.sum(0)
+
+    def for_decoding(self) -> Self:
+        if not isinstance(self.products, Training):
+            return self
+        if format := self.format:
+            return self.packed(lambda name: Packed.of(getattr(self, name), format))
+        return replaced(self, products=Decoding(self.glu))
+
+    def packed(self, pack: Callable[[str], Packed]) -> Self:
+        """A copy for decoding, which holds `pack(name)` in place of each of `MATRICES`."""
+        assert self.format
+        matrices = {name: pack(name) for name in MATRICES}
+        return replaced(self, products=PackedDecoding(self.glu, self.format), **matrices)
+
+
+def _mixture(
+    products: Products,
+    x: Activations,
+    choices: Int[Array, "B T k"],
+    weights: Float[Array, "B T k"],
+    *matrices: Array,
+) -> Float[Array, "1 B T width"]:
+    order = jnp.argsort(choices.ravel())
+    slots = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+    shards = sharding.ways("experts")
+    sizes = jnp.bincount(choices.ravel(), length=shards * len(matrices[0]))
+    top_k = choices.shape[-1]
+    route = order // top_k, slots.reshape(-1, top_k)
+    rows = _spread(x.reshape(-1, x.shape[-1]), *route), weights.ravel()[order, None]
+    run = functools.partial(expert_parallel, products) if shards > 1 else products
+    results = run(rows, products.arrange(*matrices), sizes)
+    return _collect(results, *route).reshape(1, *x.shape)
+
+
+# Spreading and collecting are each other's transposes. Saying so keeps both passes to gathers,
+# where automatic differentiation would scatter.
+
+
+@jax.custom_vjp
+def _spread(
+    x: Float[Array, "N width"], owners: Int[Array, " N*k"], slots: Int[Array, "N k"]
+) -> Float[Array, "N*k width"]:
+    """Copy each token to its slots."""
+    return x[owners]
+
+
+@jax.custom_vjp
+def _collect(
+    rows: Float[Array, "N*k width"], owners: Int[Array, " N*k"], slots: Int[Array, "N k"]
+) -> Float[Array, "N width"]:
+    """Sum each token's slots."""
+    return functools.reduce(jnp.add, (rows[column] for column in jnp.unstack(slots, axis=1)))
+
+
+_spread.defvjp(
+    lambda x, *route: (_spread(x, *route), route),
+    lambda route, d_rows: (_collect(d_rows, *route), None, None),
+)
+_collect.defvjp(
+    lambda rows, *route: (_collect(rows, *route), route),
+    lambda route, d_x: (_spread(d_x, *route), None, None),
+)

@@ -1,0 +1,1 @@
+"""Token mixers: MLA, grouped-query attention and KDA."""

@@ -1,0 +1,1 @@
+"""What a run will cost, and which mesh it should take."""

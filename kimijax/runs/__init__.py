@@ -1,0 +1,1 @@
+"""A run as data: its config, its stages and its folder. Importing them imports no JAX."""

@@ -1,0 +1,274 @@
+"""A run folder: what it holds, and how it is read."""
+
+import dataclasses
+import math
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+from jax.sharding import Mesh
+
+from kimijax import checkpoint, params
+from kimijax.config.base import Raw, merge, validate
+from kimijax.config.loading import to_yaml
+from kimijax.config.plugins import load_plugins, plugin_at, plugin_is_loaded
+from kimijax.data import Tokenizer, load_tokenizer
+from kimijax.errors import DamagedError, UserError, warn_once
+from kimijax.models import LanguageModel
+from kimijax.runs.config import RunConfig, read_settings
+from kimijax.runs.inputs import read_inputs, weights_among, write_inputs
+from kimijax.runs.metrics_file import METRICS, read_rows, warn_of_spare
+from kimijax.runs.stages import Stage, stages_of, up_to
+from kimijax.storage import gcs
+from kimijax.storage.files import as_path, write_atomic
+from kimijax.storage.integrity import (
+    CHECKSUMS,
+    RESTORE,
+    damaged,
+    read_record,
+    seal,
+    sealed,
+    verify,
+    write_record,
+)
+
+FORMAT_VERSION = 1
+"""Of the whole folder, checkpoints included."""
+
+ORIGIN = "origin.json"
+
+_SPARE_RECORD = "spare/record.json"  # A search for run.json should find only runs.
+_SPARE_CONFIG = "config.original.yaml"  # beside the other, for the sake of its relative paths
+_AS_EDITED = f"To have the folder read with your own edits, remove its {CHECKSUMS}."
+
+Scores = dict[str, dict[str, float]]
+"""By evaluation set, and then by metric."""
+_STORED_SCORES = pydantic.TypeAdapter(dict[str, dict[str, float | None]])
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """The content of run.json.
+
+    Attributes:
+        tokens, flops, epochs: of the whole run, as planned.
+        loss, bits_per_byte: on held-out text, once the run has finished.
+        accuracy: likewise, from 0 to 1, if the run is on a task.
+        seconds: spent on training steps, without compiling, evaluating or saving.
+        reason: why the run diverged.
+        versions, hardware: of its libraries, and the kind of its chips. If they changed when it
+            was resumed, each reads "OLD, then NEW".
+    """
+
+    status: Literal["running", "finished", "diverged", "imported"]
+    params: int
+    params_active: int
+    flops_per_token: float
+    step: int = 0
+    steps: int = 0
+    tokens: int = 0
+    flops: float = 0.0
+    epochs: float = 0.0
+    loss: float | None = None
+    bits_per_byte: float | None = None
+    seconds: float = 0.0
+    data_fingerprint: str | None = None
+    device: str | None = None
+    reason: str | None = None
+    accuracy: float | None = None
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    hardware: str | None = None
+
+    def fingerprints(self) -> list[str]:
+        """Of each stage's data."""
+        return (self.data_fingerprint or "").split("+")
+
+    def scores(self) -> str:
+        """Those of a finished run, in words."""
+        if self.accuracy is not None:
+            return f"loss {self.loss:.4f}, accuracy {self.accuracy:.1%}"
+        return f"loss {self.loss:.4f}, {self.bits_per_byte:.3f} bits per byte"
+
+
+def _read_run_record(file: Path) -> RunRecord:
+    try:
+        return RunRecord(**read_record(file, version=FORMAT_VERSION))
+    except TypeError:
+        raise damaged(file) from None
+
+
+class RunFolder:
+    """On a file system, or at gs://BUCKET/PATH."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = as_path(path)
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics_file = self.path / METRICS
+
+    def record(self) -> RunRecord | None:
+        """None if no run has started here."""
+        with gcs.explain_errors(self.path):
+            if not (self.path / "run.json").exists():
+                return None
+        try:
+            return _read_run_record(self.path / "run.json")
+        except DamagedError:
+            if not (spare := self.path / _SPARE_RECORD).exists():
+                raise
+        record = _read_run_record(spare)
+        warn_of_spare(self.path / "run.json", spare)
+        return record
+
+    def raw_config(self) -> Raw:
+        """The stored settings, read without running any plugin."""
+        if self.record() is None:
+            raise UserError(
+                f"{self.path} is not a run folder: it has no run.json. "
+                "Give the folder that `kimijax train` wrote."
+            )
+        self._verify("plugins/")
+        # The first release did not state its split.
+        return merge({"data": {"split_version": 1}}, self._stored_settings())
+
+    def _stored_settings(self) -> Raw:
+        try:
+            self._verify("config.yaml")
+        except DamagedError:
+            self._verify(_SPARE_CONFIG)
+            warn_of_spare(self.path / "config.yaml", self.path / _SPARE_CONFIG, _AS_EDITED)
+            return read_settings(self.path / _SPARE_CONFIG)
+        return read_settings(self.path / "config.yaml")
+
+    def _verify(self, prefix: str) -> None:
+        names = sealed(self.path, "Remove that file, and the folder is read unchecked.")
+        chosen = [name for name in names if name.startswith(prefix)]
+        verify(self.path, chosen, f"{RESTORE} {_AS_EDITED}")
+
+    def config(self, *, trust_plugins: bool = False) -> RunConfig:
+        raw = self.raw_config()
+        if trust_plugins:
+            load_plugins(raw["plugins"])
+        for plugin in raw["plugins"]:
+            if not plugin_is_loaded(plugin):
+                raise UserError(
+                    f"{self.path} needs the Python code in {plugin}. If you trust that code, pass "
+                    "--trust-plugins (in Python, trust_plugins=True)."
+                )
+        return validate(RunConfig, raw, self.path / "config.yaml")
+
+    def split_version(self) -> int:
+        return int(self.raw_config()["data"]["split_version"])
+
+    def start_token(self) -> int | None:
+        """What began its documents, if that was not eos."""
+        if not self.record():
+            return None
+        start = self.raw_config()["data"].get("start_token")
+        if start is None and (origin := self.path / ORIGIN).exists():
+            start = read_record(origin, version=FORMAT_VERSION)["token_ids"].get("bos_token_id")
+        if not isinstance(start, int) or not (tokenizer := self.tokenizer()):
+            return None
+        return start if 0 <= start < tokenizer.vocab_size and start != tokenizer.eos_id else None
+
+    def tokenizer(self) -> Tokenizer | None:
+        self._verify("tokenizer/")
+        folder = self.path / "tokenizer"
+        return load_tokenizer(folder) if folder.is_dir() else None
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl, without one that is still being written."""
+        return read_rows(self.path)
+
+    def diagnostics(self) -> dict[str, Any]:
+        """Held-out statistics by depth at the last evaluation; empty before the first."""
+        path = self.path / "diagnostics.json"
+        return read_record(path, version=FORMAT_VERSION) if path.exists() else {}
+
+    def scores(self) -> Scores:
+        """Of the last checkpoint on evaluation sets, by each set's fingerprint."""
+        if not (path := self.path / "scores.json").exists():
+            return {}
+        try:
+            stored = read_record(path, version=FORMAT_VERSION).get("scores")
+            stored = _STORED_SCORES.validate_python(stored)
+        except (DamagedError, pydantic.ValidationError):
+            warn_once(f"warning: {path} is damaged, so the run counts as not yet scored.")
+            return {}
+        return {
+            key: {metric: math.nan if value is None else value for metric, value in each.items()}
+            for key, each in stored.items()
+        }
+
+    def checkpoint_steps(self) -> list[int]:
+        return checkpoint.steps_in(self.checkpoints)
+
+    def latest_checkpoint(self) -> Path:
+        if not (steps := self.checkpoint_steps()):
+            raise UserError(f"{self.path} has no checkpoint. Train it first, or check the path.")
+        return self.checkpoints / str(steps[-1])
+
+    def checkpoint_at(self, step: int | None) -> Path:
+        """None means the latest."""
+        if step is None:
+            return self.latest_checkpoint()
+        if step not in (steps := self.checkpoint_steps()):
+            raise UserError(f"{self.path} has checkpoints at {steps}, not at {step}. Choose one.")
+        return self.checkpoints / str(step)
+
+    def stages_to(self, checkpoint: Path, *, trust_plugins: bool = False) -> list[Stage]:
+        """The stages that led to one of its checkpoints, which has the settings of the last."""
+        return up_to(stages_of(self.config(trust_plugins=trust_plugins)), int(checkpoint.name))
+
+    def model(self, mesh: Mesh | None = None, *, trust_plugins: bool = False) -> LanguageModel:
+        """The model at the latest checkpoint."""
+        latest = self.latest_checkpoint()
+        settings = self.stages_to(latest, trust_plugins=trust_plugins)[-1].config.model
+        model = LanguageModel.outline(settings, mesh)
+        weights = checkpoint.restore(latest, "weights", params.arrays(model))
+        return params.with_arrays(model, weights)
+
+    def write_record(self, record: RunRecord) -> None:
+        for name in ("run.json", _SPARE_RECORD):
+            write_record(self.path / name, dataclasses.asdict(record), version=FORMAT_VERSION)
+
+    def write_scores(self, scores: Scores) -> None:
+        """Add to those that it has."""
+        stored = {"scores": self.scores() | scores}
+        write_record(self.path / "scores.json", stored, version=FORMAT_VERSION)
+
+    def write_diagnostics(self, diagnostics: dict[str, Any]) -> None:
+        write_record(self.path / "diagnostics.json", diagnostics, version=FORMAT_VERSION)
+
+    def write_transcripts(self, step: int, episodes: list[dict[str, Any]]) -> None:
+        path = self.path / "transcripts" / f"{step}.json"
+        write_record(path, {"step": step, "episodes": episodes}, version=FORMAT_VERSION)
+
+    def write_setup(self, config: RunConfig, tokenizer: Tokenizer | None) -> None:
+        """Store the config with copies of its plugins and tokenizer. Repeating this is safe."""
+        plugins = enumerate(map(plugin_at, config.plugins))
+        copies = [f"plugins/{p.copy_to(self.path / 'plugins', str(n))}" for n, p in plugins]
+        began_with = read_inputs(self.path) if self.checkpoint_steps() else None
+        write_inputs(self.path, config.inputs | weights_among(began_with or {}))
+        if tokenizer:
+            self._write_tokenizer(tokenizer)
+        stated = {"plugins": copies, "data.split_version": config.data.split_version}
+        self._seal_with(to_yaml(merge(config.to_raw(), stated)))
+
+    def _write_tokenizer(self, tokenizer: Tokenizer) -> None:
+        with tempfile.TemporaryDirectory() as local:
+            tokenizer.save(Path(local))
+            for file in gcs.files_under(Path(local)):
+                name = file.relative_to(local).as_posix()
+                write_atomic(self.path / "tokenizer" / name, file.read_bytes())
+
+    def _seal_with(self, settings: str) -> None:
+        """The old checksums go first, so that a kill cannot leave them beside new settings."""
+        (self.path / CHECKSUMS).unlink(missing_ok=True)
+        configs = ["config.yaml", _SPARE_CONFIG]
+        for name in configs:
+            write_atomic(self.path / name, settings)
+        folders = (self.path / name for name in ("tokenizer", "plugins"))
+        files = (file for folder in folders for file in gcs.files_under(folder))
+        copies = [file.relative_to(self.path).as_posix() for file in files if file.suffix != ".pyc"]
+        seal(self.path, [*configs, *copies])

@@ -1,0 +1,156 @@
+"""A run as a sequence of stages. One that states none is a single stage without a name."""
+
+import dataclasses
+import fnmatch
+import itertools
+from collections.abc import Collection, Sequence
+
+from kimijax import params
+from kimijax.config.base import Raw, digest, leaves
+from kimijax.errors import UserError, suggest
+from kimijax.models import LanguageModel
+from kimijax.runs.config import RunConfig
+from kimijax.runs.inputs import Inputs, resolved
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """It takes the run from `start` finished steps to `stop`.
+
+    Attributes:
+        config: the run's, with the changes of this stage and those before it, and no `stages`.
+        schedule: the steps that its learning-rate schedule spans.
+    """
+
+    name: str | None
+    config: RunConfig
+    start: int
+    stop: int
+    schedule: range
+    trains: tuple[str, ...] = ("*",)
+    freezes: tuple[str, ...] = ()
+
+    @property
+    def steps(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.config.train.batch_size * self.config.train.seq_len
+
+    @property
+    def data_rows(self) -> int:
+        """All that it takes from its corpus. In RL, the rest are episodes."""
+        rl, size = self.config.rl, self.config.train.batch_size
+        return self.steps * (size - rl.episodes(size) if rl else size)
+
+    @property
+    def flops_per_token(self) -> float:
+        model, media, seq_len = (
+            self.config.model,
+            self.config.data.vision,
+            self.config.train.seq_len,
+        )
+        flops = model.flops_per_token(seq_len)
+        if media and model.vision:  # as if each row were full of images of the largest size
+            patches = media.row_patches(seq_len)
+            each = model.vision.flops_per_patch(
+                min(patches, model.vision.image_patches), model.width
+            )
+            flops += 3 * media.share * patches * each / seq_len
+        return flops
+
+    def rate(self, step: int) -> float:
+        """For the update that follows `step` finished updates of the run."""
+        optimizer, span = self.config.optimizer, self.schedule
+        return optimizer.lr * optimizer.schedule.factor(step - span.start, len(span))
+
+    def frozen(self, model: LanguageModel) -> set[str]:
+        """The paths of the weights and buffers that stay as they are."""
+        paths = params.variables(model).keys()
+        moving = self._matching("trains", paths) - self._matching("freezes", paths)
+        if moving.isdisjoint(params.roles(model)):
+            raise UserError(f"stages.{self.name} trains no weight. Change `trains` or `freezes`.")
+        return paths - moving
+
+    def _matching(self, key: str, paths: Collection[str]) -> set[str]:
+        found: set[str] = set()
+        for pattern in getattr(self, key):
+            if not (some := fnmatch.filter(paths, pattern) + fnmatch.filter(paths, f"{pattern}.*")):
+                raise UserError(
+                    f"stages.{self.name}.{key}: {pattern!r} matches no weight. "
+                    f"{suggest(pattern, paths)}"
+                )
+            found.update(some)
+        return found
+
+
+def stages_of(config: RunConfig) -> list[Stage]:
+    total = config.train.steps
+    if not config.stages:
+        return [Stage(None, config, 0, total, range(total))]
+    bounds = [0, *itertools.accumulate(config.stage_steps().values())]
+    specs = config.stages.values()
+    restarts = {0, total} | {
+        at for at, spec in zip(bounds, specs, strict=False) if "schedule" in spec.optimizer
+    }
+    return [
+        Stage(
+            name,
+            settings,
+            start,
+            stop,
+            range(max(s for s in restarts if s <= start), min(s for s in restarts if s >= stop)),
+            spec.trains,
+            spec.freezes,
+        )
+        for (name, settings), spec, (start, stop) in zip(
+            config.stage_configs().items(), specs, itertools.pairwise(bounds), strict=True
+        )
+    ]
+
+
+def up_to(stages: Sequence[Stage], step: int) -> list[Stage]:
+    """The stages that led to a checkpoint. The last is the one that it is from."""
+    return [stage for stage in stages if stage.start < max(step, 1)]
+
+
+def tokens_up_to(stages: Sequence[Stage], step: int) -> int:
+    return sum(s.tokens_per_step * (min(s.stop, step) - s.start) for s in up_to(stages, step))
+
+
+def check_weights(stages: Sequence[Stage]) -> None:
+    """Every stage must have the weights of the first, and train some of them."""
+    first: dict[str, tuple[int, ...]] = {}
+    for stage in stages:
+        model = LanguageModel(stage.config.model)
+        shapes = {path: blank.shape for path, blank in params.specs(model).items()}
+        first = first or shapes
+        for path in first | shapes:
+            if first.get(path) != shapes.get(path):
+                raise UserError(
+                    f"stages.{stage.name} changes the model's weights: {path} is "
+                    f"{first.get(path, 'absent')} before it and {shapes.get(path, 'absent')} in "
+                    "it. Set what decides their shapes for the whole run."
+                )
+        stage.frozen(model)
+
+
+def history(config: RunConfig, fingerprints: Sequence[str], inputs: Inputs, step: int) -> Raw:
+    """All that decides a run's state at a step, by dotted path. Each stage has a fingerprint."""
+    found: Raw = {}
+    stages = up_to(stages_of(config), step)
+    for number, (stage, fingerprint) in enumerate(zip(stages, fingerprints, strict=False), 1):
+        own = {"data": fingerprint, "trains": stage.trains, "freezes": stage.freezes}
+        identity = resolved(stage.config.identity(), inputs)
+        settings = dict(leaves(identity | own | {"start": stage.start}))
+        if (vision := stage.config.data.vision) and vision.is_scheduled:
+            settings["steps, over which data.vision is scheduled,"] = stage.steps
+        if stage.config.rl and stage.config.rl.final_temperature:
+            settings["steps, over which rl's temperature falls,"] = stage.steps
+        for free in ("train.steps", "optimizer.schedule.cooldown"):
+            settings.pop(free, None)
+        place = f" of stage {number}" if number > 1 else ""
+        found |= {key + place: value for key, value in settings.items()}
+    rates = [stage.rate(i) for stage in stages for i in range(stage.start, min(stage.stop, step))]
+    return found | {"rates": digest(rates)}

@@ -1,0 +1,1 @@
+"""Files and buckets: atomic writes, locks, checksums, text decoding and the cache."""

@@ -1,0 +1,215 @@
+"""Stand-ins for what Google Cloud Storage lacks: locks, appending, and paths for other libraries.
+
+Each takes a local path as well, so that callers need not tell the two apart.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kimijax.errors import UserError
+from kimijax.storage import files
+
+logger = logging.getLogger(__name__)
+
+RENEW_SECONDS = 10.0
+LEASE_SECONDS = 60.0
+"""A lock that is not renewed for this long belonged to a process that has died."""
+UPLOAD_SECONDS = 30.0
+
+
+def kvstore(folder: Path) -> dict[str, str]:
+    """A folder as TensorStore names it. Orbax knows which driver each kind of bucket needs."""
+    if not files.is_remote(folder):
+        return {"driver": "file", "path": f"{folder.resolve()}/"}
+    from orbax.checkpoint._src.path.gcs_utils import get_kvstore_for_gcs
+
+    store = get_kvstore_for_gcs(str(folder))
+    return store | {"path": f"{store['path']}/".lstrip("/")}
+
+
+@contextlib.contextmanager
+def explain_errors(path: Path) -> Iterator[None]:
+    """Explain a refusal by the store, for which each client has errors of its own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not files.is_remote(path):
+            raise
+        raise UserError(
+            f"{path} cannot be reached: {str(error)[:300]}\n"
+            "Check that the bucket exists, and that this machine's credentials may use it."
+        ) from error
+
+
+def remove_tree(folder: Any) -> None:
+    if files.is_remote(folder):
+        folder.rmtree(missing_ok=True)
+    else:
+        shutil.rmtree(folder)
+
+
+def local_copy(folder: Path, patterns: Iterable[str]) -> Path:
+    """A local folder with the files that match. Copies are cached under their content."""
+    if not files.is_remote(folder):
+        return folder
+    with explain_errors(folder):
+        found = sorted({file for pattern in patterns for file in folder.glob(pattern)})
+        contents = {str(file).removeprefix(f"{folder}/"): file.read_bytes() for file in found}
+    hashes = [(name, hashlib.sha256(content).digest()) for name, content in contents.items()]
+    copy = _cache_for("copies", repr(hashes))
+    for name, content in contents.items():
+        files.write_atomic(copy / name, content)
+    return copy
+
+
+def _cache_for(kind: str, key: str) -> Path:
+    return files.cache_dir() / kind / hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """At any depth. A bucket's paths have no `rglob`."""
+    for entry in folder.glob("[!.]*"):
+        yield from files_under(entry) if entry.is_dir() else [entry]
+
+
+def upload(source: Path, target: Path) -> None:
+    """Copy a local file into a bucket."""
+    with source.open("rb") as file, target.open("wb") as destination:
+        shutil.copyfileobj(file, destination)
+
+
+@contextlib.contextmanager
+def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Do something in the background now and then. A failure is tried again the next time."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(seconds):
+            try:
+                action()
+            except UserError as error:
+                logger.warning("warning: %s", error)
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+class _Lease:
+    """A lock object, claimed by a conditional write and renewed by writing it again.
+
+    A dead holder shows by an object that stops changing, so no two clocks have to agree.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        import tensorstore
+
+        self._folder, self._owner = folder, uuid.uuid4().hex.encode()
+        with explain_errors(folder):
+            self._store = tensorstore.KvStore.open(kvstore(folder)).result()
+
+    def _read(self) -> Any:
+        with explain_errors(self._folder):
+            return self._store.read(files.LOCK).result()
+
+    def _replace(self, seen: Any, content: bytes | None) -> bool:
+        """Write, or delete, unless the object has changed since it was seen."""
+        with explain_errors(self._folder):
+            written = self._store.write(files.LOCK, content, if_equal=seen.stamp.generation)
+            return bool(written.result().generation)
+
+    def acquire(self) -> None:
+        seen, deadline = self._read(), time.monotonic() + LEASE_SECONDS
+        if seen.value:
+            logger.info("%s is locked. Waiting to see whether its holder lives", self._folder)
+        while seen.value and time.monotonic() < deadline:
+            time.sleep(RENEW_SECONDS / 4)
+            before, seen = seen, self._read()
+            if seen.value and seen.stamp.generation != before.stamp.generation:
+                raise files.in_use(self._folder)
+        if not self._replace(seen, self._owner):
+            raise files.in_use(self._folder)
+
+    def renew(self) -> None:
+        if (seen := self._read()).value == self._owner:
+            self._replace(seen, self._owner)
+            return
+        # After a long freeze, say. Even an orderly stop would write into the other's run.
+        logger.error("error: another process has taken over %s. This one ends.", self._folder)
+        os._exit(1)
+
+    def release(self) -> None:
+        if (seen := self._read()).value == self._owner:
+            self._replace(seen, None)
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """`files.exclusive`, except that in a bucket a killed process's lock lasts for a minute."""
+    with contextlib.ExitStack() as stack:
+        if files.is_remote(folder):
+            lease = _Lease(folder)
+            lease.acquire()
+            stack.callback(lease.release)
+            stack.enter_context(_repeating(lease.renew, RENEW_SECONDS))
+        else:
+            stack.enter_context(files.exclusive(folder))
+        yield
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """`files.atomic_folder`. A bucket cannot rename, so there write the telling file last."""
+    if not files.is_remote(path):
+        with files.atomic_folder(path) as scratch:
+            yield scratch
+        return
+    with exclusive(path):
+        if not files.is_vacant(path):
+            raise UserError(f"{path} already exists and is not empty. Choose another with --out.")
+        yield path
+
+
+@contextlib.contextmanager
+def upload_mirror(folder: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """A local place for files that grow, and a function that brings `folder` up to date with it.
+
+    That also happens now and then, and at the end. Only the holder of the folder may use this.
+    """
+    if not files.is_remote(folder):
+        yield folder, lambda: None
+        return
+    local = _cache_for("outbox", str(folder)) / folder.name
+    shutil.rmtree(local, ignore_errors=True)
+    local.mkdir(parents=True)
+    sent: dict[Path, tuple[int, int]] = {}
+    sending = threading.Lock()
+
+    def send() -> None:
+        with sending, explain_errors(folder):
+            for file in local.rglob("[!.]*"):
+                if file.is_file() and not file.is_symlink():
+                    status = file.stat()
+                    if sent.get(file) != (version := (status.st_size, status.st_mtime_ns)):
+                        upload(file, folder / file.relative_to(local).as_posix())
+                        sent[file] = version
+
+    try:
+        with _repeating(send, UPLOAD_SECONDS):
+            yield local, send
+    finally:
+        send()
+        shutil.rmtree(local, ignore_errors=True)

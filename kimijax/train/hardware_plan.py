@@ -1,0 +1,224 @@
+"""Compiling a run's real step for hardware that is not there, to see whether it fits."""
+
+import dataclasses
+import logging
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from kimijax import sharding
+from kimijax.data import Batch, MediaBatch
+from kimijax.errors import UserError
+from kimijax.models import LanguageModel
+from kimijax.plan.counts import EngineSize, in_bytes, with_vocabulary
+from kimijax.plan.hlo_collectives import Total, in_program
+from kimijax.plan.mesh_search import Layout, Machine, Planner, choose_for_stage
+from kimijax.runs.config import RunConfig
+from kimijax.runs.stages import stages_of
+from kimijax.train.step import TrainStep
+from kimijax.train.vision import patches_outline
+from pallas_kernels import targets
+
+logger = logging.getLogger(__name__)
+
+_MOST_SUGGESTIONS = 3  # each costs a compilation
+
+# XLA unrolls a TPU matmul over all the on-chip memory that it may use, at seconds a matmul. Smaller
+# tiles compile ten times as fast and hold the same arrays. Our kernels set limits of their own.
+QUICKER: dict[str, Any] = {
+    "tpu": {"xla_tpu_scoped_vmem_limit_kib": 8192, "xla_tpu_vmem_scavenging_mode": "NONE"}
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One layout on one kind of hardware. Bytes are those of one device, RL's engine included.
+
+    Attributes:
+        compiled: false if the state alone is too large, which is then `bytes_per_device`.
+        collectives: for each kind, how many run in a step and the bytes that they send.
+        least_bytes_sent: what the layout must send in a step, by analysis.
+        pallas_kernels: how many places in the program call one.
+    """
+
+    layout: Layout
+    fits: bool
+    bytes_per_device: int
+    compiled: bool
+    least_bytes_sent: int
+    collectives: dict[str, Total] = dataclasses.field(default_factory=dict)
+    pallas_kernels: int = 0
+
+    def to_raw(self) -> dict[str, Any]:
+        raw = dataclasses.asdict(self)
+        del raw["layout"]
+        return {"settings": self.layout.settings(), **raw}
+
+
+@dataclasses.dataclass(frozen=True)
+class HardwarePlan:
+    """`trial` is what `train` would do there. If that does not fit, `suggestion` does.
+
+    Of a run with stages, both are for the `stage` that needs the most memory.
+    """
+
+    hardware: str
+    devices: int
+    bytes_available: int
+    trial: Trial
+    suggestion: Trial | None
+    least_devices: int
+    stage: str | None = None
+
+    def to_raw(self) -> dict[str, Any]:
+        return self.trial.to_raw() | {
+            "hardware": self.hardware,
+            "devices": self.devices,
+            "stage": self.stage,
+            "bytes_available": self.bytes_available,
+            "suggestion": self.suggestion and self.suggestion.to_raw(),
+        }
+
+    def summary(self) -> str:
+        trial, used = self.trial, in_bytes(self.trial.bytes_per_device)
+        needs = "" if trial.compiled else "weights and optimizer state alone take "
+        lines = [
+            f"hardware    {self.hardware} (devices: {self.devices})",
+            f"layout      {trial.layout.flags()}",
+            f"memory      {needs}{used} of {in_bytes(self.bytes_available)} "
+            f"on each device: it {'fits' if trial.fits else 'does not fit'}",
+        ]
+        if self.stage:
+            lines.append(f"{'':12}in {self.stage}, the stage that needs the most")
+        if trial.collectives:
+            sent = sum(total.bytes_sent for total in trial.collectives.values())
+            least = in_bytes(trial.least_bytes_sent)
+            lines.append(
+                f"traffic     {in_bytes(sent)} from each device in a step (minimum {least})"
+            )
+            lines += [
+                f"{'':12}{total.count:,} x {kind}: {in_bytes(total.bytes_sent)}"
+                for kind, total in trial.collectives.items()
+            ]
+        if trial.pallas_kernels:
+            lines.append(f"kernels     {trial.pallas_kernels} calls of Pallas kernels")
+        if self.suggestion:
+            lines.append(f"instead     {self.suggestion.layout.flags()}")
+            lines.append(f"{'':12}fits, in {in_bytes(self.suggestion.bytes_per_device)}")
+        elif not trial.fits:
+            lines.append(
+                f"instead     No layout was found that fits. Take about {self.least_devices} "
+                "devices or more, chips with more memory, or a smaller model or train.seq_len."
+            )
+        return "\n".join(lines)
+
+
+def plan_hardware(config: RunConfig, hardware: str) -> HardwarePlan:
+    """Needs the compiler for `hardware`, such as "v6e-64", but no such device and no network."""
+    try:
+        devices = targets.devices(hardware)
+    except ValueError as error:
+        raise UserError(f"--hardware: {error}") from error
+    machine = Machine.of(devices)
+    trials = {
+        stage: _try(Planner(stage.config, machine), choose_for_stage(stage, machine), devices)
+        for stage in stages_of(with_vocabulary(config))
+    }
+    stage = max(trials, key=lambda stage: (not trials[stage].fits, trials[stage].bytes_per_device))
+    config, trial = stage.config, trials[stage]
+    suggestions = () if trial.fits else _alternatives(config, machine, devices, trial)
+    resting = Planner(config, machine).footprint.resting({"fsdp": 1})
+    return HardwarePlan(
+        hardware,
+        len(devices),
+        int(machine.memory),
+        trial,
+        suggestion=next((other for other in suggestions if other.fits), None),
+        least_devices=max(math.ceil(2 * resting / machine.memory), 2 * len(devices)),
+        stage=stage.name,
+    )
+
+
+def _alternatives(
+    config: RunConfig, machine: Machine, devices: Sequence[jax.Device], failed: Trial
+) -> Iterator[Trial]:
+    """Layouts that seem to fit, in ever less memory, since an estimate has just been too low."""
+    tried = [failed.layout]
+    for share in (1, 0.75, 0.5, 0.35, 0.25):
+        for remat in ("period",) if config.model.remat == "period" else ("layer", "period"):
+            free = config.override({"train.microbatches": None, "model.remat": remat})
+            planner = Planner(free, dataclasses.replace(machine, memory=share * machine.memory))
+            layout = planner.best()
+            if not planner.excess(layout):
+                break
+        if layout not in tried and len(tried) <= _MOST_SUGGESTIONS:
+            tried.append(layout)
+            yield _try(Planner(free, machine), layout, devices)
+
+
+def _try(planner: Planner, layout: Layout, devices: Sequence[jax.Device]) -> Trial:
+    sizes, available = layout.mesh.to_raw(), planner.machine.memory
+    least = int(sum(planner.footprint.traffic(sizes, layout.microbatches).values()))
+    engine = EngineSize.of(planner.config).on_each_device(sizes)
+    state = int(planner.footprint.state(sizes)) + engine
+    trial = Trial(layout, False, state, compiled=False, least_bytes_sent=least)
+    if state > available:
+        return trial
+    logger.info("Compiling the step with %s", trial.layout.flags())
+    lowered = lower_step(planner.config.override(layout.settings()), devices)
+    trial = dataclasses.replace(trial, compiled=True)
+    try:
+        compiled = lowered.compile(QUICKER.get(devices[0].platform))
+    except jax.errors.JaxRuntimeError as error:
+        return dataclasses.replace(trial, bytes_per_device=state + _bytes_refused(error))
+    needed, text = bytes_needed(compiled) + engine, compiled.as_text() or ""
+    return dataclasses.replace(
+        trial,
+        fits=needed <= available,
+        bytes_per_device=needed,
+        collectives=in_program(text, math.prod(sizes.values())),
+        pallas_kernels=len(re.findall(r'custom_call_target="(tpu_custom_call|mosaic_gpu)', text)),
+    )
+
+
+def lower_step(config: RunConfig, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
+    """The step that `train` runs, for a config whose mesh and microbatches are settled."""
+    mesh, train = config.mesh.build(devices), config.train
+    count = train.microbatches or 1
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        stepper = TrainStep(config, LanguageModel.outline(config.model, mesh))
+        shape = count, train.batch_size // count, train.seq_len
+        placement = NamedSharding(mesh, sharding.spec("_ batch time"))
+        ids, weights = (
+            jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
+            for dtype in (np.int32, np.float32)
+        )
+        batch: Any = Batch(ids, ids, ids, ids, weights)  # type: ignore[arg-type]
+        if (media := patches_outline(config, mesh)) is not None:
+            batch = MediaBatch._make([*batch, media])
+        traced = stepper.step.trace(stepper.outline(), batch, np.float32(0))
+        platform = "cuda" if devices[0].platform == "gpu" else devices[0].platform
+        return traced.lower(lowering_platforms=(platform,))
+
+
+def bytes_needed(compiled: jax.stages.Compiled) -> int:
+    memory: Any = compiled.memory_analysis()
+    return (
+        memory.argument_size_in_bytes
+        + memory.output_size_in_bytes
+        - memory.alias_size_in_bytes
+        + memory.temp_size_in_bytes
+        + memory.generated_code_size_in_bytes
+    )
+
+
+def _bytes_refused(error: Exception) -> int:
+    """The TPU compiler refuses a program that is too large, and first says what it would take."""
+    if not (size := re.search(r"(?is)out of memory.*?hbm.*?(\d[\d.]*)([KMGT])\b", str(error))):
+        raise error
+    return int(float(size[1]) * 1024 ** (1 + "KMGT".index(size[2].upper())))

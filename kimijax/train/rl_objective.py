@@ -1,0 +1,194 @@
+"""Reinforcement learning as a stage: its batches are episodes of the model that it trains."""
+
+import asyncio
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from kimijax.config.base import Raw
+from kimijax.data import AnyBatch, MediaBatch
+from kimijax.data.chat import Chat
+from kimijax.data.chat.images import abridged
+from kimijax.data.chat.messages import count_images
+from kimijax.decode import Engine
+from kimijax.errors import UserError
+from kimijax.evaluate.perplexity import Score
+from kimijax.layers.stats import Stat, Stats
+from kimijax.models import LanguageModel, cache_size
+from kimijax.models.loss import token_losses
+from kimijax.patches import MERGE
+from kimijax.rl.batch import RlBatch, Sight, rl_batch, summarise
+from kimijax.rl.collector import Collector
+from kimijax.rl.config import RlConfig
+from kimijax.rl.corpus import RlCorpus
+from kimijax.rl.losses import PolicyLoss
+from kimijax.rl.tasks import TaskPool
+from kimijax.rollouts import EnginePolicy
+from kimijax.rollouts.episode import derived_seed
+from kimijax.runtime import distributed
+from kimijax.train.objective import Objective
+from kimijax.train.sharded_batch import to_devices
+
+T = TypeVar("T")
+
+_TRANSCRIPTS = 8
+
+
+def policy_loss(
+    loss: PolicyLoss, model: LanguageModel, batch: RlBatch
+) -> tuple[Float[Array, ""], Stats]:
+    """Log-probabilities are taken at the temperature that each episode was sampled at."""
+    output = model(batch.tokens, batch.segment_ids, media=batch.media)
+    hidden = (output.hidden / batch.temperatures[..., None]).astype(output.hidden.dtype)
+    logprobs = -token_losses(dataclasses.replace(output, hidden=hidden), jnp.asarray(batch.targets))
+    sampled = jnp.asarray(batch.sampled)
+    log_ratios = jnp.where(sampled, logprobs - batch.old_logprobs, 0)
+    summed = loss.summed(log_ratios, jnp.asarray(batch.advantages[:, 0]), sampled)
+    counts = {"tokens": sampled, "clipped": loss.clipped(log_ratios), "gap": jnp.abs(log_ratios)}
+    reported = {f"rl.{name}": Stat(x.sum(dtype=jnp.float32), "sum") for name, x in counts.items()}
+    return summed - jnp.sum(batch.supervised * logprobs), output.stats | reported
+
+
+class RlObjective(Objective):
+    """Its corpus gives the held-out loss, which shows forgetting, and any rows of PTX."""
+
+    on_policy = True
+
+    def __init__(self, plain: Objective, config: RlConfig) -> None:
+        loss = functools.partial(policy_loss, config.loss)
+        super().__init__(plain.stage, plain.corpus, plain.first_row, loss, plain.seen)
+        if distributed.process_count() > 1:
+            raise UserError("RL runs in one process. Start it on one host, with all its devices.")
+        run = self.stage.config
+        cache_size(run.model)  # Every mixer must be able to decode.
+        self._config, self._chat = config, Chat(self.corpus.tokenizer)
+        assert isinstance(self.corpus, RlCorpus)
+        for environment in config.environments.values():
+            environment.prepare()
+        self._collector = Collector(
+            config,
+            self.corpus.pools,
+            seed=derived_seed(run.seed, self.stage.start),
+            steps=self.stage.steps,
+            episodes=config.episodes(run.train.batch_size),
+        )
+        self._patches = max(self._room(*each) for each in self._collector.pools.items())
+        self._engine: Engine | None = None
+        self._latest: Raw = {}
+
+    def enter(self, model: Callable[[], LanguageModel], saved: Raw | None) -> None:
+        self._model = model
+        if saved:
+            self._collector.restore(saved)
+
+    def leave(self) -> None:
+        self._engine = None
+
+    def state(self) -> Raw:
+        return (super().state() or {}) | self._collector.state()
+
+    def batches(self, step: int, microbatches: int) -> Iterator[RlBatch]:
+        for ptx in self._ptx_batches(step):
+            if self._collector.needs_policy:
+                _run(self._collector.sample(self._policy(self._model())))
+            experiences, by_skill = self._collector.take(), collections.defaultdict(list)
+            for skill, episode, _ in experiences:
+                by_skill[skill].append(episode)
+            self._latest = summarise(by_skill, self._config)
+            self._latest["informative"] = statistics.fmean(bool(e.advantage) for e in experiences)
+            self._latest["temperature"] = experiences[-1].episode.temperature
+            seq_len, sight = self.stage.config.train.seq_len, self._sight(ptx)
+            batch = rl_batch(experiences, self._config, seq_len, ptx, sight)
+            yield to_devices(batch, microbatches)
+
+    def max_loss(self) -> float:
+        """It grows with the rewards, whose scale is the user's."""
+        return math.inf
+
+    def figures(self, reported: Stats) -> Raw:
+        """The gap is in nats a token, between the sampler and the trainer."""
+        tokens = max(float(reported["rl.tokens"].value), 1)
+        return self._latest | {
+            "clipped_share": float(reported["rl.clipped"].value) / tokens,
+            "logprob_gap": float(reported["rl.gap"].value) / tokens,
+        }
+
+    def score(self, model: LanguageModel, microbatches: int) -> Score:
+        score = super().score(model, microbatches)
+        by_skill = _run(self._collector.evaluate(self._policy(model)))
+        figures = summarise(by_skill, self._config, alone=True)
+        shown = ("task", "status", "error", "reward", "messages")
+        transcripts = [
+            {"environment": skill, **{name: abridged(getattr(episode, name)) for name in shown}}
+            for skill, episodes in by_skill.items()
+            for episode in episodes[:_TRANSCRIPTS]
+        ]
+        accuracy = figures.pop("accuracy", None)
+        return dataclasses.replace(
+            score, accuracy=accuracy, others=figures, transcripts=transcripts
+        )
+
+    def _room(self, name: str, pool: TaskPool) -> int:
+        """The patches that a row needs for this environment's episodes."""
+        environment, run = pool.environment, self.stage.config
+        prompts = (task.get("messages") or task.get("prompt") for task in pool.training)
+        pictured = (count_images(prompt) for prompt in prompts if isinstance(prompt, list))
+        if not (environment.max_patches or environment.image_tools or any(pictured)):
+            return 0
+        if run.model.vision is None:
+            raise UserError(f"rl.environments.{name}: its images need a tower. Set model.vision.")
+        most = MERGE**2 * run.train.seq_len
+        return min(environment.max_patches or most, most) if environment.share else 0
+
+    def _sight(self, ptx: AnyBatch | None) -> Sight | None:
+        """A stage that trains on no images spends nothing on the tower."""
+        vision = self.stage.config.model.vision
+        if vision is None or not (self._patches or isinstance(ptx, MediaBatch)):
+            return None
+        return Sight(vision, MERGE**2 * max(math.ceil(self._patches / MERGE**2), 1))
+
+    def _ptx_batches(self, step: int) -> Iterator[AnyBatch | None]:
+        if not (ptx := self._config.ptx):
+            return itertools.repeat(None)
+        return self.corpus.train_batches(
+            seed=self.stage.config.seed,
+            batch_size=ptx.rows,
+            seq_len=self.stage.config.train.seq_len,
+            start_step=step - self.stage.start,
+            rows=range(self.first_row, self.first_row + ptx.rows),
+        )
+
+    def _policy(self, model: LanguageModel) -> EnginePolicy:
+        if self._engine is None:
+            length = self.stage.config.train.seq_len
+            self._engine = Engine(model, max_length=length, slots=self._config.slots)
+        else:
+            self._engine.set_model(model)
+        return EnginePolicy(self._engine, self._chat)
+
+
+def reinforced(objective: Objective) -> Objective:
+    """The objective of a stage, given that of its data."""
+    rl = objective.stage.config.rl
+    return RlObjective(objective, rl) if rl else objective
+
+
+def _run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """A notebook's own event loop leaves no room for another on its thread."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)
