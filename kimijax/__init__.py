@@ -21,8 +21,8 @@ def load(
     A run that uses plugins holds Python code, which runs only with `trust_plugins=True`.
     """
     from kimijax.config.base import validate
+    from kimijax.config.mesh import MeshConfig
     from kimijax.export import open_model
-    from kimijax.sharding import MeshConfig
 
     devices = None if mesh is None else validate(MeshConfig, mesh, "mesh").build()
     return open_model(path, trust_plugins=trust_plugins).model(devices)

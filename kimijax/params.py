@@ -67,7 +67,7 @@ class Buffer(nnx.Variable):
 
 
 Initializer = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
-"""Gives initial values of a shape. A stack of matrices is drawn one matrix at a time."""
+"""Returns initial values of a shape. A stack of matrices is drawn one matrix at a time."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +80,7 @@ class ParamSpec:
 
     shape: tuple[int, ...]
     layout: str
-    draw: Initializer
+    initializer: Initializer
     stack: tuple[str, ...] = ()
 
 
@@ -95,6 +95,7 @@ def parameter(shape: tuple[int, ...], role: Role, draw: Initializer) -> nnx.Para
 
 
 def gain(*shape: int, readout: bool = False) -> nnx.Param:
+    """Declare a norm's scale, which starts at one."""
     return parameter(shape, Role("gain", readout=readout), lambda rng, shape: np.ones(shape))
 
 
@@ -124,14 +125,18 @@ class Init:
 
 
 def for_shards(weight: nnx.Param, dtype: DTypeLike) -> tuple[Array, str]:
-    """A weight as an input of `sharding.on_shards`. It is rounded before it crosses the network."""
+    """Return a weight as an input of `sharding.on_shards`, cast before it is all-gathered."""
     return weight[...].astype(dtype), sharding.in_use(weight.role.layout)
 
 
 def linear(
     x: Float[Array, "B T in"], weight: nnx.Param, precision: jax.lax.PrecisionLike = None
 ) -> Float[Array, "B T out"]:
-    """`x @ weight`, computed in `x`'s dtype."""
+    """Compute `x @ weight` in `x`'s dtype.
+
+    Each device returns a partial product on a leading axis. The sum over it is tensor
+    parallelism's all-reduce.
+    """
 
     def multiply(x: Array, matrix: Array) -> Array:
         # With a single axis of rows, XLA's CPU gradient needs no transposed copy: a third faster.

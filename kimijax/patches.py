@@ -9,36 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt8
-from pydantic import PositiveFloat, PositiveInt
 
-from kimijax.config.base import Config
-
-MERGE = 2
-"""A token stands for a square of patches with this side."""
-
-LONGEST_SIDE = 512
-"""In patches."""
-
-
-class PatchConfig(Config):
-    """How media are cut up. The defaults are Kimi K2.5's.
-
-    Attributes:
-        image_patches: an image with more patches is shrunk to about so many.
-        frame_patches: the same for a frame of a video.
-        frames: a video is cut into clips of so many frames. Each takes the tokens of one frame.
-        fps: the frames that are taken from a second of video.
-    """
-
-    patch_size: PositiveInt = 14
-    image_patches: PositiveInt = 16384
-    frame_patches: PositiveInt = 4096
-    frames: PositiveInt = 4
-    fps: PositiveFloat = 2.0
-
-    @property
-    def patch_values(self) -> int:
-        return 3 * self.patch_size**2
+from kimijax.config.vision import MERGE, PatchConfig
 
 
 class Item(NamedTuple):

@@ -1,7 +1,7 @@
 """The device mesh, and the one table that maps logical axes onto it.
 
 A layout is a string of logical axis names, such as "batch time heads". An underscore is an axis
-that is never split.
+that is never sharded, and "time" is the sequence axis.
 """
 
 import math
@@ -12,9 +12,8 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
-from pydantic import PositiveInt
 
-from kimijax.config.base import Config
+from kimijax.config.mesh import MeshConfig
 from kimijax.errors import UserError, suggest
 from pallas_kernels import chips
 
@@ -33,34 +32,19 @@ MESH_AXES: dict[str, tuple[str, ...]] = {
     "experts": ("expert",),
 }
 STORAGE_AXES = ("embed", "rank")
-"""Split only to save memory, and gathered for use."""
+"""These are sharded only to save memory (FSDP), and are all-gathered for use."""
 
 
-class MeshConfig(Config):
-    """How many ways each kind of parallelism splits. `data` defaults to the devices left over."""
-
-    data: PositiveInt | None = None
-    fsdp: PositiveInt = 1
-    expert: PositiveInt = 1
-    tensor: PositiveInt = 1
-    context: PositiveInt = 1
-
-    def sizes(self, devices: int) -> dict[str, int]:
-        sizes = self.to_raw()
-        others = math.prod(size for name, size in sizes.items() if name != "data")
-        return sizes | {"data": self.data or max(devices // others, 1)}
-
-    def build(self, devices: Sequence[jax.Device] | None = None) -> Mesh:
-        """A mesh over the first of these devices, by default those that JAX sees."""
-        devices = jax.devices() if devices is None else devices
-        sizes = self.sizes(len(devices))
-        if (needed := math.prod(sizes.values())) > len(devices):
-            raise UserError(
-                f"mesh: {sizes} needs {needed} devices, but JAX sees {len(devices)}. Lower the "
-                f"sizes, or on a CPU simulate devices with JAX_NUM_CPU_DEVICES={needed}."
-            )
-        grid = _arranged(devices[:needed], list(sizes.values()))
-        return Mesh(grid, tuple(sizes), (AxisType.Explicit,) * len(sizes))
+def build_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    devices = jax.devices() if devices is None else devices
+    sizes = config.sizes(len(devices))
+    if (needed := math.prod(sizes.values())) > len(devices):
+        raise UserError(
+            f"mesh: {sizes} needs {needed} devices, but JAX sees {len(devices)}. Lower the "
+            f"sizes, or on a CPU simulate devices with JAX_NUM_CPU_DEVICES={needed}."
+        )
+    grid = _arranged(devices[:needed], list(sizes.values()))
+    return Mesh(grid, tuple(sizes), (AxisType.Explicit,) * len(sizes))
 
 
 def count_slices(devices: Sequence[jax.Device]) -> int:
@@ -69,7 +53,7 @@ def count_slices(devices: Sequence[jax.Device]) -> int:
 
 
 def _arranged(devices: Sequence[jax.Device], shape: list[int]) -> np.ndarray:
-    """Later axes talk more, and get the nearer devices."""
+    """Later mesh axes communicate more, so they get the nearer devices."""
     if devices[0].platform != "tpu" or len(devices) == 1:
         return np.reshape(np.array(devices), shape)
     slices = count_slices(devices)
@@ -105,8 +89,8 @@ def _mesh_axes(axis: str) -> tuple[str, ...]:
     return tuple(name for name in _known(axis) if _size([name]) > 1)
 
 
-def ways(axis: str) -> int:
-    """Into how many pieces the current mesh cuts a logical axis."""
+def shard_count(axis: str) -> int:
+    """Return the number of shards of a logical axis on the current mesh."""
     return _size(_mesh_axes(axis))
 
 
@@ -116,14 +100,14 @@ def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 
 def spec(layout: Layout) -> PartitionSpec:
-    """A layout's placement on the current mesh."""
+    """Return a layout's `PartitionSpec` on the current mesh."""
     if isinstance(layout, PartitionSpec):
         return layout
     return PartitionSpec(*(_mesh_axes(axis) or None for axis in layout.split()))
 
 
 def stored(shape: Sequence[int], layout: str) -> PartitionSpec:
-    """Where a weight rests: its storage axis also takes each unused mesh axis that divides it.
+    """Return a weight's sharding at rest. Its storage axis takes each unused mesh axis too.
 
     Weights and optimizer state therefore shrink with every mesh axis but `data`.
     """
@@ -138,7 +122,7 @@ def stored(shape: Sequence[int], layout: str) -> PartitionSpec:
 
 
 def in_use(layout: str) -> str:
-    """A weight's layout once it has been gathered."""
+    """Return a weight's layout once it has been all-gathered."""
     return " ".join("_" if axis in STORAGE_AXES else axis for axis in layout.split())
 
 
@@ -162,7 +146,7 @@ def check_divisible(what: str, shape: Sequence[int], layout: str) -> None:
 
 
 def place(x: jax.Array, layout: Layout) -> jax.Array:
-    """Move an array to a layout."""
+    """Reshard an array to a layout."""
     return jax.sharding.reshard(x, spec(layout))
 
 
@@ -171,7 +155,7 @@ def on_shards(
     *inputs: tuple[jax.Array, Layout],
     out: Layout | tuple[Layout, ...],
 ) -> Any:
-    """Run a function on each device's piece of the `(array, layout)` inputs.
+    """Run a function on each device's shard of the `(array, layout)` inputs.
 
     `out` gives the layout of the result, or of each result. Kernels are called this way.
     """
@@ -188,7 +172,7 @@ def on_shards(
         return x
 
     return jax.shard_map(
-        lambda *pieces: function(*map(gather, pieces, finer)),
+        lambda *shards: function(*map(gather, shards, finer)),
         in_specs=tuple(jax.typeof(x).sharding.spec for x in placed),
         out_specs=jax.tree.map(spec, out),
         check_vma=False,

@@ -147,7 +147,7 @@ def test_every_mesh_axis_is_checked():
 
     def no_gradient_across_experts(x, _):
         sharding.check_divisible("heads", [1], "heads")
-        return jax.lax.stop_gradient(x) if sharding.ways("experts") > 1 else x
+        return jax.lax.stop_gradient(x) if sharding.shard_count("experts") > 1 else x
 
     with pytest.raises(AssertionError, match=r"changes with mesh\.context=2"):
         testing.check_mixer(mixer_of(sum_within_a_piece))
@@ -157,4 +157,4 @@ def test_every_mesh_axis_is_checked():
     ):
         testing.check_mixer(mixer_of(no_gradient_across_experts))
     with pytest.raises(AssertionError, match=r"changes with mesh\.fsdp=2"):
-        testing.check_optimizer(optimizer_of(lambda g, lr: -lr * g / sharding.ways("embed")))
+        testing.check_optimizer(optimizer_of(lambda g, lr: -lr * g / sharding.shard_count("embed")))

@@ -23,10 +23,14 @@ def main() -> None:
     config = load_run_config("bench-hybrid", {"model.pattern": ["kda"]})
     jax.set_mesh(config.mesh.build())
     model = LanguageModel.create(config.model)
-    stepper = TrainStep(config, model)
-    state, lr, rng = stepper.start(params.arrays(model)), np.float32(1e-5), np.random.default_rng(0)
+    train_step = TrainStep(config, model)
+    state, lr, rng = (
+        train_step.initial_state(params.arrays(model)),
+        np.float32(1e-5),
+        np.random.default_rng(0),
+    )
     batches = [to_devices(pack(rng.integers(0, 4096, (1, n + 1), "i"), 4096)) for n in LENGTHS]
-    steps = [stepper.step.lower(state, batch, lr).compile() for batch in batches]
+    steps = [train_step.jitted.lower(state, batch, lr).compile() for batch in batches]
 
     times: list[list[float]] = [[], []]
     for _ in range(1 + ROUNDS):

@@ -58,16 +58,18 @@ def trainer(config: RunConfig) -> Callable[[float], float]:
     """A function from a rate to a run's held-out loss. All its runs share one compiled step."""
     corpus, train = open_corpus(config.data), config.train
     config = config.fitted_to(corpus.tokenizer)
-    stepper = TrainStep(config, LanguageModel.outline(config.model))
+    train_step = TrainStep(config, LanguageModel.outline(config.model))
     shape = {"batch_size": train.batch_size, "seq_len": train.seq_len}
 
     def loss_at(lr: float) -> float:
         [stage] = stages_of(config.override({"optimizer.lr": lr}))
         model = LanguageModel.create(config.model, config.seed)
-        state = stepper.start(params.arrays(model))
+        state = train_step.initial_state(params.arrays(model))
         batches = corpus.train_batches(seed=config.seed, **shape)
         for step, batch in zip(range(train.steps), batches, strict=False):
-            state, _ = stepper.step(state, to_devices(batch), np.float32(stage.rate(step)))
+            state, _ = train_step.jitted(
+                state, to_devices(batch), np.float32(stage.learning_rate(step))
+            )
         held_out = corpus.eval_batches(max_tokens=train.eval_tokens, **shape)
         trained = params.with_arrays(model, state.weights)
         loss = evaluate(trained, held_out, corpus.token_bytes).loss

@@ -46,12 +46,14 @@ def our_step(preset: str, overrides: dict[str, Any] | None = None) -> Work:
     config = load_run_config(preset, overrides)
     jax.set_mesh(config.mesh.build())
     model = LanguageModel.create(config.model)
-    stepper = TrainStep(config, model)
-    state = stepper.start(params.arrays(model))
+    train_step = TrainStep(config, model)
+    state = train_step.initial_state(params.arrays(model))
 
     def step() -> object:
         nonlocal state
-        state, report = stepper.step(state, to_devices(pack(TOKENS, eos_id=4096)), np.float32(1e-5))
+        state, report = train_step.jitted(
+            state, to_devices(pack(TOKENS, eos_id=4096)), np.float32(1e-5)
+        )
         return jax.device_get(report)
 
     return step

@@ -31,8 +31,9 @@ def ours(copies: int) -> Work:
     import jax
 
     from kimijax import sharding
+    from kimijax.config.vision import VisionConfig
     from kimijax.models import materialize
-    from kimijax.models.vision import Tower, VisionConfig
+    from kimijax.models.vision import Tower
     from kimijax.params import Init
     from kimijax.patches import Item, pack
 

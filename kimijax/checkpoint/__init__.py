@@ -8,17 +8,7 @@ Each chunk of an array ends in a CRC-32C, which TensorStore checks whenever it r
 The small files that describe the arrays are sealed.
 """
 
-from kimijax.checkpoint.read import open_arrays, reading, restore, restore_progress
-from kimijax.checkpoint.write import CRC, Writer, seal_step, steps_in, writing
+from kimijax.checkpoint.read import open_arrays, restore
+from kimijax.checkpoint.write import CRC, Writer, seal_step, writing
 
-__all__ = [
-    "CRC",
-    "Writer",
-    "open_arrays",
-    "reading",
-    "restore",
-    "restore_progress",
-    "seal_step",
-    "steps_in",
-    "writing",
-]
+__all__ = ["CRC", "Writer", "open_arrays", "restore", "seal_step", "writing"]

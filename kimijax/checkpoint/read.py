@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,40 +16,13 @@ from orbax.checkpoint._src.metadata import array_metadata_store
 from kimijax.errors import UserError
 from kimijax.params import by_path
 from kimijax.runtime import distributed
-from kimijax.storage import gcs, integrity
+from kimijax.storage import gcs
+from kimijax.storage.checkpoints import reading, verify_item
 from kimijax.storage.files import absolute
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_REMEDY = "Restore it from a copy, or train or import it again with another --out."
-_UNCHECKED = "Remove that file, and the checkpoint opens with its chunks' own checksums."
-# TensorStore's statuses that blame the machine or the network, and not what is stored.
-_NO_ACCESS = re.compile(
-    "ABORTED|CANCELLED|DEADLINE_EXCEEDED|PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAUTHENTICATED"
-    "|UNAVAILABLE"
-)
 _MOST_NAMED = 8
-
-
-@contextlib.contextmanager
-def reading(item: Path) -> Iterator[None]:
-    """Explain a failure to read an item. Orbax reports damage in any way, even as `Exception`."""
-    try:
-        yield
-    except (UserError, MemoryError, jax.errors.JaxRuntimeError):
-        raise
-    except Exception as error:
-        cause = error.__cause__ or error
-        if _NO_ACCESS.search(str(cause)) or isinstance(cause, PermissionError | ConnectionError):
-            raise UserError(
-                f"{item} cannot be read now: {str(cause)[:300]}\nCheck the access, and try again."
-            ) from error
-        raise integrity.damaged(item, _REMEDY) from error
-
-
-def _verify(item: Path) -> None:
-    names = integrity.sealed(item.parent, _UNCHECKED)
-    integrity.verify(item.parent, [n for n in names if n.startswith(f"{item.name}/")], _REMEDY)
 
 
 class _TidyArrays(ocp.type_handlers.ArrayHandler):
@@ -74,30 +46,23 @@ def _read(item: Path, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.
         return reader.restore(epath.Path(item), args=ocp.args.PyTreeRestore(wanted, placements))
 
 
-def restore(folder: Path, item: str, outline: Any) -> Any:
+def restore(folder: Path, item: str, abstract: Any) -> Any:
     """Read one item of a step's folder into a tree of `ShapeDtypeStruct`s, placed as they say.
 
     With several processes, each reads its own shards, and all fail if one does.
     """
-    wanted = by_path(outline)
+    wanted = by_path(abstract)
     if not wanted:
-        return outline
+        return abstract
     path = absolute(folder / item)
     with distributed.sync_errors(), reading(path):
-        _verify(path)
+        verify_item(path)
         try:
             found = _read(path, wanted)
         except Exception:
             open_arrays(path, {name: array.shape for name, array in wanted.items()})
             raise
-    return jax.tree.unflatten(jax.tree.structure(outline), [found[name] for name in wanted])
-
-
-def restore_progress(folder: Path) -> dict[str, Any]:
-    path = absolute(folder / "progress")
-    with distributed.sync_errors(), reading(path):
-        _verify(path)
-        return dict(json.loads((path / "metadata").read_bytes()))
+    return jax.tree.unflatten(jax.tree.structure(abstract), [found[name] for name in wanted])
 
 
 def open_arrays(
@@ -105,7 +70,7 @@ def open_arrays(
 ) -> dict[str, tensorstore.TensorStore]:
     """An item's arrays, for reading in part, if it holds just those of these shapes."""
     with reading(item):
-        _verify(item)
+        verify_item(item)
         metadata = json.loads((item / "_METADATA").read_bytes())
         store: Any = gcs.kvstore(item)
         if (item / "manifest.ocdbt").exists():  # as Orbax tells; older metadata does not say

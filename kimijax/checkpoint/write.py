@@ -18,6 +18,7 @@ from kimijax.errors import UserError
 from kimijax.params import by_path
 from kimijax.runtime import distributed
 from kimijax.storage import gcs, integrity
+from kimijax.storage.checkpoints import COMMIT_MARKER, is_complete, steps_in
 from kimijax.storage.files import absolute, is_remote
 
 CRC = {"name": "crc32c"}
@@ -25,27 +26,14 @@ CRC = {"name": "crc32c"}
 
 _CHUNK_BYTES = 2**25
 _BYTES_IN_FLIGHT = 96 * 10**9  # as Orbax's standard handler allows
-_COMMIT = "commit_success.txt"
 _DESCRIPTIONS = ("progress/metadata", "*/_METADATA", "*/*/zarr.json")
-
-
-def steps_in(folder: Path) -> list[int]:
-    """The steps that have a complete checkpoint, oldest first."""
-    return sorted(int(entry.name) for entry in folder.glob("*") if _is_complete(entry))
-
-
-def _is_complete(step: Path) -> bool:
-    """Step 0 is an imported model, for which the run's record vouches."""
-    if not step.name.isdigit():
-        return False
-    return not is_remote(step) or step.name == "0" or (step / _COMMIT).exists()
 
 
 def _invalidate(step: Path) -> Path:
     """Done before removal, so that a kill cannot leave half a checkpoint that looks whole."""
     if not is_remote(step):
         return step.rename(step.with_suffix(".discarded"))
-    (step / _COMMIT).unlink()
+    (step / COMMIT_MARKER).unlink()
     return step
 
 
@@ -81,7 +69,7 @@ class _Checksummed(NoCompression):
 
 class _SealedStep(ocp.CompositeCheckpointHandler):
     def finalize(self, directory: Any) -> None:
-        """The first process calls this, once all have written and before the step counts."""
+        """The primary process calls this, once all have written and before the step counts."""
         super().finalize(directory)
         seal_step(directory)
 
@@ -142,7 +130,7 @@ class Writer:
         if not is_remote(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         for entry in list(self._folder.glob("*")):
-            if re.fullmatch(r"\d+(.*-tmp.*|\.discarded)?", entry.name) and not _is_complete(entry):
+            if re.fullmatch(r"\d+(.*-tmp.*|\.discarded)?", entry.name) and not is_complete(entry):
                 gcs.remove_tree(entry)
 
     @contextlib.contextmanager

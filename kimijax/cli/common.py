@@ -12,7 +12,7 @@ from kimijax.errors import UserError
 from kimijax.storage.files import local_path, to_json
 
 if TYPE_CHECKING:
-    from kimijax.sharding import MeshConfig
+    from kimijax.config.mesh import MeshConfig
 
 
 def _out(out: str) -> Path:
@@ -73,7 +73,7 @@ def mesh_from(settings: list[str] | None, verb: str) -> "MeshConfig":
     """For a verb whose `--set` takes nothing else."""
     from kimijax.config.base import merge, validate
     from kimijax.config.loading import parse_overrides
-    from kimijax.sharding import MeshConfig
+    from kimijax.config.mesh import MeshConfig
 
     changes = merge({}, parse_overrides(settings or []))
     sizes = validate(MeshConfig, changes.pop("mesh", {}), "--set mesh")

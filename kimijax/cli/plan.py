@@ -30,8 +30,10 @@ def plan(
     """Count a run's parameters and FLOPs, or a study's runs, tokens and time. Trains nothing."""
     if hardware is not None:
         common.leave_accelerators_alone()
-    from kimijax import sweeps, train
+    from kimijax import sweeps
     from kimijax.config.loading import read_config
+    from kimijax.plan import counts
+    from kimijax.runs.config import load_run_config
     from kimijax.sweeps.grid import Design
 
     overrides = common.overrides_from(settings, data)
@@ -44,10 +46,12 @@ def plan(
     elif out:
         raise UserError("--out is for a study, whose finished runs plan leaves out. Drop it.")
     else:
-        run = train.load_run_config(config, overrides)
-        size = train.plan(run)
+        run = load_run_config(config, overrides)
+        size = counts.plan(run)
         result, summary = dataclasses.asdict(size), size.summary()
     if hardware is not None:
-        fit = train.plan_hardware(run, hardware)
+        from kimijax.train import plan_hardware
+
+        fit = plan_hardware(run, hardware)
         result, summary = result | fit.to_raw(), f"{summary}\n{fit.summary()}"
     common.emit(result, summary, as_json)

@@ -79,7 +79,7 @@ def _seen(paths: set[str]) -> list[Any]:
         return []
     from kimijax.export import open_model
     from kimijax.export.saved import SavedRun
-    from kimijax.train.objective import seen_in
+    from kimijax.runs.corpora import seen_in
 
     return [seen_in(run.checkpoint) for run in map(open_model, paths) if isinstance(run, SavedRun)]
 

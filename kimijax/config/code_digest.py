@@ -16,7 +16,6 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import jax
 import numpy as np
 import pydantic
 
@@ -52,6 +51,14 @@ def code_digest(cls: type) -> str | None:
     return digest(_Walk().describe(cls)) if is_live else None
 
 
+def _as_array(value: Any) -> np.ndarray | None:
+    """A value can be one of JAX's only if something else has imported JAX."""
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(value) if is_key else value)
+    return np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
+
+
 class _Walk:
     """Describes values as JSON, without addresses, file names or line numbers."""
 
@@ -74,9 +81,7 @@ class _Walk:
             yield from value.items()
         elif isinstance(value, list | tuple):
             yield from value
-        elif isinstance(value, np.ndarray | np.generic | jax.Array):
-            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-            array = np.asarray(jax.random.key_data(value) if is_key else value)  # type: ignore[arg-type]
+        elif (array := _as_array(value)) is not None:
             yield array.shape, str(array.dtype)
             yield array.tolist() if array.dtype == object else checksum(array.tobytes())
         elif isinstance(value, CodeType):

@@ -14,10 +14,11 @@ from pydantic import (
 )
 
 from kimijax.config.base import Config, added, leaves
+from kimijax.config.ffn import FeedForwardConfig, MixtureConfig
+from kimijax.config.mixers import MixerConfig
+from kimijax.config.residual import PlainResidualConfig, ResidualConfig
+from kimijax.config.vision import VisionConfig
 from kimijax.errors import Limit, UserError, suggest
-from kimijax.layers import FeedForwardConfig, MixerConfig, PlainResidualConfig, ResidualConfig
-from kimijax.layers.ffn.moe import MixtureConfig
-from kimijax.models.vision import VisionConfig
 
 LAYERS = Limit("Layers in a model", 4096, "Check the number.")
 SIZE = Limit("Any other size in a model, such as its width", 2**24, "Check the number.")
@@ -101,7 +102,7 @@ class ModelConfig(Config):
         return self.mup_base_width is not None
 
     def lone_routers(self) -> list[str]:
-        """The mixtures with a `top_k` of 1 that leave `normalize` open."""
+        """Name the mixtures with a `top_k` of 1 that leave `normalize` open."""
         found = {"mlp": self.mlp, "moe": self.moe}.items()
         mixtures = ((name, part) for name, part in found if isinstance(part, MixtureConfig))
         return [name for name, part in mixtures if part.top_k == 1 and part.normalize is None]
@@ -122,14 +123,14 @@ class ModelConfig(Config):
         return self.vocab_size
 
     def flops_per_token(self, seq_len: int) -> float:
-        """Of training: three forward passes, without the embedding lookup or recomputation."""
+        """Count training as three forward passes, without embedding lookup or recomputation."""
         parts = [part for layer in self.layer_specs() for part in layer]
         sublayers = sum(part.flops_per_token(self.width, seq_len) for part in parts)
         residual = self.residual.flops_per_token(self.width, len(parts))
         return 3 * (sublayers + residual + 2 * self.width * self.vocabulary)
 
     def resized(self, width: int, layers: int | None = None) -> Self:
-        """The size dial: heads, ranks and hidden widths follow the width. Head sizes stay."""
+        """Scale the width. Heads, ranks and hidden widths follow it, and head sizes stay."""
         changes = {"width": width, "layers": layers or self.layers}
         mixers = {f"mixers.{name}": mixer for name, mixer in self.mixers.items()}
         for path, part in {"mlp": self.mlp, "moe": self.moe, **mixers}.items():

@@ -2,58 +2,45 @@
 
 import abc
 import math
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-import optax
-from jax.typing import DTypeLike
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    SerializeAsAny,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, SerializeAsAny
 
-from kimijax.config.base import Component
+from kimijax.config.base import Component, added
 from kimijax.config.schedules import ScheduleConfig, WSDConfig
-from kimijax.optim import recipes
-from kimijax.optim.qk_clip import qk_clip
-from kimijax.optim.roles import Roles
-from kimijax.params import Role
+
+if TYPE_CHECKING:
+    from optax import GradientTransformation
+
+    from kimijax.params import Role
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerConfig(Component):
-    """
+    """The base of every optimizer's config.
+
     Attributes:
-        embedding_lr_factor, head_lr_factor: these weights' rates, as multiples of `lr`. A tied
-            table takes the embedding's.
+        embedding_lr_factor, head_lr_factor: these weights' learning rates, as multiples of `lr`.
+            A tied embedding takes the first.
     """
 
     lr: PositiveFloat = 1e-3
-    embedding_lr_factor: PositiveFloat = 1.0
-    head_lr_factor: PositiveFloat = 1.0
+    embedding_lr_factor: PositiveFloat = added(1.0)
+    head_lr_factor: PositiveFloat = added(1.0)
     weight_decay: NonNegativeFloat = 0.1
     schedule: SerializeAsAny[ScheduleConfig] = WSDConfig()
 
-    @model_serializer(mode="wrap")
-    def _without_unused_factors(self, dump: SerializerFunctionWrapHandler) -> Any:
-        """Runs are named by a hash of their settings, and stored ones may have no such key."""
-        unused = ("embedding_lr_factor", 1), ("head_lr_factor", 1)
-        return dict(item for item in dump(self).items() if item not in unused)
-
     @abc.abstractmethod
-    def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
-        """The transformation for one step at rate `lr`. `dtype` is the model's compute dtype."""
+    def build(self, lr: Any, roles: Any, dtype: Any) -> "GradientTransformation":
+        """Return one step's transformation. `dtype` is the model's compute dtype."""
 
-    def rate_factor(self, role: Role, shape: tuple[int, ...]) -> float:
-        """One weight's rate, as a multiple of `lr`."""
+    def lr_factor(self, role: "Role", shape: tuple[int, ...]) -> float:
+        """Return one weight's learning rate, as a multiple of `lr`."""
         chosen = {"embedding": self.embedding_lr_factor, "head": self.head_lr_factor}
         return chosen.get(role.kind, 1.0) * self.mup_factor(role, shape)
 
-    def mup_factor(self, role: Role, shape: tuple[int, ...]) -> float:
+    def mup_factor(self, role: "Role", shape: tuple[int, ...]) -> float:
         """muP's rule for an update whose entries have a fixed size, as Adam's do."""
         return 1 / role.growth.fan_in
 
@@ -64,9 +51,10 @@ class AdamWConfig(OptimizerConfig):
     b2: Decay = 0.95
     eps: PositiveFloat = 1e-8
 
-    def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
-        adam = optax.scale_by_adam(self.b1, self.b2, self.eps)
-        return recipes.descend(adam, lr, roles, self.weight_decay)
+    def build(self, lr: Any, roles: Any, dtype: Any) -> "GradientTransformation":
+        from kimijax.optim.optimizers import adamw
+
+        return adamw(lr, roles, self.weight_decay, self.b1, self.b2, self.eps)
 
 
 class MuonConfig(AdamWConfig):
@@ -75,11 +63,13 @@ class MuonConfig(AdamWConfig):
 
     per_head: ClassVar[bool] = False
 
-    def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
-        options = self.model_dump(include={"weight_decay", "momentum", "b1", "b2", "eps"})
-        return recipes.muon(lr, roles, dtype=dtype, per_head=self.per_head, **options)
+    def build(self, lr: Any, roles: Any, dtype: Any) -> "GradientTransformation":
+        from kimijax.optim import muon
 
-    def mup_factor(self, role: Role, shape: tuple[int, ...]) -> float:
+        options = self.model_dump(include={"weight_decay", "momentum", "b1", "b2", "eps"})
+        return muon(lr, roles, dtype=dtype, per_head=self.per_head, **options)
+
+    def mup_factor(self, role: "Role", shape: tuple[int, ...]) -> float:
         """An update's spectral norm grows as sqrt(max(rows, cols)), and muP wants sqrt(cols/rows).
 
         Where each head is orthogonalised alone, that holds for one head, whose size is fixed.
@@ -98,7 +88,11 @@ class MuonClipConfig(MuonConfig):
     kind: str = "muon_clip"
     threshold: PositiveFloat = 100.0
 
-    def build(self, lr: Any, roles: Roles, dtype: DTypeLike) -> optax.GradientTransformation:
+    def build(self, lr: Any, roles: Any, dtype: Any) -> "GradientTransformation":
+        import optax
+
+        from kimijax.optim import qk_clip
+
         return optax.chain(super().build(lr, roles, dtype), qk_clip(roles, self.threshold))
 
 
@@ -108,7 +102,8 @@ class PerHeadMuonConfig(MuonConfig):
     per_head: ClassVar[bool] = True
 
 
-class PerHeadMuonClipConfig(PerHeadMuonConfig, MuonClipConfig):
+class PerHeadMuonClipConfig(MuonClipConfig):
     """Kimi K3's optimizer."""
 
     kind: str = "per_head_muon_clip"
+    per_head: ClassVar[bool] = True

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from kimijax.config.base import Config, Raw, added
+from kimijax.config.vision import MERGE
 from kimijax.data.synthetic_tasks import TaskConfig
-from kimijax.patches import MERGE
 
 PYTHON = "python"
 """The path of the built-in corpus. A folder of that name is `./python`."""

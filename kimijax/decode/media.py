@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kimijax.config.vision import MERGE, PatchConfig
 from kimijax.errors import UserError
-from kimijax.patches import MERGE, Item, PatchConfig, Placed
+from kimijax.patches import Item, Placed
 
 
 def check_media(media: Sequence[Placed], length: int, config: PatchConfig | None) -> None:

@@ -48,9 +48,9 @@ class Slots:
         self.mesh: Mesh = model.final_norm.get_value().sharding.mesh
         self._chunk, self._length = chunk, math.ceil(length / chunk) * chunk
         with jax.set_mesh(self.mesh):
-            if sharding.ways("time") > 1:
+            if sharding.shard_count("time") > 1:
                 raise UserError("One token cannot be split along mesh.context. Use another axis.")
-            self._devices = sharding.ways("batch")
+            self._devices = sharding.shard_count("batch")
             self._each = math.ceil(count / self._devices)
             self._weights, self._structure = jax.tree.flatten(_lay_out(model))
             self._programs = programs.programs_for(self._structure)

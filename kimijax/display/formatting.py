@@ -63,3 +63,8 @@ def count(number: int, noun: str) -> str:
 def setting(value: Any) -> str:
     """A config's value, as it could be given to `--set`."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def in_bytes(count: float) -> str:
+    unit = min(int(math.log10(max(count, 1))) // 3, 4)
+    return f"{count / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"

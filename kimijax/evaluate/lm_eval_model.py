@@ -12,10 +12,12 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from kimijax import params, sharding
 from kimijax.config.base import Raw
+from kimijax.config.mesh import MeshConfig
 from kimijax.decode import Engine, Request
 from kimijax.decode.text import TextStream
 from kimijax.errors import UserError
-from kimijax.evaluate.windows import Scorer, marked, rolling_windows
+from kimijax.evaluate.perplexity import Scorer, marked
+from kimijax.evaluate.windows import rolling_windows
 from kimijax.models import LanguageModel
 
 _SAMPLING = ("temperature", "top_k", "top_p")
@@ -107,11 +109,11 @@ class HarnessModel(TemplateLM):
 
 def _decodable(model: LanguageModel) -> LanguageModel:
     """One token cannot be split along time, so those devices take rows of their own."""
-    if sharding.ways("time") == 1:
+    if sharding.shard_count("time") == 1:
         return model
     sizes = dict(jax.sharding.get_mesh().shape)
     sizes["data"] *= sizes.pop("context")
-    outline = LanguageModel.outline(model.config, sharding.MeshConfig(**sizes).build())
+    outline = LanguageModel.outline(model.config, MeshConfig(**sizes).build())
     placements = {path: x.sharding for path, x in params.arrays(outline).items()}
     return params.with_arrays(outline, jax.device_put(params.arrays(model), placements))
 

@@ -30,7 +30,7 @@ from kimijax.data.sources.listing import files_fingerprint, list_files
 from kimijax.data.splits.mixture import prepared_folder
 from kimijax.errors import UserError, suggest
 from kimijax.evaluate.lm_eval_model import HarnessModel, Rehearsal, generation_settings
-from kimijax.evaluate.windows import Scorer
+from kimijax.evaluate.perplexity import Scorer
 from kimijax.models import ModelConfig, cache_size
 
 # Raise this with any change to how requests are answered.

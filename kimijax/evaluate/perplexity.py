@@ -1,10 +1,10 @@
-"""Scoring a model on held-out rows."""
+"""Held-out loss, bits per byte and accuracy."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Real
 
 from kimijax import sharding
-from kimijax.data import AnyBatch
+from kimijax.data import AnyBatch, MediaBatch, Tokenizer
+from kimijax.evaluate.windows import Marks, Window, packed
 from kimijax.layers import stats
 from kimijax.layers.stats import Stats
 from kimijax.models import LanguageModel
@@ -121,3 +122,43 @@ def evaluate(
     loss = nats / tokens if tokens else math.nan
     share = float(right / asked) if asked else None
     return Score(float(loss), float(bits_per_byte), round(tokens), round(size), reported, share)
+
+
+def with_media_score(
+    text: Score | None, model: LanguageModel, batches: Iterable[MediaBatch], tokenizer: Tokenizer
+) -> Score:
+    """The loss stays that of the held-out text, if there is any."""
+    media = evaluate(model, batches, tokenizer.token_bytes, accuracy=True)
+    return dataclasses.replace(text or media, accuracy=media.accuracy, vision_loss=media.loss)
+
+
+class Scorer(NamedTuple):
+    """A model on its mesh, and the shape of the batches that it is scored in."""
+
+    model: LanguageModel
+    tokenizer: Tokenizer
+    rows: int
+    seq_len: int
+    start_token: int | None = None
+
+    @property
+    def start_id(self) -> int:
+        """The token that comes before a document."""
+        return self.tokenizer.eos_id if self.start_token is None else self.start_token
+
+    def score(self, windows: Iterable[Window]) -> Score:
+        batches = packed(windows, self.rows, self.seq_len)
+        return evaluate(self.model, batches, self.tokenizer.token_bytes)
+
+
+def marked(
+    model: LanguageModel, rows: int, seq_len: int, windows: Iterable[Window], *, choose: bool = True
+) -> Iterator[Marks]:
+    """Score window by window. All lengths are packed into rows of one, and so compile once."""
+    for batch in packed(windows, rows, seq_len):
+        losses, choices, _ = predict(model, batch, choose=choose)
+        right = batch.targets == choices
+        for row, ids in enumerate(batch.segment_ids):
+            for segment in range(1, ids.max() + 1):
+                scored = (ids == segment) & (batch.weights[row] > 0)
+                yield Marks(losses[row, scored], right[row, scored])

@@ -3,11 +3,12 @@
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from kimijax.config.base import digest
+from kimijax.config.model import ModelConfig
 from kimijax.data import (
     CommonText,
     DataConfig,
@@ -22,13 +23,14 @@ from kimijax.data.eval_text import eval_text
 from kimijax.data.overlap import runs
 from kimijax.data.sources.listing import files_fingerprint
 from kimijax.errors import UserError, require, warn_once
-from kimijax.evaluate.perplexity import Score, evaluate
-from kimijax.evaluate.windows import Scorer, Window, packed, rolling_windows
-from kimijax.models import ModelConfig
+from kimijax.evaluate.windows import Window, rolling_windows
 from kimijax.runs.config import RunConfig, TrainConfig
 from kimijax.runs.folder import RunFolder, Scores
 from kimijax.runs.stages import stages_of
 from kimijax.storage.files import is_url
+
+if TYPE_CHECKING:
+    from kimijax.evaluate.perplexity import Score, Scorer
 
 COMMON = "common"
 """The name of the set that a study adds."""
@@ -53,7 +55,7 @@ class EvalSet(Protocol):
     def check(self, model: ModelConfig, tokenizer: Tokenizer) -> None:
         """Refuse a model that cannot be scored, before any training is spent."""
 
-    def score(self, scorer: Scorer) -> dict[str, float]:
+    def score(self, scorer: "Scorer") -> dict[str, float]:
         """With several processes, each makes this call and gets the whole result."""
 
 
@@ -73,17 +75,16 @@ class TextSet:
     def check(self, model: ModelConfig, tokenizer: Tokenizer) -> None:
         pass
 
-    def score(self, scorer: Scorer) -> dict[str, float]:
+    def score(self, scorer: "Scorer") -> dict[str, float]:
         windows = self._windows(scorer.tokenizer, scorer.seq_len, scorer.start_id)
-        batches = packed(windows, scorer.rows, scorer.seq_len)
-        score = evaluate(scorer.model, batches, scorer.tokenizer.token_bytes)
+        score = scorer.score(windows)
         return {"loss": score.loss, "bits_per_byte": self._bits_per_byte(score)}
 
     def _windows(self, tokenizer: Tokenizer, seq_len: int, start: int) -> Iterator[Window]:
         for ids in tokenizer.encode_batch(self.documents):
             yield from rolling_windows(np.append(np.int32(start), ids), seq_len)
 
-    def _bits_per_byte(self, score: Score) -> float:
+    def _bits_per_byte(self, score: "Score") -> float:
         """By the text's own bytes, which not every vocabulary's tokens add up to."""
         size = sum(len(document.encode()) for document in self.documents)
         return score.over(size).bits_per_byte
@@ -105,7 +106,7 @@ class ChatSet(TextSet):
                     tokens = np.array(ids[: reply.stop])
                     yield from rolling_windows(tokens, seq_len, max(reply.start, 1))
 
-    def _bits_per_byte(self, score: Score) -> float:
+    def _bits_per_byte(self, score: "Score") -> float:
         return score.bits_per_byte
 
 

@@ -6,9 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from kimijax.data import Batch, Tokenizer
-from kimijax.evaluate.perplexity import predict
-from kimijax.models import LanguageModel
+from kimijax.data import Batch
 
 
 class Window(NamedTuple):
@@ -23,34 +21,6 @@ class Marks(NamedTuple):
 
     losses: Float[np.ndarray, " scored"]
     right: Bool[np.ndarray, " scored"]
-
-
-class Scorer(NamedTuple):
-    """A model on its mesh, and the shape of the batches that it is scored in."""
-
-    model: LanguageModel
-    tokenizer: Tokenizer
-    rows: int
-    seq_len: int
-    start_token: int | None = None
-
-    @property
-    def start_id(self) -> int:
-        """What comes before a document."""
-        return self.tokenizer.eos_id if self.start_token is None else self.start_token
-
-
-def marked(
-    model: LanguageModel, rows: int, seq_len: int, windows: Iterable[Window], *, choose: bool = True
-) -> Iterator[Marks]:
-    """Score window by window. All lengths are packed into rows of one, and so compile once."""
-    for batch in packed(windows, rows, seq_len):
-        losses, choices, _ = predict(model, batch, choose=choose)
-        right = batch.targets == choices
-        for row, ids in enumerate(batch.segment_ids):
-            for segment in range(1, ids.max() + 1):
-                scored = (ids == segment) & (batch.weights[row] > 0)
-                yield Marks(losses[row, scored], right[row, scored])
 
 
 def rolling_windows(

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from kimijax import params, sharding
+from kimijax.config.ffn import GROUP
 from kimijax.export.compressed import Band
 from kimijax.export.tensors import Tensor
-from kimijax.layers.ffn.moe import Mixture
-from kimijax.layers.ffn.quantization import GROUP, PER_WORD, Packed, packed_layout
+from kimijax.layers.ffn.moe import MoE
+from kimijax.layers.ffn.quantization import PER_WORD, Packed, packed_layout
 from kimijax.models import LanguageModel
 
 Read = Callable[[Tensor, slice], np.ndarray]
@@ -39,7 +40,7 @@ def assemble(
 
     model = params.with_arrays(outline, {})
     for path, part in model.parts().items():
-        if read_packed and isinstance(part, Mixture) and part.config.quantize:
+        if read_packed and isinstance(part, MoE) and part.config.quantize:
             part.experts = part.experts.packed(functools.partial(packed, path))
     return params.with_arrays(model, {k: _weight(x, by_path[k], read) for k, x in shapes.items()})
 

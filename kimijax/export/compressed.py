@@ -13,11 +13,11 @@ import numpy as np
 
 from kimijax import sharding
 from kimijax.config.base import Raw
+from kimijax.config.ffn import GROUP, FormatName, MixtureConfig
 from kimijax.errors import UserError
 from kimijax.export.fields import Fields
 from kimijax.export.tensors import Precision, Shape, Tensor
-from kimijax.layers.ffn.moe import MixtureConfig
-from kimijax.layers.ffn.quantization import FORMATS, GROUP, PER_WORD, FormatName
+from kimijax.layers.ffn.quantization import FORMATS, PER_WORD
 from kimijax.models import ModelConfig
 
 METHOD = "compressed-tensors"

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from kimijax.config.base import Raw, validate
+from kimijax.config.ffn import FormatName
 from kimijax.data import Tokenizer
 from kimijax.data.tokenizer.base import ByteTokenizer
 from kimijax.data.tokenizer.kimi import kimi_template
@@ -28,7 +29,9 @@ from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel, SavedRun
 from kimijax.export.slices import SliceWriter
 from kimijax.export.tensors import Precision, Shape, Tensor, in_storage_order, weight_shapes
 from kimijax.export.verify import Verification, verify
-from kimijax.layers.ffn.quantization import FormatName
+from kimijax.plan.counts import plan
+from kimijax.runs.config import RunConfig
+from kimijax.runs.folder import RunFolder, RunRecord
 from kimijax.storage.files import (
     as_path,
     atomic_folder,
@@ -39,7 +42,6 @@ from kimijax.storage.files import (
 )
 from kimijax.storage.gcs import new_folder
 from kimijax.storage.integrity import file_checksum, write_record
-from kimijax.train import RunConfig, RunFolder, RunRecord, plan
 
 logger = logging.getLogger(__name__)
 

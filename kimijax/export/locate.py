@@ -5,8 +5,8 @@ from pathlib import Path
 from kimijax.errors import UserError
 from kimijax.export.hugging_face import SavedHuggingFace, download, is_hub_name
 from kimijax.export.saved import SavedModel, SavedRun
+from kimijax.runs.folder import RunFolder
 from kimijax.storage.files import as_path, is_remote
-from kimijax.train import RunFolder
 
 
 def open_model(path: str | Path, *, trust_plugins: bool = False) -> SavedModel:

@@ -13,8 +13,9 @@ from jaxtyping import Float
 
 from kimijax.data import Corpus, Source
 from kimijax.errors import UserError
+from kimijax.evaluate.perplexity import marked
 from kimijax.evaluate.recall import FILLER, Prompts, Tokens, measure_recall
-from kimijax.evaluate.windows import Window, marked
+from kimijax.evaluate.windows import Window
 from kimijax.export.scoring import Subject
 from kimijax.models import ModelConfig, cache_size
 from kimijax.runs.long_context import Band, ContextScores, PositionLoss

@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 
 from kimijax.config.base import Raw, validate
+from kimijax.config.vision import LONGEST_SIDE, MERGE
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.data.media.render import MARKS
 from kimijax.export.fields import Fields, read_json
 from kimijax.models import ModelConfig
-from kimijax.patches import LONGEST_SIDE, MERGE
 from kimijax.storage.files import to_json, write_atomic
 
 PLACEHOLDER_IDS = ("image_token_id", "video_token_id")

@@ -3,8 +3,8 @@
 import math
 
 from kimijax.config.base import Raw
+from kimijax.config.rope import Llama3RoPEConfig, RotaryConfig, YaRNConfig
 from kimijax.export.fields import Fields
-from kimijax.layers.rope import Llama3RoPEConfig, RotaryConfig, YaRNConfig
 
 
 def write_rope(rope: RotaryConfig) -> Raw:

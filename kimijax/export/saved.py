@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from kimijax import checkpoint, params
 from kimijax.config.base import Raw, parts
+from kimijax.config.ffn import FormatName
 from kimijax.data import Tokenizer
 from kimijax.errors import UserError
 from kimijax.export import compressed
@@ -20,13 +21,11 @@ from kimijax.export.assemble import assemble
 from kimijax.export.families import family_for
 from kimijax.export.slices import SliceReader
 from kimijax.export.tensors import Precision, Tensor, formats_of, weight_shapes
-from kimijax.layers.ffn.quantization import FormatName
 from kimijax.models import LanguageModel, ModelConfig
-from kimijax.runs.folder import ORIGIN
+from kimijax.runs.folder import ORIGIN, RunFolder
 from kimijax.runs.inputs import inputs_of, read_inputs
 from kimijax.storage.files import absolute
 from kimijax.storage.integrity import read_record, write_record
-from kimijax.train import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -16,13 +16,12 @@ from kimijax.data.config import ALL, PYTHON, TRAIN, VisionData, texts_of
 from kimijax.data.media.corpus import MediaCorpus, whole_sources
 from kimijax.data.sources.readers import is_prepared
 from kimijax.errors import UserError
-from kimijax.evaluate.perplexity import evaluate
+from kimijax.evaluate.perplexity import evaluate, with_media_score
 from kimijax.evaluate.windows import packed, rolling_windows
 from kimijax.export.locate import open_model
 from kimijax.export.saved import SavedRun
+from kimijax.runs.corpora import seen_in, with_media
 from kimijax.runtime import distributed
-from kimijax.train.objective import seen_in
-from kimijax.train.vision import with_media, with_media_score
 
 _BATCH_TOKENS = 2048
 

@@ -10,6 +10,7 @@ import tensorstore
 
 from kimijax import checkpoint
 from kimijax.export.tensors import Precision, Shape, Tensor
+from kimijax.storage.checkpoints import reading
 from kimijax.storage.files import absolute
 from kimijax.storage.gcs import kvstore
 
@@ -32,7 +33,7 @@ class SliceReader:
 
     def read(self, tensor: Tensor, rows: slice) -> np.ndarray:
         region = self._arrays[tensor.path][tensor.region(rows)]
-        with checkpoint.reading(self._folder):
+        with reading(self._folder):
             values = region.read().result()
         return tensor.oriented(values)
 

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from kimijax import layers, params
+from kimijax.config.ffn import FormatName, MixtureConfig
+from kimijax.config.rope import Llama3RoPEConfig, RoPEConfig, YaRNConfig
 from kimijax.errors import UserError
-from kimijax.layers.ffn.moe import MixtureConfig
-from kimijax.layers.ffn.quantization import FormatName
-from kimijax.layers.rope import Llama3RoPEConfig, RoPEConfig, YaRNConfig
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
 
@@ -183,7 +182,7 @@ def check_known(config: ModelConfig) -> None:
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
-    return {path: blank.shape for path, blank in params.arrays(LanguageModel(config)).items()}
+    return {path: spec.shape for path, spec in params.arrays(LanguageModel(config)).items()}
 
 
 def formats_of(config: ModelConfig) -> dict[str, FormatName]:

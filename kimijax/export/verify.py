@@ -22,16 +22,17 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from kimijax import params
+from kimijax.config.ffn import MixtureConfig
+from kimijax.config.vision import PatchConfig
 from kimijax.errors import UserError
 from kimijax.export.assemble import assemble
 from kimijax.export.families import family_for
 from kimijax.export.fields import read_json
 from kimijax.export.saved import SavedModel
 from kimijax.export.tensors import Precision, Tensor, formats_of, weight_shapes
-from kimijax.layers.ffn.moe import MixtureConfig
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
-from kimijax.patches import Item, PatchConfig, Patches, pack
+from kimijax.patches import Item, Patches, pack
 from kimijax.runtime.memory import free_memory
 
 logger = logging.getLogger(__name__)

@@ -1,37 +1,40 @@
-"""The parts of a decoder. Subclass a config and its module to add a variant."""
+"""The layers of a decoder, and what a layer of your own is written with."""
 
-from kimijax.layers.base import (
-    Activations,
-    Cache,
-    Context,
-    FeedForward,
+from kimijax.config.ffn import (
     FeedForwardConfig,
-    Mixer,
-    MixerConfig,
-    Residual,
-    ResidualConfig,
+    LatentMoEConfig,
+    MLPConfig,
+    MoEConfig,
+    QuantileMoEConfig,
+    SiTUMLPConfig,
+    SiTUMoEConfig,
+    StableLatentMoEConfig,
 )
-from kimijax.layers.cache import History, carry_over
-from kimijax.layers.ffn.latent_moe import LatentMoEConfig, SiTUMoEConfig, StableLatentMoEConfig
-from kimijax.layers.ffn.mlp import MLPConfig, SiTUMLPConfig
-from kimijax.layers.ffn.moe import MoEConfig
-from kimijax.layers.ffn.quantile_balancing import QuantileMoEConfig
-from kimijax.layers.mixers.attention import merge_heads, split_heads
-from kimijax.layers.mixers.delta_rule import short_conv
-from kimijax.layers.mixers.gqa import GQAConfig
-from kimijax.layers.mixers.kda import KDAConfig
-from kimijax.layers.mixers.kda_variants import (
+from kimijax.config.mixers import (
     BoundedKDAConfig,
     FullGateKDAConfig,
+    GatedMLAConfig,
     GDNConfig,
+    GQAConfig,
     K3KDAConfig,
+    KDAConfig,
+    MixerConfig,
+    MLAConfig,
     NoConvKDAConfig,
     NoGateKDAConfig,
     SiLUGateKDAConfig,
 )
-from kimijax.layers.mixers.mla import GatedMLAConfig, MLAConfig
-from kimijax.layers.residual import BlockAttnResConfig, FullAttnResConfig, PlainResidualConfig
-from kimijax.layers.rope import RoPEConfig
+from kimijax.config.residual import (
+    BlockAttnResConfig,
+    FullAttnResConfig,
+    PlainResidualConfig,
+    ResidualConfig,
+)
+from kimijax.config.rope import RoPEConfig
+from kimijax.layers.base import Activations, Cache, Context, FeedForward, Mixer, Residual
+from kimijax.layers.cache import History, carry_over
+from kimijax.layers.mixers.attention import merge_heads, split_heads
+from kimijax.layers.mixers.short_conv import short_conv
 from kimijax.layers.stats import Stat, Stats
 
 __all__ = [

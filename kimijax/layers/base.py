@@ -1,7 +1,7 @@
-"""The seams of a decoder: token mixers, channel mixers and the residual stream."""
+"""The three interfaces of a decoder: token mixers, feed-forwards and residual connections."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from kimijax import sharding
-from kimijax.config.base import Component
 from kimijax.errors import UserError
 from kimijax.layers.stats import Stats
-from kimijax.params import Init
 
 Activations = Float[Array, "B T width"]
 Cache = Any
@@ -21,9 +19,9 @@ Cache = Any
 
 
 class Context(NamedTuple):
-    """Where each token stands: in which document of its row, and how far into it.
+    """Each token's document within its packed sequence, and its position in that document.
 
-    In decoding, a row goes on with one document, and then may have padding, with the id 0.
+    In decoding, a sequence continues one document, and may end in padding with the id 0.
     """
 
     segment_ids: Int[Array, "B T"]
@@ -47,22 +45,22 @@ class Context(NamedTuple):
 
 
 class Module(nnx.Module):
-    """Base of the modules behind each seam."""
+    """The base of mixers, feed-forwards and residual connections."""
 
     def updated_buffers(self, stats: Stats) -> dict[str, Array]:
-        """New values for this module's buffers, given what it reported over a whole step.
+        """Return new values for this module's buffers, given its stats over a whole step.
 
         Buffers and stats both have a leading axis of stacked layers here.
         """
         return {}
 
     def for_decoding(self) -> "Module":
-        """One layer's module with its weights in the form that decoding keeps them in."""
+        """Return one layer's module, with its weights in the form that decoding reads."""
         return self
 
 
 class Mixer(Module):
-    """Moves information between tokens. The pre-norm and the skip are not its business."""
+    """A token mixer. The stack applies the pre-norm and the residual connection around it."""
 
     @abc.abstractmethod
     def __call__(
@@ -70,9 +68,9 @@ class Mixer(Module):
     ) -> tuple[Activations, Cache, Stats]: ...
 
     def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> Cache:
-        """The cache of `rows` sequences that have yet to begin, and may reach `length` tokens.
+        """Return the empty cache of `rows` sequences that may reach `length` tokens.
 
-        Its leaves are `History` objects, and arrays with a leading axis of rows.
+        Its leaves are `History` objects, and arrays with a leading batch axis.
         """
         raise UserError(
             f"{type(self).__name__} cannot decode. Give it an init_cache method, as the manual's "
@@ -81,18 +79,18 @@ class Mixer(Module):
 
 
 class FeedForward(Module):
-    """Transforms each token on its own."""
+    """A feed-forward, which transforms each token on its own."""
 
     @abc.abstractmethod
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]: ...
 
     def idle_parameters(self) -> int:
-        """How many of one layer's parameters a single token does not use."""
+        """Count the parameters of one layer that a single token does not use."""
         return 0
 
 
 class Residual(Module):
-    """Decides what each sublayer reads, from a carry of fixed shape.
+    """A residual connection: it decides what each sublayer reads, from a carry of fixed shape.
 
     Each mixer and each feed-forward is one sublayer. They count from 0, and the index after the
     last is the model's output. An index is traced inside a scan.
@@ -106,41 +104,3 @@ class Residual(Module):
 
     @abc.abstractmethod
     def write(self, carry: Any, y: Activations, index: int | Int[Array, ""]) -> Any: ...
-
-
-class _Sublayer:
-    """What the configs of mixers and feed-forwards have in common."""
-
-    grows_with_width: ClassVar[tuple[str, ...]] = ()
-    """The settings that the size dial scales."""
-
-    @abc.abstractmethod
-    def flops_per_token(self, width: int, seq_len: int) -> float:
-        """Of the forward pass, a multiply-add counting 2."""
-
-
-class MixerConfig(_Sublayer, Component):
-    @abc.abstractmethod
-    def build(self, width: int, norm_eps: float, init: Init) -> Mixer: ...
-
-    def splittable_heads(self) -> int | None:
-        """A number of heads that `mesh.tensor` has to divide, if there is one."""
-        return None
-
-
-class FeedForwardConfig(_Sublayer, Component):
-    @abc.abstractmethod
-    def build(self, width: int, norm_eps: float, init: Init) -> FeedForward: ...
-
-    def routed_channels(self, width: int) -> int:
-        """How many numbers a token sends to routed experts. Meshes are chosen with this in mind."""
-        return 0
-
-
-class ResidualConfig(Component):
-    @abc.abstractmethod
-    def build(self, width: int, norm_eps: float, sublayers: int) -> Residual: ...
-
-    @abc.abstractmethod
-    def flops_per_token(self, width: int, sublayers: int) -> float:
-        """Of the whole model's forward pass."""

@@ -1,28 +1,17 @@
-"""Plain residuals, and Attention Residuals (arXiv 2603.15031)."""
+"""Plain residual connections, and Attention Residuals (AttnRes, arXiv 2603.15031)."""
 
 import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
-from pydantic import PositiveInt
 
-from kimijax.layers.base import Activations, Residual, ResidualConfig
+from kimijax.layers.base import Activations, Residual
 from kimijax.layers.stats import Stat, Stats
 from kimijax.params import Role, gain, parameter, zeros
 
 Index = int | Int[Array, ""]
-Bank = list[Activations]
-
-
-class PlainResidualConfig(ResidualConfig):
-    kind: str = "plain"
-
-    def build(self, width: int, norm_eps: float, sublayers: int) -> "PlainResidual":
-        return PlainResidual()
-
-    def flops_per_token(self, width: int, sublayers: int) -> float:
-        return 0
+Sources = list[Activations]
 
 
 class PlainResidual(Residual):
@@ -39,37 +28,13 @@ class PlainResidual(Residual):
         return carry + y
 
 
-class BlockAttnResConfig(ResidualConfig):
-    """`block_size` counts sublayers, so a decoder layer is 2. About 8 blocks is recommended."""
-
-    kind: str = "block_attnres"
-    block_size: PositiveInt = 2
-
-    def build(self, width: int, norm_eps: float, sublayers: int) -> "AttnRes":
-        return AttnRes(width, norm_eps, sublayers, self.block_size)
-
-    def flops_per_token(self, width: int, sublayers: int) -> float:
-        sources = sum(1 + math.ceil(index / self.block_size) for index in range(sublayers + 1))
-        return 2 * 2 * width * sources
-
-
-class FullAttnResConfig(ResidualConfig):
-    """Every sublayer's output is a source of its own."""
-
-    kind: str = "full_attnres"
-
-    def build(self, width: int, norm_eps: float, sublayers: int) -> "AttnRes":
-        return BlockAttnResConfig(block_size=1).build(width, norm_eps, sublayers)
-
-    def flops_per_token(self, width: int, sublayers: int) -> float:
-        return BlockAttnResConfig(block_size=1).flops_per_token(width, sublayers)
-
-
 class AttnRes(Residual):
-    """Each sublayer reads a softmax mix of the embedding and the blocks so far (equations 2-4).
+    """Sublayer l reads a softmax mix over depth, with a learned query w_l (equations 2 to 4):
 
-    Source 0 of the bank is the embedding, and source n sums the outputs of block n. The block in
-    progress is a source as soon as it holds one output. Queries start at zero: an even mix.
+        h_l = sum over i of softmax_i(w_l . RMSNorm(v_i)) v_i
+
+    Source v_0 is the embedding, and v_n sums the outputs of block n. The block in progress is a
+    source as soon as it holds one output. Queries start at zero, which gives an even mix.
     """
 
     def __init__(self, width: int, norm_eps: float, sublayers: int, block_size: int) -> None:
@@ -78,10 +43,10 @@ class AttnRes(Residual):
         self.query = parameter((sublayers + 1, width), Role("gain", readout=True), zeros)
         self.key_norm = gain(sublayers + 1, width)
 
-    def start(self, x: Activations) -> Bank:
+    def start(self, x: Activations) -> Sources:
         return [x] + [jnp.zeros_like(x)] * self.blocks
 
-    def read(self, carry: Bank, index: Index) -> tuple[Activations, Stats]:
+    def read(self, carry: Sources, index: Index) -> tuple[Activations, Stats]:
         newest = (index + self.block_size - 1) // self.block_size
         # Outside a scan the index is known, and empty sources can be skipped rather than masked.
         live = carry[: newest + 1] if isinstance(newest, int) else carry
@@ -99,7 +64,7 @@ class AttnRes(Residual):
             "source_weights": Stat(shares, "mean", probe=True),
         }
 
-    def write(self, carry: Bank, y: Activations, index: Index) -> Bank:
+    def write(self, carry: Sources, y: Activations, index: Index) -> Sources:
         block = 1 + index // self.block_size
         if isinstance(block, int):
             return [x + y if number == block else x for number, x in enumerate(carry)]

@@ -26,27 +26,27 @@ def stack(layer: Module, indices: Sequence[int]) -> Module:
     """Give a declared layer a leading axis, seeding each entry by its index in the whole model."""
 
     def stacked(path: tuple[Any, ...], leaf: Any) -> ParamSpec:
-        blank = _declared(path, leaf)
+        spec = _declared(path, leaf)
         names = tuple(f"{index}.{dotted(path[:-1])}" for index in indices)
-        return ParamSpec((len(names), *blank.shape), f"_ {blank.layout}", blank.draw, names)
+        return ParamSpec((len(names), *spec.shape), f"_ {spec.layout}", spec.initializer, names)
 
     return jax.tree.map_with_path(stacked, layer)
 
 
 def abstract(module: Module, mesh: Mesh) -> Module:
     def shape_of(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
-        blank = _declared(path, leaf)
+        spec = _declared(path, leaf)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            sharding.check_divisible(f"an axis of {dotted(path[:-1])}", blank.shape, blank.layout)
-            placement = NamedSharding(mesh, sharding.stored(blank.shape, blank.layout))
-        return jax.ShapeDtypeStruct(blank.shape, np.float32, sharding=placement)
+            sharding.check_divisible(f"an axis of {dotted(path[:-1])}", spec.shape, spec.layout)
+            placement = NamedSharding(mesh, sharding.stored(spec.shape, spec.layout))
+        return jax.ShapeDtypeStruct(spec.shape, np.float32, sharding=placement)
 
     return jax.tree.map_with_path(shape_of, module)
 
 
 def initialize(module: Module, seed: int, mesh: Mesh) -> Module:
-    def fill(path: tuple[Any, ...], blank: ParamSpec, shape: jax.ShapeDtypeStruct) -> jax.Array:
-        shard = functools.partial(_draw_shard, blank, dotted(path[:-1]), seed)
+    def fill(path: tuple[Any, ...], spec: ParamSpec, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        shard = functools.partial(_draw_shard, spec, dotted(path[:-1]), seed)
         return jax.make_array_from_callback(shape.shape, shape.sharding, shard)
 
     return jax.tree.map_with_path(fill, module, abstract(module, mesh))
@@ -61,12 +61,14 @@ def _declared(path: tuple[Any, ...], leaf: Any) -> ParamSpec:
     return leaf
 
 
-def _draw_shard(blank: ParamSpec, name: str, seed: int, index: tuple[slice, ...]) -> np.ndarray:
-    ranges = [range(*part.indices(size)) for part, size in zip(index, blank.shape, strict=True)]
-    leading = max(len(blank.shape) - 2, 1 if blank.stack else 0)
+def _draw_shard(spec: ParamSpec, name: str, seed: int, index: tuple[slice, ...]) -> np.ndarray:
+    ranges = [range(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True)]
+    leading = max(len(spec.shape) - 2, 1 if spec.stack else 0)
     pieces = []
     for place in itertools.product(*ranges[:leading]):
-        label, rest = (blank.stack[place[0]], place[1:]) if blank.stack else (name, place)
+        label, rest = (spec.stack[place[0]], place[1:]) if spec.stack else (name, place)
         rng = np.random.default_rng([seed, zlib.crc32(label.encode()), *rest])
-        pieces.append(blank.draw(rng, blank.shape[leading:])[index[leading:]].astype(np.float32))
+        pieces.append(
+            spec.initializer(rng, spec.shape[leading:])[index[leading:]].astype(np.float32)
+        )
     return np.reshape(pieces, [len(part) for part in ranges])

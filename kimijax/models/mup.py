@@ -39,5 +39,7 @@ def _initial_scale(growth: Growth) -> float:
     return 1.0 if growth.fan_in == 1 else math.sqrt(growth.fan_out) / growth.fan_in
 
 
-def _scaled(blank: ParamSpec, scale: float) -> ParamSpec:
-    return dataclasses.replace(blank, draw=lambda rng, shape: scale * blank.draw(rng, shape))
+def _scaled(spec: ParamSpec, scale: float) -> ParamSpec:
+    return dataclasses.replace(
+        spec, initializer=lambda rng, shape: scale * spec.initializer(rng, shape)
+    )

@@ -3,8 +3,8 @@
 from kimijax.config.optimizer import OptimizerConfig
 from kimijax.config.schedules import ScheduleConfig
 from kimijax.optim.newton_schulz import scale_by_muon
+from kimijax.optim.optimizers import muon, muon_clip
 from kimijax.optim.qk_clip import qk_clip
-from kimijax.optim.recipes import muon, muon_clip
 from kimijax.params import Clip, Role
 
 __all__ = [

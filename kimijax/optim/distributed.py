@@ -1,4 +1,4 @@
-"""Running a function on whole matrices, each on just one device of the mesh."""
+"""Distributed Muon: each matrix is gathered on one device of the mesh, and orthogonalised there."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ OnStack = Callable[[Float[Array, "count rows cols"]], Float[Array, "count rows c
 def on_whole_matrices(function: OnStack, arrays: Sequence[Array]) -> list[Array]:
     """Apply a function of a stack to arrays whose last two axes agree in size and placement.
 
-    Devices that hold parts or copies of the same matrices deal them out among themselves, so each
+    Devices that hold parts or copies of the same matrices share them out by all-to-all, so each
     matrix crosses the network once in each direction, and no device repeats another's work.
     """
     placements = [jax.typeof(x).sharding for x in arrays]
@@ -29,7 +29,7 @@ def on_whole_matrices(function: OnStack, arrays: Sequence[Array]) -> list[Array]
     sharing = math.prod(mesh.shape[name] for name in (*copies, *rows, *cols))
     cuts = [(names, axis) for names, axis in ((rows, 1), (cols, 2)) if names]
 
-    def dealt(stack: Array) -> Array:
+    def distributed(stack: Array) -> Array:
         x = jnp.pad(stack, ((0, -len(stack) % sharing), (0, 0), (0, 0)))
         if copies:
             x = x.reshape(jax.lax.axis_size(copies), -1, *x.shape[1:])[jax.lax.axis_index(copies)]
@@ -44,7 +44,7 @@ def on_whole_matrices(function: OnStack, arrays: Sequence[Array]) -> list[Array]
 
     specs = [placement.spec for placement in placements]
     sharded = jax.shard_map(
-        lambda *local: _as_one_stack(dealt, local),
+        lambda *local: _as_one_stack(distributed, local),
         mesh=mesh,
         in_specs=tuple(specs),
         out_specs=specs,

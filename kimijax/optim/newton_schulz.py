@@ -52,7 +52,9 @@ def _newton_schulz(x: Float[Array, "count rows cols"]) -> Float[Array, "count ro
 def scale_by_muon(
     momentum: float = 0.95, rms: float = 0.2, dtype: DTypeLike | None = None
 ) -> optax.GradientTransformation:
-    """Nesterov momentum, orthogonalised over each array's last two axes.
+    """Nesterov momentum, orthogonalised over each array's last two axes:
+
+        M = momentum M + G,  update = rms sqrt(max(rows, cols)) NewtonSchulz(G + momentum M)
 
     Args:
         rms: the size of the update. 0.2 is about AdamW's, so both can share a rate and a decay.

@@ -14,7 +14,9 @@ from kimijax.params import Clip, dotted
 
 
 def qk_clip(roles: Roles, threshold: float = 100.0) -> optax.GradientTransformationExtraArgs:
-    """After the step, shrink each head whose largest logit passed `threshold` back to it.
+    """After the step, shrink each head whose largest logit passed `threshold` back to it:
+
+        gamma_h = min(1, threshold / max_logit_h),  W_q *= sqrt(gamma_h),  W_k *= sqrt(gamma_h)
 
     This must be the last link of a chain. `update` needs the parameters, and the keyword
     `max_logits`: for each `Clip.source`, the largest logit of each head over the whole batch.

@@ -26,14 +26,14 @@ _PER_OUTPUT = 24  # bytes alive in a layer's backward pass, for each output of i
 
 
 @dataclasses.dataclass(frozen=True)
-class Footprint:
+class CostModel:
     """Parameters and channels are summed over all layers.
 
     Attributes:
         routed: the parameters of routed experts, which the expert axis never gathers.
         table: those of the embedding, which stays where it is.
         dense: all other parameters.
-        routed_channels: what a token sends to experts.
+        dispatched_dim: what a token sends to experts.
         outputs: of a token's matrix products, in each layer.
         carried: channels in the residual stream.
         kept_by_period: how many copies of that stream `remat: period` keeps.
@@ -43,7 +43,7 @@ class Footprint:
     routed: int
     table: int
     dense: int
-    routed_channels: int
+    dispatched_dim: int
     outputs: tuple[float, ...]
     carried: int
     kept_by_period: int
@@ -52,9 +52,9 @@ class Footprint:
     def of(cls, config: RunConfig, model: LanguageModel) -> Self:
         """`model` is the config's, declared only."""
         width, specs = config.model.width, config.model.layer_specs()
-        blanks = params.specs(model, nnx.Param).values()
-        total = sum(math.prod(blank.shape) for blank in blanks)
-        routed = sum(math.prod(b.shape) for b in blanks if "experts" in b.layout.split())
+        declarations = params.specs(model, nnx.Param).values()
+        total = sum(math.prod(declared.shape) for declared in declarations)
+        routed = sum(math.prod(b.shape) for b in declarations if "experts" in b.layout.split())
         table = 0 if config.model.tie_embeddings else width * model.config.vocabulary
         stream = jax.eval_shape(model.residual.start, jax.ShapeDtypeStruct((1, 1, width), jnp.int8))
         return cls(
@@ -62,7 +62,7 @@ class Footprint:
             routed,
             table,
             dense=total - routed - table,
-            routed_channels=sum(spec.ffn.routed_channels(width) for spec in specs),
+            dispatched_dim=sum(spec.ffn.dispatched_dim(width) for spec in specs),
             outputs=tuple(
                 sum(part.flops_per_token(width, 1) for part in spec) / (2 * width) for spec in specs
             ),
@@ -115,7 +115,7 @@ class Footprint:
             ("fsdp", "context"): 3 * microbatches * routed,
             ("fsdp",): 2 * shard,
             ("data",): 2 * shard,
-            ("expert",): 4 * tokens * self.routed_channels,
+            ("expert",): 4 * tokens * self.dispatched_dim,
             ("tensor",): 8 * stream,
             ("context",): 8 * stream / sizes["tensor"],
         }

@@ -1,20 +1,17 @@
-"""A run's size and cost, from its config alone."""
+"""A run's parameters and FLOPs, from its config alone. Built-in layers are counted without JAX."""
 
 import dataclasses
 import inspect
 import math
 from collections.abc import Mapping
+from typing import Any, cast
 
-from flax import nnx
-
-from kimijax import params
+from kimijax.config.ffn import MixtureConfig
+from kimijax.config.model import ModelConfig
 from kimijax.data import open_corpus
-from kimijax.decode import Engine
-from kimijax.models import LanguageModel, cache_size
+from kimijax.display.formatting import in_bytes
 from kimijax.runs.config import RunConfig
-from kimijax.runs.stages import Stage, check_weights, stages_of
-
-_PREFIX_BYTES = inspect.signature(Engine).parameters["prefix_bytes"].default
+from kimijax.runs.stages import Stage, stages_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,17 +20,19 @@ class EngineSize:
 
     weights: int
     slots: int
-    prefixes: int = _PREFIX_BYTES
+    prefixes: int
 
     @classmethod
     def of(cls, config: RunConfig) -> "EngineSize":
         """As on an accelerator, where the dtype "auto" is bfloat16."""
         if not config.rl:
             return cls(0, 0, 0)
-        blanks = params.specs(LanguageModel(config.model), nnx.Param).values()
-        each = 4 if config.model.dtype == "float32" else 2
-        slot = cache_size(config.model).at(config.train.seq_len)
-        return cls(each * sum(math.prod(x.shape) for x in blanks), config.rl.slots * slot)
+        from kimijax.decode import Engine
+        from kimijax.models import cache_size
+
+        weights = count_parameters(config.model)[0] * (4 if config.model.dtype == "float32" else 2)
+        slots = config.rl.slots * cache_size(config.model).at(config.train.seq_len)
+        return cls(weights, slots, inspect.signature(Engine).parameters["prefix_bytes"].default)
 
     @property
     def total(self) -> int:
@@ -106,33 +105,53 @@ def with_vocabulary(config: RunConfig) -> RunConfig:
     return config.fitted_to(open_corpus(stages_of(config)[0].config.data_for_init()).tokenizer)
 
 
-def plan(config: RunConfig) -> Plan:
-    """Count without allocating."""
+def count_parameters(model: ModelConfig) -> tuple[int, int]:
+    """Count all parameters, and those that a token skips."""
+    width, residual = model.width, cast(Any, model.residual)
+    sublayers: list[Any] = [part for layer in model.layer_specs() for part in layer]
+    if not all(type(part).__module__.startswith("kimijax.") for part in (*sublayers, residual)):
+        from kimijax.plan.declared import count_declared
+
+        return count_declared(model)
+    total = sum(part.parameter_count(width) for part in sublayers)
+    total += residual.parameter_count(width, len(sublayers))
+    total += (len(sublayers) + 1) * width + _embedding_parameters(model)
+    total += model.vision.parameter_count(width) if model.vision else 0
+    return total, sum(p.inactive_count(width) for p in sublayers if isinstance(p, MixtureConfig))
+
+
+def _embedding_parameters(model: ModelConfig) -> int:
+    return model.width * model.vocabulary * (1 if model.tie_embeddings else 2)
+
+
+def count(config: RunConfig) -> Plan:
+    """`plan` without the size of RL's decoding engine."""
     stages = stages_of(with_vocabulary(config))
-    if config.stages:
+    if any(s.model or s.freezes or s.trains != ("*",) for s in config.stages.values()):
+        from kimijax.plan.declared import check_weights
+
         check_weights(stages)
-    model = LanguageModel(stages[-1].config.model)
-    sizes = {name: math.prod(x.shape) for name, x in params.specs(model, nnx.Param).items()}
-    idle = sum(
-        span.span.repeats * layer.ffn.idle_parameters()
-        for span in model.spans
-        for layer in span.layers
-    )
-    active = sum(sizes.values()) - idle
+    total, inactive = count_parameters(model := stages[-1].config.model)
     costs = tuple(map(_cost, stages))
     tokens, flops = sum(cost.tokens for cost in costs), sum(cost.flops for cost in costs)
-    engines = [EngineSize.of(stage.config) for stage in stages if stage.config.rl]
     return Plan(
-        params_total=sum(sizes.values()),
-        params_active=active,
-        params_active_without_embeddings=active - sizes["embedding"] - sizes.get("head", 0),
+        params_total=total,
+        params_active=total - inactive,
+        params_active_without_embeddings=total - inactive - _embedding_parameters(model),
         flops_per_token=flops / tokens if config.stages else stages[0].flops_per_token,
         tokens=tokens,
         flops=flops,
         stages=costs if config.stages else (),
         sampling_flops=sum(map(sampling_flops, stages)),
-        engine=max(engines, key=lambda engine: engine.total, default=None),
     )
+
+
+def plan(config: RunConfig) -> Plan:
+    """Count a run's parameters, tokens and FLOPs, without allocating anything."""
+    config = with_vocabulary(config)
+    engines = [EngineSize.of(stage.config) for stage in stages_of(config) if stage.config.rl]
+    largest = max(engines, key=lambda engine: engine.total, default=None)
+    return dataclasses.replace(count(config), engine=largest)
 
 
 def sampling_flops(stage: Stage) -> float:
@@ -148,11 +167,6 @@ def sampling_flops(stage: Stage) -> float:
     surveyed = rl.survey * rl.group if rl.toggle or rl.curriculum else 0
     episodes = trained + len(rl.environments) * (evaluations * rl.eval_tasks + surveyed)
     return episodes * train.seq_len * stage.flops_per_token / 3
-
-
-def in_bytes(count: float) -> str:
-    unit = min(int(math.log10(max(count, 1))) // 3, 4)
-    return f"{count / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
 
 
 def _cost(stage: Stage) -> StagePlan:

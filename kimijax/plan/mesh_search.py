@@ -10,16 +10,16 @@ import jax
 from jaxlib import xla_client
 
 from kimijax import params, sharding
+from kimijax.config.mesh import MeshConfig
+from kimijax.config.vision import MERGE
+from kimijax.display.formatting import in_bytes
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
-from kimijax.patches import MERGE
-from kimijax.plan.cost_model import Footprint, Sizes
-from kimijax.plan.counts import in_bytes
+from kimijax.plan.cost_model import CostModel, Sizes
 from kimijax.runs.config import RunConfig
 from kimijax.runs.stages import Stage, stages_of
 from kimijax.runtime import distributed
 from kimijax.runtime.memory import free_memory
-from kimijax.sharding import MeshConfig
 from pallas_kernels import chips
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def _gpu_share() -> float:
     return options.get("memory_fraction", default)
 
 
-class Layout(NamedTuple):
+class Parallelism(NamedTuple):
     """The settings that change how a step is carried out, and not what it computes."""
 
     mesh: MeshConfig
@@ -86,7 +86,7 @@ class Layout(NamedTuple):
         return " ".join(f"--set {key}={value}" for key, value in self.settings().items())
 
 
-def choose(config: RunConfig, machine: Machine) -> Layout:
+def choose(config: RunConfig, machine: Machine) -> Parallelism:
     """Fill in what the config leaves open. Nothing is compiled or allocated."""
     planner = Planner(config, machine)
     if config.mesh == MeshConfig():
@@ -99,17 +99,17 @@ def choose(config: RunConfig, machine: Machine) -> Layout:
     return planner.layout(sizes)
 
 
-def choose_for_stage(stage: Stage, machine: Machine) -> Layout:
+def choose_for_stage(stage: Stage, machine: Machine) -> Parallelism:
     try:
         return choose(stage.config, machine)
     except UserError as error:
         raise UserError(f"stages.{stage.name}: {error}" if stage.name else str(error)) from None
 
 
-def check_room(config: RunConfig, layout: Layout, machine: Machine) -> None:
+def check_room(config: RunConfig, layout: Parallelism, machine: Machine) -> None:
     """Refuse at once a step that would fill the memory many times over."""
-    footprint = Planner(config, machine).footprint
-    needed = footprint.memory(layout.mesh.to_raw(), layout.microbatches, layout.remat)
+    cost_model = Planner(config, machine).cost_model
+    needed = cost_model.memory(layout.mesh.to_raw(), layout.microbatches, layout.remat)
     memory = machine.memory if math.isfinite(machine.memory) else free_memory()
     if needed > _HOPELESS * memory:
         raise UserError(
@@ -130,7 +130,7 @@ class Planner:
     def __init__(self, config: RunConfig, machine: Machine) -> None:
         self.config, self.machine = config, machine
         model = LanguageModel(config.model.override({"vocab_size": config.model.vocab_size or 1}))
-        self.footprint = Footprint.of(config, model)
+        self.cost_model = CostModel.of(config, model)
         self._to_split = _sizes_to_split(config, model)
 
     def fault(self, sizes: Sizes) -> str | None:
@@ -147,36 +147,36 @@ class Planner:
                 return fault
         return None
 
-    def layout(self, sizes: Sizes) -> Layout:
+    def layout(self, sizes: Sizes) -> Parallelism:
         """With the fewest microbatches that seem to fit, unless the config gives their number."""
         train, remat = self.config.train, self.config.model.remat
         rows = train.batch_size // math.prod(sizes[axis] for axis in sharding.MESH_AXES["batch"])
         counts = [train.microbatches] if train.microbatches else _divisors(rows)
-        layouts = [Layout(MeshConfig(**sizes), count, remat) for count in counts]
+        layouts = [Parallelism(MeshConfig(**sizes), count, remat) for count in counts]
         return next((layout for layout in layouts if not self.excess(layout)), layouts[-1])
 
-    def excess(self, layout: Layout) -> float:
+    def excess(self, layout: Parallelism) -> float:
         """The bytes by which the estimate is too large."""
-        needed = self.footprint.memory(layout.mesh.to_raw(), layout.microbatches, layout.remat)
+        needed = self.cost_model.memory(layout.mesh.to_raw(), layout.microbatches, layout.remat)
         return max(needed - _MARGIN * self.machine.memory, 0)
 
-    def ranked(self, devices: int) -> list[Layout]:
+    def ranked(self, devices: int) -> list[Parallelism]:
         """Every workable mesh of so many devices: those that fit first, then by their traffic."""
         meshes = (dict(zip(_AXES, sizes, strict=True)) for sizes in _factorings(devices))
         layouts = [self.layout(sizes) for sizes in meshes if not self.fault(sizes)]
         return sorted(layouts, key=lambda layout: (self.excess(layout), self._delay(layout)))
 
-    def preferred(self) -> Layout:
+    def preferred(self) -> Parallelism:
         """Plain data parallelism for a model that is small for its devices, or else the best."""
         plain = MeshConfig().sizes(self.machine.devices)
-        if not self.fault(plain) and self.footprint.state(plain) < self.machine.memory / 8:
+        if not self.fault(plain) and self.cost_model.state(plain) < self.machine.memory / 8:
             return self.layout(plain)
         layout = self.best()
         if (used := math.prod(layout.mesh.to_raw().values())) < self.machine.devices:
             logger.warning("warning: only %d devices will be used. %s", used, self.fault(plain))
         return layout
 
-    def best(self) -> Layout:
+    def best(self) -> Parallelism:
         return self._widest()[1][0]
 
     def advice(self) -> str:
@@ -184,7 +184,7 @@ class Planner:
         options = "".join(f"\n  {_spelled(layout.mesh.to_raw())}" for layout in layouts[:3])
         return f"Meshes that would work, on {devices} of {self.machine.devices} devices:{options}"
 
-    def _widest(self) -> tuple[int, list[Layout]]:
+    def _widest(self) -> tuple[int, list[Parallelism]]:
         """The most devices that some mesh can use, and those meshes."""
         for devices in range(self.machine.devices, 0, -1):
             if layouts := self.ranked(devices):
@@ -194,7 +194,7 @@ class Planner:
             f"the {self.machine.devices} devices."
         )
 
-    def _delay(self, layout: Layout) -> float:
+    def _delay(self, layout: Parallelism) -> float:
         """Bytes sent, counting more those that leave a node. Later axes hold nearer devices."""
         sizes = layout.mesh.to_raw()
 
@@ -203,7 +203,7 @@ class Planner:
             reach = math.prod(sizes[axis] for axis in _AXES[outermost:])
             return _SLOWDOWN if reach > self.machine.near else 1
 
-        traffic = self.footprint.traffic(sizes, layout.microbatches)
+        traffic = self.cost_model.traffic(sizes, layout.microbatches)
         return sum(slowdown(axes) * count for axes, count in traffic.items())
 
 
@@ -219,8 +219,8 @@ def _sizes_to_split(config: RunConfig, model: LanguageModel) -> dict[tuple[int, 
     if media := config.data.vision:
         tokens = media.row_patches(config.train.seq_len) // MERGE**2
         found.setdefault((tokens, "time"), "A quarter of data.vision.patches")
-    for name, blank in params.specs(model).items():
-        for size, axis in zip(blank.shape, blank.layout.split(), strict=True):
+    for name, spec in params.specs(model).items():
+        for size, axis in zip(spec.shape, spec.layout.split(), strict=True):
             what = "The number of experts" if axis == "experts" else f"The {axis} axis of {name}"
             found.setdefault((size, axis), what)
     train, count = config.train, config.train.microbatches or 1

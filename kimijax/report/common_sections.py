@@ -8,7 +8,7 @@ from kimijax.report import depth_charts, training_charts
 from kimijax.report.law_charts import MOST_ARMS
 from kimijax.report.page import Chart, Point, Section
 from kimijax.report.training_charts import Trace
-from kimijax.train import RunRecord
+from kimijax.runs.folder import RunRecord
 
 
 def diagnostics(traces: Sequence[Trace], text: str = "") -> Section:

@@ -13,10 +13,9 @@ from jaxtyping import Float
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from kimijax.errors import UserError
-from kimijax.runs.folder import FORMAT_VERSION
+from kimijax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
 from kimijax.runs.long_context import ContextScores
 from kimijax.storage.integrity import read_record
-from kimijax.train import RunFolder, RunRecord
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from kimijax.report.page import Page, Point, Section, Stat
 from kimijax.report.progress import Progress
 from kimijax.report.table import Table
 from kimijax.report.training_charts import Trace
-from kimijax.train import RunRecord
+from kimijax.runs.folder import RunRecord
 
 _AFTER_RL = (
     ("Held-out accuracy", "eval_accuracy", ".1%"),

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data import AnyBatch, MediaBatch
 from kimijax.data.chat.conversations import Piece
 from kimijax.data.chat.corpus import Row, batch_of, patches_of, unscored
 from kimijax.errors import UserError
-from kimijax.patches import PatchConfig, Patches, stacked
+from kimijax.patches import Patches, stacked
 from kimijax.rl.collector import Experience
 from kimijax.rl.config import RlConfig
 from kimijax.rollouts import Dialogue, Episode

@@ -7,12 +7,13 @@ from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat, Message
 from kimijax.data.chat.images import PAD, images_of, item_of, placed
 from kimijax.data.chat.messages import Declaration
 from kimijax.errors import UserError
-from kimijax.patches import Item, PatchConfig, Placed
+from kimijax.patches import Item, Placed
 
 
 @dataclasses.dataclass(slots=True)

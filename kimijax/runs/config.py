@@ -16,13 +16,14 @@ from pydantic import (
 )
 
 from kimijax import swarm  # noqa: F401 (it registers its kinds)
-from kimijax.config.base import Config, Raw, digest, is_off, leaves, merge, parts, validate
+from kimijax.config.base import Config, Raw, added, digest, is_off, leaves, merge, parts, validate
 from kimijax.config.loading import read_config, read_mapping
+from kimijax.config.mesh import MeshConfig
+from kimijax.config.model import ModelConfig
 from kimijax.config.optimizer import MuonClipConfig, OptimizerConfig
 from kimijax.config.plugins import Plugin, load_plugins, plugin_at, select_plugins
 from kimijax.data import DataConfig, Tokenizer
 from kimijax.errors import Limit, UserError
-from kimijax.models import ModelConfig
 from kimijax.rl.config import RlConfig
 from kimijax.runs.inputs import Inputs, inputs_of
 from kimijax.runs.stage_config import (
@@ -32,13 +33,12 @@ from kimijax.runs.stage_config import (
     laid_over,
     share_out,
 )
-from kimijax.sharding import MeshConfig
 from kimijax.storage.files import as_path, is_remote, is_url
 from kimijax.storage.gcs import explain_errors, local_copy
 
 STEPS = Limit("Steps of a run", 2**31 - 1, "Raise train.batch_size instead.")
-ROWS = Limit("Rows in a batch", 2**20, "It counts rows, not tokens.")
-LENGTH = Limit("Tokens in a row", 2**24, "Check the number.")
+ROWS = Limit("Sequences in a batch", 2**20, "It counts sequences, not tokens.")
+LENGTH = Limit("Tokens in a sequence", 2**24, "Check the number.")
 
 
 class Fork(Config):
@@ -54,10 +54,11 @@ class Profile(Config):
 
 
 class TrainConfig(Config):
-    """
+    """The `train` section.
+
     Attributes:
-        batch_size: rows per step, over all devices and microbatches.
-        microbatches: how many pieces a step's gradient is accumulated from. By default, the
+        batch_size: sequences per step, over all devices and microbatches.
+        microbatches: how many microbatches a gradient is accumulated from. By default, the
             fewest that seem to fit in memory.
         grad_clip: the largest global gradient norm, or null.
         max_loss: a loss above this is a divergence. By default, three times a uniform guess's.
@@ -121,8 +122,8 @@ class RunConfig(Config):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     mesh: MeshConfig = MeshConfig()
-    rl: Annotated[RlConfig | None, pydantic.BeforeValidator(_unless_off)] = None
-    stages: dict[str, StageConfig] = pydantic.Field(default_factory=dict)
+    rl: Annotated[RlConfig | None, pydantic.BeforeValidator(_unless_off)] = added(None)
+    stages: dict[str, StageConfig] = added({})
 
     @model_validator(mode="before")
     @classmethod
@@ -189,11 +190,6 @@ class RunConfig(Config):
         if "steps" in config.train.model_fields_set:
             steps = max(config.train.steps, len(config.stages))
         return config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
-
-    @pydantic.model_serializer(mode="wrap")
-    def _without_absent_parts(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
-        """Runs are named by a hash of their settings, and stored ones may have no such key."""
-        return {k: value for k, value in dump(self).items() if value or k not in ("stages", "rl")}
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         return validate(type(self), laid_over(self.to_raw(), changes))

@@ -4,23 +4,21 @@ import dataclasses
 import math
 import tempfile
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pydantic
-from jax.sharding import Mesh
 
-from kimijax import checkpoint, params
 from kimijax.config.base import Raw, merge, validate
 from kimijax.config.loading import to_yaml
 from kimijax.config.plugins import load_plugins, plugin_at, plugin_is_loaded
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import DamagedError, UserError, warn_once
-from kimijax.models import LanguageModel
 from kimijax.runs.config import RunConfig, read_settings
 from kimijax.runs.inputs import read_inputs, weights_among, write_inputs
 from kimijax.runs.metrics_file import METRICS, read_rows, warn_of_spare
 from kimijax.runs.stages import Stage, stages_of, up_to
 from kimijax.storage import gcs
+from kimijax.storage.checkpoints import steps_in
 from kimijax.storage.files import as_path, write_atomic
 from kimijax.storage.integrity import (
     CHECKSUMS,
@@ -32,6 +30,9 @@ from kimijax.storage.integrity import (
     verify,
     write_record,
 )
+
+if TYPE_CHECKING:
+    from kimijax.models import LanguageModel
 
 FORMAT_VERSION = 1
 """Of the whole folder, checkpoints included."""
@@ -201,7 +202,7 @@ class RunFolder:
         }
 
     def checkpoint_steps(self) -> list[int]:
-        return checkpoint.steps_in(self.checkpoints)
+        return steps_in(self.checkpoints)
 
     def latest_checkpoint(self) -> Path:
         if not (steps := self.checkpoint_steps()):
@@ -220,8 +221,11 @@ class RunFolder:
         """The stages that led to one of its checkpoints, which has the settings of the last."""
         return up_to(stages_of(self.config(trust_plugins=trust_plugins)), int(checkpoint.name))
 
-    def model(self, mesh: Mesh | None = None, *, trust_plugins: bool = False) -> LanguageModel:
-        """The model at the latest checkpoint."""
+    def model(self, mesh: Any = None, *, trust_plugins: bool = False) -> "LanguageModel":
+        """Load the model at the latest checkpoint, onto one device or onto a `jax.Mesh`."""
+        from kimijax import checkpoint, params
+        from kimijax.models import LanguageModel
+
         latest = self.latest_checkpoint()
         settings = self.stages_to(latest, trust_plugins=trust_plugins)[-1].config.model
         model = LanguageModel.outline(settings, mesh)

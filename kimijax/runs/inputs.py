@@ -1,18 +1,17 @@
 """What a run's settings only name: the weights behind a path, and the code behind a kind."""
 
 import contextlib
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from kimijax import checkpoint
 from kimijax.config.base import Component, Config, digest
 from kimijax.config.code_digest import code_digest
 from kimijax.config.plugins import plugin_at
 from kimijax.errors import UserError
 from kimijax.storage import gcs
+from kimijax.storage.checkpoints import steps_in
 from kimijax.storage.files import as_path, cache_dir, is_remote
 from kimijax.storage.integrity import file_checksum, read_record, write_record
 from kimijax.swarm.players import Checkpoint
@@ -50,7 +49,7 @@ def weights_named(init: str | None, parts: Iterable[Config]) -> dict[str, str]:
 
 def _forget_stale_programs(cls: type, code: str) -> None:
     """JAX does not notice that a function which it has traced calls one that was redefined."""
-    if _compiled_with and _compiled_with.get(cls) != code:
+    if _compiled_with and _compiled_with.get(cls) != code and (jax := sys.modules.get("jax")):
         jax.clear_caches()
     _compiled_with[cls] = code
 
@@ -59,7 +58,7 @@ def _weights(path: str) -> str | None:
     """Of a run's last checkpoint, of one checkpoint, or of a Hugging Face folder."""
     folder, state = as_path(path), ""
     with gcs.explain_errors(folder):
-        if steps := checkpoint.steps_in(folder / "checkpoints"):
+        if steps := steps_in(folder / "checkpoints"):
             record = folder / "run.json"
             state = UNFINISHED * (record.exists() and b'"status": "running"' in record.read_bytes())
             folder = folder / "checkpoints" / str(steps[-1])

@@ -5,17 +5,15 @@ import fnmatch
 import itertools
 from collections.abc import Collection, Sequence
 
-from kimijax import params
 from kimijax.config.base import Raw, digest, leaves
 from kimijax.errors import UserError, suggest
-from kimijax.models import LanguageModel
 from kimijax.runs.config import RunConfig
 from kimijax.runs.inputs import Inputs, resolved
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """It takes the run from `start` finished steps to `stop`.
+    """A stage takes the run from `start` finished steps to `stop`.
 
     Attributes:
         config: the run's, with the changes of this stage and those before it, and no `stages`.
@@ -40,7 +38,7 @@ class Stage:
 
     @property
     def data_rows(self) -> int:
-        """All that it takes from its corpus. In RL, the rest are episodes."""
+        """The sequences that it takes from its corpus. In RL, the rest are episodes."""
         rl, size = self.config.rl, self.config.train.batch_size
         return self.steps * (size - rl.episodes(size) if rl else size)
 
@@ -60,18 +58,17 @@ class Stage:
             flops += 3 * media.share * patches * each / seq_len
         return flops
 
-    def rate(self, step: int) -> float:
-        """For the update that follows `step` finished updates of the run."""
+    def learning_rate(self, step: int) -> float:
+        """Return that of the update that follows `step` finished updates of the run."""
         optimizer, span = self.config.optimizer, self.schedule
         return optimizer.lr * optimizer.schedule.factor(step - span.start, len(span))
 
-    def frozen(self, model: LanguageModel) -> set[str]:
-        """The paths of the weights and buffers that stay as they are."""
-        paths = params.variables(model).keys()
-        moving = self._matching("trains", paths) - self._matching("freezes", paths)
-        if moving.isdisjoint(params.roles(model)):
+    def frozen(self, paths: Collection[str], parameters: Collection[str]) -> set[str]:
+        """Choose the frozen ones among the `paths` of a model's `parameters` and buffers."""
+        trained = self._matching("trains", paths) - self._matching("freezes", paths)
+        if trained.isdisjoint(parameters):
             raise UserError(f"stages.{self.name} trains no weight. Change `trains` or `freezes`.")
-        return paths - moving
+        return set(paths) - trained
 
     def _matching(self, key: str, paths: Collection[str]) -> set[str]:
         found: set[str] = set()
@@ -119,23 +116,6 @@ def tokens_up_to(stages: Sequence[Stage], step: int) -> int:
     return sum(s.tokens_per_step * (min(s.stop, step) - s.start) for s in up_to(stages, step))
 
 
-def check_weights(stages: Sequence[Stage]) -> None:
-    """Every stage must have the weights of the first, and train some of them."""
-    first: dict[str, tuple[int, ...]] = {}
-    for stage in stages:
-        model = LanguageModel(stage.config.model)
-        shapes = {path: blank.shape for path, blank in params.specs(model).items()}
-        first = first or shapes
-        for path in first | shapes:
-            if first.get(path) != shapes.get(path):
-                raise UserError(
-                    f"stages.{stage.name} changes the model's weights: {path} is "
-                    f"{first.get(path, 'absent')} before it and {shapes.get(path, 'absent')} in "
-                    "it. Set what decides their shapes for the whole run."
-                )
-        stage.frozen(model)
-
-
 def history(config: RunConfig, fingerprints: Sequence[str], inputs: Inputs, step: int) -> Raw:
     """All that decides a run's state at a step, by dotted path. Each stage has a fingerprint."""
     found: Raw = {}
@@ -152,5 +132,9 @@ def history(config: RunConfig, fingerprints: Sequence[str], inputs: Inputs, step
             settings.pop(free, None)
         place = f" of stage {number}" if number > 1 else ""
         found |= {key + place: value for key, value in settings.items()}
-    rates = [stage.rate(i) for stage in stages for i in range(stage.start, min(stage.stop, step))]
+    rates = [
+        stage.learning_rate(i)
+        for stage in stages
+        for i in range(stage.start, min(stage.stop, step))
+    ]
     return found | {"rates": digest(rates)}

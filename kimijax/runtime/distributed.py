@@ -1,4 +1,4 @@
-"""Several processes in one run: how they meet, agree and leave.
+"""Multi-host coordination: starting the processes of one run, and keeping them in step.
 
 All of them run the same code, so they make the calls below in the same order. With one process,
 each call does the obvious thing and nothing distributed happens.
@@ -121,9 +121,9 @@ def _initialize(**settings: Any) -> None:
 
 def _service() -> Any:
     """JAX's key-value store. Unlike a collective, it needs no device and can wait for long."""
-    from jax._src.distributed import global_state
+    from orbax.checkpoint import multihost
 
-    return global_state.client
+    return multihost.get_jax_distributed_client()
 
 
 def process_count() -> int:
@@ -143,7 +143,7 @@ def check_all_used(mesh: Mesh) -> None:
 
 
 def all_gather(value: T) -> list[T]:
-    """Every process's JSON value, in their order."""
+    """Return every process's JSON value, in their order."""
     if process_count() == 1:
         return [value]
     name, service = f"kimijax/{next(_rounds)}", _service()
@@ -171,7 +171,7 @@ def sync_errors() -> Iterator[None]:
 
 
 def on_primary(action: Callable[[], T]) -> T:
-    """Run something in process 0 alone. All get its JSON result, or its error."""
+    """Run something in the primary process, number 0. All get its JSON result, or its error."""
     with sync_errors():
         result: Any = action() if is_primary() else None
     return all_gather(result)[0]
@@ -185,7 +185,7 @@ def flags(raised: bool) -> jax.Array:
 
 
 def replicate(tree: T) -> T:
-    """Small arrays of one mesh, copied so that every process can read all of each."""
+    """Replicate small arrays of one mesh, so that every process can read them."""
     if process_count() == 1:
         return tree
     return _replicate(tree, NamedSharding(jax.tree.leaves(tree)[0].sharding.mesh, jax.P()))
@@ -207,11 +207,11 @@ def abort_on_error() -> Iterator[None]:
             try:
                 _service().wait_at_barrier("kimijax/parting", _PARTING_MS)
             except jax.errors.JaxRuntimeError:
-                _leave_alone(error)
+                _abort(error)
         raise
 
 
-def _leave_alone(error: BaseException) -> NoReturn:
+def _abort(error: BaseException) -> NoReturn:
     expected = isinstance(error, UserError | OSError | KeyboardInterrupt)
     logging.getLogger(__name__).error(
         "error: process %d stops, and the others will follow: %s\n"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data import Tokenizer
 from kimijax.data.chat import Chat, Message
 from kimijax.data.chat.images import image_parts
@@ -16,7 +17,7 @@ from kimijax.data.chat.messages import Declaration, checked_messages, checked_to
 from kimijax.data.media.decode import Media, decode, pixel_count
 from kimijax.decode import Request
 from kimijax.errors import Limit, UserError, suggest
-from kimijax.patches import Item, PatchConfig, Placed
+from kimijax.patches import Item, Placed
 from kimijax.serve.bodies import ChatBody, SamplingBody, TextBody
 from kimijax.serve.choices import ChatChoice, TextChoice
 from kimijax.serve.grammar import ANY_TEXT, Grammars, json_rule

@@ -14,10 +14,10 @@ from kimijax.config.loading import locate, pinned, read_config
 from kimijax.errors import Limit, UserError, suggest
 from kimijax.launch.base import LaunchConfig
 from kimijax.launch.local import LocalConfig
+from kimijax.runs.config import RunConfig
 from kimijax.runs.stage_config import as_overrides
 from kimijax.storage.files import is_url
 from kimijax.sweeps.rules import SETTINGS, BatchRule, DecayRule, RateRule, Setting
-from kimijax.train import RunConfig
 
 SEEDS = Limit("Seeds in a study", 1000, "To name one seed, write it in brackets: seeds: [N].")
 RUNS = Limit("Runs in a study, without tuning", 20_000, "Shrink its grid, or split it in several.")

@@ -17,7 +17,10 @@ from kimijax.data import CommonText, Corpus, open_corpus
 from kimijax.data.config import texts_of
 from kimijax.errors import DamagedError, UserError
 from kimijax.evaluate.sets import EvalSets, eval_sets, on_one_yardstick
-from kimijax.runs.config import read_settings
+from kimijax.plan.counts import plan
+from kimijax.runs.config import RunConfig, read_settings
+from kimijax.runs.corpora import fingerprint, open_corpora
+from kimijax.runs.folder import RunFolder
 from kimijax.runs.inherited import FIRST_SPLIT, KEEPS_FIRST_SPLIT, first_split_fingerprints
 from kimijax.runs.inputs import Inputs, read_inputs, weights_among, weights_named
 from kimijax.runs.stage_config import in_every_stage, laid_over, share_out
@@ -27,8 +30,6 @@ from kimijax.sweeps.config import Rung, Study
 from kimijax.sweeps.plugins import without_unused_plugins
 from kimijax.sweeps.rules import BatchRule, RateRule
 from kimijax.sweeps.tuning import Point
-from kimijax.train import RunConfig, RunFolder, plan
-from kimijax.train.objective import fingerprint, open_corpora
 
 logger = logging.getLogger(__name__)
 

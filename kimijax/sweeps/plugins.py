@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kimijax.config.base import Component, parts
 from kimijax.config.plugins import Plugin, plugin_at
-from kimijax.train import RunConfig
+from kimijax.runs.config import RunConfig
 
 
 def without_unused_plugins(config: RunConfig) -> RunConfig:

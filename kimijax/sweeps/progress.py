@@ -13,9 +13,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from kimijax.display.formatting import duration
 from kimijax.errors import UserError
 from kimijax.launch.base import Launcher
+from kimijax.runs.folder import RunFolder
 from kimijax.sweeps.cost import Clock, makespan
 from kimijax.sweeps.runs import Ledger, Run
-from kimijax.train import RunFolder
 
 logger = logging.getLogger(__name__)
 

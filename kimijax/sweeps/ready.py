@@ -6,10 +6,10 @@ from pathlib import Path
 from kimijax.config.base import Raw
 from kimijax.config.loading import to_yaml
 from kimijax.launch import trainer
+from kimijax.runs.folder import RunFolder
 from kimijax.storage.files import write_atomic
 from kimijax.sweeps.held_out import write_predictions
 from kimijax.sweeps.runs import Ledger, Run
-from kimijax.train import RunFolder
 
 
 def waiting(ledger: Ledger) -> list[Run]:

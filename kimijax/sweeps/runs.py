@@ -14,6 +14,9 @@ from kimijax.errors import DamagedError, UserError
 from kimijax.evaluate.sets import columns
 from kimijax.fit.scores import BEFORE
 from kimijax.launch import trainer
+from kimijax.runs.config import RunConfig
+from kimijax.runs.corpora import epochs
+from kimijax.runs.folder import RunFolder, RunRecord
 from kimijax.runs.inputs import Inputs, agree, read_inputs, resolved, weights_among
 from kimijax.runs.stages import history
 from kimijax.sweeps.arms import Arm
@@ -21,8 +24,6 @@ from kimijax.sweeps.grid import Cell, Design, with_seed
 from kimijax.sweeps.metrics import metrics_of
 from kimijax.sweeps.rules import BatchRule, RateRule, Rule, Setting
 from kimijax.sweeps.tuning import Point, Search, search_in_turn
-from kimijax.train import RunConfig, RunFolder, RunRecord
-from kimijax.train.objective import epochs
 
 Purpose = Literal["tuning", "ladder", "held_out"]
 Status = Literal["waiting", "finished", "diverged", "failed"]

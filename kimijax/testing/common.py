@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from kimijax import sharding
+from kimijax.config.mesh import MeshConfig
 from kimijax.errors import UserError
 
 MESH_AXES = ("fsdp", "tensor", "expert", "context")
@@ -19,7 +19,7 @@ def check_meshes(
     name: str, on: Callable[[Mesh], Any], unsplit: Any, axes: Sequence[str] = MESH_AXES
 ) -> None:
     for axis in axes if jax.device_count() > 1 else ():
-        mesh = sharding.MeshConfig(data=1, **{axis: 2}).build()
+        mesh = MeshConfig(data=1, **{axis: 2}).build()
         try:
             with blaming(f"{name} fails with mesh.{axis}=2"):
                 split = on(mesh)

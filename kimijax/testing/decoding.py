@@ -54,7 +54,7 @@ def check_decoding(declared: Mixer, width: int, length: int) -> None:
     def on(mesh: Mesh) -> np.ndarray:
         with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
             alone = built(mesh)
-            blank = _empty(alone, 3 * sharding.ways("batch"), length)
+            blank = _empty(alone, 3 * sharding.shard_count("batch"), length)
             _, used = _decoded(alone, blank, earlier)  # what it leaves in a history must not matter
             return _decoded(alone, used._replace(states=blank.states), tokens)[0]
 

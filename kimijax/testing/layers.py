@@ -137,12 +137,12 @@ def _scanned(residual: Residual, x: Activations, context: Context) -> Activation
 def _without_zeros(declared: Any) -> Any:
     """A parameter that starts at zero would hide every fault behind it."""
 
-    def filled(blank: ParamSpec) -> ParamSpec:
+    def filled(spec: ParamSpec) -> ParamSpec:
         def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-            values = blank.draw(rng, shape)
+            values = spec.initializer(rng, shape)
             return values if values.any() else 0.1 * rng.standard_normal(shape)
 
-        return dataclasses.replace(blank, draw=draw)
+        return dataclasses.replace(spec, initializer=draw)
 
     blanks: dict[str, Any] = params.arrays(declared, nnx.Param)
     changes: dict[str, Any] = {k: filled(v) for k, v in blanks.items() if isinstance(v, ParamSpec)}

@@ -15,28 +15,30 @@ from kimijax.train.step import StepMetrics
 from pallas_kernels import chips
 
 
-def grad_norm(report: StepMetrics) -> float:
-    return math.sqrt(sum(float(squares.sum()) for squares in report.grad_squares.values()))
+def grad_norm(metrics: StepMetrics) -> float:
+    return math.sqrt(sum(float(squares.sum()) for squares in metrics.grad_squares.values()))
 
 
-def summarise(report: StepMetrics, config: RunConfig) -> dict[str, Any]:
+def summarise(metrics: StepMetrics, config: RunConfig) -> dict[str, Any]:
     """The health of one step, for its row in metrics.jsonl.
 
     `expert_load` is the busiest expert's share of its layer's tokens over an even share.
     `max_logit` is None in a model without softmax attention.
     """
-    logits = [x for value in stats.named(report.stats, "max_logit").values() for x in value.ravel()]
-    loads = [x for value in stats.named(report.stats, "expert_load").values() for x in value]
-    row: dict[str, Any] = {"loss": float(report.loss), "grad_norm": grad_norm(report)}
+    logits = [
+        x for value in stats.named(metrics.stats, "max_logit").values() for x in value.ravel()
+    ]
+    loads = [x for value in stats.named(metrics.stats, "expert_load").values() for x in value]
+    row: dict[str, Any] = {"loss": float(metrics.loss), "grad_norm": grad_norm(metrics)}
     row["max_logit"] = float(max(logits)) if logits else None
     if threshold := getattr(config.optimizer, "threshold", None):
         row["clipped_heads"] = int(sum(logit > threshold for logit in logits))
     if loads:
         row["expert_load"] = float(max(load.max() / load.mean() for load in loads))
         row["idle_experts"] = int(sum(np.sum(load == 0) for load in loads))
-    if auxiliary := stats.named(report.stats, "aux_loss"):
+    if auxiliary := stats.named(metrics.stats, "aux_loss"):
         row["aux_loss"] = float(sum(value.sum() for value in auxiliary.values()))
-    row["layer_grad_norms"] = _layer_grad_norms(report, config.model)
+    row["layer_grad_norms"] = _layer_grad_norms(metrics, config.model)
     return row
 
 
@@ -49,9 +51,9 @@ def speeds(tokens_per_second: float, flops_per_token: float, mesh: Mesh) -> dict
     return row
 
 
-def _layer_grad_norms(report: StepMetrics, config: ModelConfig) -> list[float]:
+def _layer_grad_norms(metrics: StepMetrics, config: ModelConfig) -> list[float]:
     def norm(path: str, repeat: int) -> float:
-        own = (x for name, x in report.grad_squares.items() if name.startswith(f"{path}."))
+        own = (x for name, x in metrics.grad_squares.items() if name.startswith(f"{path}."))
         return float(f"{math.sqrt(sum(squares[repeat] for squares in own)):.4g}")
 
     return [norm(*place) for place in places(config)]

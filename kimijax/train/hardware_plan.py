@@ -9,26 +9,27 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from kimijax import sharding
 from kimijax.data import Batch, MediaBatch
+from kimijax.display.formatting import in_bytes
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
-from kimijax.plan.counts import EngineSize, in_bytes, with_vocabulary
+from kimijax.patches import Patches, pack
+from kimijax.plan.counts import EngineSize, with_vocabulary
 from kimijax.plan.hlo_collectives import Total, in_program
-from kimijax.plan.mesh_search import Layout, Machine, Planner, choose_for_stage
+from kimijax.plan.mesh_search import Machine, Parallelism, Planner, choose_for_stage
 from kimijax.runs.config import RunConfig
 from kimijax.runs.stages import stages_of
 from kimijax.train.step import TrainStep
-from kimijax.train.vision import patches_outline
 from pallas_kernels import targets
 
 logger = logging.getLogger(__name__)
 
 _MOST_SUGGESTIONS = 3  # each costs a compilation
 
-# XLA unrolls a TPU matmul over all the on-chip memory that it may use, at seconds a matmul. Smaller
+# XLA unrolls a TPU matmul over all the VMEM that it may use, at seconds a matmul. Smaller
 # tiles compile ten times as fast and hold the same arrays. Our kernels set limits of their own.
 QUICKER: dict[str, Any] = {
     "tpu": {"xla_tpu_scoped_vmem_limit_kib": 8192, "xla_tpu_vmem_scavenging_mode": "NONE"}
@@ -46,7 +47,7 @@ class Trial:
         pallas_kernels: how many places in the program call one.
     """
 
-    layout: Layout
+    layout: Parallelism
     fits: bool
     bytes_per_device: int
     compiled: bool
@@ -132,7 +133,7 @@ def plan_hardware(config: RunConfig, hardware: str) -> HardwarePlan:
     stage = max(trials, key=lambda stage: (not trials[stage].fits, trials[stage].bytes_per_device))
     config, trial = stage.config, trials[stage]
     suggestions = () if trial.fits else _alternatives(config, machine, devices, trial)
-    resting = Planner(config, machine).footprint.resting({"fsdp": 1})
+    resting = Planner(config, machine).cost_model.resting({"fsdp": 1})
     return HardwarePlan(
         hardware,
         len(devices),
@@ -161,11 +162,11 @@ def _alternatives(
             yield _try(Planner(free, machine), layout, devices)
 
 
-def _try(planner: Planner, layout: Layout, devices: Sequence[jax.Device]) -> Trial:
+def _try(planner: Planner, layout: Parallelism, devices: Sequence[jax.Device]) -> Trial:
     sizes, available = layout.mesh.to_raw(), planner.machine.memory
-    least = int(sum(planner.footprint.traffic(sizes, layout.microbatches).values()))
+    least = int(sum(planner.cost_model.traffic(sizes, layout.microbatches).values()))
     engine = EngineSize.of(planner.config).on_each_device(sizes)
-    state = int(planner.footprint.state(sizes)) + engine
+    state = int(planner.cost_model.state(sizes)) + engine
     trial = Trial(layout, False, state, compiled=False, least_bytes_sent=least)
     if state > available:
         return trial
@@ -187,11 +188,11 @@ def _try(planner: Planner, layout: Layout, devices: Sequence[jax.Device]) -> Tri
 
 
 def lower_step(config: RunConfig, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
-    """The step that `train` runs, for a config whose mesh and microbatches are settled."""
+    """Lower the step that `train` runs, for a config whose mesh and microbatches are settled."""
     mesh, train = config.mesh.build(devices), config.train
     count = train.microbatches or 1
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        stepper = TrainStep(config, LanguageModel.outline(config.model, mesh))
+        step = TrainStep(config, LanguageModel.outline(config.model, mesh))
         shape = count, train.batch_size // count, train.seq_len
         placement = NamedSharding(mesh, sharding.spec("_ batch time"))
         ids, weights = (
@@ -199,11 +200,27 @@ def lower_step(config: RunConfig, devices: Sequence[jax.Device]) -> jax.stages.L
             for dtype in (np.int32, np.float32)
         )
         batch: Any = Batch(ids, ids, ids, ids, weights)  # type: ignore[arg-type]
-        if (media := patches_outline(config, mesh)) is not None:
+        if (media := _abstract_patches(config, mesh)) is not None:
             batch = MediaBatch._make([*batch, media])
-        traced = stepper.step.trace(stepper.outline(), batch, np.float32(0))
+        traced = step.jitted.trace(step.abstract_state(), batch, np.float32(0))
         platform = "cuda" if devices[0].platform == "gpu" else devices[0].platform
         return traced.lower(lowering_platforms=(platform,))
+
+
+def _abstract_patches(config: RunConfig, mesh: Mesh) -> Patches | None:
+    """Return the shapes of a step's patches, for a config whose microbatches are settled."""
+    data, tower, train = config.data.vision, config.model.vision, config.train
+    if not (data and tower and data.share):
+        return None
+    microbatches, devices = train.microbatches or 1, sharding.shard_count("batch")
+    rows = devices * math.ceil(train.batch_size // microbatches // devices * data.peak)
+    placement = NamedSharding(mesh, sharding.spec("_ batch"))
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(
+            (microbatches, rows, *x.shape[1:]), x.dtype, sharding=placement
+        ),
+        pack([[]], tower, data.row_patches(train.seq_len)),
+    )
 
 
 def bytes_needed(compiled: jax.stages.Compiled) -> int:

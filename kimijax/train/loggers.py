@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 
@@ -15,10 +16,13 @@ from kimijax.errors import UserError, require
 from kimijax.runs.config import RunConfig
 from kimijax.runs.folder import RunFolder
 from kimijax.runs.metrics_file import JsonLines
+from kimijax.runs.stages import Stage, stages_of, up_to
 from kimijax.runtime import distributed
 from kimijax.storage import gcs
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Tracker(Protocol):
@@ -102,36 +106,69 @@ def check_installed(trackers: Iterable[str]) -> None:
 
 
 class MetricsLogger(contextlib.ExitStack):
-    """All that a run reports as it goes. In any process but the first, it goes nowhere."""
+    """A run's metrics and profile. Every process makes each call, and only the primary writes."""
 
     def __init__(self, folder: RunFolder, config: RunConfig) -> None:
         super().__init__()
-        self._folder, self._config = folder, config
+        self._folder, self._config, self._stages = folder, config, stages_of(config)
         self._trackers: list[Tracker] = []
+        self._syncs: list[Callable[[], None]] = []
+        self._place = folder.path
+        self.profile_bounds = 0, 0
 
     def open(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        """For the first process to call."""
-        self._place, self._send = self.enter_context(gcs.upload_mirror(self._folder.path))
-        self._lines = JsonLines(self._place, rows)
-        self._add(self._lines)
-        for name in self._config.train.trackers:
-            self._add(TRACKERS[name](self._folder, self._place, self._config, step))
+        """Start again from the rows that led to `step`."""
+
+        def on_primary() -> tuple[int, int]:
+            self._place, upload = self.enter_context(gcs.upload_mirror(self._folder.path))
+            self._add(lines := JsonLines(self._place, map(self._with_stage, rows)))
+            self._syncs = [lines.sync, upload]
+            for name in self._config.train.trackers:
+                self._add(TRACKERS[name](self._folder, self._place, self._config, step))
+            return self._profile_window(step)
+
+        self.profile_bounds = distributed.on_primary(on_primary)
 
     def _add(self, tracker: Tracker) -> None:
         self.callback(tracker.close)
         self._trackers.append(tracker)
 
+    def _with_stage(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A row that was inherited from another run may have had another stage, or none."""
+        name = up_to(self._stages, row["step"])[-1].name
+        rest = {key: value for key, value in row.items() if key != "stage"}
+        return {"step": row["step"], "stage": name, **rest} if name else rest
+
     def write(self, step: int, **values: Any) -> None:
+        values = self._with_stage({"step": step, **values})
+        del values["step"]
         for tracker in self._trackers:
             tracker.write(step, values)
 
     def sync(self) -> None:
-        """For the first process to call."""
-        self._lines.sync()
-        self._send()
+        """Make all rows so far durable, before a checkpoint comes to depend on them."""
+        distributed.on_primary(lambda: [sync() for sync in self._syncs])
 
-    def trace(self) -> contextlib.AbstractContextManager[Any]:
-        """Profile a block, on the first process's devices."""
-        if not distributed.is_primary():
-            return contextlib.nullcontext()
-        return jax.profiler.trace(self._place / "profile")
+    def _profile_window(self, step: int) -> tuple[int, int]:
+        """It counts from `step` in a run that has passed it unseen, and moves up in a short one."""
+        if not (profile := self._config.train.profile):
+            return 0, 0
+        start = profile.start
+        if step >= start + profile.steps and not (self._folder.path / "profile").exists():
+            start += step
+        start = max(min(start, self._config.train.steps - profile.steps), 0)
+        return start, start + profile.steps
+
+    def profiled(self, steps: Iterator[T], done: int, stage: Stage) -> Iterator[T]:
+        """Pass on a stage's steps after `done`, and trace those in the window on the primary."""
+        return self.enter_context(contextlib.closing(self._profiled(steps, done, stage)))
+
+    def _profiled(self, steps: Iterator[T], done: int, stage: Stage) -> Generator[T, None, None]:
+        start, stop = self.profile_bounds
+        yield from itertools.islice(steps, max(start - done, 0))
+        if distributed.is_primary() and (count := min(stop, stage.stop) - max(start, done)) > 0:
+            with jax.profiler.trace(self._place / "profile"):
+                yield from itertools.islice(steps, count - 1)
+                last = next(steps)
+            yield last
+        yield from steps

@@ -1,241 +1,127 @@
-"""The checks that keep one run from writing into, or building on, a different one."""
+"""The state that a run starts from: it resumes, forks, takes its `init`, or begins afresh."""
 
-import contextlib
-import dataclasses
-import json
 import logging
-import shlex
-from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from kimijax.config.base import Raw, leaves
-from kimijax.config.plugins import check_unedited, plugin_at
-from kimijax.data import Corpus, DataConfig, load_tokenizer
-from kimijax.data.tokenizer.kimi import with_chat
-from kimijax.errors import UserError
-from kimijax.evaluate.sets import EvalSets
-from kimijax.runs.config import Fork, RunConfig
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from kimijax import checkpoint, params
+from kimijax.config.base import Raw
+from kimijax.errors import DamagedError
+from kimijax.models import LanguageModel, materialize
 from kimijax.runs.folder import RunFolder, RunRecord
-from kimijax.runs.inputs import (
-    FILE,
-    UNFINISHED,
-    Inputs,
-    read_inputs,
-    resolved,
-    weights_among,
-    write_inputs,
-)
-from kimijax.runs.stages import history
 from kimijax.runtime import distributed
-from kimijax.storage import gcs
-from kimijax.storage.files import LOCK, absolute, is_vacant
-from kimijax.train.objective import fingerprint
+from kimijax.storage.checkpoints import read_progress
+from kimijax.storage.files import as_path
+from kimijax.train import identity
+from kimijax.train.pipeline import Pipeline
+from kimijax.train.setup import RunSetup, StageSetup
+from kimijax.train.step import TrainState, Weights
 
 logger = logging.getLogger(__name__)
 
-Corpora = Sequence[Corpus]
-"""One for each stage."""
-
-_OTHER_PLUGINS = "the code of its plugins was different"
-_OTHER_DATA = "its text, mixture or tokenizer was different"
+_VOCABULARY_AXES = {"embedding": 0, "head": 1}
 
 
-def check_same_everywhere(config: RunConfig, corpora: Corpora, sets: EvalSets) -> None:
-    """Refuse processes that were started differently: they would wait for each other for ever."""
-    settings = config.to_raw() | {"plugins": [plugin_at(file).digest for file in config.plugins]}
-    settings["data"] = fingerprint(corpora)
-    settings |= {f"data.eval.{name}": each.fingerprint for name, each in sets.items()}
-    first, *others = distributed.all_gather(dict(leaves(settings)))
-    for index, other in enumerate(others, 1):
-        for key in sorted(first.keys() | other.keys()):
-            if first.get(key) != other.get(key):
-                raise UserError(
-                    f"{key} is {first.get(key)!r} in process 0 and {other.get(key)!r} in process "
-                    f"{index}. Give every process the same config and the same text."
-                )
+class Start(NamedTuple):
+    """Where training begins. The rest is of the run that led there, if there was one."""
+
+    pipeline: Pipeline
+    step: int = 0
+    seconds: float = 0.0
+    metrics: tuple[Raw, ...] = ()
+    record: RunRecord | None = None
 
 
-@contextlib.contextmanager
-def held(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Iterator[RunRecord | None]:
-    """Hold the folder for this run. Yields its record, if the run has already ended."""
-    with contextlib.ExitStack() as stack:
-
-        def take() -> Raw | None:
-            check_unedited(config.plugins)
-            _check_same_run(folder, config, corpora)
-            stack.enter_context(gcs.exclusive(folder.path))
-            _check_same_run(folder, config, corpora)  # another run may have come first
-            if (record := folder.record()) and (folder.path / "config.yaml").exists():
-                _note_inputs(folder, config)
-            return dataclasses.asdict(record) if record and record.status != "running" else None
-
-        ended = distributed.on_primary(take)
-        with distributed.sync_errors():
-            if not (folder.path / LOCK).exists():
-                raise UserError(
-                    f"{folder.path} is not the folder that process 0 writes to. Give every process "
-                    "the same --out, on a shared file system or in a bucket."
-                )
-        yield RunRecord(**ended) if ended else None
+def start_or_resume(run: RunSetup) -> Start:
+    found = distributed.on_primary(
+        lambda: identity.starting_point(run.folder, run.config, run.corpora)
+    )
+    source, resumes = (as_path(found[0]), found[1]) if found else (None, False)
+    if source and resumes:
+        older = distributed.on_primary(run.folder.checkpoint_steps)[:-1]
+        return _resume(run, [source, *(source.parent / str(step) for step in reversed(older))])
+    with jax.set_mesh((setup := run.setups[0]).mesh):
+        state = setup.step.initial_state(_initial_weights(setup, source))
+    return Start(Pipeline(setup, state, 0, None))
 
 
-def starting_point(
-    folder: RunFolder, config: RunConfig, corpora: Corpora
-) -> tuple[str, bool] | None:
-    """The checkpoint to start from, if any, and whether to take more than its weights."""
-    if folder.checkpoint_steps():
-        return str(folder.latest_checkpoint()), True
-    if config.train.fork:
-        return str(_fork_point(config.train.fork, config, corpora)), True
-    return (str(_init_point(config.init, corpora[0])), False) if config.init else None
+def _resume(run: RunSetup, sources: list[Path]) -> Start:
+    """Resume from the first of these checkpoints that is not damaged."""
+    for source in sources:
+        setup = run.setup_at(step := int(source.name))
+        try:
+            with distributed.sync_errors():
+                progress = read_progress(source)
+            state = _restore_state(setup, source, with_optimizer=True)
+            break
+        except DamagedError:
+            if source == sources[-1]:
+                raise
+            logger.warning("warning: %s is damaged, so the one before it is taken.", source)
+    logger.info("Going on from %s", source)
+    saved = progress.get("objective") if step > setup.stage.start else None
+    pipeline = Pipeline(setup, state, step, saved)
+    with distributed.sync_errors():
+        earlier = RunFolder(source.parent.parent)
+        rows, record = earlier.metrics() if distributed.is_primary() else [], earlier.record()
+    # An evaluation follows its step's checkpoint, so it is repeated.
+    rows = [row for row in rows if row["step"] + ("eval_loss" in row) <= step]
+    return Start(pipeline, step, progress["seconds"], tuple(rows), record)
 
 
-def _check_same_run(folder: RunFolder, config: RunConfig, corpora: Corpora) -> None:
-    """Refuse a folder that holds anything but this very run."""
-    advice = "Choose another folder with --out."
-    if (record := folder.record()) is None:
-        if not is_vacant(absolute(folder.path)):
-            raise UserError(f"{folder.path} is not empty, and is not a run folder. {advice}")
-    elif record.status == "imported":
-        raise UserError(f"{folder.path} holds an imported model. {advice}")
-    elif (folder.path / "config.yaml").exists() and (changes := _changes(folder, config, corpora)):
-        if fork := _last_shared(folder, config, corpora):
-            setting = shlex.quote(f"train.fork={json.dumps(fork.to_raw(), ensure_ascii=False)}")
-            advice += f" Both runs begin alike: --set {setting} saves {fork.step} steps."
-        raise UserError(
-            f"{folder.path} holds a different run: {'; '.join(changes)}. "
-            f"{advice} To resume, restore the settings."
-        )
+def next_stage(run: RunSetup, previous: Pipeline) -> Pipeline:
+    """Begin the next stage from the checkpoint of the last, so that its mesh may be another."""
+    step = previous.setup.stage.stop
+    setup = run.setup_at(step + 1)
+    kinds = {
+        (s.stage.config.optimizer.kind, s.objective.on_policy) for s in (setup, previous.setup)
+    }
+    keeps_optimizer = len(kinds) == 1 and setup.frozen == previous.setup.frozen
+    previous.close()
+    state = _restore_state(
+        setup, run.folder.checkpoints / str(step), with_optimizer=keeps_optimizer
+    )
+    return Pipeline(setup, state, step, None)
 
 
-def _note_inputs(folder: RunFolder, config: RunConfig) -> None:
-    """A run of the first release is taken to have had today's, so that later changes show."""
-    if (stored := read_inputs(folder.path)) is None and config.inputs:
-        write_inputs(folder.path, config.inputs)
-        logger.info(
-            "%s does not say which weights and modules it began with, so today's are taken for "
-            "them. If they are not, remove its %s once you have put the right ones back.",
-            *(folder.path, FILE),
-        )
-    elif (
-        folder.checkpoint_steps()
-        and _outgrown(stored or {}, config).items() - config.inputs.items()
-    ):
-        logger.info("The run keeps the starting weights that it took from %s.", config.init)
+def _restore_state(setup: StageSetup, source: Path, *, with_optimizer: bool) -> TrainState:
+    with jax.set_mesh(setup.mesh):
+        abstract = setup.step.abstract_state()
+        weights = checkpoint.restore(source, "weights", abstract.weights)
+        if not with_optimizer:
+            return setup.step.initial_state(weights)
+        return TrainState(weights, checkpoint.restore(source, "optimizer", abstract.optimizer))
 
 
-def _inputs_to_compare(folder: RunFolder, config: RunConfig) -> tuple[Inputs, Inputs]:
-    """The stored run's and this one's. Weights that are gone stand for what they were."""
-    if (stored := read_inputs(folder.path)) is None:
-        return {}, {}
-    return stored, weights_among(stored) | config.inputs
+def _initial_weights(setup: StageSetup, init: Path | None) -> Weights:
+    """Draw them, or take those of `init`, which may lack the vision tower and some tokens."""
+    config = setup.stage.config
+    if init is None:
+        return params.arrays(LanguageModel.create(config.model, config.seed, setup.mesh))
+    stored, fresh = RunFolder(init.parent.parent).raw_config()["model"], {}
+    if config.model.vision and not stored.get("vision"):
+        model = LanguageModel(config.model)
+        tower = nnx.Dict(vision=model.vision, projector=model.projector)
+        fresh = params.arrays(materialize.initialize(tower, config.seed, setup.mesh))
+    wanted = {path: x for path, x in params.arrays(setup.model).items() if path not in fresh}
+    return fresh | _restore_with_new_tokens(init, wanted, stored["vocab_size"])
 
 
-def _outgrown(stored: Inputs, config: RunConfig) -> Inputs:
-    """An `init` that was still training has since replaced the checkpoint that was taken."""
-    key = f"init: {config.init}"
-    return {key: stored[key]} if stored.get(key, "").startswith(UNFINISHED) else {}
-
-
-def _last_shared(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Fork | None:
-    """The latest of another run's checkpoints that this one could fork from."""
-    shared = None
-    with contextlib.suppress(UserError):
-        for step in folder.checkpoint_steps():
-            fork = Fork(run=str(folder.path), step=step)
-            _fork_point(fork, config, corpora)
-            shared = fork
-    return shared
-
-
-def _fork_point(fork: Fork, config: RunConfig, corpora: Corpora) -> Path:
-    """The checkpoint to fork from, if this run would have reached that very state by itself."""
-    trunk = RunFolder(fork.run)
-    changes, parted = [_OTHER_PLUGINS], False
-    if stored := _stored(trunk):
-        record = trunk.record()
-        was, now = _inputs_to_compare(trunk, config)
-        old = history(stored, record.fingerprints() if record else [], was, fork.step)
-        new = history(config, [corpus.fingerprint for corpus in corpora], now, fork.step)
-        parted = old.pop("rates") != new.pop("rates")
-        changes = _differences(old, new)
-    if changes:
-        raise UserError(
-            f"train.fork: {fork.run} is a different run: {'; '.join(changes)}. "
-            "To start from its weights alone, use `init`."
-        )
-    if fork.step >= config.train.steps or parted:
-        raise UserError(
-            f"train.fork: the two runs part before step {fork.step}. Fork before either cools down."
-        )
-    if fork.step not in trunk.checkpoint_steps():
-        raise UserError(
-            f"train.fork: {fork.run} has checkpoints at {trunk.checkpoint_steps()}, not at "
-            f"{fork.step}. Choose one of those; train.keep_steps keeps more."
-        )
-    return trunk.checkpoints / str(fork.step)
-
-
-def _init_point(init: str, corpus: Corpus) -> Path:
-    """The checkpoint to take starting weights from, if they know these tokens."""
-    source = RunFolder(init)
-    if source.record() is None:
-        raise UserError(
-            f"init: {init} is not a run folder. Convert a Hugging Face model with `kimijax import`."
-        )
-    tokenizer, wanted = source.tokenizer(), corpus.tokenizer
-    if tokenizer is None:
-        is_default = wanted.fingerprint == load_tokenizer(DataConfig().tokenizer).fingerprint
-        if is_default and source.raw_config()["model"]["vocab_size"] != wanted.vocab_size:
-            raise UserError(
-                f"init: {init} has no tokenizer, and its tokens are not bytes. "
-                "Set data.tokenizer to the one that it was trained with."
-            )
-    elif tokenizer.fingerprint != wanted.fingerprint != with_chat(tokenizer).fingerprint:
-        raise UserError(
-            f"init: {init} uses another tokenizer than the data. "
-            f"Set data.tokenizer={source.path / 'tokenizer'}"
-        )
-    return source.latest_checkpoint()
-
-
-def _stored(folder: RunFolder) -> RunConfig | None:
-    """None if it needs plugins that are not this run's."""
-    try:
-        return folder.config()
-    except UserError:
-        if not folder.raw_config()["plugins"]:
-            raise
-        return None
-
-
-def _changes(folder: RunFolder, config: RunConfig, corpora: Corpora) -> list[str]:
-    """How a config differs from a stored one. Data counts by content alone."""
-    if (stored := _stored(folder)) is None:
-        return [_OTHER_PLUGINS]
-    record, (was, now) = folder.record(), _inputs_to_compare(folder, config)
-    if record and record.status == "running":
-        now |= _outgrown(was, config)
-    changes = _differences(_settings(stored, was), _settings(config, now))
-    if record and record.data_fingerprint != fingerprint(corpora):
-        changes.append(_OTHER_DATA)
-    return changes
-
-
-def _differences(old: Raw, new: Raw) -> list[str]:
-    def describe(key: str) -> str:
-        if key.startswith("data"):
-            return _OTHER_DATA
-        if key.startswith("plugins"):
-            return _OTHER_PLUGINS
-        # A stage lists only the settings in which it departs from the run.
-        of_run = key.split(".", 2)[-1] if key.startswith("stages.") else key
-        was, now = (side.get(key, side.get(of_run)) for side in (old, new))
-        return f"{key} was {was!r} and is now {now!r}"
-
-    return list(dict.fromkeys(describe(key) for key in old | new if old.get(key) != new.get(key)))
-
-
-def _settings(config: RunConfig, inputs: Inputs) -> Raw:
-    identity = {key: value for key, value in config.identity().items() if key != "data"}
-    return dict(leaves(resolved(identity, inputs)))
+def _restore_with_new_tokens(source: Path, wanted: dict[str, Any], known: int) -> Weights:
+    """A new token starts as the mean of the old ones, which hardly changes what is predicted."""
+    if (new := len(wanted["embedding"]) - known) <= 0:
+        return checkpoint.restore(source, "weights", wanted)
+    logger.info("Adding %d tokens to the %d of the starting weights", new, known)
+    axes = {path: axis for path, axis in _VOCABULARY_AXES.items() if path in wanted}
+    for path, axis in axes.items():
+        shape = wanted[path].shape
+        wanted[path] = wanted[path].update(shape=(*shape[:axis], known, *shape[axis + 1 :]))
+    weights = checkpoint.restore(source, "weights", wanted)
+    for path, axis in axes.items():
+        means = jnp.repeat(weights[path].mean(axis, keepdims=True), new, axis)
+        weights[path] = jnp.concatenate([weights[path], means], axis)
+    return weights

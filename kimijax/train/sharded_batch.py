@@ -1,4 +1,4 @@
-"""Which rows of a batch this process reads, and how they reach its devices on the current mesh."""
+"""Which sequences of a batch this process reads, and how they reach its devices."""
 
 from typing import TypeVar
 
@@ -12,8 +12,8 @@ Rows = TypeVar("Rows")
 """A batch: a pytree of arrays whose first axis counts rows."""
 
 
-def _own_pieces() -> tuple[list[int], int]:
-    """The pieces of a microbatch that this process's devices hold, and how many there are."""
+def _own_shards() -> tuple[list[int], int]:
+    """The shards of a microbatch that this process's devices hold, and how many there are."""
     mesh = jax.sharding.get_mesh()
     placement = NamedSharding(mesh, sharding.spec("batch"))
     (length,) = placement.shard_shape((mesh.size,))
@@ -22,25 +22,25 @@ def _own_pieces() -> tuple[list[int], int]:
 
 
 def own_rows(batch_size: int, microbatches: int = 1) -> list[int]:
-    pieces, count = _own_pieces()
-    return np.arange(batch_size).reshape(microbatches, count, -1)[:, pieces].ravel().tolist()
+    shards, count = _own_shards()
+    return np.arange(batch_size).reshape(microbatches, count, -1)[:, shards].ravel().tolist()
 
 
 def to_devices(batch: Rows, microbatches: int = 1) -> Rows:
-    """From each process's `own_rows` to the whole batch, as [microbatch, row, time]."""
-    pieces, count = _own_pieces()
+    """From each process's `own_rows` to the whole batch, as [microbatch, sequence, position]."""
+    shards, count = _own_shards()
 
     def place(path: tuple[object, ...], x: np.ndarray) -> jax.Array:
         layout = "_ batch" if jax.tree_util.GetAttrKey("media") in path else "_ batch time"
         placement = NamedSharding(jax.sharding.get_mesh(), sharding.spec(layout))
-        x = x.reshape(microbatches, len(pieces), -1, *x.shape[1:])
+        x = x.reshape(microbatches, len(shards), -1, *x.shape[1:])
         rows, *rest = x.shape[2:]
 
-        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+        def read(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index
             within = (slice(None), slice(None), *index[2:])
-            return x[:, pieces.index((index[1].start or 0) // rows)][within]
+            return x[:, shards.index((index[1].start or 0) // rows)][within]
 
-        return jax.make_array_from_callback((microbatches, count * rows, *rest), placement, shard)
+        return jax.make_array_from_callback((microbatches, count * rows, *rest), placement, read)
 
     return jax.tree.map_with_path(place, batch)

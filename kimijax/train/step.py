@@ -14,12 +14,12 @@ from kimijax.data import Batch
 from kimijax.layers import stats
 from kimijax.layers.stats import Stats
 from kimijax.models import LanguageModel
-from kimijax.models.loss import summed_loss
-from kimijax.optim.rates import at_own_rates
+from kimijax.optim.lr_factors import with_lr_factors
 from kimijax.runs.config import RunConfig
+from kimijax.train.objectives.next_token import next_token_loss
 
 Weights = dict[str, Array]
-Loss = Callable[[LanguageModel, Batch], tuple[Float[Array, ""], Stats]]
+Loss = Callable[[LanguageModel, Any], tuple[Float[Array, ""], Stats]]
 """A loss summed over a microbatch. The step divides it by the whole batch's `weights`."""
 
 
@@ -36,14 +36,8 @@ class StepMetrics(NamedTuple):
     stats: Stats
 
 
-def next_token_loss(model: LanguageModel, batch: Batch) -> tuple[Float[Array, ""], Stats]:
-    output = model(batch.tokens, batch.segment_ids, media=getattr(batch, "media", None))
-    targets, weights = jnp.asarray(batch.targets), jnp.asarray(batch.weights)
-    return summed_loss(output, targets, weights), output.stats
-
-
 class TrainStep:
-    """Compiles the step of one run. Use it with the mesh of `model` current."""
+    """The jitted step of one stage. Use it with the mesh of `model` set."""
 
     def __init__(
         self,
@@ -52,13 +46,13 @@ class TrainStep:
         loss: Loss = next_token_loss,
         frozen: Collection[str] = (),
     ) -> None:
-        """`model` gives the structure, and may be an outline. `frozen` lists dotted paths."""
+        """`model` gives the structure, and may be abstract. `frozen` lists dotted paths."""
         self._config, self._model, self._loss, self._frozen = config, model, loss, frozen
-        self._roles = self._moving(params.roles(model))
-        self.step = jax.jit(self._step, donate_argnums=0)
+        self._roles = self._unfrozen(params.roles(model))
+        self.jitted = jax.jit(self._step, donate_argnums=0)
 
-    def outline(self) -> TrainState:
-        """The shapes and shardings of the state."""
+    def abstract_state(self) -> TrainState:
+        """Return the shapes and shardings of the state."""
         weights = params.arrays(self._model)
         optimizer = jax.eval_shape(self._optimizer(0.0).init, self._trainable(weights))
         mesh = jax.tree.leaves(weights)[0].sharding.mesh
@@ -69,20 +63,19 @@ class TrainStep:
 
         return TrainState(weights, jax.tree.map(on_devices, optimizer))
 
-    def start(self, weights: Weights) -> TrainState:
-        placements = jax.tree.map(lambda x: x.sharding, self.outline().optimizer)
+    def initial_state(self, weights: Weights) -> TrainState:
+        placements = jax.tree.map(lambda x: x.sharding, self.abstract_state().optimizer)
         init = jax.jit(self._optimizer(0.0).init, out_shardings=placements)
         return TrainState(weights, init(self._trainable(weights)))
 
     def _optimizer(self, lr: Any) -> optax.GradientTransformationExtraArgs:
         config, weights = self._config.optimizer, params.arrays(self._model)
         factors = {
-            name: config.rate_factor(role, weights[name].shape)
-            for name, role in self._roles.items()
+            name: config.lr_factor(role, weights[name].shape) for name, role in self._roles.items()
         }
-        return at_own_rates(config.build(lr, self._roles, self._model.dtype), factors)
+        return with_lr_factors(config.build(lr, self._roles, self._model.dtype), factors)
 
-    def _moving(self, by_path: dict[str, Any]) -> dict[str, Any]:
+    def _unfrozen(self, by_path: dict[str, Any]) -> dict[str, Any]:
         return {path: value for path, value in by_path.items() if path not in self._frozen}
 
     def _trainable(self, weights: Weights) -> Weights:
@@ -104,13 +97,13 @@ class TrainStep:
             grads, state.optimizer, trainable, max_logits=max_logits
         )
         weights = state.weights | optax.apply_updates(trainable, updates)
-        weights |= self._moving(model.updated_buffers(reported))
+        weights |= self._unfrozen(model.updated_buffers(reported))
         return TrainState(weights, optimizer), StepMetrics(loss, squares, stats.for_logs(reported))
 
     def _accumulate(
         self, model: LanguageModel, trainable: Weights, batch: Batch
     ) -> tuple[Array, Weights, Stats]:
-        """The loss and gradient of the whole batch, however it is split."""
+        """Accumulate the gradients of the microbatches, and their stats."""
         count = len(batch.tokens)
         total_weight = jnp.maximum(batch.weights.sum(), 1e-9)
 

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data import Source, load_tokenizer
 from kimijax.data.chat import Chat
 from kimijax.data.chat.conversations import _examples, marks_of, read_conversations
 from kimijax.data.media.decode import Media, decode, page_texts
 from kimijax.data.media.records import read_records
 from kimijax.errors import UserError
-from kimijax.patches import PatchConfig
 from kimijax.rl.tasks import task_pools
 from kimijax.rollouts import Group, Tool, ToolError, load_groups, storage, verifiers
 from kimijax.rollouts.built_in import Questions

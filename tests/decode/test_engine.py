@@ -10,10 +10,10 @@ import pytest
 from hypothesis import strategies as st
 
 from kimijax import params
+from kimijax.config.mesh import MeshConfig
 from kimijax.decode import Engine, Request, programs
 from kimijax.errors import UserError
 from kimijax.models import cache_size
-from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config
 from tests.decode.conftest import MODELS, assert_as_forward, named_model, prompt, random_model
 

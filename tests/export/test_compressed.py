@@ -15,13 +15,13 @@ import kimijax
 from kimijax import params
 from kimijax.cli import app
 from kimijax.config.base import merge
+from kimijax.config.mesh import MeshConfig
 from kimijax.decode import Engine, Request
 from kimijax.decode.decoder import Decoder
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model, tensors, verify
 from kimijax.export.families import family_for
 from kimijax.layers.ffn.quantization import FORMATS
-from kimijax.sharding import MeshConfig
 from tests.export import zoo
 from tests.export.test_variant_exports import TEXT_CONFIG
 

@@ -14,8 +14,8 @@ from kimijax import params
 from kimijax.data import Source, load_tokenizer
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import export_model, import_model, open_model, score_model, shards, tensors
+from kimijax.runs.corpora import open_corpora
 from kimijax.train import RunFolder, load_run_config, train
-from kimijax.train.objective import open_corpora
 from tests.export import zoo
 
 TRAP = "raise SystemExit('code from the folder ran')\n"

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from kimijax.cli.evaluate import evaluate
 from kimijax.data import DataConfig, Source, Tokenizer, load_tokenizer, open_corpus
 from kimijax.errors import UserError
+from kimijax.evaluate.perplexity import marked
 from kimijax.evaluate.recall import FILLER, Prompts, measure_recall
-from kimijax.evaluate.windows import Marks, Window, marked
+from kimijax.evaluate.windows import Marks, Window
 from kimijax.export import long_context, score_context
 from kimijax.export.scoring import Subject
 from kimijax.runs.long_context import ContextScores

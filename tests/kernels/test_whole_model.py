@@ -45,9 +45,9 @@ def test_a_model_trains_on_the_tpu_kernels_as_on_xla():
     batch = Batch(tokens[:, :-1], tokens[:, 1:], documents, positions, np.ones((2, 80), "f"))
 
     def train(kernels):
-        state, losses = stepper.start(jax.tree.map(jnp.copy, params.arrays(model))), []
+        state, losses = train_step.initial_state(jax.tree.map(jnp.copy, params.arrays(model))), []
         arguments = to_devices(batch, 1), np.float32(0.01)
-        traced = stepper.step.trace(state, *arguments)
+        traced = train_step.jitted.trace(state, *arguments)
         text, step = str(traced.jaxpr), traced.lower().compile()
         assert [op for op in backends.OPS if f"{op}_forward" in text] == kernels
         for _ in range(4):
@@ -59,7 +59,7 @@ def test_a_model_trains_on_the_tpu_kernels_as_on_xla():
 
     with jax.set_mesh(sharding.single_device()):
         model = LanguageModel.create(config.model)
-        stepper = TrainStep(config, model)
+        train_step = TrainStep(config, model)
         expected_losses, expected_last = train([])
         with pallas_kernels.use("tpu", interpret=True):
             losses, last = train(["kda", "attention", "grouped_matmul"])

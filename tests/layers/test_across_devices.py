@@ -10,6 +10,7 @@ from hypothesis.extra.numpy import arrays
 
 import pallas_kernels
 from kimijax import sharding
+from kimijax.config.mesh import MeshConfig
 from kimijax.layers import Context, short_conv
 from kimijax.layers.ffn import expert_parallel
 from kimijax.layers.ffn.experts import Experts
@@ -19,7 +20,6 @@ from kimijax.models import materialize
 from kimijax.optim.newton_schulz import orthogonalize
 from kimijax.params import Init
 from kimijax.plan.hlo_collectives import in_program
-from kimijax.sharding import MeshConfig
 
 RNG = np.random.default_rng(0)
 QUICK = {"xla_backend_optimization_level": 0}
@@ -48,9 +48,9 @@ def test_rounds_deliver_each_row_once_and_sorted_by_expert(counts, room):
         [(e, a, i) for e, n in enumerate(row) for i in range(n)] for a, row in enumerate(counts)
     ]
     received = [[], [], []]
-    runs_of_round = jax.jit(expert_parallel.runs_of_round)
+    transfers_of_round = jax.jit(expert_parallel.transfers_of_round)
     for number in range(-(-counts.reshape(3, 3, 2).sum((0, 2)).max() // room)):
-        source, target, size = jax.device_get(runs_of_round(counts, number, room))
+        source, target, size = jax.device_get(transfers_of_round(counts, number, room))
         for b in range(3):
             buffer = {
                 target[a, b, i] + j: held[a][source[a, b, i] + j]
@@ -97,7 +97,7 @@ def check_experts_however_uneven_the_routing(monkeypatch):
     assert sent["all-gather"].bytes_sent < x.nbytes + 2 * weights.nbytes + 256  # no expert moves
 
     monkeypatch.setattr(jax.lax, "ragged_all_to_all", literal_ragged_all_to_all)
-    monkeypatch.setattr(expert_parallel, "padded_move", expert_parallel.ragged_move)
+    monkeypatch.setattr(expert_parallel, "padded_all_to_all", expert_parallel.ragged_all_to_all)
     jax.clear_caches()
     assert_same(run(MeshConfig(expert=4).build())[0], expected)
 

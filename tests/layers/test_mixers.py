@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kimijax import params
+from kimijax.config.rope import RoPEConfig, YaRNConfig
 from kimijax.layers import (
     Context,
     GatedMLAConfig,
@@ -13,10 +14,9 @@ from kimijax.layers import (
     MixerConfig,
     MLAConfig,
 )
-from kimijax.layers.mixers.delta_rule import short_conv
 from kimijax.layers.mixers.mla import LATENT_EPS
+from kimijax.layers.mixers.short_conv import short_conv
 from kimijax.layers.norm import l2_norm, rms_norm
-from kimijax.layers.rope import RoPEConfig, YaRNConfig
 from kimijax.optim import qk_clip
 from kimijax.testing import check_mixer
 

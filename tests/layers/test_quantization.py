@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kimijax import params, sharding
+from kimijax.config.mesh import MeshConfig
 from kimijax.errors import UserError
 from kimijax.layers import MoEConfig, StableLatentMoEConfig
 from kimijax.layers.ffn.experts import MATRICES, Experts
 from kimijax.layers.ffn.quantization import FORMATS
 from kimijax.models import materialize
 from kimijax.params import Init
-from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config
 
 INT4, MXFP4 = FORMATS["int4"], FORMATS["mxfp4"]
@@ -119,7 +119,9 @@ forward = jax.jit(lambda module, *inputs: jax.tree.leaves(module(*inputs))[0])
 def test_training_and_decoding_use_the_rounded_experts_and_nothing_else_is_rounded(config, build):
     moe, x = build(config, width=64), normal(2, 9, 64)
     weights = params.arrays(moe)
-    rounded = {f"experts.{k}": config.format().round(weights[f"experts.{k}"]) for k in MATRICES}
+    rounded = {
+        f"experts.{k}": FORMATS[config.quantize].round(weights[f"experts.{k}"]) for k in MATRICES
+    }
     plain = params.with_arrays(build(config.override({"quantize": None}), width=64), rounded)
     found = both_passes(moe, x, None)
     for ours, expected in zip(found, both_passes(plain, x, None), strict=True):

@@ -11,6 +11,7 @@ from flax import nnx
 import pallas_kernels
 from kimijax import params, sharding
 from kimijax.config.base import validate
+from kimijax.config.mesh import MeshConfig
 from kimijax.layers import (
     Context,
     FeedForwardConfig,
@@ -20,10 +21,9 @@ from kimijax.layers import (
     MixerConfig,
     MLAConfig,
 )
-from kimijax.layers.ffn.glu import SiTUGLU
+from kimijax.layers.ffn.mlp import GLU
 from kimijax.models import materialize
 from kimijax.optim import muon
-from kimijax.sharding import MeshConfig
 from kimijax.testing.decoding import check_decoding
 from kimijax.train import load_run_config, plan
 
@@ -143,7 +143,7 @@ def test_gated_mla_gates_each_channel_before_the_projection(build):
 
 
 def test_situ_is_swiglu_near_zero_and_never_passes_100():
-    situ, small = SiTUGLU(4, 25), np.float32([-0.1, 0.05, 0.1])
+    situ, small = GLU((4, 25)), np.float32([-0.1, 0.05, 0.1])
     np.testing.assert_allclose(situ(small, small), small**2 * sigmoid(small), rtol=1e-3)
     huge = jnp.bfloat16([1e30, 1e30, -1e30]), jnp.bfloat16([1e30, -1e30, 1e30])
     assert situ(*huge).dtype == jnp.bfloat16
@@ -193,7 +193,7 @@ def test_flops_follow_the_weights_in_use():
     assert {other_flops(delta_rule(kind)) for kind in DELTA_RULES} == {6 * 2 * 8 * 8}
     assert {other_flops(feed_forward(kind)) for kind in FEED_FORWARDS} == {0}
     assert other_flops(GatedMLAConfig(**MLA)) == other_flops(MLAConfig(**MLA))
-    assert feed_forward("latent_moe").routed_channels(16) == 3 * 6
+    assert feed_forward("latent_moe").dispatched_dim(16) == 3 * 6
 
 
 def test_a_change_of_kind_keeps_the_sizes_and_drops_what_no_longer_applies():

@@ -5,11 +5,11 @@ import pytest
 
 import kimijax
 from kimijax import params, sharding
+from kimijax.config.mesh import MeshConfig
 from kimijax.data import Batch
 from kimijax.export import export_model
 from kimijax.layers.stats import Stat
 from kimijax.models import LanguageModel
-from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config
 from kimijax.train.sharded_batch import to_devices
 from kimijax.train.step import TrainStep
@@ -39,10 +39,10 @@ def sized(width, base_width, changes=()):
 def trained(config, steps, lr, mesh=None, **options):
     with jax.set_mesh(mesh := mesh or sharding.single_device()):
         model = LanguageModel.create(config.model, mesh=mesh)
-        stepper = TrainStep(config, model, **options)
-        state = stepper.start(params.arrays(model))
+        train_step = TrainStep(config, model, **options)
+        state = train_step.initial_state(params.arrays(model))
         for _ in range(steps):
-            state, _ = stepper.step(state, to_devices(BATCH), np.float32(lr))
+            state, _ = train_step.jitted(state, to_devices(BATCH), np.float32(lr))
     return params.with_arrays(model, state.weights)
 
 
@@ -122,7 +122,7 @@ def test_at_the_base_width_every_rate_is_the_usual_one(kind):
     config = sized(48, 48, {"optimizer": kind})
     model = LanguageModel(config.model)
     shapes, roles = params.specs(model), params.roles(model)
-    assert {config.optimizer.rate_factor(roles[path], shapes[path].shape) for path in roles} == {1}
+    assert {config.optimizer.lr_factor(roles[path], shapes[path].shape) for path in roles} == {1}
 
 
 def test_the_base_width_need_not_make_a_valid_model():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kimijax import params
 from kimijax.config.schedules import CosineConfig, WSDConfig
 from kimijax.models import LanguageModel
-from kimijax.optim import Clip, Role, muon, muon_clip, qk_clip, recipes
+from kimijax.optim import Clip, Role, muon, muon_clip, optimizers, qk_clip
 from kimijax.optim.newton_schulz import orthogonalize
 from kimijax.train import load_run_config
 
@@ -55,7 +55,7 @@ def test_a_plain_dict_follows_the_paper_and_optax_adamw():
 
 
 def test_the_documented_example():
-    assert doctest.testmod(recipes) == (0, 9)
+    assert doctest.testmod(optimizers) == (0, 9)
 
 
 def test_each_expert_is_its_own_matrix():

@@ -8,7 +8,7 @@ from kimijax.data import Batch
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
 from kimijax.optim import Clip, OptimizerConfig, Role, muon, muon_clip
-from kimijax.optim.rates import at_own_rates
+from kimijax.optim.lr_factors import with_lr_factors
 from kimijax.train import load_run_config
 from tests.train.test_step import ONE_LAYER, one_step
 
@@ -35,7 +35,7 @@ def after_a_step(optimizer, weights, grads):
 def test_a_factor_is_another_rate_with_the_same_decay_and_clip(build):
     rng, factors = np.random.default_rng(0), {"table": 3.0, "q": 0.2}
     weights, grads = ({k: rng.standard_normal((5, 4), np.float32) for k in ROLES} for _ in "wg")
-    found = after_a_step(at_own_rates(build(0.1, 0.5), factors), weights, grads)
+    found = after_a_step(with_lr_factors(build(0.1, 0.5), factors), weights, grads)
     for name, factor in factors.items():
         expected = after_a_step(build(0.1 * factor, 0.5 / factor), weights, grads)
         np.testing.assert_allclose(found[name], expected[name], atol=1e-6)
@@ -47,7 +47,7 @@ def test_every_optimizer_gives_the_embedding_and_the_head_their_factors(kind):
         OptimizerConfig, {"kind": kind, "embedding_lr_factor": 8, "head_lr_factor": 2}
     )
     kinds = "embedding", "head", "matrix", "gain", "filter", "other"
-    assert [config.rate_factor(Role(kind), (3, 5)) for kind in kinds] == [8, 2, 1, 1, 1, 1]
+    assert [config.lr_factor(Role(kind), (3, 5)) for kind in kinds] == [8, 2, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("tied", [False, True])

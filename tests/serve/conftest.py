@@ -6,10 +6,10 @@ import numpy as np
 import openai
 import pytest
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
 from kimijax.decode import Completion
-from kimijax.patches import PatchConfig
 from kimijax.rollouts.engine_policy import Batcher
 from kimijax.serve.app import make_app
 from kimijax.serve.gateway import Gateway

@@ -17,7 +17,7 @@ from kimijax.rl.batch import rl_batch
 from kimijax.rl.collector import Experience
 from kimijax.rl.config import RlConfig
 from kimijax.rollouts import load_groups
-from kimijax.train.rl_objective import policy_loss
+from kimijax.train.objectives.rl import policy_loss
 from tests.export import zoo
 from tests.vision.files import encoded
 

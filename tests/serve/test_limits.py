@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kimijax.config.vision import PatchConfig
 from kimijax.errors import UserError
-from kimijax.patches import PatchConfig
 from kimijax.serve import app, gateway, load, prompts, server
 from kimijax.serve.bodies import ChatBody, FinishBody, TextBody
 from kimijax.serve.prompts import Prompter

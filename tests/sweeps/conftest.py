@@ -11,9 +11,9 @@ import pytest
 from kimijax.config.base import digest
 from kimijax.config.loading import to_yaml
 from kimijax.launch import trainer
+from kimijax.runs.corpora import fingerprint, open_corpora
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunFolder, RunRecord, eval_sets, load_run_config, plan
-from kimijax.train.objective import fingerprint, open_corpora
 
 
 @pytest.fixture(scope="session")

@@ -14,11 +14,11 @@ import pytest
 
 import kimijax
 from kimijax import checkpoint, params
+from kimijax.config.mesh import MeshConfig
 from kimijax.data import Batch, open_corpus, prepare
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import score_model
 from kimijax.runtime import distributed
-from kimijax.sharding import MeshConfig
 from kimijax.storage.files import exclusive
 from kimijax.train import RunFolder, load_run_config, train
 from kimijax.train.sharded_batch import own_rows, to_devices

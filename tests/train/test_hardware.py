@@ -5,8 +5,8 @@ from jax.experimental import topologies
 from typer.testing import CliRunner
 
 from kimijax.cli import app
+from kimijax.config.mesh import MeshConfig
 from kimijax.errors import UserError
-from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config, plan_hardware
 from tests.kernels.suite import require_compiler
 

@@ -9,7 +9,7 @@ import pytest
 
 from kimijax.config.loading import to_yaml
 from kimijax.errors import UserError
-from kimijax.evaluate.windows import Scorer
+from kimijax.evaluate.perplexity import Scorer
 from kimijax.export import export_model, score_model
 from kimijax.train import RunFolder, eval_sets, load_run_config, train
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from kimijax.data.chat.split import marks, prompt_marks
 from kimijax.data.splits.examples import NOTHING, Lots, split
 from kimijax.errors import UserError
+from kimijax.runs.corpora import fingerprint, open_corpora
 from kimijax.train import load_run_config, train
-from kimijax.train.objective import fingerprint, open_corpora
 from tests.vision.files import encoded, picture, write_lines
 
 TOWER = {"patch_size": 2, "width": 16, "layers": 1, "heads": 4, "hidden": 16, "table_size": 3}

@@ -15,7 +15,8 @@ from kimijax import checkpoint
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import export_model, import_model
 from kimijax.runs.long_context import ContextScores
-from kimijax.train import RunFolder, load_run_config, loop, train
+from kimijax.storage.checkpoints import reading
+from kimijax.train import RunFolder, load_run_config, pipeline, train
 from tests.train.interrupted import train_until
 
 # A read that was abandoned would print a traceback beside the message.
@@ -80,16 +81,16 @@ def test_with_no_sound_checkpoint_nothing_is_removed(short, stopped):
 
 
 def test_damaged_text_is_not_blamed_on_a_checkpoint(short, stopped, monkeypatch):
-    def compile_on_damaged_text(trainer):
-        raise DamagedError(f"a shard, at step {trainer.step}")
+    def compile_on_damaged_text(_, step):
+        raise DamagedError(f"a shard, at step {step}")
 
-    monkeypatch.setattr(loop._Trainer, "_compile", compile_on_damaged_text)
+    monkeypatch.setattr(pipeline.Pipeline, "_compile", compile_on_damaged_text)
     with pytest.raises(DamagedError, match="at step 8"):
         train(short, stopped)
 
 
 def test_an_outage_is_not_taken_for_damage(tmp_path):
-    with pytest.raises(UserError, match="try again") as caught, checkpoint.reading(tmp_path):
+    with pytest.raises(UserError, match="try again") as caught, reading(tmp_path):
         raise Exception("while reading") from ValueError("UNAVAILABLE: no route to the store")
     assert not isinstance(caught.value, DamagedError)
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kimijax.config.mesh import MeshConfig
 from kimijax.errors import UserError
 from kimijax.plan.hlo_collectives import Total, in_program
 from kimijax.plan.mesh_search import Machine, Planner, choose, mesh_for
-from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config
 from pallas_kernels import chips
 

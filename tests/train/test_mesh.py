@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from kimijax import checkpoint, params, sharding
+from kimijax.config.mesh import MeshConfig
 from kimijax.data import Batch
 from kimijax.errors import UserError
 from kimijax.layers import Context
 from kimijax.layers.mixers.attention import attend
 from kimijax.models import LanguageModel
 from kimijax.optim.newton_schulz import orthogonalize
-from kimijax.sharding import MeshConfig
 from kimijax.train import load_run_config
 from kimijax.train.sharded_batch import to_devices
 from kimijax.train.step import TrainStep
@@ -80,9 +80,9 @@ def test_training_is_the_same_on_every_mesh():
     def train(sizes):
         with jax.set_mesh(mesh := MeshConfig(**sizes).build()):
             model = LanguageModel.create(config.model, mesh=mesh)
-            stepper = TrainStep(config, model)
-            state = stepper.start(params.arrays(model))
-            lowered = stepper.step.lower(state, to_devices(batches[0], 2), lr)
+            train_step = TrainStep(config, model)
+            state = train_step.initial_state(params.arrays(model))
+            lowered = train_step.jitted.lower(state, to_devices(batches[0], 2), lr)
             step = lowered.compile({"xla_backend_optimization_level": 0})
             reports = []
             for batch in batches:

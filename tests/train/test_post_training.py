@@ -11,7 +11,8 @@ from kimijax import params
 from kimijax.data.tokenizer.kimi import kimi_template
 from kimijax.errors import UserError
 from kimijax.export import export_model
-from kimijax.train import RunFolder, load_run_config, rl_objective, train
+from kimijax.train import RunFolder, load_run_config, train
+from kimijax.train.objectives import rl as rl_objective
 
 SFT, RL = 40, 24
 

@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import hypothesis
 import hypothesis.strategies as st
@@ -14,11 +15,12 @@ from kimijax.config.loading import parse_overrides, to_yaml
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, score_model
 from kimijax.report.logs import RunLog
+from kimijax.runs.corpora import open_corpora
 from kimijax.runs.stage_config import share_out
 from kimijax.runs.stages import stages_of
-from kimijax.train import RunFolder, load_run_config, loop, plan, train
-from kimijax.train.objective import open_corpora
+from kimijax.train import RunFolder, load_run_config, plan, resume, train
 from tests.data.test_unseen import sides
+from tests.train.interrupted import train_until
 
 YARN = {"kind": "yarn", "factor": 4, "original_length": 32}
 
@@ -104,7 +106,7 @@ def test_a_stage_inherits_changes_and_set_reaches_every_stage(staged_file, stage
 
 def test_one_schedule_spans_the_stages_until_one_sets_its_own(staged):
     def rates(config):
-        return [s.rate(step) for s in stages_of(config) for step in range(s.start, s.stop)]
+        return [s.learning_rate(step) for s in stages_of(config) for step in range(s.start, s.stop)]
 
     def plain(steps, **changes):
         return rates(staged.override({"stages": None, "train.steps": steps, **changes}))
@@ -184,26 +186,15 @@ def test_a_stage_that_changes_nothing_is_invisible(small_file, small_run, histor
     assert rows == history(small_run.path)
 
 
-def test_a_run_that_dies_in_and_between_stages_ends_the_same(
-    staged, whole, history, tmp_path, monkeypatch
-):
-    def dies(method, step):
-        original = getattr(loop._Trainer, method)
-
-        def fatal(trainer, *arguments):
-            if trainer.step == step:
-                raise KeyboardInterrupt
-            return original(trainer, *arguments)
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(loop._Trainer, method, fatal)
-            train(staged.override({"train.checkpoint_every": 4}), tmp_path)
-
-    dies("_next_stage", 6)
+def test_a_run_that_dies_in_and_between_stages_ends_the_same(staged, whole, history, tmp_path):
+    config = staged.override({"train.checkpoint_every": 4})
+    dying = mock.patch.object(resume, "next_stage", side_effect=KeyboardInterrupt)
+    with dying, pytest.raises(KeyboardInterrupt):
+        train(config, tmp_path)
     assert kimijax.load(tmp_path).config.mixers["mla"].rope is None
-    dies("_review", 9)
+    train_until(9, config, tmp_path)
     assert kimijax.load(tmp_path).config.mixers["mla"].rope.kind == "yarn"
-    dies("_review", 11)
+    train_until(11, config, tmp_path)
     train(staged, tmp_path)
     assert history(tmp_path) == history(whole.path)
     with pytest.raises(UserError, match=r"stages.long.train.seq_len was 64 and is now 48"):

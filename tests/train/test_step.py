@@ -23,10 +23,10 @@ def one_step(changes, batch, microbatches, weights=None, **options):
     config = load_run_config("tiny", ONE_LAYER).override(changes)
     with jax.set_mesh(sharding.single_device()):
         model = LanguageModel.create(config.model)
-        stepper = TrainStep(config, model, **options)
-        state = stepper.start(params.arrays(model) | (weights or {}))
+        train_step = TrainStep(config, model, **options)
+        state = train_step.initial_state(params.arrays(model) | (weights or {}))
         return jax.device_get(
-            stepper.step(state, to_devices(batch, microbatches), np.float32(0.01))
+            train_step.jitted(state, to_devices(batch, microbatches), np.float32(0.01))
         )
 
 
@@ -70,9 +70,11 @@ def test_stats_combine_by_their_own_rule(reduction, expected):
 def test_a_released_models_step_traces_at_full_size(preset):
     config = load_run_config(preset, {"model.dtype": "bfloat16"})
     with jax.set_mesh(sharding.single_device()):
-        stepper = TrainStep(config, LanguageModel.outline(config.model))
+        train_step = TrainStep(config, LanguageModel.outline(config.model))
         ids, weights = (jax.ShapeDtypeStruct((2, 1, 4096), dtype) for dtype in ("int32", "float32"))
-        before = stepper.outline()
-        after, _ = jax.eval_shape(stepper.step, before, Batch(ids, ids, ids, ids, weights), 1e-4)
+        before = train_step.abstract_state()
+        after, _ = jax.eval_shape(
+            train_step.jitted, before, Batch(ids, ids, ids, ids, weights), 1e-4
+        )
     same = jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), before, after)
     assert jax.tree.all(same)

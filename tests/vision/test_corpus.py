@@ -13,12 +13,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from kimijax.config.base import validate
+from kimijax.config.vision import PatchConfig
 from kimijax.data import DataConfig, load_tokenizer, open_corpus
 from kimijax.data.config import VisionData
 from kimijax.data.media import fashion, store
 from kimijax.data.media.corpus import Draw, MediaCorpus
 from kimijax.errors import DamagedError, UserError
-from kimijax.patches import PatchConfig
 from tests.vision.files import captioned, encoded, picture, write_lines, write_video
 
 TOKENIZER = load_tokenizer("bytes+chat")

@@ -4,10 +4,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data.config import MediaLimits
 from kimijax.data.media.decode import BadMediaError, Media, decode, media_file
 from kimijax.errors import UserError
-from kimijax.patches import PatchConfig
 from tests.vision.files import encoded, picture, write_video
 
 CONFIG = PatchConfig(patch_size=2, image_patches=60, frame_patches=20)

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import pytest
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data import DataConfig, open_corpus
 from kimijax.data.chat.images import PAD, abridged, images_of
 from kimijax.data.chat.split import marks
 from kimijax.data.media.decode import pixels_of
 from kimijax.data.media.pixels import to_item
 from kimijax.errors import UserError
-from kimijax.patches import PatchConfig
 from kimijax.rl.batch import Sight, rl_batch
 from kimijax.rl.collector import Experience
 from kimijax.rl.config import RlConfig
@@ -26,7 +26,8 @@ from kimijax.rollouts import (
     save_groups,
 )
 from kimijax.rollouts.built_in import Questions
-from kimijax.train import RunFolder, rl_objective, train
+from kimijax.train import RunFolder, train
+from kimijax.train.objectives import rl as rl_objective
 from tests.rollouts.conftest import CHAT, calling, play
 from tests.vision.files import encoded, picture, write_lines
 

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from kimijax import params, sharding
 from kimijax.config.base import validate
+from kimijax.config.vision import VisionConfig
 from kimijax.errors import UserError
 from kimijax.models import materialize
-from kimijax.models.vision import Projector, Tower, VisionConfig, positions
+from kimijax.models.vision import Projector, Tower, positions
 from kimijax.params import Init
 from kimijax.patches import Item, pack
 

@@ -7,13 +7,14 @@ import pytest
 
 import kimijax
 from kimijax import params
+from kimijax.config.mesh import MeshConfig
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
+from kimijax.runs.corpora import open_corpora
 from kimijax.runs.stages import stages_of
-from kimijax.sharding import MeshConfig
 from kimijax.train import RunFolder, load_run_config, plan, train
 from kimijax.train.hardware_plan import lower_step
-from kimijax.train.objective import objectives_of, open_corpora
+from kimijax.train.objectives import objectives_of
 from kimijax.train.step import TrainStep
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from kimijax.config.vision import MERGE, PatchConfig
 from kimijax.data.cache import cached, remedy_for
 from kimijax.data.chat.format import Chat, Example
 from kimijax.data.chat.images import PAD, images_of, placed, with_images
@@ -26,7 +27,7 @@ from kimijax.data.sources.listing import list_files
 from kimijax.data.sources.readers import read_records
 from kimijax.data.splits.examples import Lots, held_out
 from kimijax.errors import UserError, suggest
-from kimijax.patches import MERGE, PatchConfig, Placed
+from kimijax.patches import Placed
 from kimijax.storage.integrity import read_record, write_record
 
 logger = logging.getLogger(__name__)

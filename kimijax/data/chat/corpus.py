@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Int
 
 from kimijax.config.base import digest
+from kimijax.config.vision import MERGE, PatchConfig
 from kimijax.data.batches import Batch, MediaBatch
 from kimijax.data.chat.conversations import Examples, Piece
 from kimijax.data.chat.format import Chat
@@ -23,7 +24,7 @@ from kimijax.data.shuffle import permuted
 from kimijax.data.splits.examples import NOTHING, Seen, Sides, split
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
-from kimijax.patches import MERGE, PatchConfig, Patches, Placed, pack
+from kimijax.patches import Patches, Placed, pack
 from kimijax.storage.integrity import checksum
 
 logger = logging.getLogger(__name__)

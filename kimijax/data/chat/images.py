@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data.chat.messages import Message, count_images
 from kimijax.data.media.decode import Media, content_of, decode, mime_type
 from kimijax.data.media.records import named_media
 from kimijax.data.sources.cells import from_cell
 from kimijax.errors import UserError, require
-from kimijax.patches import Item, PatchConfig, Placed
+from kimijax.patches import Item, Placed
 
 PAD = "<|media_pad|>"
 # As OpenAI, transformers and the datasets library name an image.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kimijax.config.base import digest
+from kimijax.config.vision import PatchConfig
 from kimijax.data.batches import MediaBatch
 from kimijax.data.config import DataConfig, VisionData
 from kimijax.data.corpus import Corpus
@@ -19,7 +20,6 @@ from kimijax.data.shuffle import permuted
 from kimijax.data.splits.examples import NOTHING, Seen, split
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
-from kimijax.patches import PatchConfig
 from kimijax.storage.integrity import checksum
 
 

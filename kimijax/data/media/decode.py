@@ -12,10 +12,11 @@ from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data.config import MediaLimits
 from kimijax.data.media.pixels import Frame, shrunk, to_item
 from kimijax.errors import Limit, UserError, require
-from kimijax.patches import Item, PatchConfig
+from kimijax.patches import Item
 
 Kind = Literal["image", "video", "pdf"]
 

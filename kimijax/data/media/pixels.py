@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import UInt8
 
+from kimijax.config.vision import LONGEST_SIDE, MERGE
 from kimijax.errors import require
-from kimijax.patches import LONGEST_SIDE, MERGE, Item
+from kimijax.patches import Item
 
 Frame = UInt8[np.ndarray, "height width 3"]
 

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable
 
+from kimijax.config.vision import PatchConfig
 from kimijax.data.media.decode import Shown, decode, media_file
 from kimijax.data.media.render import render
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
-from kimijax.patches import PatchConfig, Placed
+from kimijax.patches import Placed
 
 
 def media_prompt(

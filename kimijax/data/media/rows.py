@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Bool
 
 from kimijax import patches
+from kimijax.config.vision import PatchConfig
 from kimijax.data.batches import MediaBatch
 from kimijax.data.media.store import Store
 from kimijax.errors import UserError
-from kimijax.patches import PatchConfig, Placed
+from kimijax.patches import Placed
 
 
 class Room(NamedTuple):

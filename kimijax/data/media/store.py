@@ -13,6 +13,7 @@ import numpy as np
 import zstandard
 
 from kimijax.config.base import digest
+from kimijax.config.vision import PatchConfig
 from kimijax.data.cache import cached, remedy_for
 from kimijax.data.checked import CheckedArray, write_sums
 from kimijax.data.config import Source, VisionData
@@ -25,7 +26,7 @@ from kimijax.data.sources.listing import files_fingerprint
 from kimijax.data.splits.examples import Lots
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
-from kimijax.patches import Item, PatchConfig
+from kimijax.patches import Item
 from kimijax.storage.integrity import checksum, read_record, write_record
 
 logger = logging.getLogger(__name__)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kimijax.config.base import Component, Raw
+from kimijax.config.ffn import MixtureConfig
 from kimijax.export.families.base import Family, as_pattern, distinct, with_routing
 from kimijax.export.fields import Fields
 from kimijax.export.tensors import Shape
-from kimijax.layers import BlockAttnResConfig, FullAttnResConfig, KDAConfig
-from kimijax.layers.ffn.moe import MixtureConfig
+from kimijax.layers import KDAConfig
 from kimijax.models import ModelConfig
 
 _FORMAT_VERSION = 1
@@ -31,9 +31,6 @@ class Shipped(Family):
         specs = config.layer_specs()
         mixers, mixer_order = _named([spec.mixer for spec in specs])
         feed_forwards, feed_forward_order = _named([spec.ffn for spec in specs])
-        block_size = 1 if isinstance(config.residual, FullAttnResConfig) else None
-        if isinstance(config.residual, BlockAttnResConfig):
-            block_size = config.residual.block_size
         return {
             "format_version": _FORMAT_VERSION,
             "auto_map": {
@@ -49,7 +46,7 @@ class Shipped(Family):
                 "linear_attention" if isinstance(spec.mixer, KDAConfig) else "full_attention"
                 for spec in specs
             ],
-            "attn_res_sublayers": block_size,
+            "attn_res_sublayers": getattr(config.residual, "block_size", None),
         }
 
     def _read(self, fields: Fields) -> Raw:

@@ -3,14 +3,13 @@
 import dataclasses
 
 from kimijax.config.base import Raw, validate
+from kimijax.config.vision import MERGE, VisionConfig
 from kimijax.export.families.latent import DeepseekV3
 from kimijax.export.families.shipped import Shipped
 from kimijax.export.fields import Fields
 from kimijax.export.tensors import Shape, Tensor
 from kimijax.models import ModelConfig
-from kimijax.models.vision import VisionConfig
 from kimijax.models.vision.parts import NORM_EPS
-from kimijax.patches import MERGE
 
 # transformers' spelling, then Moonshot's.
 _SIZES = {

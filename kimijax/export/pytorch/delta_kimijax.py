@@ -1,7 +1,6 @@
 """Kimi Delta Attention (arXiv 2510.26692) and its variants, for modeling_kimijax.py."""
 
 import math
-from collections.abc import Sequence
 from types import SimpleNamespace
 
 import torch
@@ -13,6 +12,17 @@ from transformers import Cache
 from .common_kimijax import Context, RMSNorm, linear, split_heads
 
 CHUNK = 32
+# The parts of plain KDA, and those that each variant replaces. `g_min` bounds the log decay.
+PARTS: dict[str, dict] = {
+    "kda": {"per_head_decay": False, "g_min": None, "gate": "low_rank", "activation": F.sigmoid},
+    "gdn": {"per_head_decay": True},
+    "kda_no_conv": {"conv_size": 0},
+    "kda_no_gate": {"gate": None},
+    "kda_silu_gate": {"activation": F.silu},
+    "kda_full_gate": {"gate": "full_rank"},
+    "kda_bounded": {},
+    "kda_k3": {"gate": "full_rank"},
+}
 
 
 def delta_chunk(
@@ -71,17 +81,25 @@ class Taps(nn.Module):
 class KDA(nn.Module):
     def __init__(self, width: int, eps: float, settings: SimpleNamespace, index: int) -> None:
         super().__init__()
-        self.settings = s = settings
-        self.index = index
-        self.inner = s.heads * s.head_dim
-        self.q_proj, self.k_proj, self.v_proj = (linear(width, self.inner) for _ in range(3))
+        self.settings = s = SimpleNamespace(**PARTS["kda"] | PARTS[settings.kind] | vars(settings))
+        self.index, inner = index, s.heads * s.head_dim
+        self.q_proj, self.k_proj, self.v_proj = (linear(width, inner) for _ in range(3))
         self.A_log = nn.Parameter(torch.empty(1, 1, s.heads, 1, dtype=torch.float32))
         self.b_proj = linear(width, s.heads)
         self.o_norm = RMSNorm(s.head_dim, eps)
-        self.o_proj = linear(self.inner, width)
-        self.declare_convolutions()
-        self.declare_decay(width)
-        self.declare_gate(width)
+        self.o_proj = linear(inner, width)
+        if s.conv_size:
+            self.q_conv1d, self.k_conv1d, self.v_conv1d = (Taps(inner, s.conv_size) for _ in "qkv")
+        if s.per_head_decay:
+            self.f_proj = linear(width, s.heads)
+        else:
+            self.f_a_proj, self.f_b_proj = linear(width, s.head_dim), linear(s.head_dim, inner)
+        decays = s.heads if s.per_head_decay else inner
+        self.dt_bias = nn.Parameter(torch.empty(decays, dtype=torch.float32))
+        if s.gate == "low_rank":
+            self.g_a_proj, self.g_b_proj = linear(width, s.head_dim), linear(s.head_dim, inner)
+        elif s.gate == "full_rank":
+            self.g_proj = linear(width, inner)
 
     def forward(self, x: Tensor, context: Context, cache: Cache | None) -> Tensor:
         s = self.settings
@@ -91,10 +109,18 @@ class KDA(nn.Module):
         if cache is not None:
             if (saved := cache.get_recurrent_state(self.index)) is not None:
                 state = saved.to(torch.float32, copy=True)
-            qkv = cache.update_conv_state(qkv, self.index, conv_kernel_size=self.reach)
-        features = self.convolved(qkv.chunk(3, 1), context.positions)
+            # transformers' cache expects a convolution's state beside each recurrent one.
+            qkv = cache.update_conv_state(qkv, self.index, conv_kernel_size=s.conv_size or 1)
+        if s.conv_size:
+            convs = zip((self.q_conv1d, self.k_conv1d, self.v_conv1d), qkv.chunk(3, 1), strict=True)
+            features = [conv(z, context.positions) for conv, z in convs]
+        else:
+            features = [z[..., -x.shape[1] :].mT for z in qkv.chunk(3, 1)]
         q, k, v = (split_heads(F.silu(z), s.heads) for z in features)
-        g = self.log_decay(self.A_log.float().exp().view(-1, 1, 1), self.decay_input(x))
+        z = self.f_proj(x) if s.per_head_decay else self.f_b_proj(self.f_a_proj(x))
+        z, rate = split_heads(z.float() + self.dt_bias, s.heads), self.A_log.float().exp()
+        rate = rate.view(-1, 1, 1)
+        g = s.g_min * (rate * z).sigmoid() if s.g_min else -rate * F.softplus(z)
         g = g.masked_fill(context.positions[:, None, :, None] == 0, -math.inf)  # forget it all
         beta = split_heads(self.b_proj(x).float().sigmoid(), s.heads)
         inputs = l2_norm(q) * s.head_dim**-0.5, l2_norm(k), v, g, beta
@@ -107,92 +133,10 @@ class KDA(nn.Module):
             if cache is not None:
                 cache.update_recurrent_state(state, self.index)
         y = self.o_norm(torch.cat(outputs, 2)).transpose(1, 2).flatten(2).to(x.dtype)
-        return self.o_proj(self.gated(y, x))
-
-    def declare_convolutions(self) -> None:
-        self.reach = self.settings.conv_size
-        self.q_conv1d, self.k_conv1d, self.v_conv1d = (Taps(self.inner, self.reach) for _ in "qkv")
-
-    def convolved(self, qkv: Sequence[Tensor], positions: Tensor) -> list[Tensor]:
-        convs = self.q_conv1d, self.k_conv1d, self.v_conv1d
-        return [conv(z, positions) for conv, z in zip(convs, qkv, strict=True)]
-
-    def declare_decay(self, width: int) -> None:
-        rank = self.settings.head_dim
-        self.f_a_proj, self.f_b_proj = linear(width, rank), linear(rank, self.inner)
-        self.dt_bias = nn.Parameter(torch.empty(self.inner, dtype=torch.float32))
-
-    def decay_input(self, x: Tensor) -> Tensor:
-        z = self.f_b_proj(self.f_a_proj(x)).float() + self.dt_bias
-        return split_heads(z, self.settings.heads)
-
-    def log_decay(self, rate: Tensor, z: Tensor) -> Tensor:
-        return -rate * F.softplus(z)
-
-    def declare_gate(self, width: int) -> None:
-        rank = self.settings.head_dim
-        self.g_a_proj, self.g_b_proj = linear(width, rank), linear(rank, self.inner)
-
-    def gated(self, y: Tensor, x: Tensor) -> Tensor:
-        return y * self.g_b_proj(self.g_a_proj(x)).sigmoid()
+        if s.gate:
+            gate = self.g_proj(x) if s.gate == "full_rank" else self.g_b_proj(self.g_a_proj(x))
+            y = y * s.activation(gate)
+        return self.o_proj(y)
 
 
-class GDN(KDA):
-    """Gated DeltaNet (arXiv 2412.06464): one decay for a whole head."""
-
-    def declare_decay(self, width: int) -> None:
-        self.f_proj = linear(width, self.settings.heads)
-        self.dt_bias = nn.Parameter(torch.empty(self.settings.heads, dtype=torch.float32))
-
-    def decay_input(self, x: Tensor) -> Tensor:
-        return split_heads(self.f_proj(x).float() + self.dt_bias, self.settings.heads)
-
-
-class NoConvKDA(KDA):
-    def declare_convolutions(self) -> None:
-        self.reach = 1  # transformers' cache expects a convolution's state beside each recurrence
-
-    def convolved(self, qkv: Sequence[Tensor], positions: Tensor) -> list[Tensor]:
-        return [z[..., -positions.shape[1] :].mT for z in qkv]
-
-
-class NoGateKDA(KDA):
-    def declare_gate(self, width: int) -> None:
-        pass
-
-    def gated(self, y: Tensor, x: Tensor) -> Tensor:
-        return y
-
-
-class SiLUGateKDA(KDA):
-    def gated(self, y: Tensor, x: Tensor) -> Tensor:
-        return y * F.silu(self.g_b_proj(self.g_a_proj(x)))
-
-
-class FullGateKDA(KDA):
-    def declare_gate(self, width: int) -> None:
-        self.g_proj = linear(width, self.inner)
-
-    def gated(self, y: Tensor, x: Tensor) -> Tensor:
-        return y * self.g_proj(x).sigmoid()
-
-
-class BoundedKDA(KDA):
-    def log_decay(self, rate: Tensor, z: Tensor) -> Tensor:
-        return self.settings.g_min * (rate * z).sigmoid()
-
-
-class K3KDA(BoundedKDA, FullGateKDA):
-    """Kimi K3's (arXiv 2607.24653, equations 5 and 6)."""
-
-
-DELTA_RULES = {
-    "kda": KDA,
-    "gdn": GDN,
-    "kda_no_conv": NoConvKDA,
-    "kda_no_gate": NoGateKDA,
-    "kda_silu_gate": SiLUGateKDA,
-    "kda_full_gate": FullGateKDA,
-    "kda_bounded": BoundedKDA,
-    "kda_k3": K3KDA,
-}
+DELTA_RULES = dict.fromkeys(PARTS, KDA)

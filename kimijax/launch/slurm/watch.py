@@ -10,7 +10,7 @@ from pathlib import Path
 from kimijax.display import formatting
 from kimijax.errors import UserError
 from kimijax.launch.slurm.queue import FORGOTTEN, Entry, Queue, ask_slurm
-from kimijax.train import RunFolder
+from kimijax.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

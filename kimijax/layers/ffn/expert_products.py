@@ -1,4 +1,4 @@
-"""How rows that are sorted by expert go through their experts' gate, up and down matrices."""
+"""The experts' grouped matmuls, for training, quantization-aware training and decoding."""
 
 import abc
 import dataclasses
@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from kimijax import sharding
-from kimijax.layers.ffn.glu import GLU
+from kimijax.layers.ffn.mlp import GLU
 from kimijax.layers.ffn.quantization import Format, straight_through
 from kimijax.params import for_shards
 from pallas_kernels import grouped_matmul

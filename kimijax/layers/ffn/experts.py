@@ -1,4 +1,4 @@
-"""Routed experts: sort tokens by expert, multiply group by group, sort back. None is dropped."""
+"""Dropless routed experts: dispatch tokens by expert, run grouped matmuls, and combine."""
 
 import functools
 from collections.abc import Callable
@@ -19,15 +19,16 @@ from kimijax.layers.ffn.expert_products import (
     QuantizedTraining,
     Training,
 )
-from kimijax.layers.ffn.glu import GLU, swiglu
+from kimijax.layers.ffn.mlp import GLU, SWIGLU
 from kimijax.layers.ffn.quantization import Format, Packed
-from kimijax.params import Init, replaced
+from kimijax.layers.norm import rms_norm
+from kimijax.params import Init, gain, linear, replaced
 
 MATRICES = ("gate", "up", "down")
 
 
 class Experts(nnx.Module):
-    """On a mesh the experts stay where they are, and the tokens come to them."""
+    """A stack of MLPs. Under expert parallelism they stay in place, and tokens come to them."""
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class Experts(nnx.Module):
         width: int,
         hidden: int,
         init: Init,
-        glu: GLU = swiglu,
+        glu: GLU = SWIGLU,
         format: Format | None = None,
     ) -> None:
         self.glu, self.format = glu, format
@@ -48,7 +49,7 @@ class Experts(nnx.Module):
         self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]
     ) -> Activations:
         partial_sums = sharding.on_shards(
-            functools.partial(_mixture, self.products),
+            functools.partial(_routed_sum, self.products),
             *((z, "batch time _") for z in (x, choices, weights.astype(x.dtype))),
             *(z for name in MATRICES for z in self.products.inputs(getattr(self, name), x.dtype)),
             out="hidden batch time _",
@@ -63,13 +64,40 @@ class Experts(nnx.Module):
         return replaced(self, products=Decoding(self.glu))
 
     def packed(self, pack: Callable[[str], Packed]) -> Self:
-        """A copy for decoding, which holds `pack(name)` in place of each of `MATRICES`."""
+        """Return a copy for decoding, which holds `pack(name)` in place of each of `MATRICES`."""
         assert self.format
         matrices = {name: pack(name) for name in MATRICES}
         return replaced(self, products=PackedDecoding(self.glu, self.format), **matrices)
 
 
-def _mixture(
+class LatentExperts(Experts):
+    """Experts in a latent space (Kimi K3, equation 11): y = W_up RMSNorm(Experts(W_down x))."""
+
+    def __init__(
+        self,
+        count: int,
+        width: int,
+        latent: int,
+        hidden: int,
+        norm_eps: float,
+        init: Init,
+        glu: GLU,
+        format: Format | None,
+    ) -> None:
+        super().__init__(count, latent, hidden, init, glu, format)
+        self.norm_eps = norm_eps
+        self.latent_down = init.matrix((width, latent), "embed _")
+        self.latent_norm = gain(latent)
+        self.latent_up = init.matrix((latent, width), "_ embed")
+
+    def __call__(
+        self, x: Activations, choices: Int[Array, "B T k"], weights: Float[Array, "B T k"]
+    ) -> Activations:
+        y = super().__call__(linear(x, self.latent_down), choices, weights)
+        return linear(rms_norm(y, self.latent_norm, self.norm_eps), self.latent_up)
+
+
+def _routed_sum(
     products: Products,
     x: Activations,
     choices: Int[Array, "B T k"],
@@ -78,22 +106,22 @@ def _mixture(
 ) -> Float[Array, "1 B T width"]:
     order = jnp.argsort(choices.ravel())
     slots = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-    shards = sharding.ways("experts")
+    shards = sharding.shard_count("experts")
     sizes = jnp.bincount(choices.ravel(), length=shards * len(matrices[0]))
     top_k = choices.shape[-1]
     route = order // top_k, slots.reshape(-1, top_k)
-    rows = _spread(x.reshape(-1, x.shape[-1]), *route), weights.ravel()[order, None]
+    rows = _dispatch(x.reshape(-1, x.shape[-1]), *route), weights.ravel()[order, None]
     run = functools.partial(expert_parallel, products) if shards > 1 else products
     results = run(rows, products.arrange(*matrices), sizes)
-    return _collect(results, *route).reshape(1, *x.shape)
+    return _combine(results, *route).reshape(1, *x.shape)
 
 
-# Spreading and collecting are each other's transposes. Saying so keeps both passes to gathers,
+# Dispatch and combine are each other's transposes. Saying so keeps both passes to gathers,
 # where automatic differentiation would scatter.
 
 
 @jax.custom_vjp
-def _spread(
+def _dispatch(
     x: Float[Array, "N width"], owners: Int[Array, " N*k"], slots: Int[Array, "N k"]
 ) -> Float[Array, "N*k width"]:
     """Copy each token to its slots."""
@@ -101,18 +129,18 @@ def _spread(
 
 
 @jax.custom_vjp
-def _collect(
+def _combine(
     rows: Float[Array, "N*k width"], owners: Int[Array, " N*k"], slots: Int[Array, "N k"]
 ) -> Float[Array, "N width"]:
     """Sum each token's slots."""
     return functools.reduce(jnp.add, (rows[column] for column in jnp.unstack(slots, axis=1)))
 
 
-_spread.defvjp(
-    lambda x, *route: (_spread(x, *route), route),
-    lambda route, d_rows: (_collect(d_rows, *route), None, None),
+_dispatch.defvjp(
+    lambda x, *route: (_dispatch(x, *route), route),
+    lambda route, d_rows: (_combine(d_rows, *route), None, None),
 )
-_collect.defvjp(
-    lambda rows, *route: (_collect(rows, *route), route),
-    lambda route, d_x: (_spread(d_x, *route), None, None),
+_combine.defvjp(
+    lambda rows, *route: (_combine(rows, *route), route),
+    lambda route, d_x: (_dispatch(d_x, *route), None, None),
 )

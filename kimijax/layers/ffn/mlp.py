@@ -1,37 +1,41 @@
-"""The dense feed-forward."""
+"""The dense feed-forward, and its gated activation."""
 
-from typing import ClassVar
+import dataclasses
 
-from pydantic import PositiveInt
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 
-from kimijax.layers.base import Activations, Context, FeedForward, FeedForwardConfig
-from kimijax.layers.ffn.glu import GLU, WithSiTU, swiglu
+from kimijax.layers.base import Activations, Context, FeedForward
 from kimijax.layers.stats import Stats
 from kimijax.params import Init, linear
 
-
-class MLPConfig(FeedForwardConfig):
-    kind: str = "mlp"
-    hidden: PositiveInt
-
-    grows_with_width: ClassVar = ("hidden",)
-
-    def glu(self) -> GLU:
-        return swiglu
-
-    def build(self, width: int, norm_eps: float, init: Init) -> "MLP":
-        return MLP(width, self.hidden, init, self.glu())
-
-    def flops_per_token(self, width: int, seq_len: int) -> float:
-        return 2 * 3 * width * self.hidden
+Hidden = Float[Array, "... hidden"]
 
 
-class SiTUMLPConfig(WithSiTU, MLPConfig):
-    kind: str = "situ_mlp"
+@dataclasses.dataclass(frozen=True)
+class GLU:
+    """SwiGLU (arXiv 2002.05202) or, given caps a and b, SiTU-GLU (arXiv 2607.24653, equation 12):
+
+    SwiGLU(g, u) = g sigmoid(g) u        SiTU-GLU(g, u) = a tanh(g / a) sigmoid(g) b tanh(u / b)
+    """
+
+    caps: tuple[float, float] | None = None
+
+    def __call__(self, gate: Hidden, up: Hidden) -> Hidden:
+        if self.caps is None:
+            return jax.nn.silu(gate) * up
+        (a, b), g, u = self.caps, gate.astype(jnp.float32), up.astype(jnp.float32)
+        return (a * jnp.tanh(g / a) * jax.nn.sigmoid(g) * (b * jnp.tanh(u / b))).astype(up.dtype)
+
+
+SWIGLU = GLU()
 
 
 class MLP(FeedForward):
-    def __init__(self, width: int, hidden: int, init: Init, glu: GLU = swiglu) -> None:
+    """y = W_down GLU(W_gate x, W_up x)."""
+
+    def __init__(self, width: int, hidden: int, init: Init, glu: GLU = SWIGLU) -> None:
         self.glu = glu
         self.gate = init.matrix((width, hidden), "embed hidden")
         self.up = init.matrix((width, hidden), "embed hidden")

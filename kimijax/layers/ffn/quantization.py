@@ -1,4 +1,4 @@
-"""Four-bit weights, of which each 32 along the input axis share a scale.
+"""INT4 and MXFP4 quantization of weights, in groups of 32 along the input axis.
 
 Rounding gives the same result on any hardware, and leaves weights that are already rounded as they
 are. So a checkpoint needs no scales: training, export and decoding each find the same ones again.
@@ -7,7 +7,6 @@ are. So a checkpoint needs no scales: training, export and decoding each find th
 import abc
 import dataclasses
 import functools
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,9 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int, UInt16, UInt32
 
 from kimijax import sharding
+from kimijax.config.ffn import GROUP, FormatName
 from kimijax.params import Buffer
 
-GROUP = 32
 PER_WORD = 8
 
 Matrices = Float[Array, "... in out"]
@@ -144,7 +143,6 @@ class MXFP4(Format):
         return jnp.where(codes < 8, size, -size)
 
 
-FormatName = Literal["int4", "mxfp4"]
 FORMATS: dict[FormatName, Format] = {"int4": Int4(), "mxfp4": MXFP4()}
 
 

@@ -1,4 +1,4 @@
-"""What multi-head mixers share: the head axis, and softmax attention across a mesh."""
+"""Softmax attention on a mesh, with tensor parallelism over heads and context parallelism."""
 
 import functools
 from collections.abc import Callable
@@ -32,14 +32,14 @@ def attend(
     scale: float,
     causal: bool = True,
 ) -> tuple[Float[Array, "B T H*V"], Stats]:
-    """Attention within documents, reporting each head's largest logit."""
+    """Attend within documents, and report each head's maximum logit for QK-Clip."""
 
     def local(q: Array, k: Array, v: Array, segment_ids: Array) -> tuple[Array, Array]:
         run = functools.partial(
             pallas_kernels.attention, scale=scale, causal=causal, segment_ids=segment_ids
         )
-        split = sharding.ways("time") > 1
-        out, max_logits = _on_whole_sequences(run, q, k, v) if split else run(q, k, v)
+        split = sharding.shard_count("time") > 1
+        out, max_logits = _ulysses(run, q, k, v) if split else run(q, k, v)
         return out, max_logits[None]
 
     out, by_shard = sharding.on_shards(
@@ -51,29 +51,24 @@ def attend(
     return merge_heads(out), {"max_logit": Stat(sharding.place(by_shard.max(0), "_"), "max")}
 
 
-def _on_whole_sequences(
+def _ulysses(
     run: Callable[..., tuple[Array, Array]],
     q: Float[Array, "B T H D"],
     k: Float[Array, "B T G D"],
     v: Float[Array, "B T G V"],
 ) -> tuple[Float[Array, "B T H V"], Float[Array, " H"]]:
-    """Trade a piece of every head's sequence for all of a few heads', and back (arXiv 2309.14509).
+    """Ulysses context parallelism (arXiv 2309.14509): all-to-all from sequence to head shards.
 
-    Each device then has an equal share of the causal triangle. Empty heads fill an uneven deal.
+    Each device then has an equal share of the causal triangle. Empty heads pad an uneven split.
     """
-    shards, heads = sharding.ways("time"), q.shape[2]
+    shards, heads = sharding.shard_count("time"), q.shape[2]
     if k.shape[2] % shards:
         k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
 
-    def deal(x: Array) -> Array:
+    def to_head_shards(x: Array) -> Array:
         x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % shards), (0, 0)))
         return jax.lax.all_to_all(x, "context", 2, 1, tiled=True)
 
-    out, max_logits = run(deal(q), deal(k), deal(v))
+    out, max_logits = run(to_head_shards(q), to_head_shards(k), to_head_shards(v))
     out = jax.lax.all_to_all(out, "context", 1, 2, tiled=True)
     return out[:, :, :heads], jax.lax.all_gather(max_logits, "context", tiled=True)[:heads]
-
-
-def attention_flops(heads: int, key_dim: int, value_dim: int, seq_len: int) -> float:
-    """Per token, counting only the pairs that a causal mask leaves visible."""
-    return 2 * heads * (key_dim + value_dim) * (seq_len + 1) / 2

@@ -1,54 +1,19 @@
 """Grouped-query attention (arXiv 2305.13245), as in Llama: the ordinary baseline."""
 
-from typing import ClassVar, Self
-
 from jax.typing import DTypeLike
-from pydantic import PositiveInt, SerializeAsAny, model_validator
 
-from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
+from kimijax.config.mixers import GQAConfig
+from kimijax.layers.base import Activations, Cache, Context, Mixer
 from kimijax.layers.cache import History
-from kimijax.layers.mixers.attention import attend, attention_flops, merge_heads, split_heads
+from kimijax.layers.mixers.attention import attend, merge_heads, split_heads
 from kimijax.layers.mixers.cached_attention import attend_to_history
-from kimijax.layers.rope import RoPEConfig, RotaryConfig
 from kimijax.layers.stats import Stats
 from kimijax.params import Clip, Init, linear
 
 
-class GQAConfig(MixerConfig):
-    """Each key and value head serves `group_size` query heads; 1 is multi-head attention."""
-
-    kind: str = "gqa"
-    heads: PositiveInt = 16
-    group_size: PositiveInt = 1
-    head_dim: PositiveInt = 128
-    rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
-
-    grows_with_width: ClassVar = ("heads",)
-
-    @model_validator(mode="after")
-    def _check_sizes(self) -> Self:
-        if self.heads % self.group_size:
-            raise ValueError(f"make heads ({self.heads}) a multiple of group_size.")
-        if self.rope and self.head_dim % 2:
-            raise ValueError("RoPE rotates pairs of channels. Make head_dim even.")
-        return self
-
-    @property
-    def kv_heads(self) -> int:
-        return self.heads // self.group_size
-
-    def splittable_heads(self) -> int:
-        return self.kv_heads
-
-    def build(self, width: int, norm_eps: float, init: Init) -> "GQA":
-        return GQA(self, width, init)
-
-    def flops_per_token(self, width: int, seq_len: int) -> float:
-        weights = 2 * width * (self.heads + self.kv_heads) * self.head_dim
-        return 2 * weights + attention_flops(self.heads, self.head_dim, self.head_dim, seq_len)
-
-
 class GQA(Mixer):
+    """y = W_o softmax(RoPE(W_q x) RoPE(W_k x)^T / sqrt(head_dim)) W_v x, for each query head."""
+
     def __init__(self, config: GQAConfig, width: int, init: Init) -> None:
         self.config = c = config
         # Shrinking a shared key would disturb its other heads, so the query takes the whole clip.
@@ -76,6 +41,6 @@ class GQA(Mixer):
         return linear(y, self.out), cache, stats
 
     def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> list[History]:
-        """Keys and values."""
+        """Return the KV cache."""
         c = self.config
         return [History.empty(rows, length, c.kv_heads, c.head_dim, dtype) for _ in range(2)]

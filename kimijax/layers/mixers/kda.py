@@ -1,141 +1,113 @@
-"""The Kimi Delta Attention layer (Kimi Linear, arXiv 2510.26692, section 4)."""
-
-from typing import ClassVar
+"""Kimi Delta Attention (KDA; Kimi Linear, arXiv 2510.26692, section 4), and its variants."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
-from pydantic import PositiveInt
 
 from kimijax import sharding
-from kimijax.layers.base import Activations, Cache, Context, Mixer, MixerConfig
+from kimijax.config.mixers import KDAConfig
+from kimijax.layers.base import Activations, Cache, Context, Mixer
 from kimijax.layers.mixers.attention import merge_heads, split_heads
-from kimijax.layers.mixers.delta_rule import STATE, continued_conv, continued_delta_rule, delta_rule
+from kimijax.layers.mixers.delta_rule import STATE, cached_delta_rule, delta_rule
+from kimijax.layers.mixers.short_conv import cached_short_conv
 from kimijax.layers.norm import l2_norm, rms_norm
 from kimijax.layers.stats import Stats
-from kimijax.params import Init, Role, gain, linear, parameter
-
-Channels = Float[Array, "B T H*D"]
-Tails = list[Float[Array, "B taps-1 H*D"] | None]
-_NO_TAILS: Tails = [None] * 3
-
-
-class KDAConfig(MixerConfig):
-    """`head_dim` is the size of keys and of values, and the rank of both gates."""
-
-    kind: str = "kda"
-    heads: PositiveInt = 16
-    head_dim: PositiveInt = 128
-    conv_size: PositiveInt = 4
-
-    grows_with_width: ClassVar = ("heads",)
-
-    def splittable_heads(self) -> int:
-        return self.heads
-
-    def build(self, width: int, norm_eps: float, init: Init) -> "KDA":
-        return KDA(self, width, norm_eps, init)
-
-    @property
-    def inner(self) -> int:
-        return self.heads * self.head_dim
-
-    def flops_per_token(self, width: int, seq_len: int) -> float:
-        gates = self._decay_weights(width) + self._gate_weights(width) + width * self.heads
-        weights = 4 * width * self.inner + gates + 3 * self.conv_size * self.inner
-        state = 3 * self.inner * self.head_dim  # predict the value, write the error, read
-        return 2 * (weights + state)
-
-    def _decay_weights(self, width: int) -> int:
-        return self.head_dim * (width + self.inner)
-
-    def _gate_weights(self, width: int) -> int:
-        return self.head_dim * (width + self.inner)
-
-
-def _draw_a_log(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    return np.log(rng.uniform(1, 16, shape))
-
-
-def draw_dt_bias(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Its softplus is log-uniform between 0.001 and 0.1."""
-    return np.log(np.expm1(10 ** rng.uniform(-3, -1, shape)))
+from kimijax.params import Init, Role, gain, linear, parameter, zeros
 
 
 class KDA(Mixer):
-    """A variant replaces the methods that declare and apply its convolutions, decay or gate."""
+    """Linear attention by the gated delta rule. Each head keeps a state S of [keys, values]:
+
+        q, k = L2Norm(SiLU(ShortConv(W_q,k x)))        v = SiLU(ShortConv(W_v x))
+        beta = sigmoid(W_beta x)
+        g    = -exp(A_log) softplus(z),  with z = W_up W_down x + dt_bias         (the log decay)
+        S_t  = (I - beta k k^T) Diag(exp(g)) S_t-1 + beta k v^T                    (equation 1)
+        y    = W_o (sigmoid(W_gate x) * RMSNorm(S_t^T q / sqrt(head_dim)))
+
+    The config chooses the parts. Gated DeltaNet has one decay for each head, z = W x + dt_bias.
+    Kimi K3 bounds it, g = g_min sigmoid(exp(A_log) z), and gives W_gate full rank.
+    """
 
     def __init__(self, config: KDAConfig, width: int, norm_eps: float, init: Init) -> None:
-        self.config, self.norm_eps = config, norm_eps
+        self.config = c = config
+        self.norm_eps = norm_eps
         self.q, self.k, self.v = (
-            init.matrix((width, config.inner), "embed heads", per_head=(config.head_dim,))
-            for _ in range(3)
+            init.matrix((width, c.inner), "embed heads", per_head=(c.head_dim,)) for _ in range(3)
         )
-        self.a_log = parameter((config.heads,), Role("other", "heads"), _draw_a_log)
-        self.beta = init.matrix((width, config.heads), "embed heads")
-        self.out_norm = gain(config.head_dim)
-        self.out = init.matrix((config.inner, width), "heads embed")
-        self._declare_convolutions(init)
-        self._declare_decay(width, init)
-        self._declare_gate(width, init)
+        if c.conv_size:
+            self.q_conv, self.k_conv, self.v_conv = (
+                init.normal((c.conv_size, c.inner), Role("filter", "_ heads")) for _ in range(3)
+            )
+        self.beta = init.matrix((width, c.heads), "embed heads")
+
+        if c.decay == "per_channel":
+            self.decay_down = init.matrix((width, c.head_dim), "embed _")
+            self.decay_up = init.matrix((c.head_dim, c.inner), "rank heads")
+        else:
+            self.decay = init.matrix((width, c.heads), "embed heads")
+        by_head = Role("other", "heads")
+        self.a_log = parameter((c.heads,), by_head, zeros if c.log_decay_bound else _init_a_log)
+        self.dt_bias = parameter((c.decay_dim,), by_head, _init_dt_bias)
+
+        if c.output_gate == "low_rank":
+            self.gate_down = init.matrix((width, c.head_dim), "embed _")
+            self.gate_up = init.matrix((c.head_dim, c.inner), "rank heads")
+        elif c.output_gate == "full_rank":
+            self.gate = init.matrix((width, c.inner), "embed heads")
+        self.out_norm = gain(c.head_dim)
+        self.out = init.matrix((c.inner, width), "heads embed")
 
     def __call__(
         self, x: Activations, context: Context, cache: Cache = None
     ) -> tuple[Activations, Cache, Stats]:
-        state, tails = cache or (None, _NO_TAILS)
-        qkv = [linear(x, w) for w in (self.q, self.k, self.v)]
-        features, tails = self._convolved(qkv, context, tails)
-        q, k, v = (split_heads(jax.nn.silu(z), self.config.heads) for z in features)
+        c = self.config
+        state, conv_states = cache or (None, [None] * 3)
+        qkv = [linear(x, weight) for weight in (self.q, self.k, self.v)]
+        if c.conv_size:
+            inputs = zip(qkv, (self.q_conv, self.k_conv, self.v_conv), conv_states, strict=True)
+            convolved = [cached_short_conv(z, taps[...], context, s) for z, taps, s in inputs]
+            qkv, conv_states = map(list, zip(*convolved, strict=True))
+        q, k, v = (split_heads(jax.nn.silu(z), c.heads) for z in qkv)
         beta = jax.nn.sigmoid(linear(x, self.beta).astype(jnp.float32))
-        g, g_min = self._log_decay(x)
-        inputs = l2_norm(q), l2_norm(k), v, g, beta, context, g_min
-        if state is None:
-            y = delta_rule(*inputs)
-        else:
-            y, state = continued_delta_rule(*inputs, state)
-            cache = state, tails
-        y = merge_heads(rms_norm(y, self.out_norm, self.norm_eps))
-        return linear(self._gated(y, x), self.out), cache, {}
 
-    def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> tuple[Array, Tails]:
-        """The state, and the last inputs of each convolution. Neither grows."""
+        if c.decay == "per_channel":
+            z = linear(linear(x, self.decay_down), self.decay_up) + self.dt_bias[...]
+            z, rate = split_heads(z, c.heads), jnp.exp(self.a_log[...])[:, None]
+        else:
+            z, rate = linear(x, self.decay) + self.dt_bias[...], jnp.exp(self.a_log[...])
+        g_min = c.log_decay_bound
+        g = g_min * jax.nn.sigmoid(rate * z) if g_min else -rate * jax.nn.softplus(z)
+
+        if state is None:
+            y = delta_rule(l2_norm(q), l2_norm(k), v, g, beta, context, g_min)
+        else:
+            y, state = cached_delta_rule(l2_norm(q), l2_norm(k), v, g, beta, context, g_min, state)
+            cache = state, conv_states
+
+        y = merge_heads(rms_norm(y, self.out_norm, self.norm_eps))
+        activation = getattr(jax.nn, c.gate_activation)
+        if c.output_gate == "low_rank":
+            y = activation(linear(linear(x, self.gate_down), self.gate_up)) * y
+        elif c.output_gate == "full_rank":
+            y = activation(linear(x, self.gate)) * y
+        return linear(y, self.out), cache, {}
+
+    def init_cache(
+        self, rows: int, length: int, dtype: DTypeLike
+    ) -> tuple[Float[Array, "B H K V"], list[Float[Array, "B taps-1 H*D"]]]:
+        """Return the recurrent state, and the last inputs of each convolution. Neither grows."""
         c = self.config
         state = jnp.zeros((rows, c.heads, c.head_dim, c.head_dim), jnp.float32)
-        tail = jnp.zeros((rows, max(c.conv_size - 1, 0), c.inner), dtype)
-        return sharding.place(state, STATE), [sharding.place(tail, "batch _ heads")] * 3
+        conv_state = jnp.zeros((rows, max(c.conv_size - 1, 0), c.inner), dtype)
+        return sharding.place(state, STATE), [sharding.place(conv_state, "batch _ heads")] * 3
 
-    def _declare_convolutions(self, init: Init) -> None:
-        shape = self.config.conv_size, self.config.inner
-        self.q_conv, self.k_conv, self.v_conv = (
-            init.normal(shape, Role("filter", "_ heads")) for _ in range(3)
-        )
 
-    def _convolved(
-        self, qkv: list[Channels], context: Context, tails: Tails
-    ) -> tuple[list[Channels], Tails]:
-        inputs = zip(qkv, (self.q_conv, self.k_conv, self.v_conv), tails, strict=True)
-        results = [continued_conv(z, taps[...], context, tail) for z, taps, tail in inputs]
-        return [z for z, _ in results], [tail for _, tail in results]
+def _init_a_log(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return np.log(rng.uniform(1, 16, shape))
 
-    def _declare_decay(self, width: int, init: Init) -> None:
-        c = self.config
-        self.decay_down = init.matrix((width, c.head_dim), "embed _")
-        self.decay_up = init.matrix((c.head_dim, c.inner), "rank heads")
-        self.dt_bias = parameter((c.inner,), Role("other", "heads"), draw_dt_bias)
 
-    def _log_decay(self, x: Activations) -> tuple[Float[Array, "B T H ..."], float | None]:
-        """With its lower bound, if it has one."""
-        return -jnp.exp(self.a_log[...])[:, None] * jax.nn.softplus(self._decay_input(x)), None
-
-    def _decay_input(self, x: Activations) -> Float[Array, "B T H D"]:
-        z = linear(linear(x, self.decay_down), self.decay_up) + self.dt_bias[...]
-        return split_heads(z, self.config.heads)
-
-    def _declare_gate(self, width: int, init: Init) -> None:
-        self.gate_down = init.matrix((width, self.config.head_dim), "embed _")
-        self.gate_up = init.matrix((self.config.head_dim, self.config.inner), "rank heads")
-
-    def _gated(self, y: Channels, x: Activations) -> Channels:
-        return jax.nn.sigmoid(linear(linear(x, self.gate_down), self.gate_up)) * y
+def _init_dt_bias(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Its softplus is log-uniform between 0.001 and 0.1."""
+    return np.log(np.expm1(10 ** rng.uniform(-3, -1, shape)))

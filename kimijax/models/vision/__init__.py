@@ -1,7 +1,6 @@
 """MoonViT-3D (Kimi K2.5, arXiv 2602.02276, section 4.2), and its way into a language model."""
 
-from kimijax.config.vision import VisionConfig
 from kimijax.models.vision.projector import Projector, insert
 from kimijax.models.vision.tower import Tower
 
-__all__ = ["Projector", "Tower", "VisionConfig", "insert"]
+__all__ = ["Projector", "Tower", "insert"]

@@ -1,9 +1,10 @@
-"""Where a patch is: in a learned table, in time, and as rotations of queries and keys."""
+"""MoonViT's position encodings: an interpolated table, a temporal embedding and 2D RoPE."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+
+from kimijax.layers.rope import Rotation, cos_sin
 
 _CUBIC = -0.75  # PyTorch's. `jax.image.resize` has another kernel, and treats edges otherwise.
 
@@ -21,7 +22,7 @@ def cubic_weights(
     return jnp.sum(jnp.where(z <= 1, near, far)[..., None] * hits, -2)
 
 
-def from_table(
+def interpolated(
     table: Float[Array, "G G D"], coordinates: Int[Array, "R P 3"], grids: Int[Array, "R P 3"]
 ) -> Float[Array, "R P D"]:
     """The table, resampled bicubically to each item's grid.
@@ -34,7 +35,7 @@ def from_table(
     return (mix.reshape(-1, size**2) @ table.reshape(-1, width)).reshape(*mix.shape[:2], width)
 
 
-def in_time(
+def temporal(
     coordinates: Int[Array, "R P 3"], grids: Int[Array, "R P 3"], frames: int, width: int
 ) -> Float[Array, "R P width"]:
     """Fixed sinusoids of the frame's number. An item of one frame gets none."""
@@ -43,18 +44,9 @@ def in_time(
     return table[coordinates[..., 0]] * (grids[..., :1] > 1)
 
 
-def rotations(
-    coordinates: Int[Array, "R P 3"], head_dim: int, theta: float
-) -> tuple[Float[Array, "R P 1 D/2"], Float[Array, "R P 1 D/2"]]:
-    """Cosines and sines. Even pairs of channels turn with the column, odd ones with the row."""
+def rope_2d(coordinates: Int[Array, "R P 3"], head_dim: int, theta: float) -> Rotation:
+    """In 2D RoPE, even pairs of dimensions turn with the column, and odd ones with the row."""
     frequencies = np.repeat(theta ** (-np.arange(0, head_dim, 4) / head_dim), 2).astype(np.float32)
     _, row, column = jnp.split(coordinates[:, :, None], 3, axis=-1)
     angles = jnp.where(np.arange(head_dim // 2) % 2, row, column) * frequencies
-    # Without the barrier, XLA computes these again for every head.
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-
-
-def rotate(x: Float[Array, "R P H D"], cos: Array, sin: Array) -> Float[Array, "R P H D"]:
-    """Pair i is channels (2i, 2i + 1), as in the released weights."""
-    a, b = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
-    return jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape).astype(x.dtype)
+    return cos_sin(angles)

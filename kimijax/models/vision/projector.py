@@ -6,11 +6,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from kimijax import sharding
-from kimijax.config.vision import VisionConfig
+from kimijax.config.vision import MERGE, VisionConfig
 from kimijax.layers.base import Activations
 from kimijax.models.vision.parts import Dense, LayerNorm
 from kimijax.params import Init
-from kimijax.patches import MERGE, Patches
+from kimijax.patches import Patches
 
 
 class Projector(nnx.Module):

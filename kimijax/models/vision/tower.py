@@ -1,4 +1,4 @@
-"""The encoder. Images and clips share its weights, and each item attends only to itself."""
+"""MoonViT's encoder. Images and clips share its weights, and each attends only to itself."""
 
 import jax
 import jax.numpy as jnp
@@ -7,14 +7,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from kimijax import sharding
-from kimijax.config.vision import VisionConfig
+from kimijax.config.vision import MERGE, VisionConfig
 from kimijax.layers.base import Context
 from kimijax.layers.mixers.attention import attend, split_heads
+from kimijax.layers.rope import Rotation, apply_rope
 from kimijax.models import materialize
 from kimijax.models.vision import positions
 from kimijax.models.vision.parts import Dense, LayerNorm
 from kimijax.params import Init, Role, for_shards
-from kimijax.patches import MERGE, Patches
+from kimijax.patches import Patches
 
 Features = Float[Array, "R P width"]
 _BY_PATCH = "batch time _"
@@ -30,9 +31,9 @@ class Block(nnx.Module):
         self.up = Dense((c.width, c.hidden), "embed hidden", init)
         self.down = Dense((c.hidden, c.width), "hidden embed", init)
 
-    def __call__(self, x: Features, context: Context, turns: tuple[Array, Array]) -> Features:
+    def __call__(self, x: Features, context: Context, rotation: Rotation) -> Features:
         q, k, v = (split_heads(z, self.config.heads) for z in self._qkv(self.attention_norm(x)))
-        q, k = positions.rotate(q, *turns), positions.rotate(k, *turns)
+        q, k = (apply_rope(z, rotation, interleaved=True) for z in (q, k))
         x += self.out(attend(q, k, v, context, self.config.head_dim**-0.5, causal=False)[0])
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x)), approximate=True))
 
@@ -72,18 +73,18 @@ class Tower(nnx.Module):
         firsts = jnp.asarray(patches.firsts)
 
         def locate(table: Array, coordinates: Array, grids: Array) -> Array:
-            where = positions.from_table(table, coordinates, grids)
+            where = positions.interpolated(table, coordinates, grids)
             if c.time_embedding:
-                where += positions.in_time(coordinates, grids, c.frames, c.width).astype(dtype)
+                where += positions.temporal(coordinates, grids, c.frames, c.width).astype(dtype)
             return where
 
         layout = (coordinates, _BY_PATCH), (grids, _BY_PATCH)
         x = self.patches((pixels.astype(jnp.float32) / 127.5 - 1).astype(dtype))
         x += sharding.on_shards(locate, for_shards(self.positions, dtype), *layout, out=_BY_PATCH)
-        context, turns = Context.of(firsts), positions.rotations(coordinates, c.head_dim, c.theta)
+        context, rotation = Context.of(firsts), positions.rope_2d(coordinates, c.head_dim, c.theta)
 
         def step(x: Features, block: Block) -> tuple[Features, None]:
-            return block(x, context, turns), None
+            return block(x, context, rotation), None
 
         body = jax.checkpoint(step, prevent_cse=False) if self.remat else step
         x = self.final_norm(jax.lax.scan(body, x, self.blocks)[0])

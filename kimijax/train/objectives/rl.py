@@ -1,9 +1,11 @@
-"""Reinforcement learning as a stage: its batches are episodes of the model that it trains."""
+"""The RL objective: its batches are rollouts of the model that it trains.
+
+`kimijax.rl.losses` has the policy-gradient losses, and `kimijax.rl.collector` the advantages.
+"""
 
 import asyncio
 import collections
 import dataclasses
-import functools
 import itertools
 import math
 import statistics
@@ -15,6 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from kimijax.config.base import Raw
+from kimijax.config.vision import MERGE
 from kimijax.data import AnyBatch, MediaBatch
 from kimijax.data.chat import Chat
 from kimijax.data.chat.images import abridged
@@ -25,7 +28,6 @@ from kimijax.evaluate.perplexity import Score
 from kimijax.layers.stats import Stat, Stats
 from kimijax.models import LanguageModel, cache_size
 from kimijax.models.loss import token_losses
-from kimijax.patches import MERGE
 from kimijax.rl.batch import RlBatch, Sight, rl_batch, summarise
 from kimijax.rl.collector import Collector
 from kimijax.rl.config import RlConfig
@@ -35,7 +37,8 @@ from kimijax.rl.tasks import TaskPool
 from kimijax.rollouts import EnginePolicy
 from kimijax.rollouts.episode import derived_seed
 from kimijax.runtime import distributed
-from kimijax.train.objective import Objective
+from kimijax.train.objectives.base import Objective
+from kimijax.train.objectives.next_token import NextTokenObjective
 from kimijax.train.sharded_batch import to_devices
 
 T = TypeVar("T")
@@ -59,13 +62,12 @@ def policy_loss(
 
 
 class RlObjective(Objective):
-    """Its corpus gives the held-out loss, which shows forgetting, and any rows of PTX."""
+    """`supervised` gives the held-out loss, which shows forgetting, and the data for PTX."""
 
     on_policy = True
 
-    def __init__(self, plain: Objective, config: RlConfig) -> None:
-        loss = functools.partial(policy_loss, config.loss)
-        super().__init__(plain.stage, plain.corpus, plain.first_row, loss, plain.seen)
+    def __init__(self, supervised: NextTokenObjective, config: RlConfig) -> None:
+        self.supervised, self.stage, self.corpus = supervised, supervised.stage, supervised.corpus
         if distributed.process_count() > 1:
             raise UserError("RL runs in one process. Start it on one host, with all its devices.")
         run = self.stage.config
@@ -81,22 +83,24 @@ class RlObjective(Objective):
             steps=self.stage.steps,
             episodes=config.episodes(run.train.batch_size),
         )
-        self._patches = max(self._room(*each) for each in self._collector.pools.items())
+        self._patches = max(self._patches_needed(*each) for each in self._collector.pools.items())
         self._engine: Engine | None = None
         self._latest: Raw = {}
+        self._model: Callable[[], LanguageModel] | None = None
 
-    def enter(self, model: Callable[[], LanguageModel], saved: Raw | None) -> None:
+    def start(self, model: Callable[[], LanguageModel], saved: Raw | None) -> None:
         self._model = model
         if saved:
             self._collector.restore(saved)
 
-    def leave(self) -> None:
+    def close(self) -> None:
         self._engine = None
 
     def state(self) -> Raw:
-        return (super().state() or {}) | self._collector.state()
+        return (self.supervised.state() or {}) | self._collector.state()
 
     def batches(self, step: int, microbatches: int) -> Iterator[RlBatch]:
+        assert self._model, "the trainer calls start first"
         for ptx in self._ptx_batches(step):
             if self._collector.needs_policy:
                 _run(self._collector.sample(self._policy(self._model())))
@@ -110,35 +114,38 @@ class RlObjective(Objective):
             batch = rl_batch(experiences, self._config, seq_len, ptx, sight)
             yield to_devices(batch, microbatches)
 
+    def loss(self, model: LanguageModel, batch: RlBatch) -> tuple[Float[Array, ""], Stats]:
+        return policy_loss(self._config.loss, model, batch)
+
     def max_loss(self) -> float:
-        """It grows with the rewards, whose scale is the user's."""
+        """The loss grows with the rewards, whose scale is the user's."""
         return math.inf
 
-    def figures(self, reported: Stats) -> Raw:
+    def metrics(self, stats: Stats) -> Raw:
         """The gap is in nats a token, between the sampler and the trainer."""
-        tokens = max(float(reported["rl.tokens"].value), 1)
+        tokens = max(float(stats["rl.tokens"].value), 1)
         return self._latest | {
-            "clipped_share": float(reported["rl.clipped"].value) / tokens,
-            "logprob_gap": float(reported["rl.gap"].value) / tokens,
+            "clipped_share": float(stats["rl.clipped"].value) / tokens,
+            "logprob_gap": float(stats["rl.gap"].value) / tokens,
         }
 
-    def score(self, model: LanguageModel, microbatches: int) -> Score:
-        score = super().score(model, microbatches)
+    def evaluate(self, model: LanguageModel, microbatches: int) -> Score:
+        score = self.supervised.evaluate(model, microbatches)
         by_skill = _run(self._collector.evaluate(self._policy(model)))
-        figures = summarise(by_skill, self._config, alone=True)
+        metrics = summarise(by_skill, self._config, alone=True)
         shown = ("task", "status", "error", "reward", "messages")
         transcripts = [
             {"environment": skill, **{name: abridged(getattr(episode, name)) for name in shown}}
             for skill, episodes in by_skill.items()
             for episode in episodes[:_TRANSCRIPTS]
         ]
-        accuracy = figures.pop("accuracy", None)
+        accuracy = metrics.pop("accuracy", None)
         return dataclasses.replace(
-            score, accuracy=accuracy, others=figures, transcripts=transcripts
+            score, accuracy=accuracy, others=metrics, transcripts=transcripts
         )
 
-    def _room(self, name: str, pool: TaskPool) -> int:
-        """The patches that a row needs for this environment's episodes."""
+    def _patches_needed(self, name: str, pool: TaskPool) -> int:
+        """Count the patches that a sequence needs for this environment's episodes."""
         environment, run = pool.environment, self.stage.config
         prompts = (task.get("messages") or task.get("prompt") for task in pool.training)
         pictured = (count_images(prompt) for prompt in prompts if isinstance(prompt, list))
@@ -159,12 +166,13 @@ class RlObjective(Objective):
     def _ptx_batches(self, step: int) -> Iterator[AnyBatch | None]:
         if not (ptx := self._config.ptx):
             return itertools.repeat(None)
+        first_row = self.supervised.first_row
         return self.corpus.train_batches(
             seed=self.stage.config.seed,
             batch_size=ptx.rows,
             seq_len=self.stage.config.train.seq_len,
             start_step=step - self.stage.start,
-            rows=range(self.first_row, self.first_row + ptx.rows),
+            rows=range(first_row, first_row + ptx.rows),
         )
 
     def _policy(self, model: LanguageModel) -> EnginePolicy:
@@ -174,12 +182,6 @@ class RlObjective(Objective):
         else:
             self._engine.set_model(model)
         return EnginePolicy(self._engine, self._chat)
-
-
-def reinforced(objective: Objective) -> Objective:
-    """The objective of a stage, given that of its data."""
-    rl = objective.stage.config.rl
-    return RlObjective(objective, rl) if rl else objective
 
 
 def _run(coroutine: Coroutine[Any, Any, T]) -> T:

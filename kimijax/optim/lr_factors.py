@@ -1,4 +1,4 @@
-"""A rate for each weight, under any optimizer."""
+"""Per-parameter learning rates, under any optimizer."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +10,10 @@ from jaxtyping import Array
 from kimijax.params import dotted
 
 
-def at_own_rates(
+def with_lr_factors(
     inner: optax.GradientTransformation, factors: Mapping[str, float]
 ) -> optax.GradientTransformationExtraArgs:
-    """Multiply the rates of weights, named by dotted path, by their factors.
+    """Multiply the learning rates of weights, named by dotted path, by their factors.
 
     `inner` sees each weight divided by its factor, and its update is multiplied by it. That scales
     the step along the gradient, but not weight decay or QK-Clip, which take shares of the weight.

@@ -1,4 +1,4 @@
-"""Whole optimizers, assembled from small transformations."""
+"""AdamW, Muon and MuonClip, assembled from small optax transformations."""
 
 import functools
 from typing import Any
@@ -12,19 +12,25 @@ from kimijax.optim.qk_clip import qk_clip
 from kimijax.optim.roles import Roles, map_roles
 
 
-def descend(
+def _with_decay_and_lr(
     direction: optax.GradientTransformation,
     learning_rate: optax.ScalarOrSchedule,
     roles: Roles,
     weight_decay: float,
 ) -> optax.GradientTransformationExtraArgs:
-    """Step along a direction, with decoupled weight decay. Gains decay too, as in Moonlight."""
+    """Step along a direction, with decoupled weight decay. Norm scales decay too."""
     decays = functools.partial(map_roles, lambda role: role.kind != "other", roles)
     return optax.chain(
         direction,
         optax.add_decayed_weights(weight_decay, decays),
         optax.scale_by_learning_rate(learning_rate),
     )
+
+
+def adamw(
+    learning_rate: Any, roles: Roles, weight_decay: float, b1: float, b2: float, eps: float
+) -> optax.GradientTransformationExtraArgs:
+    return _with_decay_and_lr(optax.scale_by_adam(b1, b2, eps), learning_rate, roles, weight_decay)
 
 
 def muon(
@@ -48,7 +54,8 @@ def muon(
         "muon": by_head(scale_by_muon(momentum, dtype=dtype), roles if per_head else None),
         "adam": optax.scale_by_adam(b1, b2, eps),
     }
-    return descend(optax.partition(directions, labels), learning_rate, roles, weight_decay)
+    direction = optax.partition(directions, labels)
+    return _with_decay_and_lr(direction, learning_rate, roles, weight_decay)
 
 
 def muon_clip(

@@ -1,0 +1,36 @@
+"""The counts and checks that need a model's declared parameters, and therefore JAX."""
+
+import math
+from collections.abc import Sequence
+
+from flax import nnx
+
+from kimijax import params
+from kimijax.errors import UserError
+from kimijax.models import LanguageModel, ModelConfig
+from kimijax.runs.stages import Stage
+
+
+def count_declared(config: ModelConfig) -> tuple[int, int]:
+    """Count all parameters, and those that a token skips. This works for plugins' layers too."""
+    model = LanguageModel(config)
+    total = sum(math.prod(spec.shape) for spec in params.specs(model, nnx.Param).values())
+    layers = ((span.span.repeats, layer) for span in model.spans for layer in span.layers)
+    return total, sum(repeats * layer.ffn.idle_parameters() for repeats, layer in layers)
+
+
+def check_weights(stages: Sequence[Stage]) -> None:
+    """Every stage must have the weights of the first, and train some of them."""
+    first: dict[str, tuple[int, ...]] = {}
+    for stage in stages:
+        model = LanguageModel(stage.config.model)
+        shapes = {path: spec.shape for path, spec in params.specs(model).items()}
+        first = first or shapes
+        for path in first | shapes:
+            if first.get(path) != shapes.get(path):
+                raise UserError(
+                    f"stages.{stage.name} changes the model's weights: {path} is "
+                    f"{first.get(path, 'absent')} before it and {shapes.get(path, 'absent')} in "
+                    "it. Set what decides their shapes for the whole run."
+                )
+        stage.frozen(shapes, params.roles(model))

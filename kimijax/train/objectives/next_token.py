@@ -1,0 +1,71 @@
+"""The objective of pre-training and of supervised fine-tuning (SFT): next-token prediction."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from kimijax.config.base import Raw
+from kimijax.data import Batch, Corpus
+from kimijax.data.splits.examples import Seen
+from kimijax.evaluate.perplexity import Score, evaluate
+from kimijax.layers.stats import Stats
+from kimijax.models import LanguageModel
+from kimijax.models.loss import summed_loss
+from kimijax.runs.stages import Stage
+from kimijax.train.objectives.base import Objective
+from kimijax.train.sharded_batch import own_rows, to_devices
+
+
+def next_token_loss(model: LanguageModel, batch: Batch) -> tuple[Float[Array, ""], Stats]:
+    output = model(batch.tokens, batch.segment_ids, media=getattr(batch, "media", None))
+    targets, weights = jnp.asarray(batch.targets), jnp.asarray(batch.weights)
+    return summed_loss(output, targets, weights), output.stats
+
+
+@dataclasses.dataclass
+class NextTokenObjective(Objective):
+    """Cross-entropy on a corpus. In SFT, the corpus gives weight only to the assistant's tokens.
+
+    Attributes:
+        first_row: how many sequences earlier stages took from the same data.
+        seen: the prompts and images of this stage, of earlier ones, and of any `init`.
+    """
+
+    stage: Stage
+    corpus: Corpus
+    first_row: int
+    seen: Seen
+
+    def batches(self, step: int, microbatches: int) -> Iterator[Any]:
+        config = self.stage.config
+        batches = self.corpus.train_batches(
+            seed=config.seed,
+            batch_size=config.train.batch_size,
+            seq_len=config.train.seq_len,
+            start_step=step - self.stage.start,
+            rows=[self.first_row + row for row in own_rows(config.train.batch_size, microbatches)],
+        )
+        return (to_devices(batch, microbatches) for batch in batches)
+
+    def loss(self, model: LanguageModel, batch: Batch) -> tuple[Float[Array, ""], Stats]:
+        return next_token_loss(model, batch)
+
+    def max_loss(self) -> float:
+        """The limit is three times the loss of a uniform guess."""
+        return 3 * math.log(self.stage.config.model.vocabulary)
+
+    def evaluate(self, model: LanguageModel, microbatches: int) -> Score:
+        settings, corpus = self.stage.config.train, self.corpus
+        batches = corpus.eval_batches(
+            batch_size=settings.batch_size // microbatches,
+            seq_len=settings.seq_len,
+            max_tokens=settings.eval_tokens,
+        )
+        return evaluate(model, batches, corpus.token_bytes, accuracy=bool(corpus.task))
+
+    def state(self) -> Raw | None:
+        return {"seen": self.seen.to_raw()} if len(self.seen.trained) else None
