@@ -7,16 +7,19 @@ EXTRAS ?= dev
 # A test file's tests share compiled programs, so each file stays with one worker.
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile -ra
 
-.PHONY: quickstart test test-slow lint lock smoke-unlocked
+.PHONY: quickstart test test-slow test-exhaustive lint lock smoke-unlocked
 
 quickstart: $(VENV)/.core
 	$(BIN)/kimijax ladder quickstart
 
 test: $(VENV)/.$(EXTRAS)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive"
 
 test-slow: $(VENV)/.$(EXTRAS)
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-exhaustive: $(VENV)/.$(EXTRAS)
+	$(PYTEST) -m exhaustive
 
 lint: $(VENV)/.$(EXTRAS)
 	$(BIN)/ruff check .

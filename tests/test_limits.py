@@ -20,7 +20,7 @@ def test_the_table_lists_every_limit():
     names = (".".join(file.relative_to(root.parent).with_suffix("").parts) for file in files)
     values = (value for name in names for value in vars(importlib.import_module(name)).values())
     limits = {value.what: f"{value.most:,}" for value in values if isinstance(value, Limit)}
-    table = (Path(__file__).parents[1] / "docs/limits.md").read_text()
+    table = (Path(__file__).parents[1] / "docs/reference/limits.md").read_text()
     assert dict(re.findall(r"(?m)^\| (.+?) \| ([\d,]+) \|", table)) == limits
 
 
