@@ -1,20 +1,33 @@
-"""Kimi's two policy objectives. Neither has a value network or a fixed reference model."""
+"""The RL objectives: Kimi's two policy-gradient losses.
+
+Neither has a value network or a fixed reference model. Both are written in the log ratio of each
+sampled token, log q = log pi(token) - log pi_old(token), where pi_old is the policy that sampled
+it, and in the advantage A of its episode, which `kimijax.rl.shaping` computes. One sequence of a
+batch is one episode.
+
+The losses are configs, so they take their functions from the array API namespace of their
+arguments, and reading a config imports no JAX.
+"""
+
+from __future__ import annotations
 
 import abc
 import math
+from typing import TYPE_CHECKING
 
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from kimijax.config.base import Component
 
-LogRatios = Float[Array, "B T"]
-"""log pi - log pi_old of each sampled token, and 0 elsewhere. A row is one episode."""
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Bool, Float
+
+    LogRatios = Float[Array, "B T"]
+    """The log ratio of each sampled token, and 0 elsewhere."""
 
 
 class PolicyLoss(Component):
-    """A sum and its divisor, kept apart so that microbatches add up to the whole batch."""
+    """A loss is a sum and a divisor, kept apart so that microbatches add up to the whole batch."""
 
     @abc.abstractmethod
     def summed(
@@ -23,11 +36,11 @@ class PolicyLoss(Component):
 
     @abc.abstractmethod
     def weights(self, sampled: Bool[Array, "B T"]) -> Float[ArrayLike, "B T"]:
-        """Their sum is the divisor. This takes NumPy arrays too."""
+        """Return the weight of each token. Their sum is the divisor. NumPy arrays work too."""
 
     def clipped(self, log_ratios: LogRatios) -> Bool[Array, "B T"]:
-        """The tokens that get no policy gradient."""
-        return jnp.zeros_like(log_ratios, bool)
+        """Mark the tokens that get no policy gradient."""
+        return log_ratios.__array_namespace__().zeros_like(log_ratios, dtype=bool)
 
     def __call__(
         self,
@@ -36,12 +49,15 @@ class PolicyLoss(Component):
         advantages: Float[Array, " B"],
         sampled: Bool[Array, "B T"],
     ) -> Float[Array, ""]:
-        summed = self.summed(jnp.where(sampled, logprobs - old_logprobs, 0), advantages, sampled)
-        return summed / jnp.maximum(jnp.sum(self.weights(sampled)), 1e-9)
+        xp = logprobs.__array_namespace__()
+        summed = self.summed(xp.where(sampled, logprobs - old_logprobs, 0), advantages, sampled)
+        return summed / xp.maximum(xp.sum(self.weights(sampled)), 1e-9)
 
 
 class TokenClip(PolicyLoss):
-    """Kimi K2.5, equation 1: -J, where J is the mean over tokens of clip(q) A - tau (log q)^2.
+    """The token-level clipped policy gradient of Kimi K2.5 (equation 1).
+
+        J = mean over tokens of [clip(q, low, high) A - tau (log q)^2],    loss = -J
 
     The report calls J the loss, but minimising it would lower the reward. A token whose ratio q is
     out of bounds gets no policy gradient whatever the sign of A, and still pays the square.
@@ -55,9 +71,10 @@ class TokenClip(PolicyLoss):
     def summed(
         self, log_ratios: LogRatios, advantages: Float[Array, " B"], sampled: Bool[Array, "B T"]
     ) -> Float[Array, ""]:
-        # Clipped before the exponential, whose overflow would make the gradient NaN.
-        ratios = jnp.exp(jnp.clip(log_ratios, math.log(self.low), math.log(self.high)))
-        return jnp.sum(self.tau * log_ratios**2 - sampled * ratios * advantages[:, None])
+        xp = log_ratios.__array_namespace__()
+        # Clip before the exponential, whose overflow would make the gradient NaN.
+        ratios = xp.exp(xp.clip(log_ratios, math.log(self.low), math.log(self.high)))
+        return xp.sum(self.tau * log_ratios**2 - sampled * ratios * advantages[:, None])
 
     def weights(self, sampled: Bool[Array, "B T"]) -> Float[ArrayLike, "B T"]:
         return sampled.astype("float32")
@@ -67,7 +84,10 @@ class TokenClip(PolicyLoss):
 
 
 class MirrorDescent(PolicyLoss):
-    """Kimi k1.5 and K2: the mean over episodes of (A - tau * the sum of their log ratios)^2."""
+    """The online policy mirror descent of Kimi k1.5 and K2.
+
+    loss = mean over episodes of (A - tau * sum over tokens of log q)^2
+    """
 
     kind: str = "mirror_descent"
     tau: PositiveFloat = 0.1
@@ -75,7 +95,7 @@ class MirrorDescent(PolicyLoss):
     def summed(
         self, log_ratios: LogRatios, advantages: Float[Array, " B"], sampled: Bool[Array, "B T"]
     ) -> Float[Array, ""]:
-        return jnp.sum(sampled.any(-1) * (advantages - self.tau * log_ratios.sum(-1)) ** 2)
+        return (sampled.any(-1) * (advantages - self.tau * log_ratios.sum(-1)) ** 2).sum()
 
     def weights(self, sampled: Bool[Array, "B T"]) -> Float[ArrayLike, "B T"]:
         return (sampled / sampled.sum(-1, keepdims=True).clip(1)).astype("float32")
