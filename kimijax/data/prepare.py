@@ -6,9 +6,6 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
 from kimijax.config.base import digest
 from kimijax.data.cache import cache_in, cached, remedy_for
 from kimijax.data.chat.conversations import Passages
@@ -204,6 +201,9 @@ def _train(texts: Mapping[Text, float], vocab_size: int) -> Tokenizer:
 def _tokenize(
     folder: Path, name: str, text: Iterable[tuple[str, bool]], tokenizer: Tokenizer
 ) -> None:
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
     if not isinstance(text, Scored):
         logger.info("Tokenizing %s", name)
     console = Console(stderr=True)

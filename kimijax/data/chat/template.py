@@ -7,9 +7,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
 from kimijax.data.chat.messages import Declaration
 from kimijax.data.tokenizer.kimi import kimi_template
 from kimijax.errors import UserError
@@ -40,7 +37,9 @@ def _typescript(tools: str) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(source: str) -> jinja2.Template:
+def _compiled(source: str) -> Any:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -51,7 +50,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
+    raise ValueError(reason)
 
 
 def _now(pattern: str) -> str:
