@@ -120,7 +120,7 @@ class Init:
         clip: Clip | None = None,
         per_head: tuple[int, ...] = (),
     ) -> nnx.Param:
-        """An [in, out] matrix, or a stack of them."""
+        """Declare an [in, out] matrix, or a stack of them."""
         return self.normal(shape, Role("matrix", layout, clip, per_head))
 
 
@@ -150,28 +150,28 @@ def linear(
 
 
 def dotted(path: tuple[Any, ...]) -> str:
-    """A pytree path as "a.0.b"."""
+    """Format a pytree path as "a.0.b"."""
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def by_path(tree: Any) -> dict[str, Any]:
-    """A pytree's leaves by dotted path."""
+    """Return a pytree's leaves by dotted path."""
     return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def variables(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
-    """A module's variables by dotted path."""
+    """Return a module's variables by dotted path."""
     leaves = jax.tree.leaves_with_path(module, is_leaf=lambda x: isinstance(x, nnx.Variable))
     return {dotted(path): leaf for path, leaf in leaves if isinstance(leaf, kind)}
 
 
 def arrays(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Array]:
-    """A module's arrays by dotted path: the form that optimizers and checkpoints see."""
+    """Return a module's arrays by dotted path, as optimizers and checkpoints see them."""
     return {name: variable.get_value() for name, variable in variables(module, kind).items()}
 
 
 def specs(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, ParamSpec]:
-    """`arrays` for a module that has only been declared."""
+    """Return the `ParamSpec`s of a module that has only been declared."""
     return cast(dict[str, ParamSpec], arrays(module, kind))
 
 
@@ -180,12 +180,12 @@ def roles(module: nnx.Module) -> dict[str, Role]:
 
 
 def with_arrays(module: Tree, values: Mapping[str, Array]) -> Tree:
-    """A copy of a module that holds these arrays in place of its own."""
+    """Copy a module, with these arrays in place of its own."""
     return jax.tree.map_with_path(lambda path, old: values.get(dotted(path[:-1]), old), module)
 
 
 def replaced(module: Tree, **attributes: Any) -> Tree:
-    """A copy of a module that shares its arrays, with these attributes in place of its own."""
+    """Copy a module, sharing its arrays, with these attributes in place of its own."""
     copy = jax.tree.map(lambda x: x, module)
     for name, value in attributes.items():
         setattr(copy, name, value)

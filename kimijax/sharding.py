@@ -95,7 +95,7 @@ def shard_count(axis: str) -> int:
 
 
 def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """The mesh axes in one entry of a `PartitionSpec`."""
+    """Return the mesh axes in one entry of a `PartitionSpec`."""
     return (entry,) if isinstance(entry, str) else entry or ()
 
 
@@ -127,14 +127,14 @@ def in_use(layout: str) -> str:
 
 
 def split_fault(what: str, size: int, axis: str, mesh: Mapping[str, int]) -> str | None:
-    """Why a mesh of these sizes cannot split `size` along a logical axis, if it cannot."""
+    """Say why a mesh of these sizes cannot split `size` along a logical axis, if it cannot."""
     names = [name for name in _known(axis) if mesh.get(name, 1) > 1]
-    if size % (pieces := math.prod(mesh[name] for name in names)) == 0:
+    if size % (shards := math.prod(mesh[name] for name in names)) == 0:
         return None
     settings = " x ".join(f"mesh.{name}" for name in names)
     return (
-        f"{what} ({size}) cannot be split {pieces} ways, as {settings} asks. "
-        f"Make it a multiple of {pieces}, or change the mesh."
+        f"{what} ({size}) cannot be split {shards} ways, as {settings} asks. "
+        f"Make it a multiple of {shards}, or change the mesh."
     )
 
 
@@ -180,7 +180,7 @@ def on_shards(
 
 
 def _finer_axes(present: PartitionSpec, wanted: PartitionSpec) -> dict[int, tuple[str, ...]]:
-    """The mesh axes to gather along each array axis, if gathering is all that it takes."""
+    """Return the mesh axes to gather along each array axis, if gathering is all that it takes."""
     pairs = list(zip(map(axis_names, present), map(axis_names, wanted), strict=True))
     if any(has[: len(needs)] != needs for has, needs in pairs):
         return {}

@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -35,7 +37,8 @@ def python(*arguments):
 def test_a_mistake_is_one_line_and_no_traceback():
     result = python("-m", "kimijax", "train", "tiny", "--set", "train.step=3")
     assert result.returncode == 1
-    assert result.stderr == "error: tiny: train.step: unknown key. Did you mean 'steps'?\n"
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("error: tiny: train.step: ") and "'steps'" in line
 
 
 @pytest.mark.parametrize(
@@ -49,6 +52,17 @@ def test_a_mistake_is_one_line_and_no_traceback():
 def test_imports_stay_light(module, unwanted):
     loaded = python("-c", f"import sys, {module}; print(*sys.modules)").stdout.split()
     assert module in loaded and not unwanted & set(loaded)
+
+
+@pytest.mark.parametrize("command", ["plan kimi-k2", "plan smoke", "report STUDY", "fit TABLE"])
+def test_planning_fitting_and_reporting_import_no_jax(command, tmp_path):
+    with tarfile.open(Path(__file__).parent / "released/282d72f.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    study = tmp_path / "study"
+    command = command.replace("STUDY", str(study)).replace("TABLE", str(study / "results.csv"))
+    result = python("-X", "importtime", "-m", "kimijax", *command.split())
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "kimijax.cli" in loaded and "jax" not in loaded
 
 
 def test_the_parts_are_reachable_from_the_package():

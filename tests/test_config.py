@@ -41,7 +41,7 @@ def test_exponent_notation_is_a_number_everywhere():
 def test_a_new_kind_keeps_the_settings_it_shares_with_the_old():
     config = load_run_config("tiny", {"optimizer.threshold": 30}).override({"optimizer": "adamw"})
     assert (config.optimizer.kind, config.optimizer.lr) == ("adamw", 6e-3)
-    with pytest.raises(UserError, match=r"optimizer\.threshold: unknown key"):
+    with pytest.raises(UserError, match=r"optimizer\.threshold: "):
         load_run_config("tiny", {"optimizer.kind": "adamw", "optimizer.threshold": 30})
 
 

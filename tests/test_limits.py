@@ -45,7 +45,7 @@ def test_a_grid_of_a_million_points_is_refused():
 @pytest.mark.parametrize("changes", [{"model.width": 2**24}, {"train.seq_len": 2**24}], ids=str)
 def test_a_step_that_no_memory_holds_is_refused_at_once(changes, tmp_path):
     config = load_run_config("tiny", {"data.task": "palindrome", "train.batch_size": 64} | changes)
-    with pytest.raises(UserError, match="A step needs about"):
+    with pytest.raises(UserError, match=r"\d [GT]B .*train\.microbatches"):
         train(config, tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -68,7 +68,7 @@ def restore(folder: Path, item: str, abstract: Any) -> Any:
 def open_arrays(
     item: Path, shapes: Shapes, context: tensorstore.Context | None = None
 ) -> dict[str, tensorstore.TensorStore]:
-    """An item's arrays, for reading in part, if it holds just those of these shapes."""
+    """Open an item's arrays for reading in part, if it holds just those of these shapes."""
     with reading(item):
         verify_item(item)
         metadata = json.loads((item / "_METADATA").read_bytes())

@@ -1,4 +1,4 @@
-"""The command line. Each verb imports its work when called, so that `--help` is instant."""
+"""The command line. Each subcommand imports its work when called, so that `--help` is instant."""
 
 import io
 import logging
@@ -53,7 +53,7 @@ def _print_unless_abandoned(unraisable: Any) -> None:
 
 
 def main() -> None:
-    """Run a verb. A mistake in the input ends in one message and no traceback."""
+    """Run a subcommand. A mistake in the input ends in one message and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an arm's name, in an ASCII terminal
     for logger in map(logging.getLogger, ("kimijax", "pallas_kernels")):

@@ -1,4 +1,4 @@
-"""Options and output that all verbs share."""
+"""Options and output that all subcommands share."""
 
 import contextlib
 import sys
@@ -70,7 +70,7 @@ def overrides_from(settings: list[str] | None, data: list[str] | None) -> dict[s
 
 
 def mesh_from(settings: list[str] | None, verb: str) -> "MeshConfig":
-    """For a verb whose `--set` takes nothing else."""
+    """For a subcommand whose `--set` takes nothing else."""
     from kimijax.config.base import merge, validate
     from kimijax.config.loading import parse_overrides
     from kimijax.config.mesh import MeshConfig
@@ -100,7 +100,7 @@ def resumable() -> Iterator[None]:
 
 
 def emit(result: Mapping[str, Any], summary: str, as_json: bool) -> None:
-    """Print a verb's outcome, for people or for programs."""
+    """Print a subcommand's outcome, for people or for programs."""
     print(summary, file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print(to_json(result))

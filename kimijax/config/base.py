@@ -45,16 +45,16 @@ class Config(pydantic.BaseModel):
         return hash(digest(self.to_raw()))
 
     def to_raw(self) -> Raw:
-        """Every setting, defaults included, as plain JSON values."""
+        """Return every setting, defaults included, as plain JSON values."""
         return self.model_dump(mode="json")
 
     def override(self, changes: Mapping[str, Any]) -> Self:
-        """A validated copy with changes by dotted path, such as `{"train.steps": 10}`."""
+        """Return a validated copy with changes by dotted path, such as `{"train.steps": 10}`."""
         return validate(type(self), merge(self.to_raw(), changes))
 
 
 def added(default: Any, **constraints: Any) -> Any:
-    """A setting that dumps leave out at its default, so that stored runs keep their names."""
+    """Declare a setting that dumps leave out at its default, so that stored runs keep their names."""
     return pydantic.Field(default, exclude_if=lambda value: value == default, **constraints)
 
 
@@ -141,7 +141,7 @@ def is_off(value: Any) -> bool:
 
 
 def leaves(raw: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting with its dotted path."""
+    """Yield each setting with its dotted path."""
     for key, value in raw.items():
         if isinstance(value, Mapping) and value:
             yield from leaves(value, f"{prefix}{key}.")
@@ -150,7 +150,7 @@ def leaves(raw: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 def parts(value: Any) -> Iterator[Config]:
-    """Every config in it, at any depth."""
+    """Yield every config in a value, at any depth."""
     if isinstance(value, Config):
         yield value
         value = [getattr(value, name) for name in type(value).model_fields]
@@ -162,7 +162,7 @@ def parts(value: Any) -> Iterator[Config]:
 
 
 def digest(raw: Any) -> str:
-    """A short name for a JSON value that ignores the order of keys."""
+    """Hash a JSON value, ignoring the order of keys."""
     return hashlib.sha256(json.dumps(raw, sort_keys=True).encode()).hexdigest()[:12]
 
 

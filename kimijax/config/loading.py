@@ -14,8 +14,10 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import YAMLError
 
 from kimijax.config.base import Raw, merge
+from kimijax.config.plugins import Plugin
 from kimijax.errors import Limit, UserError, suggest
-from kimijax.storage.files import is_url
+from kimijax.storage.files import absolute, as_path, is_remote, is_url
+from kimijax.storage.gcs import explain_errors, local_copy
 from kimijax.storage.text import read_text
 
 CONFIG_BYTES = Limit(
@@ -32,7 +34,7 @@ _JSON_TAGS = {_TAG + name for name in ("map", "seq", "str", "int", "float", "boo
 
 
 def parse_yaml(text: str, source: str | Path) -> Any:
-    """YAML 1.2, as JSON values. Keys, dates and numbers with a leading zero stay as written."""
+    """Parse YAML 1.2 to JSON values. Keys, dates and numbers with a leading zero stay as written."""
     CONFIG_BYTES.check(len(text), source)
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = NESTING.most
@@ -40,7 +42,7 @@ def parse_yaml(text: str, source: str | Path) -> Any:
         if (root := yaml.compose(text)) is None:
             return None
         for node in _nodes(root, source):
-            _settle(node, source)
+            _retag(node, source)
         return yaml.constructor.construct_document(root)
     except MaxDepthExceededError:
         raise NESTING.refusal(source) from None
@@ -58,7 +60,7 @@ def _place(source: str | Path, mark: Any) -> str:
 
 
 def _nodes(root: Node, source: str | Path) -> Iterator[Node]:
-    """Each one once. Aliases and dotted keys count towards the limits as if written out."""
+    """Yield each node once. Aliases and dotted keys count towards the limits as if written out."""
     size, seen, pending = 0, set(), [(root, 1)]
     while pending:
         node, depth = pending.pop()
@@ -75,7 +77,7 @@ def _nodes(root: Node, source: str | Path) -> Iterator[Node]:
         CONFIG_BYTES.check(size, source)
 
 
-def _settle(node: Node, source: str | Path) -> None:
+def _retag(node: Node, source: str | Path) -> None:
     """Keep as text what only looks like something else, and refuse what would be misread."""
 
     def refuse(at: Node, problem: str) -> UserError:
@@ -106,7 +108,7 @@ def _settle(node: Node, source: str | Path) -> None:
 
 
 def _split_number(node: Node) -> tuple[str, str] | None:
-    """A thousands separator in brackets, as in `[512, 1,024]`. `[128,256]` is two numbers."""
+    """Find a thousands separator in brackets, as in `[512, 1,024]`. `[128,256]` is two numbers."""
     is_mapping = isinstance(node, MappingNode)
     pairs = list(itertools.pairwise(itertools.chain(*node.value) if is_mapping else node.value))
     tight = [(a, b) for a, b in pairs if a.end_mark.index + 1 == b.start_mark.index]
@@ -162,7 +164,9 @@ def presets() -> list[str]:
 
 
 def locate(name: str | Path, near: Path = Path()) -> Path:
-    """The file behind a preset's name, or behind a path that is relative to `near`."""
+    """Find the file behind a preset's name, or behind a path that is relative to `near`."""
+    if is_remote(name):
+        return as_path(name)
     if os.path.isfile(path := near / os.path.expanduser(name)):  # noqa: PTH111, PTH113 (never raise)
         return path
     if str(name) in presets():
@@ -171,11 +175,24 @@ def locate(name: str | Path, near: Path = Path()) -> Path:
 
 
 def pinned(path: object, near: Path) -> str:
-    """A path that a config states, made absolute."""
+    """Make a path that a config states absolute. The config may be in a bucket."""
+    if is_url(name := str(path)):
+        return name
+    if is_remote(near):
+        return name if name.startswith("/") else str(near / name)
     try:
-        return str((near / Path(str(path)).expanduser()).resolve())
+        return str((near / Path(name).expanduser()).resolve())
     except (ValueError, RuntimeError, OSError) as error:
         raise UserError(f"{path!r} cannot be used as a path ({error}). Correct it.") from None
+
+
+def _local_plugin(path: str) -> str:
+    """Fetch a plugin and its modules if they are in a bucket. Nothing is run."""
+    if not is_remote(path):
+        return path
+    with explain_errors(plugin := as_path(path)):
+        files = [plugin.name, *Plugin.read(plugin).modules]
+    return str(local_copy(plugin.parent, files) / plugin.name)
 
 
 def read_config(
@@ -190,15 +207,19 @@ def read_config(
     `extends`, `plugins` and `init` are relative to the file that names them.
     """
     path = locate(name, near)
-    if path.resolve() in _children:
+    if absolute(path) in _children:
         raise UserError(f"{path} extends itself. Remove the loop from `extends`.")
     EXTENDS.check(len(_children) + 1, path)
-    raw = read_mapping(path)
+    with explain_errors(path):
+        raw = read_mapping(path)
     if plugins := raw.get("plugins"):
         names = plugins if isinstance(plugins, list) else [plugins]
-        raw["plugins"] = [pinned(name, path.parent) for name in names]
-    if isinstance(raw.get("init"), str) and not is_url(raw["init"]):
+        raw["plugins"] = [_local_plugin(pinned(name, path.parent)) for name in names]
+    if isinstance(raw.get("init"), str):
         raw["init"] = pinned(raw["init"], path.parent)
-    parent = raw.pop("extends", None)
-    children = (*_children, path.resolve())
-    return lay(read_config(str(parent), path.parent, children, lay=lay) if parent else {}, raw)
+    if not (parent := raw.pop("extends", None)):
+        return lay({}, raw)
+    if is_remote(path) and parent not in presets():
+        parent = pinned(parent, path.parent)
+    near = Path() if is_remote(path) else path.parent
+    return lay(read_config(str(parent), near, (*_children, absolute(path)), lay=lay), raw)

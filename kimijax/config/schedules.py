@@ -1,6 +1,6 @@
-"""Learning-rate schedules, as a factor on the peak rate.
+"""Learning-rate schedules, as a factor on the peak learning rate.
 
-They are evaluated on the host, so runs that differ in rate or length share one compiled step.
+They are evaluated on the host, so runs that differ in schedule share one compiled step.
 """
 
 import abc
@@ -18,17 +18,17 @@ class ScheduleConfig(Component):
     floor: float = Field(0.0, ge=0, le=1)
 
     def factor(self, step: int, steps: int) -> float:
-        """For the update that follows `step` finished updates, in a run of `steps`."""
+        """Return the factor that follows `step` finished updates, in a run of `steps`."""
         warm = min((step + 1) / max(self.warmup_steps, 1), 1)
         return warm * (self.floor + (1 - self.floor) * self.remaining(step, steps))
 
     @abc.abstractmethod
     def remaining(self, step: int, steps: int) -> float:
-        """Falls from 1 to 0 over the run."""
+        """Return a share that falls from 1 to 0 over the run."""
 
     @property
     def cools_down(self) -> bool:
-        """Whether the run ends at a low rate, as a loss in a scaling law must."""
+        """Whether the run ends at a low learning rate, as a loss in a scaling law must."""
         return self.floor <= 0.2
 
 

@@ -34,11 +34,11 @@ class Decoder(nnx.Module):
     def __call__(
         self, tokens: Int[Array, "B T"], context: Context, caches: list[Cache]
     ) -> tuple[Output, list[Cache]]:
-        carry, advanced = self.ends.enter(tokens), []
+        carry, advanced = self.ends.embed(tokens), []
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             carry, cache, _ = layer(self.ends.residual, carry, context, index, cache)
             advanced.append(cache)
-        return self.ends.leave(carry, {}), advanced
+        return self.ends.unembed(carry, {}), advanced
 
 
 def _layer(stacked: Layer, repeat: int) -> Layer:

@@ -1,4 +1,4 @@
-"""What mixers keep between decoding steps: an entry for each token, or the last few tokens."""
+"""The decoding cache: a KV cache with an entry for each token, or a window of the last few."""
 
 import dataclasses
 from typing import Self
@@ -15,10 +15,10 @@ from kimijax.layers.base import Context
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class History:
-    """The part of a cache that grows. The engine shares it between prompts piece by piece.
+    """A KV cache, which grows with the sequence. The prefix cache shares its blocks.
 
     Attributes:
-        slots: where each row of the batch has its entries, among those on its device. A batch
+        slots: where each sequence of the batch has its entries, among those on its device. A batch
             can thus be any choice of sequences, and nothing is copied to form it.
     """
 
@@ -35,7 +35,7 @@ class History:
         return _layout(self.entries.shape[1])
 
     def extended(self, x: Float[Array, "B T G C"], context: Context) -> Self:
-        """With these tokens' entries at their positions."""
+        """Return it with these tokens' entries at their positions."""
 
         def write(entries: Array, slots: Array, x: Array, positions: Array) -> Array:
             place = entries.at[slots[:, None], :, positions]
@@ -47,7 +47,7 @@ class History:
         return dataclasses.replace(self, entries=entries)
 
     def read(self, context: Context) -> Float[Array, "B G length C"]:
-        """Every position of each row, with zeros after its latest token."""
+        """Return every position of each sequence, with zeros after its latest token."""
 
         def whole(entries: Array, slots: Array, positions: Array) -> Array:
             return read_block(entries, slots, positions, 0, entries.shape[2])
@@ -65,7 +65,7 @@ def _layout(heads: int) -> str:
 
 
 def real_positions(context: Context) -> Int[Array, "B T"]:
-    """-1 for padding."""
+    """Return the positions, with -1 for padding."""
     return jnp.where(context.real, context.positions, -1)
 
 
@@ -76,7 +76,7 @@ def read_block(
     start: int | Int[Array, ""],
     size: int,
 ) -> Float[Array, "B G size C"]:
-    """Past a row's end lies whatever the slot held before, and a mask would not stop its NaNs."""
+    """Zero what lies past a sequence's end, since a mask would not stop a stale NaN there."""
     _, heads, _, channels = entries.shape
 
     def of_row(slot: Array) -> Array:
@@ -89,7 +89,7 @@ def read_block(
 def carry_over(
     tail: Float[Array, "B N ..."], x: Float[Array, "B T ..."], context: Context
 ) -> tuple[Float[Array, "B N+T ..."], Float[Array, "B N ..."]]:
-    """`x` behind the N tokens before it, and the last N of all those that are not padding."""
+    """Prepend the N cached tokens to `x`. Also return the last N that are not padding."""
     placement, size = jax.typeof(x).sharding.spec, tail.shape[1]
     joined = jnp.concatenate([sharding.place(tail.astype(x.dtype), placement), x], axis=1)
 

@@ -39,13 +39,13 @@ def under(path: str, stats: Stats) -> Stats:
 
 
 def of(stats: Stats, path: str) -> Stats:
-    """Undo `under`: what one module reported."""
+    """Undo `under`, and return what one module reported."""
     prefix = f"{path}."
     return {key.removeprefix(prefix): s for key, s in stats.items() if key.startswith(prefix)}
 
 
 def named(stats: Stats, name: str) -> dict[str, jax.Array]:
-    """Every value reported under one name, by the path of the module that reported it."""
+    """Return every value that is reported under one name, by the path of its module."""
     suffix = f".{name}"
     return {key.removesuffix(suffix): s.value for key, s in stats.items() if key.endswith(suffix)}
 

@@ -1,4 +1,4 @@
-"""How much a model has to remember of a sequence in order to go on with it."""
+"""The size of a model's decoding cache: its KV cache and its recurrent states."""
 
 import functools
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from kimijax.params import Init
 
 
 class CacheSize(NamedTuple):
-    """In bytes, for one sequence."""
+    """The bytes that one sequence takes."""
 
     per_token: int
     fixed: int
@@ -22,7 +22,7 @@ class CacheSize(NamedTuple):
 
 
 def cache_size(config: ModelConfig, dtype: DTypeLike | None = None) -> CacheSize:
-    """By default in the config's dtype, where "auto" counts as an accelerator's bfloat16."""
+    """Measure it, by default in the config's dtype, where "auto" counts as bfloat16."""
     dtype = dtype or ("bfloat16" if config.dtype == "auto" else config.dtype)
     mixers = [spec.mixer for spec in config.layer_specs()]
 

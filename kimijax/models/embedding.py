@@ -1,4 +1,4 @@
-"""Looking up tokens in a table whose width is split over devices."""
+"""The embedding lookup, in a table whose width is sharded."""
 
 import jax
 from jaxtyping import Array, Float, Int
@@ -9,7 +9,7 @@ from kimijax import sharding
 def look_up(
     table: Float[Array, "vocab width"], tokens: Int[Array, "B T"]
 ) -> Float[Array, "B T width"]:
-    """Each device looks up its channels for all the others' tokens, so the table never moves."""
+    """Each device looks up its dimensions for all the others' tokens, so the table never moves."""
     placement = jax.typeof(table).sharding.spec
     owners = sharding.axis_names(placement[1])
 

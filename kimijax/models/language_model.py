@@ -30,7 +30,7 @@ from kimijax.patches import Patches
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """Logits are formed only on request, so that a loss can work through them in pieces."""
+    """Logits are formed only on request, so that a loss can work through them in chunks."""
 
     hidden: Activations
     head: Float[Array, "width vocab"]
@@ -47,13 +47,13 @@ class Output:
 
 class LanguageModel(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
-        """Declares the weights. `create` and `outline` give models that hold something."""
+        """Declare the weights. `create` and `outline` return models that can be used."""
         self.config = config
         init, width, vocabulary = Init(config.init_std), config.width, config.vocabulary
         self.embedding = init.normal((vocabulary, width), Role("embedding", "_ embed"))
         self.residual = config.residual.build(width, config.norm_eps, 2 * config.layers)
         self.spans = nnx.List([StackedSpan(config, span) for span in fold(config.layer_specs())])
-        # A tied table has the embedding's scale, so muP's scale for the head goes into this gain.
+        # A tied table has the embedding's scale, so muP's scale for the head goes into this norm.
         self.final_norm = gain(width, readout=config.tie_embeddings)
         if not config.tie_embeddings:
             self.head = init.normal((width, vocabulary), Role("head", "embed _"))
@@ -66,12 +66,12 @@ class LanguageModel(nnx.Module):
 
     @classmethod
     def create(cls, config: ModelConfig, seed: int = 0, mesh: Mesh | None = None) -> Self:
-        """A freshly initialised model, on one device unless a mesh is given."""
+        """Return a freshly initialised model, on one device unless a mesh is given."""
         return materialize.initialize(cls(config), seed, mesh or sharding.single_device())
 
     @classmethod
     def outline(cls, config: ModelConfig, mesh: Mesh | None = None) -> Self:
-        """A model of shapes, roles and shardings alone. Nothing is allocated."""
+        """Return an abstract model, of shapes, roles and shardings alone. Nothing is allocated."""
         return materialize.abstract(cls(config), mesh or sharding.single_device())
 
     @property
@@ -103,7 +103,7 @@ class LanguageModel(nnx.Module):
             return self._forward(inputs, segment_ids)
 
     def see(self, media: Patches) -> Float[Array, "R P/4 width"]:
-        """The embeddings of each row's images and clips, one after another."""
+        """Embed each sequence's images and clips, one after another."""
         if not self.config.vision:
             raise UserError("This model has no vision tower, so it takes only text.")
         with self.mesh_context():
@@ -119,7 +119,7 @@ class LanguageModel(nnx.Module):
         return insert(x.astype(self.dtype), self.see(media), media)
 
     def mesh_context(self) -> AbstractContextManager[Any]:
-        """Makes the mesh that the weights live on the current one, while tracing."""
+        """Make the weights' mesh the current one, while tracing."""
         return jax.sharding.use_abstract_mesh(jax.typeof(self.final_norm.get_value()).sharding.mesh)
 
     def _checked(self, tokens: Int[ArrayLike, "B T"]) -> Int[ArrayLike, "B T"]:
@@ -139,21 +139,21 @@ class LanguageModel(nnx.Module):
     def _forward(self, x: Array, segment_ids: Int[Array, "B T"] | None) -> Output:
         if segment_ids is None:
             segment_ids = jnp.zeros(x.shape[:2], jnp.int32)
-        context, carry = Context.of(segment_ids), self.enter(x)
+        context, carry = Context.of(segment_ids), self.embed(x)
         reported: Stats = {}
         for number, span in enumerate(self.spans):
             carry, span_stats = span(self.residual, carry, context)
             reported |= stats.under(f"spans.{number}", span_stats)
-        return self.leave(carry, reported)
+        return self.unembed(carry, reported)
 
-    def enter(self, x: Int[Array, "B T"] | Activations) -> Any:
-        """The residual stream before the first layer, from tokens or embeddings."""
+    def embed(self, x: Int[Array, "B T"] | Activations) -> Any:
+        """Return the residual stream before the first layer, from tokens or embeddings."""
         if x.ndim == 2:
             x = look_up(self.embedding[...], x)
         return self.residual.start(sharding.place(x.astype(self.dtype), "batch time _"))
 
-    def leave(self, carry: Any, reported: Stats) -> Output:
-        """The output, from the residual stream after the last layer."""
+    def unembed(self, carry: Any, reported: Stats) -> Output:
+        """Return the output, from the residual stream after the last layer."""
         x, output_stats = self.residual.read(carry, 2 * self.config.layers)
         head = self.embedding[...].T if self.config.tie_embeddings else self.head[...]
         return Output(
@@ -163,12 +163,12 @@ class LanguageModel(nnx.Module):
         )
 
     def parts(self) -> dict[str, Module]:
-        """The mixers, feed-forwards and residual stream, by dotted path."""
+        """Return the mixers, feed-forwards and residual connection, by dotted path."""
         nodes = nnx.iter_graph(self)
         return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, Module)}
 
     def updated_buffers(self, reported: Stats) -> dict[str, Array]:
-        """Every buffer that changes after a training step with these stats."""
+        """Return every buffer that changes after a training step with these stats."""
         return {
             f"{path}.{name}": value
             for path, part in self.parts().items()

@@ -1,4 +1,4 @@
-"""Turning declared variables into sharded arrays, or into their shapes alone.
+"""Initializing declared variables as sharded arrays, or making them abstract.
 
 Values are drawn with NumPy, one matrix at a time, each seeded by its name and place. They are
 therefore the same on any hardware and mesh, a host draws only the matrices it holds a part of, and
@@ -64,11 +64,11 @@ def _declared(path: tuple[Any, ...], leaf: Any) -> ParamSpec:
 def _draw_shard(spec: ParamSpec, name: str, seed: int, index: tuple[slice, ...]) -> np.ndarray:
     ranges = [range(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True)]
     leading = max(len(spec.shape) - 2, 1 if spec.stack else 0)
-    pieces = []
+    matrices = []
     for place in itertools.product(*ranges[:leading]):
         label, rest = (spec.stack[place[0]], place[1:]) if spec.stack else (name, place)
         rng = np.random.default_rng([seed, zlib.crc32(label.encode()), *rest])
-        pieces.append(
+        matrices.append(
             spec.initializer(rng, spec.shape[leading:])[index[leading:]].astype(np.float32)
         )
-    return np.reshape(pieces, [len(part) for part in ranges])
+    return np.reshape(matrices, [len(part) for part in ranges])

@@ -1,7 +1,7 @@
 """The maximal update parametrisation (muP, arXiv 2203.03466), without multipliers.
 
-Only initial scales and rates follow the width, so the forward pass is that of any other model.
-The scales are set here. Each optimizer derives its rates from the `Growth` left in the roles.
+Only initial scales and learning rates follow the width, so the forward pass does not change.
+The scales are set here. Each optimizer derives its own from the `Growth` left in the roles.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ def reparametrise(model: nnx.Module, wider: nnx.Module, ratio: float) -> None:
 
 
 def _growth(role: Role, axes: list[float]) -> Growth:
-    """Tables, gains, filters and biases sum over nothing that grows."""
+    """Embeddings, norm scales, filters and biases sum over nothing that grows."""
     if role.kind in ("matrix", "head"):
         return Growth(*axes[-2:])
     return Growth(fan_in=axes[-1]) if role.readout else Growth(fan_out=axes[-1])

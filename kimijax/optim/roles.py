@@ -23,7 +23,7 @@ def checked_roles(roles: Roles) -> dict[str, Role]:
 
 
 def map_roles(function: Callable[[Role], Any], roles: Roles, params: optax.Params) -> Any:
-    """A tree shaped like `params` that holds `function(role)`."""
+    """Return a tree shaped like `params` that holds `function(role)`."""
     given = checked_roles(roles)
     names = by_path(params).keys()
     for name in given.keys() - names:

@@ -1,4 +1,4 @@
-"""What a step holds and moves on each device, estimated from the config alone.
+"""A step's memory and communication on each device, estimated from the config alone.
 
 These estimates rank meshes. `kimijax.train.hardware_plan` gets the true figures from the compiler.
 """
@@ -27,7 +27,7 @@ _PER_OUTPUT = 24  # bytes alive in a layer's backward pass, for each output of i
 
 @dataclasses.dataclass(frozen=True)
 class CostModel:
-    """Parameters and channels are summed over all layers.
+    """Parameters and dimensions are summed over all layers.
 
     Attributes:
         routed: the parameters of routed experts, which the expert axis never gathers.
@@ -35,7 +35,7 @@ class CostModel:
         dense: all other parameters.
         dispatched_dim: what a token sends to experts.
         outputs: of a token's matrix products, in each layer.
-        carried: channels in the residual stream.
+        carried: the dimensions of the residual stream.
         kept_by_period: how many copies of that stream `remat: period` keeps.
     """
 
@@ -71,11 +71,11 @@ class CostModel:
         )
 
     def state(self, sizes: Sizes) -> float:
-        """Bytes of weights and optimizer state: a lower bound."""
+        """Return a lower bound on the bytes of weights and optimizer state."""
         return _STATE * (self.routed + self.table + self.dense) / _product(sizes, but="data")
 
     def resting(self, sizes: Sizes) -> float:
-        """The state with its gradients: what no number of microbatches can lower."""
+        """Add the gradients to the state. No number of microbatches can lower this."""
         return self.state(sizes) * (1 + _GRADIENTS / _STATE)
 
     def memory(self, sizes: Sizes, microbatches: int, remat: str) -> float:
@@ -90,7 +90,7 @@ class CostModel:
         return self.resting(sizes) + gathered + text + self._tower(sizes, microbatches, remat)
 
     def _tower(self, sizes: Sizes, microbatches: int, remat: str) -> float:
-        """Bytes of the vision tower's activations."""
+        """Return the bytes of the vision tower's activations."""
         tower, media, train = self.config.model.vision, self.config.data.vision, self.config.train
         if not (tower and media):
             return 0
@@ -101,10 +101,10 @@ class CostModel:
         return patches * (kept + _PER_OUTPUT * working / sizes["tensor"])
 
     def traffic(self, sizes: Sizes, microbatches: int) -> dict[tuple[str, ...], float]:
-        """The fewest bytes that a device sends in a step, by the mesh axes that they travel along.
+        """Return the fewest bytes that a device sends in a step, by the mesh axes that they cross.
 
-        Each microbatch gathers the weights for both passes and scatters their gradients. Rows go
-        to their experts and back in both passes. Muon deals out its matrices and collects them.
+        Each microbatch gathers the weights for both passes and scatters their gradients. Tokens are
+        dispatched and combined in both passes. Muon gathers and scatters its matrices.
         """
         tokens, width = self._tokens(sizes), self.config.model.width
         stream = len(self.outputs) * tokens * width

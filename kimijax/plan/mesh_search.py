@@ -34,7 +34,8 @@ _GROWING_POOL = 0.95  # since then it may grow to all that CUDA and NCCL leave
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """
+    """The devices that a run can use.
+
     Attributes:
         memory: the bytes of one device that JAX may use. Infinite if that is not known.
         near: how many consecutive devices share fast links, if not all do.
@@ -47,7 +48,7 @@ class Machine:
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device]) -> Self:
-        """By the data sheet, so the devices need not be there."""
+        """Describe them by the data sheet, so the devices need not be there."""
         first = devices[0]
         chip = chips.find(first.device_kind)
         memory = chip.memory if chip else math.inf
@@ -57,7 +58,7 @@ class Machine:
 
     @classmethod
     def here(cls) -> Self:
-        """By what the devices report. Every process calls this, so that all choose one layout."""
+        """Describe them as they report. Every process calls this, so that all choose alike."""
         machine = cls.of(jax.devices())
         own = [(device.memory_stats() or {}).get("bytes_limit") for device in jax.local_devices()]
         reported = [limit for limits in distributed.all_gather(own) for limit in limits if limit]
@@ -65,7 +66,7 @@ class Machine:
 
 
 def _gpu_share() -> float:
-    """Of a GPU's memory, under this JAX and its variables."""
+    """Return the share of a GPU's memory that this JAX may use."""
     options: Any = xla_client.generate_pjrt_gpu_plugin_options()
     default = _GROWING_POOL if "memory_fraction_policy" in options else _FIXED_POOL
     return options.get("memory_fraction", default)
@@ -92,11 +93,11 @@ def choose(config: RunConfig, machine: Machine) -> Parallelism:
     if config.mesh == MeshConfig():
         return planner.preferred()
     sizes = config.mesh.sizes(machine.devices)
-    if fault := planner.fault(sizes):
+    if fault := planner.why_invalid(sizes):
         raise UserError(f"{fault} {planner.advice()}")
     if (used := math.prod(sizes.values())) < machine.devices:
         logger.warning("warning: the mesh uses only %d of the %d devices.", used, machine.devices)
-    return planner.layout(sizes)
+    return planner.parallelism(sizes)
 
 
 def choose_for_stage(stage: Stage, machine: Machine) -> Parallelism:
@@ -106,10 +107,12 @@ def choose_for_stage(stage: Stage, machine: Machine) -> Parallelism:
         raise UserError(f"stages.{stage.name}: {error}" if stage.name else str(error)) from None
 
 
-def check_room(config: RunConfig, layout: Parallelism, machine: Machine) -> None:
+def check_room(config: RunConfig, parallelism: Parallelism, machine: Machine) -> None:
     """Refuse at once a step that would fill the memory many times over."""
     cost_model = Planner(config, machine).cost_model
-    needed = cost_model.memory(layout.mesh.to_raw(), layout.microbatches, layout.remat)
+    needed = cost_model.memory(
+        parallelism.mesh.to_raw(), parallelism.microbatches, parallelism.remat
+    )
     memory = machine.memory if math.isfinite(machine.memory) else free_memory()
     if needed > _HOPELESS * memory:
         raise UserError(
@@ -119,13 +122,13 @@ def check_room(config: RunConfig, layout: Parallelism, machine: Machine) -> None
 
 
 def mesh_for(config: RunConfig, devices: int) -> MeshConfig:
-    """The smallest mesh that a run takes on so many devices, or an error with workable ones."""
+    """Return the smallest mesh that a run takes on so many devices, or name valid ones."""
     meshes = [choose_for_stage(stage, Machine(devices)).mesh for stage in stages_of(config)]
     return min(meshes, key=lambda mesh: math.prod(mesh.to_raw().values()))
 
 
 class Planner:
-    """Weighs the meshes of one machine for one run."""
+    """Ranks the meshes of one machine for one run."""
 
     def __init__(self, config: RunConfig, machine: Machine) -> None:
         self.config, self.machine = config, machine
@@ -133,11 +136,11 @@ class Planner:
         self.cost_model = CostModel.of(config, model)
         self._to_split = _sizes_to_split(config, model)
 
-    def fault(self, sizes: Sizes) -> str | None:
-        """Why a mesh cannot work, if it cannot."""
+    def why_invalid(self, sizes: Sizes) -> str | None:
+        """Say why a mesh cannot work, if it cannot."""
         needed, machine = math.prod(sizes.values()), self.machine
         if needed > machine.devices:
-            lack = f"{_spelled(sizes)} needs {needed} devices, but there are {machine.devices}."
+            lack = f"{_format(sizes)} needs {needed} devices, but there are {machine.devices}."
             hint = f" A CPU simulates them with JAX_NUM_CPU_DEVICES={needed}."
             return lack + hint * math.isinf(machine.memory)
         if machine.slices > 1 and (sizes["data"] % machine.slices or needed < machine.devices):
@@ -147,68 +150,72 @@ class Planner:
                 return fault
         return None
 
-    def layout(self, sizes: Sizes) -> Parallelism:
-        """With the fewest microbatches that seem to fit, unless the config gives their number."""
+    def parallelism(self, sizes: Sizes) -> Parallelism:
+        """Take the fewest microbatches that seem to fit, unless the config gives their number."""
         train, remat = self.config.train, self.config.model.remat
         rows = train.batch_size // math.prod(sizes[axis] for axis in sharding.MESH_AXES["batch"])
         counts = [train.microbatches] if train.microbatches else _divisors(rows)
-        layouts = [Parallelism(MeshConfig(**sizes), count, remat) for count in counts]
-        return next((layout for layout in layouts if not self.excess(layout)), layouts[-1])
+        options = [Parallelism(MeshConfig(**sizes), count, remat) for count in counts]
+        return next((option for option in options if not self.excess(option)), options[-1])
 
-    def excess(self, layout: Parallelism) -> float:
-        """The bytes by which the estimate is too large."""
-        needed = self.cost_model.memory(layout.mesh.to_raw(), layout.microbatches, layout.remat)
+    def excess(self, parallelism: Parallelism) -> float:
+        """Return the bytes by which the estimate is too large."""
+        needed = self.cost_model.memory(
+            parallelism.mesh.to_raw(), parallelism.microbatches, parallelism.remat
+        )
         return max(needed - _MARGIN * self.machine.memory, 0)
 
     def ranked(self, devices: int) -> list[Parallelism]:
-        """Every workable mesh of so many devices: those that fit first, then by their traffic."""
+        """Rank every valid mesh of so many devices: those that fit first, then by their traffic."""
         meshes = (dict(zip(_AXES, sizes, strict=True)) for sizes in _factorings(devices))
-        layouts = [self.layout(sizes) for sizes in meshes if not self.fault(sizes)]
-        return sorted(layouts, key=lambda layout: (self.excess(layout), self._delay(layout)))
+        options = [self.parallelism(sizes) for sizes in meshes if not self.why_invalid(sizes)]
+        return sorted(options, key=lambda option: (self.excess(option), self._delay(option)))
 
     def preferred(self) -> Parallelism:
-        """Plain data parallelism for a model that is small for its devices, or else the best."""
+        """Take data parallelism for a model that is small for its devices, or else the best."""
         plain = MeshConfig().sizes(self.machine.devices)
-        if not self.fault(plain) and self.cost_model.state(plain) < self.machine.memory / 8:
-            return self.layout(plain)
-        layout = self.best()
-        if (used := math.prod(layout.mesh.to_raw().values())) < self.machine.devices:
-            logger.warning("warning: only %d devices will be used. %s", used, self.fault(plain))
-        return layout
+        if not self.why_invalid(plain) and self.cost_model.state(plain) < self.machine.memory / 8:
+            return self.parallelism(plain)
+        parallelism = self.best()
+        if (used := math.prod(parallelism.mesh.to_raw().values())) < self.machine.devices:
+            logger.warning(
+                "warning: only %d devices will be used. %s", used, self.why_invalid(plain)
+            )
+        return parallelism
 
     def best(self) -> Parallelism:
         return self._widest()[1][0]
 
     def advice(self) -> str:
-        devices, layouts = self._widest()
-        options = "".join(f"\n  {_spelled(layout.mesh.to_raw())}" for layout in layouts[:3])
-        return f"Meshes that would work, on {devices} of {self.machine.devices} devices:{options}"
+        devices, options = self._widest()
+        listing = "".join(f"\n  {_format(option.mesh.to_raw())}" for option in options[:3])
+        return f"Meshes that would work, on {devices} of {self.machine.devices} devices:{listing}"
 
     def _widest(self) -> tuple[int, list[Parallelism]]:
-        """The most devices that some mesh can use, and those meshes."""
+        """Return the most devices that some mesh can use, and those meshes."""
         for devices in range(self.machine.devices, 0, -1):
-            if layouts := self.ranked(devices):
-                return devices, layouts
+            if options := self.ranked(devices):
+                return devices, options
         raise UserError(
             f"No mesh fills all {self.machine.slices} slices. Make train.batch_size a multiple of "
             f"the {self.machine.devices} devices."
         )
 
-    def _delay(self, layout: Parallelism) -> float:
-        """Bytes sent, counting more those that leave a node. Later axes hold nearer devices."""
-        sizes = layout.mesh.to_raw()
+    def _delay(self, parallelism: Parallelism) -> float:
+        """Count the bytes sent, with more weight on those that leave a node."""
+        sizes = parallelism.mesh.to_raw()
 
         def slowdown(axes: tuple[str, ...]) -> int:
             outermost = min((_AXES.index(axis) for axis in axes if sizes[axis] > 1), default=-1)
             reach = math.prod(sizes[axis] for axis in _AXES[outermost:])
             return _SLOWDOWN if reach > self.machine.near else 1
 
-        traffic = self.cost_model.traffic(sizes, layout.microbatches)
+        traffic = self.cost_model.traffic(sizes, parallelism.microbatches)
         return sum(slowdown(axes) * count for axes, count in traffic.items())
 
 
 def _sizes_to_split(config: RunConfig, model: LanguageModel) -> dict[tuple[int, str], str]:
-    """What each `(size, logical axis)` is. The model's come first, being the harder to change."""
+    """Name each `(size, logical axis)` is. The model's come first, being harder to change."""
     found = {(config.model.width, "embed"): "model.width"}
     used = [spec.mixer for spec in config.model.layer_specs()]
     for name, mixer in config.model.mixers.items():
@@ -234,7 +241,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def _factorings(number: int, factors: int = len(_AXES)) -> Iterator[tuple[int, ...]]:
-    """Every way to write a product, with the larger first factors first."""
+    """Yield every way to write a product, with the larger first factors first."""
     if factors == 1:
         yield (number,)
         return
@@ -242,6 +249,6 @@ def _factorings(number: int, factors: int = len(_AXES)) -> Iterator[tuple[int, .
         yield from ((first, *rest) for rest in _factorings(number // first, factors - 1))
 
 
-def _spelled(sizes: Sizes) -> str:
+def _format(sizes: Sizes) -> str:
     named = [f"mesh.{axis}={size}" for axis, size in sizes.items() if size > 1]
     return ", ".join(named) or "mesh.data=1"

@@ -16,12 +16,12 @@ from pydantic import (
 )
 
 from kimijax import swarm  # noqa: F401 (it registers its kinds)
-from kimijax.config.base import Config, Raw, added, digest, is_off, leaves, merge, parts, validate
-from kimijax.config.loading import read_config, read_mapping
+from kimijax.config.base import Config, Raw, added, digest, is_off, leaves, parts, validate
+from kimijax.config.loading import read_config
 from kimijax.config.mesh import MeshConfig
 from kimijax.config.model import ModelConfig
 from kimijax.config.optimizer import MuonClipConfig, OptimizerConfig
-from kimijax.config.plugins import Plugin, load_plugins, plugin_at, select_plugins
+from kimijax.config.plugins import load_plugins, plugin_at, select_plugins
 from kimijax.data import DataConfig, Tokenizer
 from kimijax.errors import Limit, UserError
 from kimijax.rl.config import RlConfig
@@ -33,8 +33,7 @@ from kimijax.runs.stage_config import (
     laid_over,
     share_out,
 )
-from kimijax.storage.files import as_path, is_remote, is_url
-from kimijax.storage.gcs import explain_errors, local_copy
+from kimijax.storage.files import as_path
 
 STEPS = Limit("Steps of a run", 2**31 - 1, "Raise train.batch_size instead.")
 ROWS = Limit("Sequences in a batch", 2**20, "It counts sequences, not tokens.")
@@ -181,7 +180,7 @@ class RunConfig(Config):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _settle_stages(cls, raw: Any, handler: Any) -> Any:
+    def _sum_stage_steps(cls, raw: Any, handler: Any) -> Any:
         """`train.steps` is by default the stages' sum, and leaves each of them at least one."""
         config = handler(raw)
         if not config.stage_configs():
@@ -199,7 +198,7 @@ class RunConfig(Config):
         return dict(zip(self.stages, steps, strict=True))
 
     def stage_configs(self) -> dict[str, Self]:
-        """The settings in force during each stage."""
+        """Return the settings in force during each stage."""
         configs, latest = {}, self.model_copy(update={"stages": {}})
         for name, stage in self.stages.items():
             try:
@@ -209,7 +208,7 @@ class RunConfig(Config):
         return configs
 
     def identity(self) -> Raw:
-        """The settings that decide the result, together with its data and its `inputs`."""
+        """Return the settings that decide the result, together with its data and its `inputs`."""
         settings = self.model_dump(mode="json", exclude=_EXECUTION | {"stages": True})
         settings["plugins"] = [digest(plugin_at(file).text) for file in self.plugins]
         for name in ("mlp", "moe") if self.data.split_version == 1 else ():
@@ -232,11 +231,11 @@ class RunConfig(Config):
 
     @functools.cached_property
     def inputs(self) -> Inputs:
-        """As they were when first asked for, since the user's code may keep state as it runs."""
+        """These are kept as first computed, since the user's code may keep state as it runs."""
         return inputs_of(self.init, self.plugins, parts([self, self.stage_configs()]))
 
     def data_for_init(self) -> DataConfig:
-        """What decides its corpus, with the starting weights' tokenizer in place of the default."""
+        """Return the data's settings, with `init`'s tokenizer in place of the default."""
         data = self.data.model_copy(update={"eval": {}})
         inherited = as_path(self.init or "") / "tokenizer"
         if self.init and inherited.is_dir() and data.tokenizer == DataConfig().tokenizer:
@@ -244,7 +243,7 @@ class RunConfig(Config):
         return data
 
     def fitted_to(self, tokenizer: Tokenizer) -> Self:
-        """With the vocabulary filled in, or checked."""
+        """Fill in the vocabulary size, or check it."""
         size = self.model.vocab_size or tokenizer.vocab_size
         if size < tokenizer.vocab_size:
             raise UserError(
@@ -255,30 +254,8 @@ class RunConfig(Config):
 
 
 def read_settings(name: str | Path) -> Raw:
-    """`read_config`, for a file in a bucket too. Its plugins are fetched, but not run."""
-    if not is_remote(name):
-        return read_config(name, lay=laid_over)
-    path = as_path(name)
-
-    def beside(other: str) -> Path:
-        return as_path(other) if is_url(other) or other.startswith("/") else path.parent / other
-
-    with explain_errors(path):
-        raw = merge({}, read_mapping(path))
-    if isinstance(raw.get("init"), str):
-        raw["init"] = str(beside(raw["init"]))
-    if plugins := raw.get("plugins"):
-        listed = plugins if isinstance(plugins, list) else [plugins]
-        raw["plugins"] = [_fetched(beside(str(plugin))) for plugin in listed]
-    if parent := raw.pop("extends", None):
-        return laid_over(read_config(parent, lay=laid_over), raw)
-    return raw
-
-
-def _fetched(plugin: Path) -> str:
-    with explain_errors(plugin):
-        files = [plugin.name, *Plugin.read(plugin).modules]
-    return str(local_copy(plugin.parent, files) / plugin.name)
+    """Read a run's config without validating it, and without running its plugins."""
+    return read_config(name, lay=laid_over)
 
 
 def load_run_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from kimijax.models import LanguageModel
 
 FORMAT_VERSION = 1
-"""Of the whole folder, checkpoints included."""
+"""This versions the whole folder, checkpoints included."""
 
 ORIGIN = "origin.json"
 
@@ -44,7 +44,7 @@ _SPARE_CONFIG = "config.original.yaml"  # beside the other, for the sake of its 
 _AS_EDITED = f"To have the folder read with your own edits, remove its {CHECKSUMS}."
 
 Scores = dict[str, dict[str, float]]
-"""By evaluation set, and then by metric."""
+"""Scores by evaluation set, and then by metric."""
 _STORED_SCORES = pydantic.TypeAdapter(dict[str, dict[str, float | None]])
 
 
@@ -82,11 +82,11 @@ class RunRecord:
     hardware: str | None = None
 
     def fingerprints(self) -> list[str]:
-        """Of each stage's data."""
+        """Return the fingerprint of each stage's data."""
         return (self.data_fingerprint or "").split("+")
 
     def scores(self) -> str:
-        """Those of a finished run, in words."""
+        """Format a finished run's scores."""
         if self.accuracy is not None:
             return f"loss {self.loss:.4f}, accuracy {self.accuracy:.1%}"
         return f"loss {self.loss:.4f}, {self.bits_per_byte:.3f} bits per byte"
@@ -100,7 +100,7 @@ def _read_run_record(file: Path) -> RunRecord:
 
 
 class RunFolder:
-    """On a file system, or at gs://BUCKET/PATH."""
+    """A run's folder, on a file system or at gs://BUCKET/PATH."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = as_path(path)
@@ -108,7 +108,7 @@ class RunFolder:
         self.metrics_file = self.path / METRICS
 
     def record(self) -> RunRecord | None:
-        """None if no run has started here."""
+        """Read run.json, or return None if no run has started here."""
         with gcs.explain_errors(self.path):
             if not (self.path / "run.json").exists():
                 return None
@@ -122,7 +122,7 @@ class RunFolder:
         return record
 
     def raw_config(self) -> Raw:
-        """The stored settings, read without running any plugin."""
+        """Read the stored settings without running any plugin."""
         if self.record() is None:
             raise UserError(
                 f"{self.path} is not a run folder: it has no run.json. "
@@ -162,7 +162,7 @@ class RunFolder:
         return int(self.raw_config()["data"]["split_version"])
 
     def start_token(self) -> int | None:
-        """What began its documents, if that was not eos."""
+        """Return the token that began its documents, if that was not eos."""
         if not self.record():
             return None
         start = self.raw_config()["data"].get("start_token")
@@ -178,16 +178,16 @@ class RunFolder:
         return load_tokenizer(folder) if folder.is_dir() else None
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The rows of metrics.jsonl, without one that is still being written."""
+        """Read the rows of metrics.jsonl, without one that is still being written."""
         return read_rows(self.path)
 
     def diagnostics(self) -> dict[str, Any]:
-        """Held-out statistics by depth at the last evaluation; empty before the first."""
+        """Read the last evaluation's statistics by depth. Before the first, they are empty."""
         path = self.path / "diagnostics.json"
         return read_record(path, version=FORMAT_VERSION) if path.exists() else {}
 
     def scores(self) -> Scores:
-        """Of the last checkpoint on evaluation sets, by each set's fingerprint."""
+        """Read the last checkpoint's scores on evaluation sets, by each set's fingerprint."""
         if not (path := self.path / "scores.json").exists():
             return {}
         try:
@@ -210,7 +210,7 @@ class RunFolder:
         return self.checkpoints / str(steps[-1])
 
     def checkpoint_at(self, step: int | None) -> Path:
-        """None means the latest."""
+        """Return a step's checkpoint, or the latest for None."""
         if step is None:
             return self.latest_checkpoint()
         if step not in (steps := self.checkpoint_steps()):
@@ -218,7 +218,7 @@ class RunFolder:
         return self.checkpoints / str(step)
 
     def stages_to(self, checkpoint: Path, *, trust_plugins: bool = False) -> list[Stage]:
-        """The stages that led to one of its checkpoints, which has the settings of the last."""
+        """Return the stages that led to a checkpoint, whose settings are those of the last."""
         return up_to(stages_of(self.config(trust_plugins=trust_plugins)), int(checkpoint.name))
 
     def model(self, mesh: Any = None, *, trust_plugins: bool = False) -> "LanguageModel":
@@ -237,7 +237,7 @@ class RunFolder:
             write_record(self.path / name, dataclasses.asdict(record), version=FORMAT_VERSION)
 
     def write_scores(self, scores: Scores) -> None:
-        """Add to those that it has."""
+        """Add to the scores that it has."""
         stored = {"scores": self.scores() | scores}
         write_record(self.path / "scores.json", stored, version=FORMAT_VERSION)
 

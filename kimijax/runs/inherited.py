@@ -48,7 +48,7 @@ def with_stored_split(config: RunConfig, folder: RunFolder) -> RunConfig:
 
 
 def first_split_fingerprints(runs: Iterable[Path]) -> set[str]:
-    """Of the data of those runs that have the first split."""
+    """Return the data fingerprints of the runs that have the first split."""
     records = (folder.record() for folder in map(RunFolder, runs) if _has_first_split(folder))
     return {record.data_fingerprint for record in records if record and record.data_fingerprint}
 

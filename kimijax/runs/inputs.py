@@ -42,7 +42,7 @@ def inputs_of(init: str | None, plugins: Iterable[str], parts: Iterable[Config])
 
 
 def weights_named(init: str | None, parts: Iterable[Config]) -> dict[str, str]:
-    """The paths of the starting weights and of frozen models, by their keys in `Inputs`."""
+    """Return the paths of the starting weights and of frozen models, by their keys in `Inputs`."""
     frozen = {f"path: {part.path}": part.path for part in parts if isinstance(part, Checkpoint)}
     return frozen | {f"init: {init}": init} if init else frozen
 
@@ -55,18 +55,18 @@ def _forget_stale_programs(cls: type, code: str) -> None:
 
 
 def _weights(path: str) -> str | None:
-    """Of a run's last checkpoint, of one checkpoint, or of a Hugging Face folder."""
+    """Fingerprint a run's last checkpoint, one checkpoint, or a Hugging Face folder."""
     folder, state = as_path(path), ""
     with gcs.explain_errors(folder):
         if steps := steps_in(folder / "checkpoints"):
             record = folder / "run.json"
             state = UNFINISHED * (record.exists() and b'"status": "running"' in record.read_bytes())
             folder = folder / "checkpoints" / str(steps[-1])
-        files = _telling_files(folder)
+        files = _identifying_files(folder)
         return f"{state}weights {_checksum(files)}" if files else None
 
 
-def _telling_files(model: Path) -> list[Path]:
+def _identifying_files(model: Path) -> list[Path]:
     """A trained checkpoint's manifest differs with each save, so it stands for all its bytes."""
     weights = model / "weights"
     if (model / "config.json").exists():
@@ -91,7 +91,7 @@ def _checksum(files: list[Path]) -> str:
 
 
 def resolved(settings: Any, inputs: Inputs, key: str = "") -> Any:
-    """With what they stand for in place of names."""
+    """Replace the names of weights and code by their fingerprints."""
     if isinstance(settings, Mapping):
         return {k: resolved(value, inputs, k.rpartition(".")[2]) for k, value in settings.items()}
     if isinstance(settings, list | tuple):
@@ -109,7 +109,7 @@ def agree(stored: Inputs | None, present: Inputs) -> bool:
 
 
 def read_inputs(folder: Path) -> Inputs | None:
-    """None in a folder of the first release, which went by names."""
+    """Return None for a folder of the first release, which compared only names."""
     if not (file := folder / FILE).exists():
         return None
     return dict(read_record(file, version=_VERSION)["inputs"])

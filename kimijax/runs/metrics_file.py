@@ -1,6 +1,6 @@
-"""Spare copies of a run's small files, so that damage to one never costs the run.
+"""Writing and reading metrics.jsonl.
 
-metrics.jsonl holds plain rows, for users' own tools. Its spare gives each row a checksum.
+It holds plain rows, for users' own tools. A spare copy gives each row a checksum.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ def _checked(line: bytes) -> bytes:
 
 
 class JsonLines(contextlib.ExitStack):
-    """The record. It starts again from the rows that the restored checkpoint vouches for."""
+    """Appends to both files, starting from the rows that led to the restored checkpoint."""
 
     def __init__(self, folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class JsonLines(contextlib.ExitStack):
 
 
 def read_rows(folder: Path) -> list[dict[str, Any]]:
-    """Without a row that is still being written. Damage to one of the two files loses nothing."""
+    """Read every complete row. Damage to one of the two files loses nothing."""
     plain, spare = (_whole_lines(folder / name) for name in (METRICS, _SPARE_METRICS))
     sound = _sound_lines(spare)
     if sound is None or plain.startswith(sound):
@@ -73,7 +73,7 @@ def _whole_lines(file: Path) -> bytes:
 
 
 def _sound_lines(spare: bytes) -> bytes | None:
-    """What the plain file should hold, unless the spare one is damaged."""
+    """Return what the plain file should hold, unless the spare one is damaged."""
     lines = []
     for entry in spare.splitlines():
         expected, _, line = entry.partition(b" ")

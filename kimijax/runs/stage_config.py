@@ -70,7 +70,7 @@ def as_overrides(raw: Any) -> Any:
 
 
 def share_out(total: int, shares: Sequence[int]) -> list[int]:
-    """Whole numbers of at least 1 that add up to `total`, in about these proportions.
+    """Divide `total` into whole numbers of at least 1, in about these proportions.
 
     >>> share_out(5, [900, 90, 10])
     [3, 1, 1]
@@ -83,7 +83,7 @@ def share_out(total: int, shares: Sequence[int]) -> list[int]:
 
 
 def laid_over(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Raw:
-    """`merge`. Changes that give the stages new lengths also put an end to the old total."""
+    """`merge`, except that new lengths for the stages discard the old `train.steps`."""
     nested = merge({}, changes)
     stages = _stages(nested).values()
     resized = any(is_off(stage) or _touches(stage, "steps") for stage in stages)
@@ -93,7 +93,7 @@ def laid_over(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Raw:
 
 
 def in_every_stage(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Raw:
-    """The changes, repeated for each stage whose own settings would otherwise undo them."""
+    """Repeat the changes for each stage whose own settings would otherwise undo them."""
 
     def undoes(stage: Any, path: str, value: Any) -> bool:
         if isinstance(value, str) and isinstance(stage, Mapping):  # perhaps a kind

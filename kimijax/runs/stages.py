@@ -108,7 +108,7 @@ def stages_of(config: RunConfig) -> list[Stage]:
 
 
 def up_to(stages: Sequence[Stage], step: int) -> list[Stage]:
-    """The stages that led to a checkpoint. The last is the one that it is from."""
+    """Return the stages that led to a checkpoint. The last is the one that it is from."""
     return [stage for stage in stages if stage.start < max(step, 1)]
 
 
@@ -117,7 +117,7 @@ def tokens_up_to(stages: Sequence[Stage], step: int) -> int:
 
 
 def history(config: RunConfig, fingerprints: Sequence[str], inputs: Inputs, step: int) -> Raw:
-    """All that decides a run's state at a step, by dotted path. Each stage has a fingerprint."""
+    """Return all that decides a run's state at a step, given each stage's data fingerprint."""
     found: Raw = {}
     stages = up_to(stages_of(config), step)
     for number, (stage, fingerprint) in enumerate(zip(stages, fingerprints, strict=False), 1):

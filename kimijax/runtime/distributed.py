@@ -25,12 +25,12 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 7 * 24 * 3600
 """One process may tokenize or save for hours. A dead one is noticed by its heartbeat."""
-_PARTING_MS = 10_000
+_EXIT_BARRIER_MS = 10_000
 _rounds = itertools.count()
 
 
 def join(coordinator: str, processes: int, process_id: int) -> None:
-    """Meet the other processes at HOST:PORT, where process 0 listens. Nothing is detected."""
+    """Connect to the other processes at HOST:PORT, where process 0 listens. Nothing is detected."""
     _host_and_port(coordinator)
     if not 0 <= process_id < processes:
         raise UserError(f"--process-id {process_id}: number the processes 0 to {processes - 1}.")
@@ -60,7 +60,7 @@ def discover() -> None:
 
 
 def _own_gpus() -> list[int] | None:
-    """This process's share of its node. JAX itself would take one GPU, and leave the rest idle.
+    """Return this process's share of its node. JAX itself would take one GPU, and leave the rest idle.
 
     To JAX, an empty list means all that are visible, and None its own choice.
     """
@@ -80,7 +80,7 @@ def _own_gpus() -> list[int] | None:
 
 
 def _place_on_node() -> tuple[int, int] | None:
-    """This process's number among those of its node, and how many they are."""
+    """Return this process's local rank, and the number of processes on its node."""
     env = os.environ
     if size := env.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
         return int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), int(size)
@@ -120,7 +120,7 @@ def _initialize(**settings: Any) -> None:
 
 
 def _service() -> Any:
-    """JAX's key-value store. Unlike a collective, it needs no device and can wait for long."""
+    """Return JAX's key-value store. Unlike a collective, it needs no device and can wait for long."""
     from orbax.checkpoint import multihost
 
     return multihost.get_jax_distributed_client()
@@ -178,7 +178,7 @@ def on_primary(action: Callable[[], T]) -> T:
 
 
 def flags(raised: bool) -> jax.Array:
-    """This process's flag on each of its devices in the current mesh. No process waits."""
+    """Put this process's flag on each of its devices in the current mesh. No process waits."""
     mesh = jax.sharding.get_mesh()
     placement = NamedSharding(mesh, jax.P(mesh.axis_names))
     return jax.make_array_from_callback((mesh.size,), placement, lambda _: np.array([raised]))
@@ -196,7 +196,7 @@ _replicate = jax.jit(jax.sharding.reshard, static_argnums=1)
 
 @contextlib.contextmanager
 def abort_on_error() -> Iterator[None]:
-    """Around all of a command's work. A process that fails alone exits at once.
+    """Wrap all of a command's work, so that a process that fails alone exits at once.
 
     Otherwise it would wait for the rest to exit, while they wait for it in a collective.
     """
@@ -205,7 +205,7 @@ def abort_on_error() -> Iterator[None]:
     except BaseException as error:
         if process_count() > 1:
             try:
-                _service().wait_at_barrier("kimijax/parting", _PARTING_MS)
+                _service().wait_at_barrier("kimijax/exit", _EXIT_BARRIER_MS)
             except jax.errors.JaxRuntimeError:
                 _abort(error)
         raise

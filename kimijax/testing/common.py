@@ -1,4 +1,4 @@
-"""How the checks compare results and assign blame."""
+"""How the checks compare results, and name what failed."""
 
 import contextlib
 import warnings
@@ -21,16 +21,16 @@ def check_meshes(
     for axis in axes if jax.device_count() > 1 else ():
         mesh = MeshConfig(data=1, **{axis: 2}).build()
         try:
-            with blaming(f"{name} fails with mesh.{axis}=2"):
+            with error_context(f"{name} fails with mesh.{axis}=2"):
                 split = on(mesh)
         except UserError as error:
             warnings.warn(f"{name} was not checked with mesh.{axis}=2: {error}", stacklevel=2)
         else:
-            agree(split, unsplit, f"{name} changes with mesh.{axis}=2", tolerance=1e-3)
+            assert_close(split, unsplit, f"{name} changes with mesh.{axis}=2", tolerance=1e-3)
 
 
 @contextlib.contextmanager
-def blaming(fault: str) -> Iterator[None]:
+def error_context(fault: str) -> Iterator[None]:
     """JAX's errors say what went wrong, but not which promise that breaks."""
     try:
         yield
@@ -44,8 +44,8 @@ def finite(tree: Any) -> bool:
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
 
 
-def agree(found: Any, expected: Any, fault: str, tolerance: float = 1e-4) -> None:
-    """Array by array. One that should be zero is allowed the rounding noise of the others."""
+def assert_close(found: Any, expected: Any, fault: str, tolerance: float = 1e-4) -> None:
+    """Compare each array. One that should be zero is allowed the others' rounding noise."""
     noise = 1e-3 * max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected))
     for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         error, size = np.abs(one - other).max(), np.abs(other).max()

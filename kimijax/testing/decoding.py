@@ -13,7 +13,7 @@ from kimijax import sharding
 from kimijax.decode.programs import Lanes, advance, empty_pool
 from kimijax.layers import Activations, Cache, Context, Mixer
 from kimijax.models import materialize
-from kimijax.testing.common import agree, blaming, check_meshes
+from kimijax.testing.common import assert_close, check_meshes, error_context
 
 # The width of a call, and how many real tokens each of two rows brings to it.
 _CALLS = (8, (8, 3)), (1, (1, 1)), (8, (0, 8)), (1, (1, 0)), (8, (1, 6))
@@ -58,11 +58,11 @@ def check_decoding(declared: Mixer, width: int, length: int) -> None:
             _, used = _decoded(alone, blank, earlier)  # what it leaves in a history must not matter
             return _decoded(alone, used._replace(states=blank.states), tokens)[0]
 
-    with blaming("The mixer fails in decoding"):
+    with error_context("The mixer fails in decoding"):
         found = on(mesh := sharding.single_device())
     with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
         expected = np.asarray(_whole_pass(built(mesh), tokens))
-    agree(found, expected, "The mixer decodes differently from a whole pass")
+    assert_close(found, expected, "The mixer decodes differently from a whole pass")
     check_meshes("The mixer's decoding", on, found, ("fsdp", "tensor"))
 
 

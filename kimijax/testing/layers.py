@@ -1,4 +1,4 @@
-"""The contracts of mixers, feed-forwards and residual schemes."""
+"""The contracts of mixers, feed-forwards and residual connections."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ from kimijax.layers import (
 )
 from kimijax.models import materialize
 from kimijax.params import Init, ParamSpec
-from kimijax.testing.common import agree, blaming, check_meshes, finite
+from kimijax.testing.common import assert_close, check_meshes, error_context, finite
 from kimijax.testing.decoding import check_decoding
 
 _NORM_EPS = 1e-5
@@ -49,22 +49,24 @@ def check_mixer(config: MixerConfig, width: int = 32, length: int = 37) -> None:
 
 
 def check_feed_forward(config: FeedForwardConfig, width: int = 32, length: int = 37) -> None:
-    """A channel mixer makes the promises of a token mixer."""
+    """A feed-forward makes the promises of a token mixer."""
     layer = config.build(width, _NORM_EPS, Init(width**-0.5))
     _check_layer("The feed-forward", layer, _feed_forward, width, length)
 
 
 def check_residual(config: ResidualConfig, width: int = 32, length: int = 37) -> None:
-    """A residual scheme makes the promises of a token mixer, both unrolled and inside a scan."""
-    name, residual = "The residual scheme", config.build(width, _NORM_EPS, _SUBLAYERS)
-    with blaming(f"{name} fails in a scan, which traces the index and fixes the carry's shape"):
+    """A residual connection makes the promises of a token mixer, unrolled and inside a scan."""
+    name, residual = "The residual connection", config.build(width, _NORM_EPS, _SUBLAYERS)
+    with error_context(
+        f"{name} fails in a scan, which traces the index and fixes the carry's shape"
+    ):
         scanned = _check_layer(name, residual, _scanned, width, length)
     unrolled = _check_layer(name, residual, _unrolled, width, length)
-    agree(scanned, unrolled, f"{name} changes inside a scan")
+    assert_close(scanned, unrolled, f"{name} changes inside a scan")
 
 
 def _check_layer(name: str, declared: Any, apply: Apply, width: int, length: int) -> np.ndarray:
-    """Gives the output that it found sound."""
+    """Check a layer, and return its output."""
     declared = _without_zeros(declared)
     if jax.device_count() > 1:
         length += length % 2
@@ -87,10 +89,12 @@ def _check_layer(name: str, declared: Any, apply: Apply, width: int, length: int
         raise AssertionError(f"{name} has outputs or gradients that are not finite.")
 
     other_future = np.concatenate([x[:, :cut], other[:, cut:]], axis=1)
-    agree(on(alone, other_future, whole)[0][:, :cut], y[:, :cut], f"{name} sees later tokens")
+    assert_close(
+        on(alone, other_future, whole)[0][:, :cut], y[:, :cut], f"{name} sees later tokens"
+    )
     behind_another = np.concatenate([other[:, :cut], x[:, :-cut]], axis=1)
     second = on(alone, behind_another, packed)[0][:, cut:]
-    agree(second, y[:, :-cut], f"{name} lets one packed document affect the next")
+    assert_close(second, y[:, :-cut], f"{name} lets one packed document affect the next")
     check_meshes(name, on, unsplit)
     return y
 
@@ -144,6 +148,6 @@ def _without_zeros(declared: Any) -> Any:
 
         return dataclasses.replace(spec, initializer=draw)
 
-    blanks: dict[str, Any] = params.arrays(declared, nnx.Param)
-    changes: dict[str, Any] = {k: filled(v) for k, v in blanks.items() if isinstance(v, ParamSpec)}
+    specs: dict[str, Any] = params.arrays(declared, nnx.Param)
+    changes: dict[str, Any] = {k: filled(v) for k, v in specs.items() if isinstance(v, ParamSpec)}
     return params.with_arrays(declared, changes)

@@ -13,12 +13,12 @@ from kimijax import params, sharding
 from kimijax.models import materialize
 from kimijax.optim import OptimizerConfig
 from kimijax.params import Clip, Init, Role
-from kimijax.testing.common import blaming, check_meshes, finite
+from kimijax.testing.common import check_meshes, error_context, finite
 
 
 def check_optimizer(config: OptimizerConfig, width: int = 32) -> None:
-    """An optimizer must take weights of every role, stacked ones too, and go downhill at the rate
-    that it is given. Its state must keep its shapes, and a zero gradient must do no harm.
+    """An optimizer must take weights of every role, stacked ones too, and go downhill at the
+    given learning rate. Its state must keep its shapes, and a zero gradient must do no harm.
     """
     declared = _weights_of_every_role(width)
     roles = params.roles(declared)
@@ -45,7 +45,9 @@ def check_optimizer(config: OptimizerConfig, width: int = 32) -> None:
             return jax.device_get(third_update(weights, slope, lr))
 
     alone = sharding.single_device()
-    with blaming("The optimizer fails in a step, which traces `lr` and fixes the state's shape"):
+    with error_context(
+        "The optimizer fails in a step, which traces `lr` and fixes the state's shape"
+    ):
         updates = on(alone)
     weights = jax.device_get(params.arrays(materialize.initialize(declared, 0, alone)))
     if jax.tree.map(np.shape, updates) != jax.tree.map(np.shape, weights):

@@ -20,7 +20,7 @@ def grad_norm(metrics: StepMetrics) -> float:
 
 
 def summarise(metrics: StepMetrics, config: RunConfig) -> dict[str, Any]:
-    """The health of one step, for its row in metrics.jsonl.
+    """Summarise a step's metrics for its row in metrics.jsonl.
 
     `expert_load` is the busiest expert's share of its layer's tokens over an even share.
     `max_logit` is None in a model without softmax attention.
@@ -60,7 +60,7 @@ def _layer_grad_norms(metrics: StepMetrics, config: ModelConfig) -> list[float]:
 
 
 def by_depth(reported: Stats, config: ModelConfig) -> dict[str, Any]:
-    """Each sublayer's stats in order, and those of the final read of the residual stream."""
+    """List each sublayer's stats in order, and those of the final read of the residual stream."""
     sublayers = []
     for layer, (place, spec) in enumerate(zip(places(config), config.layer_specs(), strict=True)):
         for part, part_config in spec._asdict().items():

@@ -38,16 +38,16 @@ QUICKER: dict[str, Any] = {
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One layout on one kind of hardware. Bytes are those of one device, RL's engine included.
+    """One step, compiled for some hardware. Bytes are those of one device, with RL's engine.
 
     Attributes:
         compiled: false if the state alone is too large, which is then `bytes_per_device`.
         collectives: for each kind, how many run in a step and the bytes that they send.
-        least_bytes_sent: what the layout must send in a step, by analysis.
+        least_bytes_sent: what that choice must send in a step, by analysis.
         pallas_kernels: how many places in the program call one.
     """
 
-    layout: Parallelism
+    parallelism: Parallelism
     fits: bool
     bytes_per_device: int
     compiled: bool
@@ -57,8 +57,8 @@ class Trial:
 
     def to_raw(self) -> dict[str, Any]:
         raw = dataclasses.asdict(self)
-        del raw["layout"]
-        return {"settings": self.layout.settings(), **raw}
+        del raw["parallelism"]
+        return {"settings": self.parallelism.settings(), **raw}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,7 @@ class HardwarePlan:
         needs = "" if trial.compiled else "weights and optimizer state alone take "
         lines = [
             f"hardware    {self.hardware} (devices: {self.devices})",
-            f"layout      {trial.layout.flags()}",
+            f"settings    {trial.parallelism.flags()}",
             f"memory      {needs}{used} of {in_bytes(self.bytes_available)} "
             f"on each device: it {'fits' if trial.fits else 'does not fit'}",
         ]
@@ -109,11 +109,11 @@ class HardwarePlan:
         if trial.pallas_kernels:
             lines.append(f"kernels     {trial.pallas_kernels} calls of Pallas kernels")
         if self.suggestion:
-            lines.append(f"instead     {self.suggestion.layout.flags()}")
+            lines.append(f"instead     {self.suggestion.parallelism.flags()}")
             lines.append(f"{'':12}fits, in {in_bytes(self.suggestion.bytes_per_device)}")
         elif not trial.fits:
             lines.append(
-                f"instead     No layout was found that fits. Take about {self.least_devices} "
+                f"instead     No mesh was found that fits. Take about {self.least_devices} "
                 "devices or more, chips with more memory, or a smaller model or train.seq_len."
             )
         return "\n".join(lines)
@@ -148,30 +148,30 @@ def plan_hardware(config: RunConfig, hardware: str) -> HardwarePlan:
 def _alternatives(
     config: RunConfig, machine: Machine, devices: Sequence[jax.Device], failed: Trial
 ) -> Iterator[Trial]:
-    """Layouts that seem to fit, in ever less memory, since an estimate has just been too low."""
-    tried = [failed.layout]
+    """Try settings that seem to fit, in ever less memory, since an estimate was too low."""
+    tried = [failed.parallelism]
     for share in (1, 0.75, 0.5, 0.35, 0.25):
         for remat in ("period",) if config.model.remat == "period" else ("layer", "period"):
             free = config.override({"train.microbatches": None, "model.remat": remat})
             planner = Planner(free, dataclasses.replace(machine, memory=share * machine.memory))
-            layout = planner.best()
-            if not planner.excess(layout):
+            parallelism = planner.best()
+            if not planner.excess(parallelism):
                 break
-        if layout not in tried and len(tried) <= _MOST_SUGGESTIONS:
-            tried.append(layout)
-            yield _try(Planner(free, machine), layout, devices)
+        if parallelism not in tried and len(tried) <= _MOST_SUGGESTIONS:
+            tried.append(parallelism)
+            yield _try(Planner(free, machine), parallelism, devices)
 
 
-def _try(planner: Planner, layout: Parallelism, devices: Sequence[jax.Device]) -> Trial:
-    sizes, available = layout.mesh.to_raw(), planner.machine.memory
-    least = int(sum(planner.cost_model.traffic(sizes, layout.microbatches).values()))
+def _try(planner: Planner, parallelism: Parallelism, devices: Sequence[jax.Device]) -> Trial:
+    sizes, available = parallelism.mesh.to_raw(), planner.machine.memory
+    least = int(sum(planner.cost_model.traffic(sizes, parallelism.microbatches).values()))
     engine = EngineSize.of(planner.config).on_each_device(sizes)
     state = int(planner.cost_model.state(sizes)) + engine
-    trial = Trial(layout, False, state, compiled=False, least_bytes_sent=least)
+    trial = Trial(parallelism, False, state, compiled=False, least_bytes_sent=least)
     if state > available:
         return trial
-    logger.info("Compiling the step with %s", trial.layout.flags())
-    lowered = lower_step(planner.config.override(layout.settings()), devices)
+    logger.info("Compiling the step with %s", trial.parallelism.flags())
+    lowered = lower_step(planner.config.override(parallelism.settings()), devices)
     trial = dataclasses.replace(trial, compiled=True)
     try:
         compiled = lowered.compile(QUICKER.get(devices[0].platform))

@@ -34,7 +34,7 @@ from kimijax.storage.files import LOCK, absolute, is_vacant
 logger = logging.getLogger(__name__)
 
 Corpora = Sequence[Corpus]
-"""One for each stage."""
+"""There is one for each stage."""
 
 _OTHER_PLUGINS = "the code of its plugins was different"
 _OTHER_DATA = "its text, mixture or tokenizer was different"
@@ -82,7 +82,7 @@ def lock(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Iterator[Run
 def starting_point(
     folder: RunFolder, config: RunConfig, corpora: Corpora
 ) -> tuple[str, bool] | None:
-    """The checkpoint to start from, if any, and whether to take more than its weights."""
+    """Return the checkpoint to start from, if any, and whether to take more than its weights."""
     if folder.checkpoint_steps():
         return str(folder.latest_checkpoint()), True
     if config.train.fork:
@@ -125,7 +125,7 @@ def _note_inputs(folder: RunFolder, config: RunConfig) -> None:
 
 
 def _inputs_to_compare(folder: RunFolder, config: RunConfig) -> tuple[Inputs, Inputs]:
-    """The stored run's and this one's. Weights that are gone stand for what they were."""
+    """Return the stored run's and this one's. Weights that are gone stand for what they were."""
     if (stored := read_inputs(folder.path)) is None:
         return {}, {}
     return stored, weights_among(stored) | config.inputs
@@ -138,7 +138,7 @@ def _outgrown(stored: Inputs, config: RunConfig) -> Inputs:
 
 
 def _last_shared(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Fork | None:
-    """The latest of another run's checkpoints that this one could fork from."""
+    """Find the latest of another run's checkpoints that this one could fork from."""
     shared = None
     with contextlib.suppress(UserError):
         for step in folder.checkpoint_steps():
@@ -149,7 +149,7 @@ def _last_shared(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Fork
 
 
 def _fork_point(fork: Fork, config: RunConfig, corpora: Corpora) -> Path:
-    """The checkpoint to fork from, if this run would have reached that very state by itself."""
+    """Return the checkpoint to fork from, if this run would have reached that very state by itself."""
     trunk = RunFolder(fork.run)
     changes, parted = [_OTHER_PLUGINS], False
     if stored := _stored(trunk):
@@ -177,7 +177,7 @@ def _fork_point(fork: Fork, config: RunConfig, corpora: Corpora) -> Path:
 
 
 def _init_point(init: str, corpus: Corpus) -> Path:
-    """The checkpoint to take starting weights from, if they know these tokens."""
+    """Return the checkpoint to take starting weights from, if they know these tokens."""
     source = RunFolder(init)
     if source.record() is None:
         raise UserError(
@@ -200,7 +200,7 @@ def _init_point(init: str, corpus: Corpus) -> Path:
 
 
 def _stored(folder: RunFolder) -> RunConfig | None:
-    """None if it needs plugins that are not this run's."""
+    """Read a folder's config, or return None if it needs plugins that are not this run's."""
     try:
         return folder.config()
     except UserError:
@@ -210,7 +210,7 @@ def _stored(folder: RunFolder) -> RunConfig | None:
 
 
 def _changes(folder: RunFolder, config: RunConfig, corpora: Corpora) -> list[str]:
-    """How a config differs from a stored one. Data counts by content alone."""
+    """List how a config differs from a stored one. Data counts by content alone."""
     if (stored := _stored(folder)) is None:
         return [_OTHER_PLUGINS]
     record, (was, now) = folder.record(), _inputs_to_compare(folder, config)

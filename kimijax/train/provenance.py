@@ -33,7 +33,7 @@ class Provenance(NamedTuple):
         return cls(versions, _processor() if device.platform == "cpu" else device.device_kind)
 
     def after(self, earlier: RunRecord | None) -> "Provenance":
-        """Of a run that goes on here from a checkpoint of the earlier one."""
+        """Add the history of an earlier run, from whose checkpoint this one resumes."""
         if earlier is None:
             return self
         old = earlier.versions | {"hardware": earlier.hardware or "unknown"}

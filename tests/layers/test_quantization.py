@@ -187,7 +187,7 @@ def test_meshes_agree_with_one_device():
 
     with jax.set_mesh(mesh := MeshConfig(tensor=4).build()):
         experts = materialize.initialize(Experts(4, 32, 64, Init(0.2), format=INT4), 0, mesh)
-        with pytest.raises(UserError, match=r"groups of 32 .* \(2\) cannot be split 4 ways"):
+        with pytest.raises(UserError, match=r"32 .*\(2\).* 4 .*mesh\."):
             experts.for_decoding()
 
 

@@ -109,5 +109,5 @@ def test_the_size_dial_scales_widths_and_keeps_head_sizes():
 
 
 def test_an_unknown_mixer_is_named():
-    with pytest.raises(UserError, match=r"'kdaa', which is no known mixer\. Did you mean 'kda'"):
+    with pytest.raises(UserError, match=r"'kdaa'.*'kda'"):
         TINY.override({"pattern": ["kdaa"]})

@@ -112,11 +112,11 @@ def test_a_negative_or_zero_maximum_clips_nothing():
 def test_mistakes_are_named():
     with pytest.raises(TypeError, match="max_logits"):
         clipped(None)
-    with pytest.raises(ValueError, match=r"add max_logits\['attention'\]"):
+    with pytest.raises(ValueError, match=r"max_logits\['attention'\]"):
         clipped({"attn": jnp.ones(2)})
     with pytest.raises(ValueError, match="4 columns"):
         clipped({"attention": jnp.ones(3)})
-    with pytest.raises(ValueError, match="Did you mean 'embed'"):
+    with pytest.raises(ValueError, match="'embed'"):
         muon(1.0, {"embd": Role("embedding")}).init({"embed": jnp.ones((2, 2))})
 
 

@@ -81,7 +81,7 @@ def test_the_command_line_keeps_the_url(remote, small_file):
     assert f"{ROOT}/runs/a: finished at step 12" in result.stdout
     for verb in (["export", "run"], ["ladder", "smoke"], ["prepare", "text"]):
         refusal = CliRunner().invoke(app, [*verb, "--out", f"{ROOT}/out"]).exception
-        assert isinstance(refusal, UserError) and "must be on a file system" in str(refusal)
+        assert isinstance(refusal, UserError) and "gs://" in str(refusal)
 
 
 def test_fork_and_init_read_a_bucket(remote, local, short, history, tmp_path):
@@ -107,7 +107,7 @@ def test_plugins_in_a_bucket_run_only_when_trusted(local, tmp_path):
     folder = RunFolder(f"{ROOT}/with-plugin")
     folder.write_record(local.record())
     folder.write_setup(local.config().override({"plugins": [str(tmp_path / "plugin.py")]}), None)
-    with pytest.raises(UserError, match="trust"):
+    with pytest.raises(UserError, match="--trust-plugins"):
         folder.config()
     assert not (tmp_path / "ran").exists()
     folder.config(trust_plugins=True)

@@ -12,7 +12,7 @@ from tests.kernels.suite import require_compiler
 
 
 def test_unknown_hardware_is_explained():
-    with pytest.raises(UserError, match=r"--hardware: Unknown hardware 'v9-8'"):
+    with pytest.raises(UserError, match=r"--hardware: .*'v9-8'"):
         plan_hardware(load_run_config("kimi-k2"), "v9-8")
 
 
@@ -46,9 +46,9 @@ def test_a_step_too_large_gets_a_layout_that_fits(hardware):
     plan = plan_hardware(load_run_config("tiny", settings), hardware)
     assert plan.trial.compiled and not plan.trial.fits
     assert plan.trial.bytes_per_device > plan.bytes_available > plan.suggestion.bytes_per_device
-    assert plan.suggestion.layout.microbatches > 1
+    assert plan.suggestion.parallelism.microbatches > 1
     assert plan.suggestion.pallas_kernels >= 2
-    assert plan.suggestion.layout.flags() in plan.summary()
+    assert plan.suggestion.parallelism.flags() in plan.summary()
 
 
 @pytest.mark.slow

@@ -48,9 +48,9 @@ def cell(source):
 def test_an_edit_to_a_plugins_module_makes_another_run(with_helper, tmp_path):
     first = train(config := with_helper(1.0), tmp_path / "run")
     (tmp_path / "helper.py").write_text("SHARE = 0.5")
-    with pytest.raises(UserError, match="has changed since it was loaded"):
+    with pytest.raises(UserError, match=r"^plugins: .*\.py"):
         train(config, tmp_path / "run")
-    with pytest.raises(UserError, match="the code of its plugins was different"):
+    with pytest.raises(UserError, match="plugins"):
         train(with_helper(0.5), tmp_path / "run")
     assert train(with_helper(0.5), tmp_path / "other").loss != first.loss
     assert train(with_helper(1.0), tmp_path / "run") == first
@@ -69,7 +69,7 @@ def test_a_run_of_the_first_release_is_kept_and_then_notices_edits(with_helper, 
     settings = (run / "config.yaml").read_text()
     (run / "config.yaml").write_text(settings.replace("0/plugin.py", "0.py"))
     assert train(with_helper(0.75), run) == first
-    with pytest.raises(UserError, match="the code of its plugins was different"):
+    with pytest.raises(UserError, match="plugins"):
         train(with_helper(0.25), run)
 
 
@@ -77,7 +77,7 @@ def test_a_kind_that_is_redefined_in_a_notebook_makes_another_run(small_file, tm
     cell(KIND.format(1.0))
     first = train(config := load_run_config(small_file, HELD), tmp_path)
     cell(KIND.format(0.5))
-    with pytest.raises(UserError, match=r"schedule\.kind was 'held with code \w+' and is now"):
+    with pytest.raises(UserError, match=r"schedule\.kind .*'held .*'held "):
         train(config, tmp_path)
     cell("# The same again, on other lines.\n" + KIND.format(1.0))
     assert train(config, tmp_path) == first
@@ -128,7 +128,7 @@ def test_starting_weights_count_by_content(child, small_file, tmp_path):
     (tmp_path / "start").rename(tmp_path / "moved")
     assert child("moved") == child("start") == first
     train(load_run_config(small_file, SHORT), tmp_path / "start")
-    with pytest.raises(UserError, match=r"init was 'weights \w+' and is now 'weights \w+'"):
+    with pytest.raises(UserError, match=r"init .*'weights \w+'.*'weights \w+'"):
         child("start")
 
 
@@ -143,7 +143,7 @@ def test_a_run_resumes_though_its_init_has_trained_on(child, small_file, tmp_pat
     shutil.copytree(tmp_path / "later/checkpoints/4", tmp_path / "start/checkpoints/300")
     interrupt("child")
     assert child("start").loss == first.loss
-    with pytest.raises(UserError, match="init was"):
+    with pytest.raises(UserError, match=r"init .*weights"):
         child("start")
 
 
@@ -162,5 +162,5 @@ def test_weights_without_a_tokenizer_are_not_given_bytes(child, tmp_path):
     config = start.config().override({"model.vocab_size": 300})
     shutil.rmtree(start.path / "tokenizer")
     start.write_setup(config, None)
-    with pytest.raises(UserError, match="has no tokenizer, and its tokens are not bytes"):
+    with pytest.raises(UserError, match=r"^init: .*data\.tokenizer "):
         child("start")

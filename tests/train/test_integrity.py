@@ -1,6 +1,8 @@
 """Damage to a run folder, file by file. tests/test_faults.py does it at random."""
 
+import errno
 import json
+import os
 import shutil
 
 import jax
@@ -68,7 +70,7 @@ def test_a_run_goes_on_from_its_newest_sound_checkpoint(
 ):
     flip_in_largest(stopped / "checkpoints/8" / item)
     train(short, stopped)
-    assert "checkpoints/8 is damaged" in caplog.text
+    assert "checkpoints/8" in caplog.text
     assert history(stopped) == history(whole)
 
 
@@ -100,17 +102,17 @@ def test_changed_weights_are_neither_loaded_nor_exported(whole, tmp_path):
     import_model(tmp_path / "export", tmp_path / "imported")
     for run, folder in ((whole, "12/weights"), (tmp_path / "imported", "0/weights/head")):
         flip_in_largest(run / "checkpoints" / folder)
-        with pytest.raises(DamagedError, match="weights is damaged"):
+        with pytest.raises(DamagedError, match="/weights"):
             kimijax.load(run)
-        with pytest.raises(DamagedError, match="weights is damaged"):
+        with pytest.raises(DamagedError, match="/weights"):
             export_model(run, tmp_path / "again", verified=False)
 
 
 def test_init_from_another_shape_names_the_tensors(short, whole, tmp_path):
     wider = short.override({"init": str(whole), "model.width": 32})
-    with pytest.raises(UserError, match=r"head is \(16, 257\) there and \(32, 257\) here") as error:
+    with pytest.raises(UserError, match=r"head .*\(16, 257\).*\(32, 257\)") as error:
         train(wider, tmp_path / "wider")
-    assert "damaged" not in str(error.value) and "move" not in str(error.value)
+    assert not isinstance(error.value, DamagedError)
 
 
 @pytest.mark.parametrize("name", ["run.json", "metrics.jsonl", "config.yaml"])
@@ -118,7 +120,7 @@ def test_a_lost_record_costs_no_checkpoint(short, whole, stopped, history, name,
     (stopped / name).write_bytes(b"")
     with caplog.at_level("INFO"):
         train(short, stopped)
-    assert f"Going on from {stopped / 'checkpoints/8'}" in caplog.text
+    assert str(stopped / "checkpoints/8") in caplog.text
     assert history(stopped) == history(whole)
 
 
@@ -126,7 +128,7 @@ def test_metrics_stay_plain_and_a_changed_one_is_noticed(whole, caplog):
     rows = RunFolder(whole).metrics()
     assert rows == [json.loads(line) for line in (whole / "metrics.jsonl").open()]
     replace_in(whole / "metrics.jsonl", '"loss": 5', '"loss": 4')
-    assert RunFolder(whole).metrics() == rows and "metrics.jsonl is not as" in caplog.text
+    assert RunFolder(whole).metrics() == rows and "spare/metrics.txt" in caplog.text
 
 
 def test_an_edited_config_starts_new_runs_and_leaves_its_own_as_it_was(whole, tmp_path, caplog):
@@ -158,7 +160,7 @@ def test_a_full_disk_is_one_message_and_keeps_the_last_checkpoint(tmp_path, capl
     writer.finished_steps()
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, limits[1]))
     try:
-        with pytest.raises(UserError, match="could not be written: File too large"):
+        with pytest.raises(UserError, match=os.strerror(errno.EFBIG)):
             writer.save(2, {}, weights=weights)
             writer.finished_steps()
     finally:

@@ -4,6 +4,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import kimijax
 from kimijax import params
@@ -70,7 +71,7 @@ def test_a_finished_run_is_left_alone_even_at_another_cadence(finished, config):
 
 def test_nothing_else_writes_into_a_run(finished, config, config_file, tmp_path):
     before = contents(finished.path)
-    with pytest.raises(UserError, match=r"optimizer\.lr was 0\.01 and is now 0\.02"):
+    with pytest.raises(UserError, match=r"optimizer\.lr .*0\.01.*0\.02"):
         train(config.override({"optimizer.lr": 0.02}), finished.path)
     with pytest.raises(UserError, match="its text"):
         train(config.override({"data.sources": str(config_file.parent / "1*.txt")}), finished.path)
@@ -88,14 +89,20 @@ def test_a_fork_is_the_run_it_would_have_been_from_scratch(finished, config, his
     train(short, tmp_path / "scratch")
     train(short.override(fork), tmp_path / "fork")
     assert history(tmp_path / "fork") == history(tmp_path / "scratch")
-    for change, message in [({"seed": 1}, "seed was 0"), ({"train.steps": 17}, "part before")]:
+    for change, message in [
+        ({"seed": 1}, "seed .*0.*1"),
+        ({"train.steps": 17}, r"train\.fork: .* 16\b"),
+    ]:
         with pytest.raises(UserError, match=message):
             train(short.override(fork | change), tmp_path / "refused")
 
 
 def test_init_starts_from_another_runs_weights(finished, config, tmp_path):
-    train(config.override({"init": str(finished.path), "train.steps": 1}), tmp_path)
-    assert RunFolder(tmp_path).metrics()[0]["loss"] < 2.5
+    changes = {"init": str(finished.path), "train.steps": 1, "optimizer.lr": 1e-12}
+    train(config.override(changes), tmp_path)
+    before, after = (params.arrays(f.model(), nnx.Param) for f in (finished, RunFolder(tmp_path)))
+    for name, weight in before.items():
+        np.testing.assert_allclose(after[name], weight, atol=1e-7, err_msg=name)
 
 
 def test_a_diverged_run_is_recorded_and_keeps_a_good_checkpoint(config, tmp_path):
@@ -117,7 +124,7 @@ def test_repeating_data_is_announced_and_trackers_get_the_metrics(config, tmp_pa
     (tmp_path / "short.txt").write_text("A short text, soon used up.\n" * 20)
     changes = {"data.sources": str(tmp_path / "short.txt"), "train.steps": 6}
     record = train(config.override(changes | {"train.trackers": ["tensorboard"]}), tmp_path / "run")
-    assert record.epochs > 1 and "repeats its data" in caplog.text
+    assert record.epochs > 1 and f"{record.epochs:.3g}" in caplog.text
     assert b"eval_loss" in next(tmp_path.glob("run/tensorboard/events*")).read_bytes()
 
 

@@ -53,7 +53,7 @@ def test_nothing_depends_on_how_arrays_are_split(tmp_path):
         assert jax.tree.all(jax.tree.map(np.array_equal, restored, saved))
         assert all(restored[name].sharding == outline[name].sharding for name in outline)
 
-    with pytest.raises(UserError, match=r"cannot be split 3 ways, as mesh\.fsdp asks"):
+    with pytest.raises(UserError, match=r" 3 .*mesh\.fsdp"):
         LanguageModel.outline(config, MeshConfig(fsdp=3).build())
 
 
@@ -112,5 +112,5 @@ def test_training_is_the_same_on_every_mesh():
 
 
 def test_too_large_a_mesh_is_explained():
-    with pytest.raises(UserError, match="needs 64 devices"):
+    with pytest.raises(UserError, match="JAX_NUM_CPU_DEVICES=64"):
         MeshConfig(fsdp=64).build()

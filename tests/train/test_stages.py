@@ -197,7 +197,7 @@ def test_a_run_that_dies_in_and_between_stages_ends_the_same(staged, whole, hist
     train_until(11, config, tmp_path)
     train(staged, tmp_path)
     assert history(tmp_path) == history(whole.path)
-    with pytest.raises(UserError, match=r"stages.long.train.seq_len was 64 and is now 48"):
+    with pytest.raises(UserError, match=r"stages.long.train.seq_len .*64.*48"):
         train(staged.override({"stages.long.train.seq_len": 48}), tmp_path)
 
 
@@ -218,13 +218,13 @@ def test_a_run_forks_from_any_other_that_began_alike(staged, whole, history, tmp
     fork = {"train.fork": {"run": str(tmp_path / "plain"), "step": 6}}
     train(staged.override(fork), tmp_path / "fork")
     assert history(tmp_path / "fork") == history(whole.path)
-    with pytest.raises(UserError, match="is a different run"):
+    with pytest.raises(UserError, match=r"^train\.fork: .*`init`"):
         train(staged.override(fork | {"train.fork.step": 10}), tmp_path / "refused")
 
 
 def test_a_changed_later_stage_is_told_where_to_fork(staged, whole, history, tmp_path):
     def refusal(changes):
-        with pytest.raises(UserError, match="holds a different run") as error:
+        with pytest.raises(UserError, match="--out") as error:
             train(staged.override(changes), whole.path)
         return str(error.value)
 
@@ -254,7 +254,7 @@ def test_an_earlier_stage_opens_by_its_checkpoint(whole):
         row["eval_loss"] for row in whole.metrics() if row["step"] == 6 and "lr" not in row
     ]
     assert (score.seq_len, score.loss) == (32, pytest.approx(logged, rel=1e-6))
-    with pytest.raises(UserError, match=r"checkpoints at \[6, 10, 13\], not at 7"):
+    with pytest.raises(UserError, match=r"\[6, 10, 13\].* 7"):
         kimijax.load(whole.checkpoints / "7")
 
 
@@ -282,7 +282,7 @@ def test_a_later_stage_may_take_another_mesh(staged, whole, tmp_path):
 
 
 def test_a_stage_that_is_not_there_cannot_be_left_out():
-    with pytest.raises(UserError, match=r"no such stage.*Did you mean 'long'"):
+    with pytest.raises(UserError, match=r"^stages\..*'long'"):
         load_run_config(
             Path(__file__).parents[2] / "configs/long-context.yaml", {"stages.lnog": False}
         )

@@ -1,4 +1,4 @@
-"""Softmax attention of a few new tokens over their history, one block of it at a time."""
+"""Attention of a few new tokens over their KV cache, block by block with an online softmax."""
 
 import functools
 
@@ -15,7 +15,7 @@ from kimijax.layers.mixers.attention import BY_HEAD
 def attend_to_history(
     q: Float[Array, "B T H D"], keys: History, values: History, context: Context, scale: float
 ) -> Float[Array, "B T H V"]:
-    """The histories already hold these tokens. Time follows the longest row, not the capacity."""
+    """The histories already hold these tokens. The cost follows the longest sequence."""
     return sharding.on_shards(
         functools.partial(_attend, scale),
         (q, BY_HEAD),

@@ -210,13 +210,13 @@ def test_finding_no_cluster_is_explained(monkeypatch):
         raise ValueError("coordinator_address should be defined.")
 
     monkeypatch.setattr(jax.distributed, "initialize", initialize)
-    with pytest.raises(UserError, match="found no cluster"):
+    with pytest.raises(UserError, match=r"--distributed.*--coordinator"):
         distributed.discover()
 
 
 def test_a_port_in_use_is_explained(initialize):
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
-        pytest.raises(UserError, match="free port"),
+        pytest.raises(UserError, match="--coordinator: process 0"),
     ):
         distributed.join(f"127.0.0.1:{taken.getsockname()[1]}", 2, 0)

@@ -66,7 +66,7 @@ def test_a_training_step_moves_only_those_weights_differently(tied):
 
 
 def test_a_tied_model_refuses_a_rate_for_the_head():
-    with pytest.raises(UserError, match=r"head_lr_factor needs a head.*embedding_lr_factor"):
+    with pytest.raises(UserError, match=r"head_lr_factor.*tie_embeddings.*embedding_lr_factor"):
         load_run_config("tiny", FACTORS | {"model.tie_embeddings": True})
 
 
