@@ -54,7 +54,7 @@ class Config(pydantic.BaseModel):
 
 
 def added(default: Any, **constraints: Any) -> Any:
-    """Declare a setting that dumps leave out at its default, so that stored runs keep their names."""
+    """Declare a setting that dumps omit at its default, so that stored runs keep their names."""
     return pydantic.Field(default, exclude_if=lambda value: value == default, **constraints)
 
 

@@ -34,7 +34,7 @@ _JSON_TAGS = {_TAG + name for name in ("map", "seq", "str", "int", "float", "boo
 
 
 def parse_yaml(text: str, source: str | Path) -> Any:
-    """Parse YAML 1.2 to JSON values. Keys, dates and numbers with a leading zero stay as written."""
+    """Parse YAML 1.2 to JSON values. Keys, dates and zero-padded numbers stay as written."""
     CONFIG_BYTES.check(len(text), source)
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = NESTING.most
@@ -214,7 +214,9 @@ def read_config(
         raw = read_mapping(path)
     if plugins := raw.get("plugins"):
         names = plugins if isinstance(plugins, list) else [plugins]
-        raw["plugins"] = [_local_plugin(pinned(name, path.parent)) for name in names]
+        raw["plugins"] = [pinned(name, path.parent) for name in names]
+        if is_remote(path):
+            raw["plugins"] = list(map(_local_plugin, raw["plugins"]))
     if isinstance(raw.get("init"), str):
         raw["init"] = pinned(raw["init"], path.parent)
     if not (parent := raw.pop("extends", None)):

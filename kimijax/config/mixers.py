@@ -75,77 +75,6 @@ class GQAConfig(MixerConfig):
         return 2 * self.parameter_count(width) + attention
 
 
-class MLAConfig(MixerConfig):
-    """Multi-head latent attention. The names in brackets are those of the released configs.
-
-    Attributes:
-        q_rank, kv_rank: the sizes of the latents (`q_lora_rank`, `kv_lora_rank`).
-        content_dim: the part of a key that belongs to its head (`qk_nope_head_dim`).
-        shared_dim: the part that all heads share, and that RoPE rotates (`qk_rope_head_dim`).
-            With `rope: null` (NoPE) it stays, unrotated.
-        value_dim: the size of a value head (`v_head_dim`).
-        interleaved: RoPE pairs neighbouring dimensions, not the two halves (`rope_interleave`).
-    """
-
-    kind: str = "mla"
-    heads: PositiveInt = 16
-    q_rank: PositiveInt | None = None
-    kv_rank: PositiveInt = 512
-    content_dim: PositiveInt = 128
-    shared_dim: PositiveInt = 64
-    value_dim: PositiveInt = 128
-    rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
-    interleaved: bool = added(True)
-
-    output_gate: ClassVar[bool] = False
-    grows_with_width: ClassVar = ("heads", "q_rank", "kv_rank")
-
-    @model_validator(mode="after")
-    def _check_pairs(self) -> Self:
-        if self.rope and self.shared_dim % 2:
-            raise ValueError("RoPE rotates pairs of dimensions. Make shared_dim even.")
-        return self
-
-    @property
-    def key_dim(self) -> int:
-        return self.content_dim + self.shared_dim
-
-    @property
-    def logit_scale(self) -> float:
-        return self.key_dim**-0.5 * (self.rope.logit_gain() if self.rope else 1)
-
-    def splittable_heads(self) -> int:
-        return self.heads
-
-    def build(self, width: int, norm_eps: float, init: "Init") -> "Mixer":
-        from kimijax.layers.mixers.mla import MLA
-
-        return MLA(self, width, init)
-
-    def _projections(self, width: int) -> int:
-        return (
-            width * (self.q_rank or 0)
-            + (self.q_rank or width) * self.heads * self.key_dim
-            + width * (self.kv_rank + self.shared_dim)
-            + self.kv_rank * self.heads * (self.content_dim + self.value_dim)
-            + self.heads * self.value_dim * width * (1 + self.output_gate)
-        )
-
-    def parameter_count(self, width: int) -> int:
-        return self._projections(width) + (self.q_rank or 0) + self.kv_rank
-
-    def flops_per_token(self, width: int, seq_len: int) -> float:
-        attention = _attention_flops(self.heads, self.key_dim, self.value_dim, seq_len)
-        return 2 * self._projections(width) + attention
-
-
-class GatedMLAConfig(MLAConfig):
-    """Kimi K3's MLA, with a sigmoid output gate (arXiv 2607.24653, equation 7)."""
-
-    kind: str = "gated_mla"
-    output_gate: ClassVar = True
-
-
 class KDAConfig(MixerConfig):
     """Kimi Delta Attention. `head_dim` is the size of keys and values, and the gates' rank.
 
@@ -239,3 +168,74 @@ class BoundedKDAConfig(KDAConfig):
 class K3KDAConfig(BoundedKDAConfig):
     kind: str = "kda_k3"
     output_gate: ClassVar = "full_rank"
+
+
+class MLAConfig(MixerConfig):
+    """Multi-head latent attention. The names in brackets are those of the released configs.
+
+    Attributes:
+        q_rank, kv_rank: the sizes of the latents (`q_lora_rank`, `kv_lora_rank`).
+        content_dim: the part of a key that belongs to its head (`qk_nope_head_dim`).
+        shared_dim: the part that all heads share, and that RoPE rotates (`qk_rope_head_dim`).
+            With `rope: null` (NoPE) it stays, unrotated.
+        value_dim: the size of a value head (`v_head_dim`).
+        interleaved: RoPE pairs neighbouring dimensions, not the two halves (`rope_interleave`).
+    """
+
+    kind: str = "mla"
+    heads: PositiveInt = 16
+    q_rank: PositiveInt | None = None
+    kv_rank: PositiveInt = 512
+    content_dim: PositiveInt = 128
+    shared_dim: PositiveInt = 64
+    value_dim: PositiveInt = 128
+    rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
+    interleaved: bool = added(True)
+
+    output_gate: ClassVar[bool] = False
+    grows_with_width: ClassVar = ("heads", "q_rank", "kv_rank")
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.rope and self.shared_dim % 2:
+            raise ValueError("RoPE rotates pairs of dimensions. Make shared_dim even.")
+        return self
+
+    @property
+    def key_dim(self) -> int:
+        return self.content_dim + self.shared_dim
+
+    @property
+    def logit_scale(self) -> float:
+        return self.key_dim**-0.5 * (self.rope.logit_gain() if self.rope else 1)
+
+    def splittable_heads(self) -> int:
+        return self.heads
+
+    def build(self, width: int, norm_eps: float, init: "Init") -> "Mixer":
+        from kimijax.layers.mixers.mla import MLA
+
+        return MLA(self, width, init)
+
+    def _projections(self, width: int) -> int:
+        return (
+            width * (self.q_rank or 0)
+            + (self.q_rank or width) * self.heads * self.key_dim
+            + width * (self.kv_rank + self.shared_dim)
+            + self.kv_rank * self.heads * (self.content_dim + self.value_dim)
+            + self.heads * self.value_dim * width * (1 + self.output_gate)
+        )
+
+    def parameter_count(self, width: int) -> int:
+        return self._projections(width) + (self.q_rank or 0) + self.kv_rank
+
+    def flops_per_token(self, width: int, seq_len: int) -> float:
+        attention = _attention_flops(self.heads, self.key_dim, self.value_dim, seq_len)
+        return 2 * self._projections(width) + attention
+
+
+class GatedMLAConfig(MLAConfig):
+    """Kimi K3's MLA, with a sigmoid output gate (arXiv 2607.24653, equation 7)."""
+
+    kind: str = "gated_mla"
+    output_gate: ClassVar = True

@@ -60,7 +60,7 @@ def discover() -> None:
 
 
 def _own_gpus() -> list[int] | None:
-    """Return this process's share of its node. JAX itself would take one GPU, and leave the rest idle.
+    """Return this process's share of its node. JAX would take one GPU, and leave the rest idle.
 
     To JAX, an empty list means all that are visible, and None its own choice.
     """
@@ -120,7 +120,7 @@ def _initialize(**settings: Any) -> None:
 
 
 def _service() -> Any:
-    """Return JAX's key-value store. Unlike a collective, it needs no device and can wait for long."""
+    """Return JAX's key-value store. Unlike a collective, it needs no device and can wait long."""
     from orbax.checkpoint import multihost
 
     return multihost.get_jax_distributed_client()

@@ -149,7 +149,7 @@ def _last_shared(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Fork
 
 
 def _fork_point(fork: Fork, config: RunConfig, corpora: Corpora) -> Path:
-    """Return the checkpoint to fork from, if this run would have reached that very state by itself."""
+    """Return the checkpoint to fork from, if this run would itself have reached that state."""
     trunk = RunFolder(fork.run)
     changes, parted = [_OTHER_PLUGINS], False
     if stored := _stored(trunk):

@@ -54,7 +54,7 @@ def test_idle_devices_are_reported(caplog, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"mesh.tensor": 8}, r"heads in model\.mixers\.kda \(4\) cannot be split 8 ways"),
+        ({"mesh.tensor": 8}, r"model\.mixers\.kda \(4\).* 8 .*mesh\.tensor"),
         ({"mesh.fsdp": 16}, "needs 16 devices, but there are 8"),
         ({"mesh.data": 8, "train.microbatches": 2}, r"batch_size / train\.microbatches \(4\)"),
         ({"mesh.context": 8, "train.seq_len": 100}, r"train\.seq_len \(100\)"),
