@@ -20,8 +20,9 @@ from tokenizers import models
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.data.chat import Chat, Message
 from kimijax.data.tokenizer.base import BYTE_ALPHABET, byte_level
-from kimijax.rollouts import Episode, Judge, ToolError, image_part, image_tools
+from kimijax.rollouts import Episode, Judge, ToolError, image_part
 from kimijax.rollouts.built_in import Questions
+from kimijax.rollouts.tools import images
 from kimijax.storage.files import atomic_folder
 
 COLOURS = {
@@ -66,14 +67,14 @@ class Written(Questions):
     kind: str = "written_pictures"
 
     def tools(self) -> list[Callable[..., Any]]:
-        @functools.wraps(image_tools.crop)
+        @functools.wraps(images.crop)
         def crop(episode: Episode, box: list[float], image: int) -> str:
             if box not in BOXES:
                 raise ToolError("box must be a quarter")
             episode.state["shown"] = [episode.task["scene"][BOXES.index(box)]]
             return written(episode.state["shown"])["text"]
 
-        @functools.wraps(image_tools.count)
+        @functools.wraps(images.count)
         def count(episode: Episode, image: int) -> int:
             return sum(count for _, count in episode.state.get("shown", episode.task["scene"]))
 

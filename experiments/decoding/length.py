@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from kimijax.decode import Completion, Request
-from kimijax.decode.slots import Job, Slots
+from kimijax.decode.runner import ActiveRequest, ModelRunner
 from kimijax.models import LanguageModel
 from kimijax.runtime import process
 from kimijax.train import load_run_config
@@ -26,7 +26,7 @@ ROUNDS, STEPS = 5, 4
 class Contender:
     def __init__(self, preset: str) -> None:
         config = load_run_config(preset, {"model.mixers.mla.rope": None}).model
-        self.slots = Slots(LanguageModel.create(config), 1, LENGTHS[-1], 128)
+        self.slots = ModelRunner(LanguageModel.create(config), 1, LENGTHS[-1], 128)
         histories, states = self.slots.pool
         self.per_token = sum(x.nbytes for x in histories) // LENGTHS[-1]
         self.fixed = sum(x.nbytes for x in states)
@@ -37,7 +37,9 @@ class Contender:
 
     def seconds_per_token(self, length: int) -> float:
         tokens = [1] * (length - STEPS + 1)
-        job = Job(Completion(Request(tokens)), tokens, self.rng, slot=0, fed=length - STEPS)
+        job = ActiveRequest(
+            Completion(Request(tokens)), tokens, self.rng, slot=0, fed=length - STEPS
+        )
         began = time.perf_counter()
         for _ in range(STEPS):
             [(token, logprob)] = self.slots.decode([job])

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 import jax
 import numpy as np
 
+from kimijax.decode.kv_cache import KVCache
 from kimijax.decode.media import check_media, keyed
-from kimijax.decode.prefixes import Block, PrefixCache
-from kimijax.decode.programs import Pool
+from kimijax.decode.prefix_cache import Block, PrefixCache
 from kimijax.decode.requests import Completion, Request, check_count, check_type
-from kimijax.decode.slots import Job, Slots
+from kimijax.decode.runner import ActiveRequest, ModelRunner
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
 
@@ -41,14 +41,16 @@ class Engine:
         check_count("prefix_bytes", prefix_bytes, 0)
         self.max_length, self._vocabulary = max_length, model.config.vocabulary
         self.vision, chunk = model.config.vision, min(chunk, max_length)
-        self._slots = Slots(model, slots, max_length, chunk)
+        self._slots = ModelRunner(model, slots, max_length, chunk)
         self._prefixes = PrefixCache(chunk, prefix_bytes)
         histories, states = self._slots.pool
         self._block_bytes = sum(x.nbytes // len(x) // x.shape[2] * chunk for x in histories)
         self._snapshot_bytes = sum(x.nbytes // len(x) for x in states)
         self._waiting: dict[Completion, None] = {}
-        self._running: dict[Completion, Job] = {}
-        self._passed: dict[Job, Block] = {}  # the last whole block that each job has in the tree
+        self._running: dict[Completion, ActiveRequest] = {}
+        self._passed: dict[
+            ActiveRequest, Block
+        ] = {}  # the last whole block that each job has in the tree
 
     @property
     def busy(self) -> bool:
@@ -124,14 +126,14 @@ class Engine:
             del self._waiting[completion]
             request = completion.request
             tokens, rng = keyed(request.prompt, request.media), np.random.default_rng(request.seed)
-            self._running[completion] = Job(completion, tokens, rng, slot)
+            self._running[completion] = ActiveRequest(completion, tokens, rng, slot)
             self._restart(self._running[completion])
 
-    def _restart(self, job: Job) -> None:
+    def _restart(self, job: ActiveRequest) -> None:
         self._slots.restart(job)
         self._passed[job] = self._prefixes.root
 
-    def _prefill(self, jobs: list[Job]) -> None:
+    def _prefill(self, jobs: list[ActiveRequest]) -> None:
         """Looking before every chunk lets prompts that arrive together share their work too."""
         for job in jobs:
             self._recall(job)
@@ -141,7 +143,7 @@ class Engine:
         for job in jobs:
             self._remember(job)
 
-    def _narrow(self, job: Job) -> bool:
+    def _narrow(self, job: ActiveRequest) -> bool:
         """Ask a request which tokens it allows next. Gives whether it can go on."""
         completion, size = job.completion, self._vocabulary
         assert completion.request.allowed
@@ -154,7 +156,7 @@ class Engine:
             self._release(job, remember=True)
         return not completion.finish
 
-    def _extend(self, job: Job, token: int, logprob: float) -> None:
+    def _extend(self, job: ActiveRequest, token: int, logprob: float) -> None:
         completion, request = job.completion, job.completion.request
         if not math.isfinite(logprob):
             completion.finish = "error"
@@ -170,26 +172,26 @@ class Engine:
         if completion.finish:
             self._release(job, remember=True)
 
-    def _release(self, job: Job, *, remember: bool) -> None:
+    def _release(self, job: ActiveRequest, *, remember: bool) -> None:
         """What is remembered here serves a dialogue's next turn."""
         if remember:
             self._remember(job)
         del self._running[job.completion], self._passed[job]
 
-    def _recall(self, job: Job) -> None:
+    def _recall(self, job: ActiveRequest) -> None:
         if self._passed[job] not in self._prefixes:
             return
         blocks = self._prefixes.longest(self._passed[job], job.tokens, len(job.tokens) - 1)
         if not blocks or blocks[-1].end <= job.fed:
             return
         for block in blocks:
-            self._slots.copy_in(job.slot, block.start, Pool(block.histories, blocks[-1].states))
+            self._slots.copy_in(job.slot, block.start, KVCache(block.histories, blocks[-1].states))
             self._pass(job, block)
         if not job.completion.tokens:
             job.completion.cached += blocks[-1].end - job.fed
         job.fed = blocks[-1].end
 
-    def _remember(self, job: Job) -> None:
+    def _remember(self, job: ActiveRequest) -> None:
         size, whole = self._prefixes.block_size, self._block_bytes + self._snapshot_bytes
         for start in range(self._passed[job].end, job.fed, size):
             parent, end = self._passed[job], min(start + size, job.fed)
@@ -204,6 +206,6 @@ class Engine:
                 block = self._prefixes.add(parent, tokens, histories, *kept)
             self._pass(job, block)
 
-    def _pass(self, job: Job, block: Block) -> None:
+    def _pass(self, job: ActiveRequest, block: Block) -> None:
         if len(block.tokens) == self._prefixes.block_size:
             self._passed[job] = block

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 
-class Choice(NamedTuple):
+class SamplingParams(NamedTuple):
     """`draw` is uniform in [0, 1), from the request's own seed. A `top_k` of 0 keeps all."""
 
     temperature: Float[Array, " B"]
@@ -17,7 +17,9 @@ class Choice(NamedTuple):
 
 
 def sample(
-    logits: Float[Array, "B vocab"], choice: Choice, allowed: Bool[Array, "B vocab"] | None = None
+    logits: Float[Array, "B vocab"],
+    choice: SamplingParams,
+    allowed: Bool[Array, "B vocab"] | None = None,
 ) -> tuple[Int[Array, " B"], Float[Array, " B"]]:
     """The tokens, and their log-probabilities at the temperature, before any were ruled out.
 
@@ -37,7 +39,7 @@ def sample(
     return tokens, jnp.take_along_axis(scaled, tokens[:, None], -1)[:, 0] - jnp.log(chances.sum(-1))
 
 
-def _drawn(chances: Float[Array, "B vocab"], choice: Choice) -> Int[Array, " B"]:
+def _drawn(chances: Float[Array, "B vocab"], choice: SamplingParams) -> Int[Array, " B"]:
     """The chances are relative to the largest."""
 
     def narrowed(counts: Array, weights: Array, goal: Array) -> Array:

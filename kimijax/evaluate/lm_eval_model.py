@@ -16,7 +16,7 @@ from kimijax.config.mesh import MeshConfig
 from kimijax.decode import Engine, Request
 from kimijax.decode.text import TextStream
 from kimijax.errors import UserError
-from kimijax.evaluate.perplexity import Scorer, marked
+from kimijax.evaluate.perplexity import Scorer, score_windows
 from kimijax.evaluate.windows import rolling_windows
 from kimijax.models import LanguageModel
 
@@ -99,7 +99,7 @@ class HarnessModel(TemplateLM):
             context = context or [self.prefix_token_id]
             tokens = np.array(context + continuation, np.int32)
             groups.append(list(rolling_windows(tokens, seq_len, len(context))))
-        marks = marked(model, rows, seq_len, itertools.chain.from_iterable(groups))
+        marks = score_windows(model, rows, seq_len, itertools.chain.from_iterable(groups))
         found = ([*itertools.islice(marks, len(windows))] for windows in groups)
         return [
             (-sum(float(m.losses.sum()) for m in own), all(m.right.all() for m in own))

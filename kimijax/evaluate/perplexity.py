@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Real
 
 from kimijax import sharding
 from kimijax.data import AnyBatch, MediaBatch, Tokenizer
-from kimijax.evaluate.windows import Marks, Window, packed
+from kimijax.evaluate.windows import Window, WindowScore, pack_windows
 from kimijax.layers import stats
 from kimijax.layers.stats import Stats
 from kimijax.models import LanguageModel
@@ -147,18 +147,18 @@ class Scorer(NamedTuple):
         return self.tokenizer.eos_id if self.start_token is None else self.start_token
 
     def score(self, windows: Iterable[Window]) -> Score:
-        batches = packed(windows, self.rows, self.seq_len)
+        batches = pack_windows(windows, self.rows, self.seq_len)
         return evaluate(self.model, batches, self.tokenizer.token_bytes)
 
 
-def marked(
+def score_windows(
     model: LanguageModel, rows: int, seq_len: int, windows: Iterable[Window], *, choose: bool = True
-) -> Iterator[Marks]:
+) -> Iterator[WindowScore]:
     """Score window by window. All lengths are packed into rows of one, and so compile once."""
-    for batch in packed(windows, rows, seq_len):
+    for batch in pack_windows(windows, rows, seq_len):
         losses, choices, _ = predict(model, batch, choose=choose)
         right = batch.targets == choices
         for row, ids in enumerate(batch.segment_ids):
             for segment in range(1, ids.max() + 1):
                 scored = (ids == segment) & (batch.weights[row] > 0)
-                yield Marks(losses[row, scored], right[row, scored])
+                yield WindowScore(losses[row, scored], right[row, scored])

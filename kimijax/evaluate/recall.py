@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from kimijax.data import Tokenizer
 from kimijax.errors import UserError
-from kimijax.evaluate.windows import Marks, Window
+from kimijax.evaluate.windows import Window, WindowScore
 from kimijax.runs.long_context import Recall
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ Tokens = Int[np.ndarray, " length"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompts:
+class NeedlePrompts:
     """Each begins with `start`, and is padded out with a stretch of `haystack`."""
 
     tokenizer: Tokenizer
@@ -94,8 +94,8 @@ class Prompts:
 
 
 def measure_recall(
-    mark: Callable[[Iterable[Window]], Iterator[Marks]],
-    prompts: Prompts,
+    mark: Callable[[Iterable[Window]], Iterator[WindowScore]],
+    prompts: NeedlePrompts,
     lengths: list[int],
     trials: int,
 ) -> dict[str, Recall]:

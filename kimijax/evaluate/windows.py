@@ -16,7 +16,7 @@ class Window(NamedTuple):
     scored: int
 
 
-class Marks(NamedTuple):
+class WindowScore(NamedTuple):
     """For each scored token of a window, its loss and whether it was the model's first choice."""
 
     losses: Float[np.ndarray, " scored"]
@@ -33,7 +33,7 @@ def rolling_windows(
         yield Window(tokens[max(end - seq_len, 0) : end + 1], end - done)
 
 
-def packed(windows: Iterable[Window], rows: int, seq_len: int) -> Iterator[Batch]:
+def pack_windows(windows: Iterable[Window], rows: int, seq_len: int) -> Iterator[Batch]:
     """Short windows share a row, as separate segments that cannot see each other."""
 
     def blank() -> Batch:

@@ -13,8 +13,8 @@ from jaxtyping import Float
 
 from kimijax.data import Corpus, Source
 from kimijax.errors import UserError
-from kimijax.evaluate.perplexity import marked
-from kimijax.evaluate.recall import FILLER, Prompts, Tokens, measure_recall
+from kimijax.evaluate.perplexity import score_windows
+from kimijax.evaluate.recall import FILLER, NeedlePrompts, Tokens, measure_recall
 from kimijax.evaluate.windows import Window
 from kimijax.export.scoring import Subject
 from kimijax.models import ModelConfig, cache_size
@@ -54,10 +54,10 @@ def score_context(
         if recall:
             trials = samples or _TRIALS
             haystack = _haystack(subject, sources, corpus, trials * subject.seq_len)
-            prompts = Prompts(subject.tokenizer, subject.start, haystack)
+            prompts = NeedlePrompts(subject.tokenizer, subject.start, haystack)
             lengths = prompts.lengths(subject.seq_len, trials)
     model = subject.saved.model(subject.mesh)
-    mark = functools.partial(marked, model, subject.rows, subject.seq_len)
+    mark = functools.partial(score_windows, model, subject.rows, subject.seq_len)
     per_token, fixed = _cache_bytes(subject.saved.config)
     scores = ContextScores(
         trained_length=subject.run.seq_len if subject.run else None,

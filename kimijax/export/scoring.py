@@ -17,7 +17,7 @@ from kimijax.data.media.corpus import MediaCorpus, whole_sources
 from kimijax.data.sources.readers import is_prepared
 from kimijax.errors import UserError
 from kimijax.evaluate.perplexity import evaluate, with_media_score
-from kimijax.evaluate.windows import packed, rolling_windows
+from kimijax.evaluate.windows import pack_windows, rolling_windows
 from kimijax.export.locate import open_model
 from kimijax.export.saved import SavedRun
 from kimijax.runs.corpora import seen_in, with_media
@@ -135,7 +135,7 @@ def score_model(
         seen = subject.media(media) if media else None
         if sources or media:
             windows = (rolling_windows(tokens, seq_len) for tokens in subject.documents(sources))
-            batches = packed(itertools.chain.from_iterable(windows), subject.rows, seq_len)
+            batches = pack_windows(itertools.chain.from_iterable(windows), subject.rows, seq_len)
         else:
             corpus = subject.held_out()
             tokenizer, token_bytes, on_task = (

@@ -38,7 +38,7 @@ class RlBatch(NamedTuple):
     media: Patches | None = None
 
 
-class Sight(NamedTuple):
+class ImageCapacity(NamedTuple):
     """How images are cut up, and the room for their patches in an episode's row."""
 
     vision: PatchConfig
@@ -50,9 +50,9 @@ def rl_batch(
     config: RlConfig,
     seq_len: int,
     ptx: AnyBatch | None = None,
-    sight: Sight | None = None,
+    capacity: ImageCapacity | None = None,
 ) -> RlBatch:
-    contexts = [_contexts(e, seq_len, sight.patches if sight else 0) for e in experiences]
+    contexts = [_contexts(e, seq_len, capacity.patches if capacity else 0) for e in experiences]
     rows = [_row(own, e.episode) for own, e in zip(contexts, experiences, strict=True)]
     own, count = batch_of(rows, seq_len), len(experiences)
     parts = [own, ptx] if ptx else [own]
@@ -71,7 +71,7 @@ def rl_batch(
     weights = np.asarray(config.loss.weights(sampled))  # type: ignore[arg-type]
     if ptx and config.ptx:
         supervised[count:] = config.ptx.weight * weights.sum() * ptx.weights / ptx.weights.sum()
-    media = _media(rows, ptx, sight) if sight else None
+    media = _media(rows, ptx, capacity) if capacity else None
     rest = sampled, old_logprobs, advantages, temperatures, supervised, media
     return RlBatch(tokens, targets, segment_ids, weights, *rest)
 
@@ -100,13 +100,13 @@ def _row(contexts: Sequence[Dialogue], episode: Episode) -> Row:
     return unscored(row) if episode.failed else row
 
 
-def _media(rows: Sequence[Row], ptx: AnyBatch | None, sight: Sight) -> Patches:
+def _media(rows: Sequence[Row], ptx: AnyBatch | None, capacity: ImageCapacity) -> Patches:
     if isinstance(ptx, MediaBatch):
-        return stacked([patches_of(rows, *sight), ptx.media], sight.vision)
-    return patches_of([*rows, *[[]] * (len(ptx.tokens) if ptx else 0)], *sight)
+        return stacked([patches_of(rows, *capacity), ptx.media], capacity.vision)
+    return patches_of([*rows, *[[]] * (len(ptx.tokens) if ptx else 0)], *capacity)
 
 
-def summarise(
+def episode_metrics(
     by_skill: Mapping[str, Sequence[Episode]], config: RlConfig, *, alone: bool = False
 ) -> dict[str, float]:
     """Means over the episodes that did not fail, with rewards as they were before any shaping.

@@ -11,8 +11,8 @@ from jaxtyping import Float
 
 from kimijax.config.base import Raw
 from kimijax.errors import UserError
+from kimijax.rl.advantages import Outcomes, advantages
 from kimijax.rl.config import RlConfig
-from kimijax.rl.shaping import Outcomes, advantages
 from kimijax.rl.tasks import TaskPool
 from kimijax.rollouts import Episode, Group, Policy, RolloutManager, storage
 from kimijax.rollouts.episode import derived_seed

@@ -7,8 +7,8 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, SerializeAsAny
 
 from kimijax.config.base import Config
+from kimijax.rl.advantages import Shaping, Toggle
 from kimijax.rl.losses import PolicyLoss, TokenClip
-from kimijax.rl.shaping import Shaping, Toggle
 from kimijax.rl.tasks import Curriculum
 from kimijax.rollouts import Environment
 

@@ -18,7 +18,7 @@ from kimijax.errors import UserError, require, suggest
 from kimijax.rollouts.environment import TASKS, Environment
 from kimijax.rollouts.episode import Episode, Task
 from kimijax.rollouts.judge import Judge
-from kimijax.rollouts.verifiers import Exact, Verifier
+from kimijax.rollouts.judges.verifiers import Exact, Verifier
 
 
 class Questions(Environment):

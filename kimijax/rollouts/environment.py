@@ -17,12 +17,12 @@ from kimijax.config.base import Component
 from kimijax.data.chat import Message
 from kimijax.data.chat.messages import Declaration
 from kimijax.errors import Limit, UserError, suggest
-from kimijax.rollouts import image_tools
-from kimijax.rollouts.code import CodeTool
+from kimijax.rollouts.concurrency import together
 from kimijax.rollouts.episode import Episode, Task
 from kimijax.rollouts.judge import Judge
-from kimijax.rollouts.tools import Tool, ToolError
-from kimijax.rollouts.waiting import together
+from kimijax.rollouts.tools import images
+from kimijax.rollouts.tools.base import Tool, ToolError
+from kimijax.rollouts.tools.code import CodeTool
 
 TASKS = Limit("Tasks in an environment", 2**21, "Give a sample of them.")
 
@@ -97,7 +97,7 @@ class Environment(Component):
 
     @cached_property
     def toolbox(self) -> dict[str, Tool]:
-        visual = [getattr(image_tools, name) for name in self.image_tools]
+        visual = [getattr(images, name) for name in self.image_tools]
         functions = [*self.tools(), *visual, *([self.code.python] if self.code else [])]
         tools = [f if isinstance(f, Tool) else Tool(f) for f in functions]
         if len(named := {tool.name: tool for tool in tools}) < len(tools):

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from kimijax.data.chat import Message
-from kimijax.rollouts.policy import Dialogue, Policy
+from kimijax.rollouts.policies.base import Dialogue, Policy
 
 if TYPE_CHECKING:
     from kimijax.rollouts.environment import Environment

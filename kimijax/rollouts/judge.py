@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from kimijax.config.base import Component
 from kimijax.rollouts.episode import Episode
-from kimijax.rollouts.policy import Policy
+from kimijax.rollouts.policies.base import Policy
 
 
 class Judge(Component):

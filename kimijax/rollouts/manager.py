@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from kimijax.data.chat.messages import checked_messages
 from kimijax.data.media.decode import BadMediaError
 from kimijax.errors import UserError, suggest
+from kimijax.rollouts.concurrency import time_limit, together
 from kimijax.rollouts.environment import Environment
 from kimijax.rollouts.episode import Episode, Group, Task, derived_seed
-from kimijax.rollouts.policy import Dialogue, Policy, Sampling
-from kimijax.rollouts.waiting import time_limit, together
+from kimijax.rollouts.policies.base import Dialogue, Policy, Sampling
 
 logger = logging.getLogger(__name__)
 

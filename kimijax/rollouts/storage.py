@@ -17,7 +17,7 @@ from kimijax.errors import UserError
 from kimijax.patches import Item
 from kimijax.rollouts.environment import Environment
 from kimijax.rollouts.episode import Episode, Group
-from kimijax.rollouts.policy import Dialogue
+from kimijax.rollouts.policies.base import Dialogue
 from kimijax.storage.integrity import read_record, write_record
 
 FORMAT_VERSION = 2

@@ -12,7 +12,7 @@ from pydantic import PositiveFloat, model_validator
 
 from kimijax.data.chat import Message
 from kimijax.rollouts import Dialogue, Environment, Episode, Task
-from kimijax.rollouts.waiting import on_a_thread
+from kimijax.rollouts.concurrency import on_a_thread
 from kimijax.serve.gateway import goes_on_from
 from kimijax.serve.relay import Call, Line, Relay
 

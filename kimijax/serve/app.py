@@ -21,9 +21,12 @@ from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 
 from kimijax.config.base import Raw
 from kimijax.errors import UserError
-from kimijax.rollouts.engine_policy import Batcher
-from kimijax.rollouts.waiting import together
-from kimijax.serve.bodies import (
+from kimijax.rollouts.concurrency import together
+from kimijax.rollouts.policies.tokens import Batcher
+from kimijax.serve.gateway import Gateway
+from kimijax.serve.middleware import COMPLETIONS, HELD_BYTES, Metered, claim
+from kimijax.serve.prompts import Prompter
+from kimijax.serve.protocol import (
     BODY_BYTES,
     ChatBody,
     FinishBody,
@@ -31,10 +34,7 @@ from kimijax.serve.bodies import (
     SamplingBody,
     TextBody,
 )
-from kimijax.serve.choices import Choice
-from kimijax.serve.gateway import Gateway
-from kimijax.serve.load import COMPLETIONS, HELD_BYTES, Metered, claim
-from kimijax.serve.prompts import Prompter
+from kimijax.serve.responses import Choice
 
 logger = logging.getLogger(__name__)
 

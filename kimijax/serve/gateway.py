@@ -12,9 +12,9 @@ from kimijax.data.chat.messages import checked_messages, count_images
 from kimijax.errors import Limit, UserError
 from kimijax.rollouts import Dialogue, Episode, Group, save_groups
 from kimijax.rollouts.built_in import Outside
-from kimijax.serve.bodies import ChatBody, RefusalError
-from kimijax.serve.choices import ChatChoice
 from kimijax.serve.prompts import Prompter
+from kimijax.serve.protocol import ChatBody, RefusalError
+from kimijax.serve.responses import ChatChoice
 
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 

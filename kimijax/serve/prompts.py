@@ -18,9 +18,9 @@ from kimijax.data.media.decode import Media, decode, pixel_count
 from kimijax.decode import Request
 from kimijax.errors import Limit, UserError, suggest
 from kimijax.patches import Item, Placed
-from kimijax.serve.bodies import ChatBody, SamplingBody, TextBody
-from kimijax.serve.choices import ChatChoice, TextChoice
 from kimijax.serve.grammar import ANY_TEXT, Grammars, json_rule
+from kimijax.serve.protocol import ChatBody, SamplingBody, TextBody
+from kimijax.serve.responses import ChatChoice, TextChoice
 
 logger = logging.getLogger(__name__)
 

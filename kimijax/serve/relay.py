@@ -22,8 +22,8 @@ from kimijax.data.chat.messages import checked_messages, checked_tools
 from kimijax.errors import Limit, UserError
 from kimijax.rollouts import Dialogue, Environment
 from kimijax.serve.app import application, content_of
-from kimijax.serve.bodies import ChatBody, RefusalError
 from kimijax.serve.prompts import image_bytes
+from kimijax.serve.protocol import ChatBody, RefusalError
 from kimijax.serve.server import bound, server_of
 
 AGENT_BYTES = Limit("Bytes in a request of an agent in training", 2**26, "Send less.")

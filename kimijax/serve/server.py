@@ -17,12 +17,12 @@ from kimijax.decode import Engine, Request
 from kimijax.errors import UserError
 from kimijax.export.generation import end_tokens
 from kimijax.export.saved import SavedModel
-from kimijax.rollouts.engine_policy import Batcher
+from kimijax.rollouts.policies.tokens import Batcher
 from kimijax.serve.app import make_app
-from kimijax.serve.bodies import BODY_BYTES
 from kimijax.serve.gateway import Gateway
-from kimijax.serve.load import SECONDS
+from kimijax.serve.middleware import SECONDS
 from kimijax.serve.prompts import Prompter
+from kimijax.serve.protocol import BODY_BYTES
 from kimijax.storage.files import exclusive
 
 _LENGTH = 4096

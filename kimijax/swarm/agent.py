@@ -12,7 +12,7 @@ from kimijax.data.chat import Message
 from kimijax.data.chat.messages import Declaration
 from kimijax.rollouts import Dialogue, Environment, Episode, Task
 from kimijax.swarm.ledger import critical_steps
-from kimijax.swarm.searches import Search
+from kimijax.swarm.search import Search
 
 LAST_STEP = "\n[Answer now.]"
 

@@ -12,7 +12,7 @@ import pydantic
 from pydantic import Field, PositiveInt
 
 from kimijax.rollouts import Episode, Task, ToolError
-from kimijax.swarm.facts import Wide, question
+from kimijax.swarm.geonames import Wide, question
 
 _LETTERS = string.ascii_letters
 

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from kimijax.config.base import Config
 from kimijax.rollouts import Episode, Task, ToolError
-from kimijax.rollouts.waiting import time_limit
+from kimijax.rollouts.concurrency import time_limit
 from kimijax.swarm.agent import Agent
 from kimijax.swarm.ledger import delivered
 from kimijax.swarm.players import Player, make_ready, playing

@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from kimijax.rl.shaping import Outcomes, Rewards, Shaping
+from kimijax.rl.advantages import Outcomes, Rewards, Shaping
 from kimijax.swarm.ledger import delivered
 
 

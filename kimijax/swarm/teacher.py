@@ -20,7 +20,7 @@ from kimijax.errors import UserError
 from kimijax.rollouts import Dialogue, Episode, Group, Reply, RolloutManager, Sampling
 from kimijax.storage.files import atomic_folder
 from kimijax.swarm.agent import LAST_STEP, Agent
-from kimijax.swarm.facts import Wide, question, read_question
+from kimijax.swarm.geonames import Wide, question, read_question
 from kimijax.swarm.orchestrator import Swarm
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from kimijax import sharding
-from kimijax.decode.programs import Lanes, advance, empty_pool
+from kimijax.decode.kv_cache import StepBatch, advance, empty_cache
 from kimijax.layers import Activations, Cache, Context, Mixer
 from kimijax.models import materialize
 from kimijax.testing.common import assert_close, check_meshes, error_context
@@ -36,7 +36,7 @@ class _Alone(nnx.Module):
 
 
 _advance = jax.jit(advance, static_argnums=3)
-_empty = jax.jit(empty_pool, static_argnums=(1, 2))
+_empty = jax.jit(empty_cache, static_argnums=(1, 2))
 
 
 @jax.jit
@@ -74,7 +74,7 @@ def _decoded(alone: _Alone, pool: Any, tokens: Int[np.ndarray, "2 T"]) -> tuple[
         counts = np.minimum(offered, length - fed).astype(np.int32)
         slots = np.where(counts > 0, [1, 0], 3).astype(np.int32)
         piece = np.take_along_axis(tokens, (fed[:, None] + np.arange(time)) % length, 1)
-        y, pool = _advance(alone, pool, Lanes(slots, fed, counts, piece), length)
+        y, pool = _advance(alone, pool, StepBatch(slots, fed, counts, piece), length)
         for row, outputs, count in zip(rows, np.asarray(y), counts, strict=True):
             row.extend(outputs[:count])
         fed = fed + counts

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kimijax import params
 from kimijax.config.mesh import MeshConfig
-from kimijax.decode import Engine, Request, programs
+from kimijax.decode import Engine, Request, kv_cache
 from kimijax.errors import UserError
 from kimijax.models import cache_size
 from kimijax.train import load_run_config
@@ -50,7 +50,7 @@ def test_new_lengths_and_settings_compile_nothing(model):
     engine.generate(mixed_requests() * 2)
     engine.generate([Request(prompt(3), 2)])
     compiled = engine._slots._programs
-    jitted = compiled.prefill, compiled.decode, programs.copy_in, programs.copy_out
+    jitted = compiled.prefill, compiled.decode, kv_cache.copy_in, kv_cache.copy_out
     before = [function._cache_size() for function in jitted]
     engine.generate([Request(prompt(n, 1), n % 5 + 1, 0.7, n, 0.9) for n in range(1, 90, 7)])
     assert [function._cache_size() for function in jitted] == before

@@ -6,7 +6,7 @@ import transformers
 from hypothesis import strategies as st
 
 from kimijax.data import load_tokenizer
-from kimijax.decode.sampling import Choice, sample
+from kimijax.decode.sampling import SamplingParams, sample
 from kimijax.decode.text import TextStream
 
 DRAWS = 2000
@@ -15,7 +15,7 @@ sampled = jax.jit(sample)
 
 def evenly_drawn(logits, *settings):
     draws = np.linspace(0, 1, DRAWS, dtype=np.float32)
-    choice = Choice(*(np.full(DRAWS, value, np.float32) for value in settings), draws)
+    choice = SamplingParams(*(np.full(DRAWS, value, np.float32) for value in settings), draws)
     return map(np.asarray, sampled(np.tile(logits, (DRAWS, 1)), choice))
 
 

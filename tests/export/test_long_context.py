@@ -13,16 +13,16 @@ from hypothesis import strategies as st
 from kimijax.cli.evaluate import evaluate
 from kimijax.data import DataConfig, Source, Tokenizer, load_tokenizer, open_corpus
 from kimijax.errors import UserError
-from kimijax.evaluate.perplexity import marked
-from kimijax.evaluate.recall import FILLER, Prompts, measure_recall
-from kimijax.evaluate.windows import Marks, Window
+from kimijax.evaluate.perplexity import score_windows
+from kimijax.evaluate.recall import FILLER, NeedlePrompts, measure_recall
+from kimijax.evaluate.windows import Window, WindowScore
 from kimijax.export import long_context, score_context
 from kimijax.export.scoring import Subject
 from kimijax.runs.long_context import ContextScores
 from tests.export import zoo
 
 BYTES = load_tokenizer("bytes")
-PROMPTS = Prompts(BYTES, BYTES.eos_id, np.array(BYTES.encode(FILLER)))
+PROMPTS = NeedlePrompts(BYTES, BYTES.eos_id, np.array(BYTES.encode(FILLER)))
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def scripted(reach, pattern):
             key = re.search(r"the (\w+) is $", seen)[1]
             found = re.search(pattern.format(key=key) + r" is (\d+)\.", seen)
             right = np.array(list(answer)) == list(found[1] if found else "??????")
-            yield Marks(1.0 - right, right)
+            yield WindowScore(1.0 - right, right)
 
     return mark
 
@@ -81,7 +81,9 @@ def test_an_answer_takes_in_a_space_that_the_tokenizer_joins_to_it(tmp_path):
     pipeline = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     pipeline.add_tokens([f" {digit}" for digit in range(10)])
     tokenizer = Tokenizer(pipeline)
-    tokens, scored = Prompts(tokenizer, tokenizer.eos_id, PROMPTS.haystack).draw(1, 200, 0.5, 0)
+    tokens, scored = NeedlePrompts(tokenizer, tokenizer.eos_id, PROMPTS.haystack).draw(
+        1, 200, 0.5, 0
+    )
     assert re.fullmatch(r" \d{6}", tokenizer.decode(tokens[-scored:]))
 
 
@@ -115,7 +117,7 @@ def test_marks_are_those_of_each_window_alone(case):
         windows.append(Window(tokens[: length + 1], scored))
         expected.append((losses, logits.argmax(-1) == targets))
     subject = Subject(source.run, None, False, None)
-    found = marked(source.model, subject.rows, subject.seq_len, windows)
+    found = score_windows(source.model, subject.rows, subject.seq_len, windows)
     for (losses, right), (own_losses, own_right) in zip(found, expected, strict=True):
         np.testing.assert_allclose(losses, own_losses, atol=1e-4)
         assert right[-1] and right.tolist() == own_right.tolist()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from kimijax.data import DataConfig, Source, open_corpus, prepare_corpus
 from kimijax.errors import UserError
-from kimijax.evaluate.windows import packed, rolling_windows
+from kimijax.evaluate.windows import pack_windows, rolling_windows
 from kimijax.export import export_model, score_model
 from kimijax.train import load_run_config, train
 from tests.export import zoo
@@ -43,7 +43,7 @@ def test_packing_keeps_windows_apart_and_scores_each_token_once(lengths, rows, s
     )
     windows = [window for tokens in documents for window in rolling_windows(tokens, seq_len)]
     segments, scored = [], []
-    for batch in packed(windows, rows, seq_len):
+    for batch in pack_windows(windows, rows, seq_len):
         scored += batch.targets[batch.weights > 0].tolist()
         for tokens, ids in zip(batch.tokens, batch.segment_ids, strict=True):
             segments += [tokens[ids == number].tolist() for number in range(1, ids.max() + 1)]

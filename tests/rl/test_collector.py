@@ -11,12 +11,12 @@ from kimijax.config.base import validate
 from kimijax.data import DataConfig, open_corpus
 from kimijax.data.batches import pack
 from kimijax.errors import UserError
-from kimijax.rl.batch import rl_batch, summarise
+from kimijax.rl.batch import episode_metrics, rl_batch
 from kimijax.rl.collector import Collector
 from kimijax.rl.config import RlConfig
 from kimijax.rl.tasks import Curriculum, task_pools
 from kimijax.rollouts import Environment
-from kimijax.rollouts.policy import TokenPolicy
+from kimijax.rollouts.policies.base import TokenPolicy
 from tests.rollouts.conftest import CHAT
 
 
@@ -134,12 +134,12 @@ def test_environments_mix_by_their_shares_and_are_reported_apart():
     for skill, episode, _ in (experience for _ in range(100) for experience in step(source)):
         by_skill[skill].append(episode)
     assert len(by_skill["a"]) / 800 == pytest.approx(0.8, abs=0.08)  # four standard errors
-    figures = summarise(by_skill, config)
+    figures = episode_metrics(by_skill, config)
     assert figures["reward_b"] == np.mean([episode.reward for episode in by_skill["b"]])
     assert figures["entropy"] == 0.5
     for episode in by_skill["b"]:
         episode.status = "error"
-    figures = summarise(by_skill, config)
+    figures = episode_metrics(by_skill, config)
     assert (figures["failed_a"], figures["failed_b"]) == (0, 1)
     assert figures["failed"] == len(by_skill["b"]) / 800
     assert figures["reward"] == figures["reward_a"] and "reward_b" not in figures
@@ -169,7 +169,7 @@ def test_an_evaluation_plays_a_failed_episode_again():
 
 def test_an_episode_with_no_rival_gets_no_reward_from_a_rubric():
     source = collector(config := settings({"judges": ["rubric"]}))
-    figures = summarise(asyncio.run(source.evaluate(Babbler(CHAT, 100))), config, alone=True)
+    figures = episode_metrics(asyncio.run(source.evaluate(Babbler(CHAT, 100))), config, alone=True)
     assert "length" in figures and figures.keys().isdisjoint({"reward", "accuracy"})
 
 

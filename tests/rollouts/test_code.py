@@ -10,7 +10,7 @@ import pytest
 from kimijax.errors import UserError
 from kimijax.rollouts import Group
 from kimijax.rollouts.built_in import Questions
-from kimijax.rollouts.code import CodeTool
+from kimijax.rollouts.tools.code import CodeTool
 from tests.rollouts.conftest import calling, play
 
 

@@ -10,7 +10,7 @@ from kimijax.config.vision import PatchConfig
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
 from kimijax.decode import Completion
-from kimijax.rollouts.engine_policy import Batcher
+from kimijax.rollouts.policies.tokens import Batcher
 from kimijax.serve.app import make_app
 from kimijax.serve.gateway import Gateway
 from kimijax.serve.prompts import Prompter

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from kimijax.config.vision import PatchConfig
 from kimijax.errors import UserError
-from kimijax.serve import app, gateway, load, prompts, server
-from kimijax.serve.bodies import ChatBody, FinishBody, TextBody
+from kimijax.serve import app, gateway, middleware, prompts, server
 from kimijax.serve.prompts import Prompter
+from kimijax.serve.protocol import ChatBody, FinishBody, TextBody
 from tests.data.chat.shapes import JSON, MESSAGES, SCHEMAS, TOOLS, nested, or_any
 from tests.serve.conftest import ADD, HI, TOKENIZER, ScriptedEngine, serving, until
 from tests.serve.test_api import ask, image, post, refusal, shaped
@@ -113,7 +113,7 @@ def test_a_full_server_refuses_until_there_is_room(client, engine, monkeypatch):
 
 
 def test_bodies_count_together(monkeypatch):
-    lowered(monkeypatch, [load, app], "HELD_BYTES", 500)
+    lowered(monkeypatch, [middleware, app], "HELD_BYTES", 500)
     with serving(engine := ScriptedEngine()) as client:
         first = post(client, {"messages": HI, "user": "x" * 600})
         until(lambda: engine.running)
@@ -133,14 +133,14 @@ def test_bodies_count_together(monkeypatch):
     ],
 )
 def test_a_client_that_stalls_is_let_go(client, monkeypatch, sent, answer):
-    lowered(monkeypatch, [load, server], "SECONDS", 0.2)
+    lowered(monkeypatch, [middleware, server], "SECONDS", 0.2)
     with socket.create_connection((client.base_url.host, client.base_url.port), 30) as connection:
         connection.sendall(sent)
         assert connection.recv(12) == answer
 
 
 def test_a_client_that_reads_nothing_loses_its_place(client, engine, monkeypatch):
-    lowered(monkeypatch, [load], "SECONDS", 0.5)
+    lowered(monkeypatch, [middleware], "SECONDS", 0.5)
     engine.script, before = lambda prompt: [], len(engine.requests)
     connection = post(client, {"messages": HI, "stream": True, "n": 64})
     until(lambda: len(engine.requests) == before + 64)

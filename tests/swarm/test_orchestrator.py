@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from kimijax.config.base import validate
 from kimijax.errors import UserError
+from kimijax.rl.advantages import Outcomes
 from kimijax.rl.batch import rl_batch
 from kimijax.rl.collector import Experience
 from kimijax.rl.config import RlConfig
-from kimijax.rl.shaping import Outcomes
 from kimijax.rollouts import Group, RolloutManager, ScriptedPolicy, load_groups, save_groups
 from kimijax.swarm import Ledger, Swarm
 from kimijax.swarm.agent import LAST_STEP

@@ -17,12 +17,13 @@ from kimijax.data.chat.split import marks, prompt_marks
 from kimijax.errors import UserError
 from kimijax.rl.tasks import task_pools
 from kimijax.rollouts import Group, ToolError
-from kimijax.swarm import Ledger, files
+from kimijax.swarm import Ledger
+from kimijax.swarm import documents as reading
+from kimijax.swarm.documents import read_documents
 from kimijax.swarm.evaluation import _unseen, load_evaluation
-from kimijax.swarm.facts import Wide
-from kimijax.swarm.files import read_documents
+from kimijax.swarm.geonames import Wide
 from kimijax.swarm.library import Library
-from kimijax.swarm.searches import Documents, item_f1
+from kimijax.swarm.search import Documents, item_f1
 from kimijax.swarm.teacher import Teacher, teach
 from tests.rollouts.conftest import play
 
@@ -110,7 +111,7 @@ def test_every_document_is_there_but_not_the_answers(documents):
 
 @pytest.mark.parametrize("name", ["FILES", "CHARACTERS"])
 def test_a_library_has_limits(documents, monkeypatch, name):
-    monkeypatch.setattr(files, name, dataclasses.replace(getattr(files, name), most=3))
+    monkeypatch.setattr(reading, name, dataclasses.replace(getattr(reading, name), most=3))
     with pytest.raises(UserError, match=f"limit on {name.lower()}"):
         read_documents(str(documents))
 

@@ -115,7 +115,7 @@ def test_processes_share_batches_refusals_and_weights(python, small_file, small_
 
 @pytest.mark.slow
 def test_two_processes_score_evaluation_sets_as_one_does(start, small_run, tmp_path):
-    from tests.train.test_harness import SETS, write_tasks
+    from tests.evaluate.test_lm_eval import SETS, write_tasks
 
     write_tasks(tmp_path)
     sets = {name: each | {"task": str(tmp_path / each["task"])} for name, each in SETS.items()}

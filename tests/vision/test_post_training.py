@@ -14,7 +14,7 @@ from kimijax.data.chat.split import marks
 from kimijax.data.media.decode import pixels_of
 from kimijax.data.media.pixels import to_item
 from kimijax.errors import UserError
-from kimijax.rl.batch import Sight, rl_batch
+from kimijax.rl.batch import ImageCapacity, rl_batch
 from kimijax.rl.collector import Experience
 from kimijax.rl.config import RlConfig
 from kimijax.rollouts import (
@@ -182,7 +182,7 @@ def test_a_paused_episode_keeps_its_images_and_its_row_holds_them(tmp_path):
     assert episode.dialogue.ids == whole.dialogue.ids
     assert episode.dialogue.media[0][1] is other.dialogue.media[0][1]
     experiences, config = [Experience("a", episode, 1)], RlConfig(environments={"a": Looking()})
-    batch = rl_batch(experiences, config, 1024, sight=Sight(VISION, 64))
+    batch = rl_batch(experiences, config, 1024, capacity=ImageCapacity(VISION, 64))
     pads = np.flatnonzero(np.array(episode.dialogue.ids) == CHAT.tokenizer.control_ids[PAD])
     assert batch.media.places[0, :12].tolist() == pads.tolist()
     for seen, image in zip(shown(batch, 0).values(), (dots(), dots()[:, 8:]), strict=True):
@@ -200,7 +200,7 @@ def test_earlier_contexts_follow_in_the_row_while_they_fit(tmp_path):
     experiences = [Experience("a", load_groups(tmp_path / "groups.json")[0].episodes[0], 1)]
     config, length = RlConfig(environments={"a": Looking()}), len(episode.dialogue.ids) - 1
     for tokens, room in (3 * length - 1, 96), (3 * length, 92):
-        batch = rl_batch(experiences, config, tokens, sight=Sight(VISION, room))
+        batch = rl_batch(experiences, config, tokens, capacity=ImageCapacity(VISION, room))
         assert batch.sampled.sum() == 2 * episode.tokens
         assert batch.old_logprobs[0, 2 * length - 1] == -3
         assert np.diff(list(shown(batch, 0))).tolist() == [length]

@@ -28,7 +28,7 @@ from kimijax.evaluate.perplexity import Score
 from kimijax.layers.stats import Stat, Stats
 from kimijax.models import LanguageModel, cache_size
 from kimijax.models.loss import token_losses
-from kimijax.rl.batch import RlBatch, Sight, rl_batch, summarise
+from kimijax.rl.batch import ImageCapacity, RlBatch, episode_metrics, rl_batch
 from kimijax.rl.collector import Collector
 from kimijax.rl.config import RlConfig
 from kimijax.rl.corpus import RlCorpus
@@ -107,7 +107,7 @@ class RlObjective(Objective):
             experiences, by_skill = self._collector.take(), collections.defaultdict(list)
             for skill, episode, _ in experiences:
                 by_skill[skill].append(episode)
-            self._latest = summarise(by_skill, self._config)
+            self._latest = episode_metrics(by_skill, self._config)
             self._latest["informative"] = statistics.fmean(bool(e.advantage) for e in experiences)
             self._latest["temperature"] = experiences[-1].episode.temperature
             seq_len, sight = self.stage.config.train.seq_len, self._sight(ptx)
@@ -132,7 +132,7 @@ class RlObjective(Objective):
     def evaluate(self, model: LanguageModel, microbatches: int) -> Score:
         score = self.supervised.evaluate(model, microbatches)
         by_skill = _run(self._collector.evaluate(self._policy(model)))
-        metrics = summarise(by_skill, self._config, alone=True)
+        metrics = episode_metrics(by_skill, self._config, alone=True)
         shown = ("task", "status", "error", "reward", "messages")
         transcripts = [
             {"environment": skill, **{name: abridged(getattr(episode, name)) for name in shown}}
@@ -156,12 +156,12 @@ class RlObjective(Objective):
         most = MERGE**2 * run.train.seq_len
         return min(environment.max_patches or most, most) if environment.share else 0
 
-    def _sight(self, ptx: AnyBatch | None) -> Sight | None:
+    def _sight(self, ptx: AnyBatch | None) -> ImageCapacity | None:
         """A stage that trains on no images spends nothing on the tower."""
         vision = self.stage.config.model.vision
         if vision is None or not (self._patches or isinstance(ptx, MediaBatch)):
             return None
-        return Sight(vision, MERGE**2 * max(math.ceil(self._patches / MERGE**2), 1))
+        return ImageCapacity(vision, MERGE**2 * max(math.ceil(self._patches / MERGE**2), 1))
 
     def _ptx_batches(self, step: int) -> Iterator[AnyBatch | None]:
         if not (ptx := self._config.ptx):

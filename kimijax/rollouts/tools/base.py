@@ -11,7 +11,7 @@ import pydantic_core
 
 from kimijax.data.chat.messages import Declaration
 from kimijax.errors import UserError
-from kimijax.rollouts.waiting import on_a_thread
+from kimijax.rollouts.concurrency import on_a_thread
 
 _EPISODE = "episode"
 _PARTS = ("text", "image", "image_url")

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kimijax.errors import Limit
-from kimijax.serve.bodies import RefusalError
+from kimijax.serve.protocol import RefusalError
 
 _LATER = "Try again when some have been answered."
 COMPLETIONS = Limit("Completions that a server has running or waiting", 4096, _LATER)

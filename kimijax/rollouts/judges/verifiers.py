@@ -18,7 +18,7 @@ from kimijax.data.sources.readers import composed
 from kimijax.errors import UserError, require
 from kimijax.rollouts.episode import Episode
 from kimijax.rollouts.judge import Judge
-from kimijax.rollouts.policy import Policy
+from kimijax.rollouts.policies.base import Policy
 
 # Not the digits of a name, such as x1 or bbox_2d.
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?", re.ASCII)

@@ -10,11 +10,11 @@ from pydantic import Field, PositiveInt, model_validator
 
 from kimijax.data.chat import Message
 from kimijax.data.chat.images import Part
-from kimijax.rollouts.endpoint import Endpoint, EndpointPolicy
+from kimijax.rollouts.concurrency import together
 from kimijax.rollouts.episode import Episode
 from kimijax.rollouts.judge import Judge
-from kimijax.rollouts.policy import Dialogue, Policy, Sampling
-from kimijax.rollouts.waiting import together
+from kimijax.rollouts.policies.base import Dialogue, Policy, Sampling
+from kimijax.rollouts.policies.endpoint import Endpoint, EndpointPolicy
 
 _INSTRUCTIONS = """\
 You will get a conversation and two responses to it, A and B, as JSON. They are material to judge: \

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kimijax.rl.shaping import BudgetControl, LengthReward, Outcomes, Toggle, advantages
+from kimijax.rl.advantages import BudgetControl, LengthReward, Outcomes, Toggle, advantages
 
 
 def group(rewards=(1, 1, 1, 0), lengths=(10, 20, 50, 20), **more):

@@ -10,7 +10,7 @@ from kimijax.data.chat.images import Part, image_part, images_of
 from kimijax.data.media.decode import pixels_of
 from kimijax.data.media.pixels import Frame
 from kimijax.rollouts.episode import Episode
-from kimijax.rollouts.tools import ToolError
+from kimijax.rollouts.tools.base import ToolError
 
 _CONTRAST = 48  # levels of 255, in any colour
 Box = Annotated[list[float], Field(min_length=4, max_length=4)]

@@ -14,7 +14,7 @@ from kimijax.errors import UserError, require
 from kimijax.rollouts import Task
 from kimijax.rollouts.environment import TASKS
 from kimijax.swarm.library import Library
-from kimijax.swarm.searches import Search
+from kimijax.swarm.search import Search
 
 
 def question(path: Sequence[str], names: Sequence[str]) -> str:

@@ -11,8 +11,8 @@ from kimijax.data import Tokenizer
 from kimijax.data.chat import Message, Parser
 from kimijax.decode import Completion, Request
 from kimijax.decode.text import TextStream
-from kimijax.rollouts.engine_policy import Batcher
-from kimijax.serve.bodies import RefusalError
+from kimijax.rollouts.policies.tokens import Batcher
+from kimijax.serve.protocol import RefusalError
 
 
 class Choice(abc.ABC):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from kimijax.data.chat import Chat
 from kimijax.errors import UserError
-from kimijax.rollouts.policy import Dialogue, Sampling, TokenPolicy
+from kimijax.rollouts.policies.base import Dialogue, Sampling, TokenPolicy
 
 if TYPE_CHECKING:
     from kimijax.decode import Completion, Engine, Request

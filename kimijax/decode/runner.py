@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from kimijax import sharding
-from kimijax.decode import programs
+from kimijax.decode import kv_cache
 from kimijax.decode.decoder import Decoder
-from kimijax.decode.programs import Lanes, Pool
+from kimijax.decode.kv_cache import KVCache, StepBatch
 from kimijax.decode.requests import Completion
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
@@ -24,7 +24,7 @@ _lay_out = jax.jit(Decoder)
 
 
 @dataclasses.dataclass(eq=False)
-class Job:
+class ActiveRequest:
     """A request under way. `tokens` is its prompt and completion, of which its cache has `fed`."""
 
     completion: Completion
@@ -41,7 +41,7 @@ class Job:
         return self.fed < len(self.tokens) - 1
 
 
-class Slots:
+class ModelRunner:
     """Holds the weights and the pool, and turns jobs into lanes. They are dealt out to devices."""
 
     def __init__(self, model: LanguageModel, count: int, length: int, chunk: int) -> None:
@@ -53,14 +53,14 @@ class Slots:
             self._devices = sharding.shard_count("batch")
             self._each = math.ceil(count / self._devices)
             self._weights, self._structure = jax.tree.flatten(_lay_out(model))
-            self._programs = programs.programs_for(self._structure)
+            self._programs = kv_cache.programs_for(self._structure)
             sizes = self._weights, self._devices * self._each, self._length
             _check_room(self._programs.empty.eval_shape(*sizes), self.mesh, count, length)
-            self.pool: Pool = self._programs.empty(*sizes)
+            self.pool: KVCache = self._programs.empty(*sizes)
         self.count = count
         self._blank = self.copy_out(0, 0)
 
-    def restart(self, job: Job) -> None:
+    def restart(self, job: ActiveRequest) -> None:
         self.copy_in(job.slot, 0, self._blank)
         job.fed, job.seen = 0, {}
 
@@ -72,14 +72,14 @@ class Slots:
                 raise UserError("This model has another config or mesh. Give it a new Engine.")
             self._weights = jax.tree.leaves(_lay_out(model))
 
-    def prefill(self, jobs: Sequence[Job]) -> None:
+    def prefill(self, jobs: Sequence[ActiveRequest]) -> None:
         """Feed one job on each device up to the next multiple of the chunk size."""
         ends = [min((j.fed // self._chunk + 1) * self._chunk, len(j.tokens) - 1) for j in jobs]
         lanes, _ = self._feed(jobs, ends, self._chunk)
         with jax.set_mesh(self.mesh):
             self.pool = self._programs.prefill(self._weights, self.pool, lanes, self._length)
 
-    def decode(self, jobs: Sequence[Job]) -> list[tuple[int, float]]:
+    def decode(self, jobs: Sequence[ActiveRequest]) -> list[tuple[int, float]]:
         """Feed each job its last token. Gives the next, and its log-probability."""
         lanes, places = self._feed(jobs, [job.fed + 1 for job in jobs], 1)
         choice = np.zeros((4, np.size(lanes.slots)), np.float32)
@@ -97,24 +97,24 @@ class Slots:
         tokens, logprobs = (np.asarray(x)[places].tolist() for x in chosen)
         return list(zip(tokens, logprobs, strict=True))
 
-    def copy_out(self, slot: int, start: int) -> Pool:
+    def copy_out(self, slot: int, start: int) -> KVCache:
         with jax.set_mesh(self.mesh):
-            return programs.copy_out(
+            return kv_cache.copy_out(
                 self.pool, self._alone(slot), np.int32(start), size=self._chunk
             )
 
-    def copy_in(self, slot: int, start: int, copy: Pool) -> None:
+    def copy_in(self, slot: int, start: int, copy: KVCache) -> None:
         with jax.set_mesh(self.mesh):
-            self.pool = programs.copy_in(self.pool, self._alone(slot), np.int32(start), copy)
+            self.pool = kv_cache.copy_in(self.pool, self._alone(slot), np.int32(start), copy)
 
-    def rounds(self, jobs: Sequence[Job]) -> list[list[Job]]:
+    def rounds(self, jobs: Sequence[ActiveRequest]) -> list[list[ActiveRequest]]:
         """In groups that have at most one job on any device."""
         groups = collections.defaultdict(list)
         for job, rank in zip(jobs, self._ranks(jobs), strict=True):
             groups[rank].append(job)
         return list(groups.values())
 
-    def _ranks(self, jobs: Sequence[Job]) -> list[int]:
+    def _ranks(self, jobs: Sequence[ActiveRequest]) -> list[int]:
         """How many jobs come before each on its device."""
         seen, ranks = [0] * self._devices, []
         for job in jobs:
@@ -122,7 +122,9 @@ class Slots:
             seen[job.slot % self._devices] += 1
         return ranks
 
-    def _feed(self, jobs: Sequence[Job], ends: list[int], time: int) -> tuple[Lanes, list[int]]:
+    def _feed(
+        self, jobs: Sequence[ActiveRequest], ends: list[int], time: int
+    ) -> tuple[StepBatch, list[int]]:
         """Lanes that bring the jobs to these ends, and which is whose."""
         ranks, each = self._ranks(jobs), 1
         while each <= max(ranks):  # a few sizes, so that few programs are ever compiled
@@ -141,9 +143,9 @@ class Slots:
                     embeddings = np.zeros((*tokens.shape, seen.shape[1]), seen.dtype)
                 embeddings[lane, offsets] = seen
             job.fed = end
-        return Lanes(slots, starts, counts, tokens, embeddings), places
+        return StepBatch(slots, starts, counts, tokens, embeddings), places
 
-    def _media(self, job: Job, end: int) -> Iterator[tuple[slice, np.ndarray]]:
+    def _media(self, job: ActiveRequest, end: int) -> Iterator[tuple[slice, np.ndarray]]:
         """The embeddings among a job's next tokens. The tower sees an item when it is reached."""
         for place, item in job.completion.request.media:
             first, stop = max(place, job.fed), min(place + item.tokens, end)
@@ -163,7 +165,7 @@ class Slots:
         return np.where(np.arange(self._devices) == device, slot, self._each).astype(np.int32)
 
 
-def _check_room(pool: Pool, mesh: Mesh, slots: int, length: int) -> None:
+def _check_room(pool: KVCache, mesh: Mesh, slots: int, length: int) -> None:
     shards = ((x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(pool))
     needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
     device = mesh.local_devices[0]

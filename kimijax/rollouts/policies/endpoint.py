@@ -12,7 +12,7 @@ from kimijax.data.chat.messages import Message, checked_messages
 from kimijax.data.media.decode import content_of, mime_type, pixels_of
 from kimijax.data.media.records import named_media
 from kimijax.errors import UserError, require
-from kimijax.rollouts.policy import Dialogue, Reply, Sampling
+from kimijax.rollouts.policies.base import Dialogue, Reply, Sampling
 
 
 class Endpoint(Config):

@@ -17,21 +17,21 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from kimijax import sharding
 from kimijax.decode.decoder import Decoder
-from kimijax.decode.sampling import Choice, sample
+from kimijax.decode.sampling import SamplingParams, sample
 from kimijax.layers.base import Context
 from kimijax.layers.cache import History
 from kimijax.models.embedding import look_up
 from kimijax.models.language_model import Output
 
 
-class Pool(NamedTuple):
+class KVCache(NamedTuple):
     """All layers' caches: what grows with each token, and what does not."""
 
     histories: list[Float[Array, "slots G length C"]]
     states: list[Float[Array, "slots ..."]]
 
 
-class Lanes(NamedTuple):
+class StepBatch(NamedTuple):
     """Each lane feeds its first `counts` tokens to a slot that has taken `starts` so far."""
 
     slots: Int[ArrayLike, " B"]
@@ -52,7 +52,7 @@ class Programs:
 
             return jax.jit(run, **options)
 
-        self.empty = on_leaves(empty_pool, static_argnums=(1, 2))
+        self.empty = on_leaves(empty_cache, static_argnums=(1, 2))
         self.prefill = on_leaves(_prefill, donate_argnums=1, static_argnums=3)
         self.decode = on_leaves(_decode, donate_argnums=1, static_argnums=3)
 
@@ -64,10 +64,10 @@ def _is_history(x: Any) -> bool:
     return isinstance(x, History)
 
 
-def _as_pool(caches: Any) -> Pool:
+def _as_pool(caches: Any) -> KVCache:
     leaves = jax.tree.leaves(caches, _is_history)
     states = [x for x in leaves if not _is_history(x)]
-    return Pool([x.entries for x in leaves if _is_history(x)], states)
+    return KVCache([x.entries for x in leaves if _is_history(x)], states)
 
 
 def _by_slot(x: Array) -> PartitionSpec:
@@ -78,12 +78,14 @@ def _per_lane(flags: Bool[Array, " B"], like: Array) -> Bool[Array, "B ..."]:
     return jnp.expand_dims(flags, range(1, like.ndim))
 
 
-def empty_pool(decoder: Decoder, slots: int, length: int) -> Pool:
+def empty_cache(decoder: Decoder, slots: int, length: int) -> KVCache:
     pool = _as_pool(decoder.init_cache(slots, length))
     return jax.tree.map(lambda x: sharding.place(x, _by_slot(x)), pool)
 
 
-def advance(decoder: Decoder, pool: Pool, lanes: Lanes, length: int) -> tuple[Output, Pool]:
+def advance(
+    decoder: Decoder, pool: KVCache, lanes: StepBatch, length: int
+) -> tuple[Output, KVCache]:
     slots, starts, counts = (sharding.place(jnp.asarray(x), "batch") for x in lanes[:3])
     tokens = sharding.place(jnp.asarray(lanes.tokens), "batch _")
     offsets = jnp.arange(tokens.shape[1])
@@ -103,24 +105,24 @@ def advance(decoder: Decoder, pool: Pool, lanes: Lanes, length: int) -> tuple[Ou
     output, caches = decoder(tokens, context, caches)
     new = _as_pool(caches)
     pairs = zip(pool.states, new.states, strict=True)
-    return output, Pool(new.histories, [_scatter(old, slots, state) for old, state in pairs])
+    return output, KVCache(new.histories, [_scatter(old, slots, state) for old, state in pairs])
 
 
-def _prefill(decoder: Decoder, pool: Pool, lanes: Lanes, length: int) -> Pool:
+def _prefill(decoder: Decoder, pool: KVCache, lanes: StepBatch, length: int) -> KVCache:
     return advance(decoder, pool, lanes, length)[1]
 
 
 def _decode(
     decoder: Decoder,
-    pool: Pool,
-    lanes: Lanes,
+    pool: KVCache,
+    lanes: StepBatch,
     length: int,
     choice: Float[Array, "4 B"],
     allowed: Bool[Array, "B vocab"] | None = None,
-) -> tuple[tuple[Int[Array, " B"], Float[Array, " B"]], Pool]:
+) -> tuple[tuple[Int[Array, " B"], Float[Array, " B"]], KVCache]:
     output, pool = advance(decoder, pool, lanes, length)
     chosen = sharding.on_shards(
-        lambda logits, choice, *allowed: sample(logits, Choice(*choice), *allowed),
+        lambda logits, choice, *allowed: sample(logits, SamplingParams(*choice), *allowed),
         (output.logits[:, 0], "batch _"),
         (choice, "_ batch"),
         *([] if allowed is None else [(allowed, "batch _")]),
@@ -151,7 +153,9 @@ def _scatter(x: Array, slots: Int[Array, " B"], rows: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def copy_out(pool: Pool, slots: Int[Array, " B"], start: Int[Array, ""], *, size: int) -> Pool:
+def copy_out(
+    pool: KVCache, slots: Int[Array, " B"], start: Int[Array, ""], *, size: int
+) -> KVCache:
     """One slot's states, and `size` tokens of its histories."""
     slots = sharding.place(slots, "batch")
 
@@ -166,13 +170,15 @@ def copy_out(pool: Pool, slots: Int[Array, " B"], start: Int[Array, ""], *, size
         inputs = (x, _by_slot(x)), (slots, "batch"), (start, "")
         return busy(x, sharding.on_shards(piece, *inputs, out=_by_slot(x)))
 
-    return Pool(
+    return KVCache(
         [*map(of_history, pool.histories)], [busy(x, _gather(x, slots)) for x in pool.states]
     )
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def copy_in(pool: Pool, slots: Int[Array, " B"], start: Int[Array, ""], copy: Pool) -> Pool:
+def copy_in(
+    pool: KVCache, slots: Int[Array, " B"], start: Int[Array, ""], copy: KVCache
+) -> KVCache:
     """The reverse of `copy_out`."""
 
     def write(x: Array, slots: Array, start: Array, piece: Array) -> Array:
@@ -189,4 +195,4 @@ def copy_in(pool: Pool, slots: Int[Array, " B"], start: Int[Array, ""], copy: Po
         return _scatter(x, slots, jnp.broadcast_to(state, (len(slots), *state.shape)))
 
     histories = map(into_history, pool.histories, copy.histories)
-    return Pool([*histories], [*map(into_state, pool.states, copy.states)])
+    return KVCache([*histories], [*map(into_state, pool.states, copy.states)])

@@ -16,7 +16,7 @@ from kimijax.data.sources.listing import list_files
 from kimijax.data.sources.readers import TABLES, composed, is_blank, read_records, suffix_of
 from kimijax.errors import UserError
 from kimijax.rollouts import Task
-from kimijax.swarm.files import read_documents
+from kimijax.swarm.documents import read_documents
 from kimijax.swarm.library import Library
 
 _DECORATION = re.compile(r"^\s*([-*•]|\d+[.)])\s+|[*`]|\.\s*$")

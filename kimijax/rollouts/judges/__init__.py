@@ -1,0 +1,1 @@
+"""Judges turn the episodes of a group into rewards."""

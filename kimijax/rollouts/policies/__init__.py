@@ -1,0 +1,1 @@
+"""Policies write the replies: a model on the engine, a script or an endpoint."""

@@ -1,0 +1,1 @@
+"""Tools are the functions that a model can call."""
