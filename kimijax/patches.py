@@ -14,7 +14,7 @@ from kimijax.config.vision import MERGE, PatchConfig
 
 
 class Item(NamedTuple):
-    """An image, or a clip of a few frames. A patch is laid out [colour, y, x]."""
+    """An item is an image, or a clip of a few frames. A patch is laid out as [colour, y, x]."""
 
     pixels: UInt8[np.ndarray, "frames rows columns values"]
 
@@ -28,15 +28,15 @@ class Item(NamedTuple):
 
 
 class Patches(NamedTuple):
-    """R rows of P patches. A row makes up to P / 4 tokens, all for one row of text.
+    """R sequences of P patches. Each makes up to P / 4 tokens, all for one sequence of text.
 
     Attributes:
         coordinates: a patch's frame, row and column in its item.
         grids: the frames, rows and columns of its item.
-        firsts: the number of its item's first token, which also tells items apart. Each patch of
+        firsts: the number of its item's first token, which serves as a segment id. Each patch of
             padding has a number of its own past the last token, so it attends only to itself.
-        places: where each token goes in the row of text, or -1.
-        owners: that row. On a mesh, it must lie on the same devices as the row of patches.
+        places: the position of each token in the sequence of text, or -1.
+        owners: the index of that sequence. On a mesh, both must lie on the same devices.
     """
 
     pixels: UInt8[np.ndarray, "R P values"]
@@ -48,19 +48,21 @@ class Patches(NamedTuple):
 
 
 Placed = tuple[int, Item]
-"""An item, after the position of the first of its placeholders."""
+"""A placed item is the position of its first placeholder token, and the item."""
 
 
-def pack(rows: Sequence[Sequence[Placed]], config: PatchConfig, size: int | None = None) -> Patches:
-    """The items of each row of text, in rows of `size` patches.
+def pack(
+    sequences: Sequence[Sequence[Placed]], config: PatchConfig, size: int | None = None
+) -> Patches:
+    """Pack the items of each sequence of text into a sequence of `size` patches.
 
-    By default that is the power of two that holds them, so that few shapes are ever compiled.
+    By default, that is the next power of two, so that few shapes are ever compiled.
     """
-    needed = max(sum(item.patches for _, item in row) for row in rows)
+    needed = max(sum(item.patches for _, item in items) for items in sequences)
     size = size or max(1 << (needed - 1).bit_length(), 64)
     if size < needed or size % MERGE**2:
         raise ValueError(f"size must be a multiple of {MERGE**2}, and at least {needed}.")
-    count = len(rows)
+    count = len(sequences)
     packed = Patches(
         pixels=np.zeros((count, size, config.patch_values), np.uint8),
         coordinates=np.zeros((count, size, 3), np.int32),
@@ -69,9 +71,9 @@ def pack(rows: Sequence[Sequence[Placed]], config: PatchConfig, size: int | None
         places=np.full((count, size // MERGE**2), -1, np.int32),
         owners=np.arange(count, dtype=np.int32),
     )
-    for number, row in enumerate(rows):
+    for number, items in enumerate(sequences):
         patch = token = 0
-        for place, item in row:
+        for place, item in items:
             grid, own = item.pixels.shape[:3], (number, slice(patch, patch + item.patches))
             packed.pixels[own] = item.pixels.reshape(item.patches, -1)
             packed.coordinates[own] = np.indices(grid).reshape(3, -1).T
@@ -82,7 +84,7 @@ def pack(rows: Sequence[Sequence[Placed]], config: PatchConfig, size: int | None
 
 
 def stacked(parts: Sequence[Patches], config: PatchConfig) -> Patches:
-    """The rows of several, padded to the longest, for as many rows of text."""
+    """Concatenate packed patches along the batch, padding them to the longest."""
     starts = np.cumsum([0, *(len(part.owners) for part in parts)])
     whole = pack([[]] * starts[-1], config, max(part.firsts.shape[1] for part in parts))
     for start, part in zip(starts, parts, strict=False):

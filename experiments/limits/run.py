@@ -106,9 +106,10 @@ def checksum_costs() -> None:
 
     import kimijax
     from kimijax import checkpoint, params
-    from kimijax.data import DataConfig, checked, open_corpus, prepare_corpus
+    from kimijax.data import DataConfig, open_corpus, prepare_corpus
     from kimijax.export import export_model, shards
     from kimijax.models import LanguageModel
+    from kimijax.storage import integrity
     from kimijax.train import RunFolder, RunRecord, load_run_config
 
     def batches(count: int = 100) -> None:
@@ -121,7 +122,7 @@ def checksum_costs() -> None:
         return mock.patch.object(target, name, plain)(read)
 
     prepare_corpus(DataConfig(), Path("shards"))
-    plain = without(checked.CheckedArray, "read", lambda a, i, j: a._array[i:j], batches)
+    plain = without(integrity.CheckedArray, "read", lambda a, i, j: a._array[i:j], batches)
     print(f"| 100 batches of 32 x 2,048 tokens | {added_by_checks(batches, plain)} |")
 
     config = load_run_config("tiny", {"model.vocab_size": 257})

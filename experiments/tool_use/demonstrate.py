@@ -39,7 +39,7 @@ async def main(folder: Path) -> None:
     # The template's own words are most of a row, so they get tokens: bytes take twice as many.
     texts = (CHAT.text(chat["messages"], chat["tools"]) for chat in chats[:1000])
     passages = tuple((part, False) for text in texts for part in re.split("<[|/a-z_]+>", text))
-    train_bpe({passages: 1.0}, 349).save(folder / "tokenizer")
+    train_bpe([(passages, 1.0)], 349).save(folder / "tokenizer")
 
 
 if __name__ == "__main__" and not OUT.exists():

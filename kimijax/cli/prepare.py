@@ -37,7 +37,7 @@ def prepare(
     from kimijax.config.base import merge, validate
     from kimijax.config.loading import parse_overrides
     from kimijax.data import DataConfig, prepare_corpus
-    from kimijax.data.sources.listing import left_out_of, of_one_split
+    from kimijax.data.sources.files import left_out_of, of_one_split
 
     folder = local_path(out, "prepared shards")
     # Settings are spelled as in a run's config, where they lie under `data`, or without that.

@@ -1,4 +1,4 @@
-"""Windows of a token stream as the arrays that a model trains on."""
+"""The arrays that a model trains on, and how windows of a token stream become them."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,20 @@ from kimijax.patches import Patches
 
 
 class Batch(NamedTuple):
-    """Packed documents. Each starts with eos, and its last token has the next eos as its target."""
+    """A batch of sequences of packed documents. Each begins with eos, and predicts the next eos."""
 
     tokens: Int[np.ndarray, "batch time"]
     targets: Int[np.ndarray, "batch time"]
     segment_ids: Int[np.ndarray, "batch time"]
-    """Counts a row's documents from 1."""
+    """The documents of a sequence are numbered from 1."""
     positions: Int[np.ndarray, "batch time"]
-    """Restarts from 0 with each segment."""
+    """Positions restart from 0 in each document."""
     weights: Float[np.ndarray, "batch time"]
-    """1 where the target is scored, and 0 on padding."""
+    """A weight is 1 where the target is scored, and 0 on padding."""
 
 
 class MediaBatch(NamedTuple):
-    """A `Batch`, and the images and clips whose placeholders are among its tokens."""
+    """A `Batch` with the images and clips whose placeholders are among its tokens."""
 
     tokens: Int[np.ndarray, "batch time"]
     targets: Int[np.ndarray, "batch time"]
@@ -40,7 +40,7 @@ def pack(
     eos_id: int,
     lengths: Int[np.ndarray, " batch"] | None = None,
 ) -> Batch:
-    """Find the documents in windows. A row's targets past its length are padding."""
+    """Find the documents in windows of tokens. A window's targets past its length are padding."""
     tokens, targets = windows[:, :-1].copy(), windows[:, 1:].copy()
     time = np.arange(tokens.shape[1], dtype=np.int32)
     starts = (tokens == eos_id) | (time == 0)

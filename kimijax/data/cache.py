@@ -1,31 +1,33 @@
-"""Folders of derived data, each built once, and built again if it is damaged."""
+"""The cache: folders of derived data, each built once, and built again if it is damaged."""
 
 import contextlib
 import contextvars
+import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from kimijax.config.base import digest
-from kimijax.data import checked
 from kimijax.errors import DamagedError
 from kimijax.storage import eviction
-from kimijax.storage.files import atomic_folder, cache_dir
-from kimijax.storage.integrity import seal, verify
+from kimijax.storage.files import atomic_folder, cache_dir, write_atomic
+from kimijax.storage.integrity import SUMS_SUFFIX, seal, verify
 
 logger = logging.getLogger(__name__)
 
+_VALUE = "value.json"
 _elsewhere: contextvars.ContextVar[Path | None] = contextvars.ContextVar("cache", default=None)
 
 
 def cached(kind: str, key: object, build: Callable[[Path], None], *, resumes: bool = False) -> Path:
-    """A folder of the cache. One process builds it while the others wait.
+    """Return the cache's folder for a key. One process builds it while any others wait.
 
-    Its files are checked here, except those with sums of their own: see `CheckedArray`. A build
-    that `resumes` is given what an interrupted one left.
+    Its files are verified here, except those that a `CheckedArray` verifies as it reads them. A
+    build that `resumes` is given what an interrupted one left.
     """
     folder = (_elsewhere.get() or cache_dir()) / kind / digest(key)
     eviction.keep(folder)
@@ -45,9 +47,17 @@ def cached(kind: str, key: object, build: Callable[[Path], None], *, resumes: bo
     return folder
 
 
+def cached_json(kind: str, key: object, compute: Callable[[], Any]) -> Any:
+    """Return a JSON value that is computed only once for a key."""
+    folder = cached(
+        kind, ["json", key], lambda out: write_atomic(out / _VALUE, json.dumps(compute()))
+    )
+    return json.loads((folder / _VALUE).read_text())
+
+
 @contextlib.contextmanager
 def cache_in(folder: Path) -> Iterator[None]:
-    """Build there for a while, for work that is too large for the disk of a home folder."""
+    """Use another folder as the cache, for work that is too large for a home folder's disk."""
     before = _elsewhere.set(folder)
     try:
         yield
@@ -56,12 +66,12 @@ def cache_in(folder: Path) -> Iterator[None]:
 
 
 def remedy_for(folder: Path) -> str:
-    """What to do about damage that shows only while a cached folder is read."""
+    """Return the advice for damage that shows only while a cached folder is read."""
     return f"Delete {folder}, which is a cache, and repeat the command."
 
 
 def _has_sums(file: Path) -> bool:
-    return file.with_suffix(checked.SUFFIX).exists()
+    return file.with_suffix(SUMS_SUFFIX).exists()
 
 
 def _is_sound(folder: Path) -> bool:

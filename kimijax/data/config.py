@@ -1,4 +1,4 @@
-"""What to train on: sources of text with their tokenizer and held-out share, or else a task."""
+"""What to train on: sources of text with their tokenizer and held-out share, or a task."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from kimijax.config.vision import MERGE
 from kimijax.data.synthetic_tasks import TaskConfig
 
 PYTHON = "python"
-"""The path of the built-in corpus. A folder of that name is `./python`."""
+"""This path names the built-in corpus. A folder of that name is written `./python`."""
 
 BYTES = "bytes"
 TRAIN, ALL = "train", "all"
@@ -28,17 +28,20 @@ _SET_NAME = re.compile(r"(?!(eval|aux)(_|$))[A-Za-z][A-Za-z0-9_]*")
 
 
 class Source(Config):
-    """Text in a file, a folder, a glob, `hf://datasets/OWNER/NAME` or a prepared folder."""
+    """A source is a file, a folder, a glob, `hf://datasets/OWNER/NAME` or a prepared folder.
+
+    Attributes:
+        weight: its relative share of the training sequences. By default, sources count by size.
+        text_field: the key or column that holds a document, in a file of records.
+        split: which files of a folder, a glob or a Hub data set to read, such as `validation`.
+        subset: one of the configs that a Hub data set's card declares.
+    """
 
     path: str = pydantic.Field(min_length=1)
     weight: pydantic.PositiveFloat | None = None
-    """Relative share of the training rows. With no weights, sources count by their size."""
     text_field: str = "text"
-    """The key or column that holds a document, in a file of records."""
     split: str = added(TRAIN, min_length=1)
-    """Which files of a folder, a glob or a Hub data set: `validation`, say, or `all`."""
     subset: str | None = added(None)
-    """One of the configs that a Hub data set's card declares."""
 
     @property
     def is_on_hub(self) -> bool:
@@ -62,26 +65,28 @@ def _listed(raw: Any) -> Any:
     return [raw] if isinstance(raw, str | os.PathLike | Mapping | Source) else raw
 
 
+Sources = Annotated[tuple[Source, ...], pydantic.BeforeValidator(_listed)]
+Mixtures = Annotated[tuple["TextConfig", ...], pydantic.BeforeValidator(_listed)]
+
+
 class MediaLimits(Config):
-    """A file is bad if a picture in it has more pixels, or if it gives more frames or pages."""
+    """A media file is refused if a picture has more pixels, or if it has more frames or pages."""
 
     max_pixels: pydantic.PositiveInt = 2**27
     max_frames: pydantic.PositiveInt = 2048
 
 
 class VisionData(MediaLimits):
-    """Rows with images or video among those of text.
+    """Sequences with images or video are mixed among those of text on this schedule.
 
     Attributes:
-        share: of all the rows of a run or stage. When they come does not change how many do.
-        start: the part of the run or stage that passes before the first of them.
-        rising: from there, their share of a batch rises steadily from zero. Else it is constant.
-        patches: the room for patches in one of them. By default, four for each token.
+        share: their share of all the sequences of a run or stage, whatever the schedule.
+        start: the fraction of the run or stage that passes before the first of them.
+        rising: whether their share of a batch then rises linearly from zero, or is constant.
+        patches: the most patches in one of them. By default, it is four for each token.
     """
 
-    sources: Annotated[
-        tuple[Source, ...], pydantic.BeforeValidator(_listed), pydantic.Field(min_length=1)
-    ]
+    sources: Sources = pydantic.Field(min_length=1)
     share: float = pydantic.Field(0.1, ge=0, le=1)
     start: float = pydantic.Field(0.0, ge=0, lt=1)
     rising: bool = False
@@ -99,53 +104,48 @@ class VisionData(MediaLimits):
 
     @property
     def peak(self) -> Fraction:
-        """The largest share of any stretch of rows."""
+        """The largest share that media have at any point of the schedule."""
         return _exact(self.share) / (1 - _exact(self.start)) * (1 + self.rising)
 
     @property
     def is_scheduled(self) -> bool:
-        """Whether a row's kind depends on the length of the run."""
+        """Whether the length of the run decides which sequences hold media."""
         return self.start > 0 or self.rising
 
-    def rows_among(self, first: int, total: int) -> int:
-        """How many of the first rows hold media, of `total` in all."""
+    def media_among(self, first: int, total: int) -> int:
+        """Count the sequences with media among the `first` of a run's `total` sequences."""
         start = _exact(self.start)
         progress = max(Fraction(first, total) - start, Fraction(0)) / (1 - start)
         return math.floor(_exact(self.share) * total * progress ** (1 + self.rising))
 
-    def row_patches(self, seq_len: int) -> int:
+    def patch_capacity(self, seq_len: int) -> int:
         return self.patches or MERGE**2 * seq_len
 
 
 def _exact(number: float) -> Fraction:
-    """As it was written, so that rounding costs no arm a row."""
+    """Return a number as it was written, so that rounding costs no arm a sequence."""
     return Fraction(str(number))
 
 
 class TextConfig(Config):
-    """A mixture of text, and how it is split."""
+    """A mixture of text, and how it is split into training and held-out text.
+
+    Attributes:
+        format: with `chat`, the sources hold conversations, and only the replies are scored.
+        held_out: the share of each source that is kept for evaluation.
+        also_held_out: mixtures whose held-out text is held out here too, except from conversations.
+        split_version: the rules that choose, split and frame text. Runs stored by 0.1.0 keep 1.
+    """
 
     sources: tuple[Source, ...] = (Source(path=PYTHON),)
-    format: Literal["text", "chat"] = "text"
-    """With `chat`, the sources hold conversations, and only the assistant's tokens are scored."""
+    format: Literal["text", "chat"] = added("text")
     held_out: float = pydantic.Field(0.02, gt=0, le=0.5)
-    """The share of each source that is kept for evaluation."""
-    also_held_out: Annotated[tuple["TextConfig", ...], pydantic.BeforeValidator(_listed)] = ()
-    """What these mixtures hold out is held out of this one too, if it is not of conversations."""
+    also_held_out: Mixtures = added(())
     split_version: Literal[1, 2] = added(2)
-    """The rules that choose, split and frame the text. A run stored by 0.1.0 keeps the first."""
 
     @property
     def is_weighted(self) -> bool:
         return any(source.weight for source in self.sources)
-
-    @pydantic.model_serializer(mode="wrap")
-    def _without_absent_parts(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
-        """Runs are named by a hash of their settings, and stored runs on text have no such key."""
-        optional = ("task", "vision", "eval", "also_held_out")
-        absent = {key for key in optional if not getattr(self, key, None)}
-        absent |= {"format"} if self.format == "text" else set()
-        return {key: value for key, value in dump(self).items() if key not in absent}
 
     @pydantic.field_validator("sources", mode="before")
     @classmethod
@@ -158,12 +158,12 @@ class TextConfig(Config):
     @classmethod
     def _check_plain(cls, others: tuple["TextConfig", ...]) -> Any:
         if any(other.format == "chat" for other in others):
-            raise ValueError("takes no conversations: their prompts decide their side everywhere.")
+            raise ValueError("takes no conversations: their prompts alone decide their split.")
         return others
 
 
 class EvalSetConfig(Config):
-    """Paths are a set of text. A YAML file, or a mapping with `task`, is a task."""
+    """An evaluation set is a task if it is a YAML file or has a `task`, and otherwise text."""
 
     @pydantic.model_validator(mode="wrap")
     @classmethod
@@ -179,20 +179,21 @@ class EvalSetConfig(Config):
 
 
 class TextSetConfig(EvalSetConfig):
-    """
+    """An evaluation set of text or conversations.
+
     Attributes:
-        held_out_of: in place of sources, the held-out text that these mixtures have in common.
-        max_bytes: a larger set is sampled. By default, as many as `train.eval_tokens`.
-        decontaminate: leave out the text that the run trains on.
-        unseen_by: leave out what these train on too, as the other arms of a study do.
+        held_out_of: in place of sources, take the held-out text that these mixtures share.
+        max_bytes: a larger set is sampled. By default, it is `train.eval_tokens`.
+        decontaminate: whether to leave out the text that the run trains on.
+        unseen_by: also leave out what these mixtures train on, such as a study's other arms.
     """
 
-    sources: Annotated[tuple[Source, ...], pydantic.BeforeValidator(_listed)] = ()
-    held_out_of: Annotated[tuple[TextConfig, ...], pydantic.BeforeValidator(_listed)] = ()
+    sources: Sources = ()
+    held_out_of: Mixtures = ()
     format: Literal["text", "chat"] = "text"
     max_bytes: pydantic.PositiveInt | None = None
     decontaminate: bool = True
-    unseen_by: Annotated[tuple[TextConfig, ...], pydantic.BeforeValidator(_listed)] = ()
+    unseen_by: Mixtures = ()
 
     @pydantic.model_validator(mode="after")
     def _check_origin(self) -> Self:
@@ -206,11 +207,11 @@ class TextSetConfig(EvalSetConfig):
 
 
 class TaskSetConfig(EvalSetConfig):
-    """A task or a group of lm-evaluation-harness, by its name or its YAML file.
+    """A task or a group of lm-evaluation-harness, given by its name or its YAML file.
 
     Attributes:
-        limit: how many of each task's examples are scored. By default, all.
-        num_fewshot, generation_kwargs: in place of the task's own.
+        limit: how many of each task's examples are scored. By default, all are.
+        num_fewshot, generation_kwargs: these replace the task's own.
     """
 
     task: str = pydantic.Field(min_length=1)
@@ -220,15 +221,20 @@ class TaskSetConfig(EvalSetConfig):
 
 
 class DataConfig(TextConfig):
+    """The `data` section of a run's config.
+
+    Attributes:
+        tokenizer: `bytes`, `bpe:N`, a file, a folder or a Hub name. Prepared folders bring theirs.
+        start_token: the id before each document. By default, eos or an imported model's bos.
+        task: a synthetic task in place of text. It has its own tokens and held-out sequences.
+        eval: evaluation sets by name. They change nothing that is trained.
+    """
+
     tokenizer: str = BYTES
-    """`bytes`, `bpe:N`, a file, a folder or a Hub name. Prepared folders replace the default."""
     start_token: pydantic.NonNegativeInt | None = added(None)
-    """The id before each document. By default eos, or the bos of imported starting weights."""
-    task: pydantic.SerializeAsAny[TaskConfig] | None = None
-    """Generated rows in the place of text. A task has its own tokens and held-out rows."""
-    vision: VisionData | None = None
-    eval: dict[str, pydantic.SerializeAsAny[EvalSetConfig]] = pydantic.Field(default_factory=dict)
-    """Evaluation sets by name. They change nothing that is trained."""
+    task: pydantic.SerializeAsAny[TaskConfig] | None = added(None)
+    vision: VisionData | None = added(None)
+    eval: dict[str, pydantic.SerializeAsAny[EvalSetConfig]] = added({})
 
     @pydantic.field_validator("eval", mode="before")
     @classmethod
@@ -266,7 +272,7 @@ class DataConfig(TextConfig):
 
     @property
     def text(self) -> TextConfig | None:
-        """The text that it trains on, if any."""
+        """The mixture of text that is trained on, if there is one."""
         if self.task or self.only_media:
             return None
         return TextConfig(**{key: getattr(self, key) for key in TextConfig.model_fields})
@@ -281,12 +287,12 @@ class DataConfig(TextConfig):
 
 
 def texts_of(datas: Iterable[DataConfig]) -> list[TextConfig]:
-    """The different mixtures of text among them."""
+    """Return the distinct mixtures of text that these configs train on."""
     return list(dict.fromkeys(text for data in datas if (text := data.text)))
 
 
 def bpe_size(spec: str) -> int | None:
-    """The N of `bpe:N`, or None for any other tokenizer."""
+    """Return the N of `bpe:N`, or None for any other tokenizer."""
     kind, _, size = spec.removesuffix(CHAT).partition(":")
     if kind != "bpe":
         return None

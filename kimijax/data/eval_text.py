@@ -1,29 +1,25 @@
-"""The text of an evaluation set: a sample that no tokenizer decides, and no run trained on."""
+"""The text of an evaluation set: a decontaminated sample that is the same for any tokenizer."""
 
 import collections
-import dataclasses
 import functools
-import json
 import logging
 import sys
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from kimijax.data.cache import cached
-from kimijax.data.chat.texts import ChatText, MessageText, chat_overlap
-from kimijax.data.config import Source, TextConfig, TextSetConfig
-from kimijax.data.overlap import BLOCK, Mask, pieces, runs, spans_of, with_margin
-from kimijax.data.sources.documents import name_of, read_sources
-from kimijax.data.sources.listing import files_fingerprint
+from kimijax.data.cache import cached_json
+from kimijax.data.chat.conversations import ChatText, MessageText, chat_overlap
+from kimijax.data.config import TextConfig, TextSetConfig
+from kimijax.data.sources.documents import name_of
 from kimijax.data.sources.readers import cut
 from kimijax.data.splits import mixture
 from kimijax.data.splits.index import SAMPLE_PASSAGE, SAMPLE_SIZE, Overlap, held_out_sample, overlap
 from kimijax.data.splits.mixture import Group
-from kimijax.data.splits.texts import VERSION, Text
+from kimijax.data.splits.overlap import BLOCK, Mask, pieces, runs, spans_of, with_margin
+from kimijax.data.splits.texts import VERSION, Text, WholeText
 from kimijax.errors import UserError, warn_once
 
 logger = logging.getLogger(__name__)
@@ -35,35 +31,35 @@ _LONGEST_BOILERPLATE = 2048
 
 
 def eval_text(config: TextSetConfig, trained_on: Sequence[TextConfig], max_bytes: int) -> list[str]:
-    """A set's documents for a run. `max_bytes` holds unless the set has its own."""
+    """Return a set's documents for a run. `max_bytes` applies unless the set has its own."""
     others = [*config.unseen_by, *trained_on] if config.decontaminate else []
-    survey = Survey(config, others, config.max_bytes or max_bytes)
+    candidates = Candidates(config, others, config.max_bytes or max_bytes)
 
-    def write(folder: Path) -> None:
-        logger.info("Choosing the text to score from %s", survey.name)
-        (folder / "text.json").write_text(json.dumps([survey.sample(), survey.trained_share]))
+    def choose() -> tuple[list[str], float]:
+        logger.info("Choosing the text to score from %s", candidates.name)
+        return candidates.sample(), candidates.trained_share
 
-    folder = cached("eval-sets", [VERSION, survey.key], write)
-    documents, trained_share = json.loads((folder / "text.json").read_text())
+    documents, trained_share = cached_json("eval-sets", [VERSION, candidates.key], choose)
     if not documents:
         raise UserError(
-            f"all the text of {survey.name} is in the training data, so none can be scored. "
+            f"all the text of {candidates.name} is in the training data, so none can be scored. "
             "Give other text, or take it out of data.sources."
         )
     if trained_share and config.sources:
-        share = f"{trained_share:.1%} of {survey.name}"
+        share = f"{trained_share:.1%} of {candidates.name}"
         warn_once(f"warning: {share} is trained on, and only the rest is scored.")
     return documents
 
 
 class Passage(NamedTuple):
+    """A passage's `weight` is the sampling weight of each of its bytes."""
+
     text: str
     weight: float
-    """Of each of its bytes."""
 
 
-class Survey:
-    """Candidates for a set, and where else they occur. No text is read until it is needed."""
+class Candidates:
+    """The documents that a set is drawn from, and where else they occur. They are read lazily."""
 
     def __init__(self, config: TextSetConfig, others: Sequence[TextConfig], max_bytes: int) -> None:
         self.max_bytes, self.config, self._is_chat = max_bytes, config, config.format == "chat"
@@ -82,7 +78,7 @@ class Survey:
         return [mixtures, sorted(repr(text.key) for text in self._avoided), self.max_bytes]
 
     def sample(self) -> list[str]:
-        """Whole documents if they fit, and otherwise passages from all over them."""
+        """Return whole documents if they all fit, and otherwise passages from all over them."""
         if not (passages := self._passages()):
             return []
         fits = _size(passages) <= self.max_bytes and len({p.weight for p in passages}) == 1
@@ -92,17 +88,17 @@ class Survey:
         return _drawn(passages, self.max_bytes)
 
     def size(self, unseen_by: Sequence[TextConfig] | None = None) -> int:
-        """The bytes that there are to draw from, or that these alone would leave."""
+        """Count the bytes to draw from, or those that only these mixtures would leave unseen."""
         return _size(self._passages(unseen_by))
 
     def _passages(self, unseen_by: Sequence[TextConfig] | None = None) -> list[Passage]:
-        """What the mixtures share and no text trains on, by its smallest weight in any of them."""
+        """Return the text that the mixtures share and that none trains on, with its weights."""
         texts = self._avoided if unseen_by is None else self._texts(unseen_by)
         unseen = ~self._seen(texts)
         whole, left = self._count(unseen) == self._sizes, self._count(unseen) * self._weights
         passages = []
         for index in np.flatnonzero(left):
-            document, weight = self._candidates[index][0], self._weights[index]
+            document, weight = self._documents[index][0], self._weights[index]
             kept = [document] if whole[index] else pieces(document, unseen[self._spans[index]])
             passages += [
                 Passage(text, weight) for text in kept if whole[index] or len(text) > BLOCK
@@ -126,8 +122,8 @@ class Survey:
         return _texts_in([group for config in configs for group in self._groups(config)])
 
     @functools.cached_property
-    def _candidates(self) -> list[tuple[str, Text]]:
-        """Held-out documents of the first mixture, each with its origin. None comes from two."""
+    def _documents(self) -> list[tuple[str, Text]]:
+        """The first mixture's held-out documents, each with the first text that has it."""
         size = max(SAMPLE_SIZE, 2 * self.max_bytes)
         passage = sys.maxsize if self._is_chat else max(SAMPLE_PASSAGE, self.max_bytes)
         found: list[tuple[str, Text]] = []
@@ -138,23 +134,23 @@ class Survey:
         return found
 
     def _find(self, text: Text) -> Overlap:
-        documents = [document for document, _ in self._candidates]
+        documents = [document for document, _ in self._documents]
         return (chat_overlap if self._is_chat else overlap)(documents, text)
 
     @functools.cached_property
     def _spans(self) -> list[slice]:
-        return spans_of(document for document, _ in self._candidates)
+        return spans_of(document for document, _ in self._documents)
 
     @functools.cached_property
     def _sizes(self) -> Int[np.ndarray, " n"]:
         return np.array([span.stop - span.start for span in self._spans], int)
 
     def _count(self, mask: Mask) -> Int[np.ndarray, " n"]:
-        """The marked bytes of each candidate."""
+        """Count the marked bytes of each document."""
         return np.add.reduceat(mask, np.cumsum(self._sizes) - self._sizes, dtype=int)
 
     def _seen(self, texts: Sequence[Text]) -> Mask:
-        """The bytes of the candidates that cannot be scored."""
+        """Mark the bytes of the documents that these texts keep from being scored."""
         seen, is_held_out = np.zeros(self._sizes.sum(), bool), bool(self.config.held_out_of)
         for text in texts:
             seen |= self._overlap(text).trained
@@ -169,24 +165,24 @@ class Survey:
     @functools.cached_property
     def _weights(self) -> list[float]:
         sampled: collections.Counter[Text] = collections.Counter()
-        for document, text in self._candidates:
+        for document, text in self._documents:
             sampled[text] += len(document)
-        stands_for = {text: self._overlap(text).size / size for text, size in sampled.items()}
+        represented = {text: self._overlap(text).size / size for text, size in sampled.items()}
         fresh = ~self._seen(self._texts(self.config.held_out_of[:1]))
-        rates = np.min([self._rates(groups, fresh) for groups in self._mixtures], axis=0)
-        weights = rates * [stands_for[text] for _, text in self._candidates]
+        shares = np.min([self._shares(groups, fresh) for groups in self._mixtures], axis=0)
+        weights = shares * [represented[text] for _, text in self._documents]
         return [float(f"{weight:.6g}") for weight in weights]
 
-    def _rates(self, groups: Sequence[Group], fresh: Mask) -> Float[np.ndarray, " n"]:
-        """The share of a mixture that a character of each candidate has, or would have."""
-        rates, total = np.zeros(len(self._candidates)), 0.0
+    def _shares(self, groups: Sequence[Group], fresh: Mask) -> Float[np.ndarray, " n"]:
+        """Return the share of a mixture that one character of each document has."""
+        shares, total = np.zeros(len(self._documents)), 0.0
         for weight, texts in groups:
             overlaps = {text: self._overlap(text) for text in texts}
             total += (share := weight or sum(found.size for found in overlaps.values()))
             for text, (trained, held_out, size) in overlaps.items():
                 has = 2 * self._count((trained | held_out) & fresh) > self._count(fresh)
-                rates += has * share * texts[text] / sum(texts.values()) / max(size, 1)
-        return rates / (total or 1)
+                shares += has * share * texts[text] / sum(texts.values()) / max(size, 1)
+        return shares / (total or 1)
 
 
 def _size(passages: Sequence[Passage]) -> int:
@@ -198,7 +194,7 @@ def _texts_in(groups: Sequence[Group]) -> list[Text]:
 
 
 def _copied(trained: Mask) -> Mask:
-    """Without boilerplate, which would make a set depend on what it is used with."""
+    """Unmark boilerplate, whose removal would make a set depend on the training data."""
     if 2 * trained.sum() > len(trained):
         return trained
     copied = np.zeros_like(trained)
@@ -208,7 +204,7 @@ def _copied(trained: Mask) -> Mask:
 
 
 def _drawn(passages: Sequence[Passage], max_bytes: int) -> list[str]:
-    """In proportion to their weights, until they are enough or most of the weight has run out."""
+    """Sample passages by weight, until there are enough or most of the weight has run out."""
     strata = collections.defaultdict(list)
     for index, (text, weight) in enumerate(passages):
         strata[weight].append((index * _GOLDEN_RATIO % 1, text))
@@ -231,30 +227,14 @@ def _drawn(passages: Sequence[Passage], max_bytes: int) -> list[str]:
     return drawn
 
 
-@dataclasses.dataclass(frozen=True)
-class _WholeText:
-    sources: tuple[Source, ...]
-
-    @property
-    def name(self) -> str:
-        return name_of(self.sources)
-
-    @functools.cached_property
-    def key(self) -> object:
-        return files_fingerprint(self.sources)
-
-    def __iter__(self) -> Iterator[tuple[str, bool]]:
-        return ((document, True) for document in read_sources(self.sources))
-
-
 def _whole(config: TextSetConfig) -> list[Group]:
-    """A set's own sources, as a mixture that holds out everything."""
+    """Return a set's own sources as a mixture that holds out everything."""
     for source in filter(mixture.prepared_folder, config.sources):
         raise UserError(f"{source.path} holds prepared shards. Give the text itself.")
     sources = tuple(dict.fromkeys(config.sources))
     weights = [source.weight or 1.0 for source in sources]
     is_weighted = any(source.weight for source in sources)
     if config.format == "text" and not is_weighted:
-        return [(None, {_WholeText(sources): 1.0})]
-    texts = [ChatText(s, None) if config.format == "chat" else _WholeText((s,)) for s in sources]
+        return [(None, {WholeText(sources): 1.0})]
+    texts = [ChatText(s, None) if config.format == "chat" else WholeText((s,)) for s in sources]
     return [(w if is_weighted else None, {t: 1.0}) for w, t in zip(weights, texts, strict=True)]

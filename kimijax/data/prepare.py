@@ -1,28 +1,29 @@
-"""From a config to a corpus: through the cache, or through a folder that `prepare` wrote."""
+"""Opening the corpus of a config, through the cache or a folder that `prepare` wrote."""
 
 import itertools
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from kimijax.config.base import digest
 from kimijax.data.cache import cache_in, cached, remedy_for
-from kimijax.data.chat.conversations import Passages
+from kimijax.data.chat.conversations import MessageText
 from kimijax.data.chat.corpus import ChatCorpus
 from kimijax.data.config import BYTES, CHAT, PYTHON, DataConfig, Source, TextConfig, bpe_size
 from kimijax.data.corpus import Corpus, Part, reweighted
 from kimijax.data.shards import (
-    FORMAT_VERSION,
     PREPARE_AGAIN,
+    CorpusRecord,
+    ShardsRecord,
     TokenStream,
     is_written,
     open_shards,
     write_shards,
 )
-from kimijax.data.sources.listing import files_fingerprint
+from kimijax.data.sources.files import files_fingerprint
 from kimijax.data.sources.readers import CORPUS_RECORD
-from kimijax.data.splits.decontaminate import Scored, scored_texts
+from kimijax.data.splits.decontaminate import Decontaminated, scored_texts
 from kimijax.data.splits.index import FOLDER as INDEX
 from kimijax.data.splits.index import index_of
 from kimijax.data.splits.mixture import (
@@ -32,7 +33,7 @@ from kimijax.data.splits.mixture import (
     prepared_record,
     raw_texts,
 )
-from kimijax.data.splits.texts import VERSION, PreparedText, Text, Training
+from kimijax.data.splits.texts import VERSION, PreparedText, Text, TrainingSplit
 from kimijax.data.synthetic_corpus import TaskCorpus
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.data.tokenizer.bpe import train_bpe
@@ -40,7 +41,7 @@ from kimijax.data.tokenizer.kimi import with_chat
 from kimijax.data.tokenizer.loading import load_tokenizer
 from kimijax.errors import UserError, warn_once
 from kimijax.storage.files import atomic_folder
-from kimijax.storage.integrity import seal, verify, write_record
+from kimijax.storage.integrity import seal, verify
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +50,9 @@ _CACHE_VERSION = 1
 
 
 def open_corpus(config: DataConfig, after: Sequence[TextConfig] = ()) -> Corpus:
-    """The corpus of a config. Raw text is tokenized into the cache, unless it is there already.
+    """Open the corpus of a config. Raw text is tokenized into the cache, unless it is there.
 
-    Nothing is scored that it trains on, or that the mixtures which it comes `after` do.
+    No text is scored that this mixture, or those that it comes `after`, train on.
     """
     if config.task:
         return TaskCorpus(config.task)
@@ -62,7 +63,7 @@ def open_corpus(config: DataConfig, after: Sequence[TextConfig] = ()) -> Corpus:
     if prepared:
         tokenizer = _prepared_tokenizer(config.tokenizer, prepared)
         for folder in prepared if config.held_out != DataConfig().held_out else ():
-            if (share := prepared_record(folder)["config"]["held_out"]) != config.held_out:
+            if (share := prepared_record(folder).config["held_out"]) != config.held_out:
                 warn_once(f"{folder} keeps its own held_out, {share}. To change it, prepare again.")
     else:
         tokenizer = _raw_tokenizer(config.tokenizer, texts)
@@ -72,12 +73,12 @@ def open_corpus(config: DataConfig, after: Sequence[TextConfig] = ()) -> Corpus:
     groups = [*prepared_groups(config), *((weight, {text: 1.0}) for text, weight in texts.items())]
     mixture = [text for _, group in groups for text in group]
     # A prepared folder on its own is taken with the split that it was given.
-    is_settled = len(groups) == 1 and all(isinstance(text, PreparedText) for text in mixture)
+    is_one_folder = len(groups) == 1 and all(isinstance(text, PreparedText) for text in mixture)
     plain = (other for other in after if other.format == "text")
     earlier = [t for other in plain for _, group in groups_of(other) for t in group]
     earlier = [text for text in dict.fromkeys(earlier) if text not in mixture]
-    is_given = (is_settled and not earlier) or config.split_version == 1
-    scored = None if is_given else scored_texts(mixture, earlier)
+    keeps_split = (is_one_folder and not earlier) or config.split_version == 1
+    scored = None if keeps_split else scored_texts(mixture, earlier)
     parts = []
     for weight, group in groups:
         found = [_part(text, scored, tokenizer, share) for text, share in group.items()]
@@ -87,9 +88,9 @@ def open_corpus(config: DataConfig, after: Sequence[TextConfig] = ()) -> Corpus:
 
 
 def prepare_corpus(config: DataConfig, out: Path) -> Corpus:
-    """Tokenize into a folder that stands alone. It appears only once it is complete.
+    """Tokenize into a self-contained folder, which appears only once it is complete.
 
-    If this is interrupted, the same call goes on from where it was.
+    If this is interrupted, the same call resumes it.
     """
     if config.task:
         raise UserError("A task needs no preparing. Train on it with --set data.task=KIND.")
@@ -113,31 +114,36 @@ def prepare_corpus(config: DataConfig, out: Path) -> Corpus:
             scored = scored_texts(list(texts)) if config.split_version > 1 else None
             for number, text in enumerate(texts):
                 if not is_written(part := folder / f"part-{number}"):
-                    pairs = itertools.chain(Training(text), scored[text]) if scored else text
+                    pairs = itertools.chain(TrainingSplit(text), scored[text]) if scored else text
                     _tokenize(part, text.name, pairs, tokenizer)
                 shutil.copytree(index_of(text).folder, part / INDEX, dirs_exist_ok=True)
         seal(folder, [file.name for file in folder.glob("[!.]*.*") if file.name != CORPUS_RECORD])
-        record = {"config": config.to_raw(), "weights": list(texts.values())}
-        write_record(folder / CORPUS_RECORD, record, version=FORMAT_VERSION)
+        record = CorpusRecord(config=config.to_raw(), weights=list(texts.values()))
+        record.write(folder / CORPUS_RECORD)
         shutil.rmtree(work)
     return open_corpus(DataConfig(sources=(Source(path=str(out.absolute())),)))
 
 
 def _raw_tokenizer(spec: str, texts: Mapping[Text, float]) -> Tokenizer:
+    """Load a tokenizer, or for `bpe:N` train one on the texts."""
     if not (size := bpe_size(spec)):
         return load_tokenizer(spec)
-    key = [size, [text.key for text in texts], list(texts.values())]
-    folder = _cached("tokenizers", key, lambda out: _train(texts, size).save(out))
+    return _trained_bpe(spec, size, list(texts.items()))
+
+
+def _trained_bpe(spec: str, size: int, texts: Sequence[tuple[Text, float]]) -> Tokenizer:
+    key = [size, [text.key for text, _ in texts], [weight for _, weight in texts]]
+    folder = _cached("tokenizers", key, lambda out: train_bpe(texts, size).save(out))
     return _as_named(load_tokenizer(folder), spec)
 
 
 def _part(
     text: Text, scored: Mapping[Text, Text] | None, tokenizer: Tokenizer, weight: float
 ) -> Part:
-    """What is scored depends on the rest of the mixture, so it is tokenized on its own."""
+    """Tokenize one part. What is scored depends on the whole mixture, so it is cached apart."""
     if scored is None:
         return Part(*_streams(text, tokenizer), weight)
-    train, _ = _streams(text if isinstance(text, PreparedText) else Training(text), tokenizer)
+    train, _ = _streams(text if isinstance(text, PreparedText) else TrainingSplit(text), tokenizer)
     return Part(train, _streams(scored[text], tokenizer)[1], weight)
 
 
@@ -154,19 +160,17 @@ def _open_conversations(config: DataConfig) -> Corpus:
         raise UserError("data.format is chat. Give JSON Lines or Parquet files with --data.")
     if not (size := bpe_size(config.tokenizer)):
         return ChatCorpus(config, load_tokenizer(config.tokenizer))
-    texts = {Passages(source, config.held_out): source.weight or 1.0 for source in config.sources}
-    key = ["chat", size, files_fingerprint(config.sources), config.held_out, list(texts.values())]
-    folder = _cached("tokenizers", key, lambda out: train_bpe(texts, size).save(out))
-    return ChatCorpus(config, _as_named(load_tokenizer(folder), config.tokenizer))
+    texts = [(MessageText(each, config.held_out), each.weight or 1.0) for each in config.sources]
+    return ChatCorpus(config, _trained_bpe(config.tokenizer, size, texts))
 
 
 def _prepared_tokenizer(spec: str, folders: Sequence[Path]) -> Tokenizer:
-    """The tokenizer that the folders share. A config that names one must name that one."""
+    """Return the tokenizer that the folders share. A config may not name another."""
     for folder in folders:
         verify(folder, remedy=PREPARE_AGAIN)
     # Control tokens come last and text never gives them, so the shards hold with them added.
     tokenizer = _as_named(load_tokenizer(folders[0]), spec)
-    made_with = prepared_record(folders[0])["config"]["tokenizer"]
+    made_with = prepared_record(folders[0]).config["tokenizer"]
     if bpe_size(spec):
         agrees = spec in (made_with, made_with + CHAT)
     else:
@@ -190,12 +194,8 @@ def _as_named(tokenizer: Tokenizer, spec: str) -> Tokenizer:
 
 
 def _cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
-    return cached(kind, [_CACHE_VERSION, FORMAT_VERSION, key], build, resumes=kind == "shards")
-
-
-def _train(texts: Mapping[Text, float], vocab_size: int) -> Tokenizer:
-    logger.info("Training a BPE of %d tokens", vocab_size)
-    return train_bpe(texts, vocab_size)
+    versions = [_CACHE_VERSION, ShardsRecord.format_version]
+    return cached(kind, [*versions, key], build, resumes=kind == "shards")
 
 
 def _tokenize(
@@ -204,19 +204,10 @@ def _tokenize(
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    if not isinstance(text, Scored):
+    if not isinstance(text, Decontaminated):
         logger.info("Tokenizing %s", name)
     console = Console(stderr=True)
-    read = TextColumn("{task.completed:,.0f} characters")
-    columns = (SpinnerColumn(), read, TimeElapsedColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=None)
-
-        def counted() -> Iterator[tuple[str, bool]]:
-            for document, is_held_out in text:
-                bar.advance(task, len(document))
-                yield document, is_held_out
-
-        write_shards(folder, counted(), tokenizer)
+    columns = SpinnerColumn(), TextColumn("{task.completed:,.0f} documents"), TimeElapsedColumn()
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar:
+        write_shards(folder, bar.track(text), tokenizer)

@@ -1,4 +1,4 @@
-"""Token streams on disk: raw little-endian ids in shards, described by a versioned record."""
+"""Token shards on disk: raw little-endian ids, and the records that describe them."""
 
 import contextlib
 import dataclasses
@@ -12,18 +12,18 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import pydantic
 from jaxtyping import Int
 
-from kimijax.data import checked
+from kimijax.config.base import Raw
 from kimijax.data.cache import cached
-from kimijax.data.sources.listing import state_of
+from kimijax.data.sources.files import state_of
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import DamagedError
-from kimijax.storage.integrity import damaged, read_record, write_record
+from kimijax.storage.integrity import SUMS_SUFFIX, CheckedArray, Record, damaged, write_sums
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 SHARD_TOKENS = 2**30
 
 PREPARE_AGAIN = "Restore it from a copy, or prepare the text again into another folder."
@@ -31,14 +31,17 @@ PREPARE_AGAIN = "Restore it from a copy, or prepare the text again into another 
 _RECORD = "shards.json"
 _PROGRESS = "progress.json"
 _PROGRESS_SECONDS = 10.0
-_SPLITS = ("train", "held-out")
+_TRAIN, _HELD_OUT = "train", "held-out"
 _BATCH_CHARACTERS = 2**20
 _BATCH_DOCUMENTS = 2**10
 
 
 @dataclasses.dataclass
 class StreamRecord:
-    """What a stream holds. Its tokens are its documents, each with an eos in front."""
+    """A stream's tokens are its documents, each with an eos in front.
+
+    Held-out text also has its size in `text_bytes`, and its tokens' total length in `token_bytes`.
+    """
 
     dtype: str
     shard_tokens: int
@@ -47,7 +50,20 @@ class StreamRecord:
     sha256: str = ""
     text_bytes: int = 0
     token_bytes: int = 0
-    """Of held-out text: its bytes, and what the lengths of its tokens add up to."""
+
+
+class ShardsRecord(Record, validate_by_name=True):
+    """The schema of shards.json, and of progress.json while the shards are being written."""
+
+    train: StreamRecord
+    held_out: StreamRecord = pydantic.Field(alias="held-out")
+
+
+class CorpusRecord(Record):
+    """The schema of a prepared folder's kimijax-corpus.json. Each part has one of the `weights`."""
+
+    config: Raw
+    weights: list[float]
 
 
 def _shard_path(folder: Path, split: str, index: int) -> Path:
@@ -55,7 +71,7 @@ def _shard_path(folder: Path, split: str, index: int) -> Path:
 
 
 def _shard_sizes(folder: Path, split: str, record: StreamRecord) -> dict[Path, int]:
-    """In bytes."""
+    """Return the size in bytes that each shard of a stream should have."""
     width, most = np.dtype(record.dtype).itemsize, record.shard_tokens
     return {
         _shard_path(folder, split, index): min(most, record.tokens - start) * width
@@ -72,7 +88,7 @@ def _sha256(paths: Iterable[Path]) -> "hashlib._Hash":
 
 
 class TokenStream:
-    """Random access to a split. It is a ring, so the first eos also ends the last document."""
+    """Random access to one split. It wraps around, so the first eos also ends the last document."""
 
     def __init__(self, folder: Path, split: str, record: StreamRecord, remedy: str) -> None:
         self.record = record
@@ -81,18 +97,18 @@ class TokenStream:
             if not path.is_file() or path.stat().st_size != size:
                 raise DamagedError(f"{path} is missing or has the wrong size. {remedy}")
             self._paths.append(path)
-        if not all(path.with_suffix(checked.SUFFIX).exists() for path in self._paths):
+        if not all(path.with_suffix(SUMS_SUFFIX).exists() for path in self._paths):
             self._check_whole(folder / f"{split}-*.bin", remedy)
         # Each map holds a file descriptor, and a process may have few.
         self._shard = functools.lru_cache(maxsize=64)(
-            lambda index: checked.CheckedArray(self._paths[index], record.dtype, remedy)
+            lambda index: CheckedArray(self._paths[index], record.dtype, remedy)
         )
 
     def __len__(self) -> int:
         return self.record.tokens
 
     def _check_whole(self, name: Path, remedy: str) -> None:
-        """Shards without sums for their pages are read through once, until they change."""
+        """Verify shards that have no page checksums by one full read, until they change."""
 
         def check(_: Path) -> None:
             logger.info("Checking %s", name)
@@ -112,7 +128,7 @@ class TokenStream:
         return tokens
 
     def documents(self, eos_id: int) -> Iterator[list[Int[np.ndarray, " length"]]]:
-        """All of them without their eos, a bounded batch at a time."""
+        """Yield all documents without their eos, in batches of bounded size."""
         rest = np.zeros(0, np.int32)
         for start in range(1, len(self) + 1, _BATCH_CHARACTERS):
             count = min(_BATCH_CHARACTERS, len(self) + 1 - start)
@@ -122,19 +138,17 @@ class TokenStream:
 
 
 def open_shards(folder: Path, remedy: str = PREPARE_AGAIN) -> tuple[TokenStream, TokenStream]:
-    """The training and the held-out stream of a folder that `write_shards` filled."""
-    records = read_record(folder / _RECORD, version=FORMAT_VERSION, remedy=remedy)
-    train, held_out = (
-        TokenStream(folder, split, StreamRecord(**records[split]), remedy) for split in _SPLITS
-    )
-    return train, held_out
+    """Open the training and the held-out stream of a folder that `write_shards` filled."""
+    record = ShardsRecord.read(folder / _RECORD, remedy)
+    train = TokenStream(folder, _TRAIN, record.train, remedy)
+    return train, TokenStream(folder, _HELD_OUT, record.held_out, remedy)
 
 
 class _StreamWriter:
     def __init__(
         self, folder: Path, split: str, tokenizer: Tokenizer, begun: StreamRecord | None = None
     ) -> None:
-        """It cuts the files back to what was `begun`, and goes on from there."""
+        """Truncate the files to what the record `begun` describes, and continue from there."""
         self._folder, self._split, self._tokenizer = folder, split, tokenizer
         dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
         self.record = begun or StreamRecord(dtype, SHARD_TOKENS)
@@ -156,7 +170,7 @@ class _StreamWriter:
         self._hash.update(tokens.data)
         self.record.documents += len(documents)
         self.record.sha256 = self._hash.hexdigest()
-        if self._split == _SPLITS[1]:
+        if self._split == _HELD_OUT:
             self.record.text_bytes += sum(len(document.encode()) for document in documents)
             self.record.token_bytes += int(self._tokenizer.token_bytes[tokens].sum())
         while len(tokens):
@@ -168,30 +182,25 @@ class _StreamWriter:
 
 
 def write_shards(folder: Path, text: Iterable[tuple[str, bool]], tokenizer: Tokenizer) -> None:
-    """Tokenize pairs of a document and whether it is held out, a bounded batch at a time.
+    """Tokenize (document, is held out) pairs, in batches of bounded size.
 
-    In a folder where this was interrupted, it reads past the documents that are done.
+    In a folder where this was interrupted, it skips the documents that are done.
     """
     folder.mkdir(exist_ok=True)
-    train, held_out = writers = _resumed(folder, tokenizer)
+    train, held_out = _resumed(folder, tokenizer)
     if done := train.record.documents + held_out.record.documents:
-        logger.info("Going on after %s documents", f"{done:,}")
-
-    def record(name: str) -> None:
-        records = (dataclasses.asdict(writer.record) for writer in writers)
-        content = dict(zip(_SPLITS, records, strict=True))
-        write_record(folder / name, content, version=FORMAT_VERSION)
-
+        logger.info("Resuming after %s documents", f"{done:,}")
+    record = ShardsRecord(train=train.record, held_out=held_out.record)  # which the writers update
     recorded_at = time.monotonic()
     for batch in in_batches(itertools.islice(text, done, None)):
         train.write([document for document, is_held_out in batch if not is_held_out])
         held_out.write([document for document, is_held_out in batch if is_held_out])
         if time.monotonic() - recorded_at >= _PROGRESS_SECONDS:
-            record(_PROGRESS)
+            record.write(folder / _PROGRESS)
             recorded_at = time.monotonic()
     for path in folder.glob("*.bin"):
-        checked.write_sums(path)
-    record(_RECORD)
+        write_sums(path)
+    record.write(folder / _RECORD)
     (folder / _PROGRESS).unlink(missing_ok=True)
 
 
@@ -199,13 +208,14 @@ def is_written(folder: Path) -> bool:
     return (folder / _RECORD).exists()
 
 
-def _resumed(folder: Path, tokenizer: Tokenizer) -> list[_StreamWriter]:
-    """What a crash kept from reaching the disk shows in the checksum, and all is done again."""
+def _resumed(folder: Path, tokenizer: Tokenizer) -> tuple[_StreamWriter, _StreamWriter]:
+    """Continue an interrupted attempt, or start over if its checksums show that data was lost."""
+    writer = functools.partial(_StreamWriter, folder, tokenizer=tokenizer)
     if (folder / _PROGRESS).exists():
         with contextlib.suppress(DamagedError, FileNotFoundError):
-            begun = read_record(folder / _PROGRESS, version=FORMAT_VERSION)
-            return [_StreamWriter(folder, s, tokenizer, StreamRecord(**begun[s])) for s in _SPLITS]
-    return [_StreamWriter(folder, split, tokenizer) for split in _SPLITS]
+            begun = ShardsRecord.read(folder / _PROGRESS)
+            return writer(_TRAIN, begun=begun.train), writer(_HELD_OUT, begun=begun.held_out)
+    return writer(_TRAIN), writer(_HELD_OUT)
 
 
 def in_batches(text: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:

@@ -1,4 +1,4 @@
-"""A synthetic task in the place of text: rows are generated when they are needed."""
+"""A synthetic task as a corpus, whose sequences are generated on demand."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,18 +10,18 @@ from tokenizers import models, pre_tokenizers
 from kimijax.config.base import digest
 from kimijax.data.batches import Batch
 from kimijax.data.corpus import Corpus
-from kimijax.data.synthetic_tasks import BLANK, MARKS, UNKNOWN, Row, TaskConfig
+from kimijax.data.synthetic_tasks import BLANK, SPECIAL_TOKENS, UNKNOWN, Problem, TaskConfig
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
 
-# Raise this with any change to the rows that a seed gives.
+# Raise this with any change to the problems that a seed gives.
 _VERSION = 1
 _HELD_OUT_EVERY = 8
 _MOST_DRAWS = 10_000
 
 
 class TaskCorpus(Corpus):
-    """Endless rows. A hash of a row's tokens sets one in eight aside, so no seed trains on it."""
+    """An endless corpus. A hash of its tokens holds out one problem in eight, for every seed."""
 
     task: TaskConfig
 
@@ -31,24 +31,24 @@ class TaskCorpus(Corpus):
         self.fingerprint = digest([_VERSION, task.to_raw()])
 
     def eval_batches(self, *, batch_size: int, seq_len: int, max_tokens: int) -> Iterator[Batch]:
-        """The first held-out rows, which are the same for every seed."""
+        """Yield the first held-out problems, which are the same for every seed."""
         numbers = range(max(max_tokens // seq_len, 1))
         for first in numbers[::batch_size]:
             wanted = numbers[first : first + batch_size]
-            rows = [self._row(0, number, seq_len, held_out=True) for number in wanted]
-            yield _batch(rows, batch_size, seq_len)
+            problems = [self._problem(0, number, seq_len, held_out=True) for number in wanted]
+            yield _batch(problems, batch_size, seq_len)
 
-    def _reader(self, seed: int, seq_len: int) -> Callable[[Iterable[int]], Batch]:
-        self._row(0, 0, seq_len, held_out=True)  # Better to find none now than after training.
+    def reader(self, seed: int, seq_len: int) -> Callable[[Iterable[int]], Batch]:
+        self._problem(0, 0, seq_len, held_out=True)  # Better to find none now than after training.
 
         def read(numbers: Iterable[int]) -> Batch:
-            rows = [self._row(seed, number, seq_len, held_out=False) for number in numbers]
-            return _batch(rows, len(rows), seq_len)
+            problems = [self._problem(seed, number, seq_len, held_out=False) for number in numbers]
+            return _batch(problems, len(problems), seq_len)
 
         return read
 
-    def _row(self, seed: int, number: int, seq_len: int, *, held_out: bool) -> Row:
-        """The first draw that asks something and falls on the right side of the split."""
+    def _problem(self, seed: int, number: int, seq_len: int, *, held_out: bool) -> Problem:
+        """Draw until a problem has an answer to score and falls in the wanted split."""
         if fault := self.task.length_fault(seq_len):
             raise UserError(f"seq_len: {fault}")
         rng = np.random.default_rng([held_out, number, seed])
@@ -57,7 +57,7 @@ class TaskCorpus(Corpus):
             if _is_held_out(tokens) == held_out and np.any(answers != BLANK):
                 return tokens, answers
         raise UserError(
-            f"data.task: too few different rows of {seq_len} tokens ask anything to hold some out. "
+            f"data.task: too few different problems of {seq_len} tokens exist to hold some out. "
             "Raise train.seq_len or data.task.symbols."
         )
 
@@ -67,10 +67,10 @@ def _is_held_out(tokens: np.ndarray) -> bool:
     return hashed[0] % _HELD_OUT_EVERY == 0
 
 
-def _batch(rows: Sequence[Row], batch_size: int, seq_len: int) -> Batch:
-    """Each row is one document, padded with blanks."""
+def _batch(problems: Sequence[Problem], batch_size: int, seq_len: int) -> Batch:
+    """Make each problem one sequence, padded with blanks."""
     tokens, targets = np.full((2, batch_size, seq_len), BLANK, np.int32)
-    for index, (given, answers) in enumerate(rows):
+    for index, (given, answers) in enumerate(problems):
         tokens[index, : len(given)], targets[index, : len(given)] = given, answers
     positions = np.tile(np.arange(seq_len, dtype=np.int32), (batch_size, 1))
     weights = (targets != BLANK).astype(np.float32)
@@ -78,10 +78,10 @@ def _batch(rows: Sequence[Row], batch_size: int, seq_len: int) -> Batch:
 
 
 def _tokenizer(words: Sequence[str]) -> Tokenizer:
-    """Spells rows as words. Each counts as one byte, so bits per byte are bits per answer."""
+    """Return a word tokenizer. A word counts as one byte, so bits per byte are bits per answer."""
     ids = {word: index for index, word in enumerate(words)}
-    pipeline = tokenizers.Tokenizer(models.WordLevel(ids, unk_token=MARKS[UNKNOWN]))
+    pipeline = tokenizers.Tokenizer(models.WordLevel(ids, unk_token=SPECIAL_TOKENS[UNKNOWN]))
     pipeline.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = Tokenizer(pipeline, eos=MARKS[BLANK])
+    tokenizer = Tokenizer(pipeline, eos=SPECIAL_TOKENS[BLANK])
     tokenizer.token_bytes = np.ones(len(words), np.int32)
     return tokenizer

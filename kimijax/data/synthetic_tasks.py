@@ -1,4 +1,4 @@
-"""The synthetic tasks of Kimi Linear (arXiv 2510.26692, section 5.1), one row at a time."""
+"""The synthetic tasks of Kimi Linear (arXiv 2510.26692, section 5.1)."""
 
 import abc
 
@@ -8,50 +8,50 @@ from pydantic import Field, PositiveInt
 
 from kimijax.config.base import Component
 
-MARKS = ("<blank>", "<unknown>", "<sep>", "<push>", "<pop>")
-BLANK, UNKNOWN, SEP, PUSH, POP = range(len(MARKS))
+SPECIAL_TOKENS = ("<blank>", "<unknown>", "<sep>", "<push>", "<pop>")
+BLANK, UNKNOWN, SEP, PUSH, POP = range(len(SPECIAL_TOKENS))
 _SHORTEST = 16
 
-Row = tuple[Int[np.ndarray, " length"], Int[np.ndarray, " length"]]
-"""Tokens, and the answer that is due at each. It is BLANK wherever nothing is scored."""
+Problem = tuple[Int[np.ndarray, " length"], Int[np.ndarray, " length"]]
+"""A problem is its tokens and the answer at each, which is BLANK where nothing is scored."""
 
 
 class TaskConfig(Component):
-    """Answers are drawn evenly from `symbols`, so a guess is right once in that many times."""
+    """A task's answers are uniform over its `symbols`, so chance accuracy is 1 / `symbols`."""
 
     symbols: int = Field(64, ge=2)
 
     @abc.abstractmethod
-    def draw(self, rng: np.random.Generator, seq_len: int) -> Row:
-        """A random row of at most `seq_len` tokens."""
+    def draw(self, rng: np.random.Generator, seq_len: int) -> Problem:
+        """Draw a random problem of at most `seq_len` tokens."""
 
     def vocabulary(self) -> list[str]:
-        """The spelling of each id: the marks, the symbols, then any names of keys or stacks."""
-        return [*MARKS, *map(str, range(self.symbols))]
+        """Return the spelling of each id: special tokens, symbols, then any keys or stacks."""
+        return [*SPECIAL_TOKENS, *map(str, range(self.symbols))]
 
     def length_fault(self, seq_len: int) -> str | None:
-        """Why rows of this length cannot be drawn, if they cannot."""
+        """Return why problems of this length cannot be drawn, or None if they can."""
         if seq_len < _SHORTEST:
             return f"{seq_len} is too short for a task. Make it {_SHORTEST} or more."
         return None
 
     @property
     def _first_name(self) -> int:
-        return len(MARKS) + self.symbols
+        return len(SPECIAL_TOKENS) + self.symbols
 
     def _symbols(self, rng: np.random.Generator, count: int) -> Int[np.ndarray, " count"]:
-        return rng.integers(len(MARKS), self._first_name, count)
+        return rng.integers(len(SPECIAL_TOKENS), self._first_name, count)
 
 
 class PalindromeConfig(TaskConfig):
-    """Symbols, a separator, and the same symbols backwards.
+    """A palindrome problem is some symbols, a separator, and the same symbols reversed.
 
     As in the paper, the first of the reversed symbols is given and the others are predicted.
     """
 
     kind: str = "palindrome"
 
-    def draw(self, rng: np.random.Generator, seq_len: int) -> Row:
+    def draw(self, rng: np.random.Generator, seq_len: int) -> Problem:
         symbols = self._symbols(rng, seq_len // 2)
         backwards = symbols[::-1]
         return _after_prompt(symbols, backwards[:-1], backwards[1:])
@@ -60,14 +60,14 @@ class PalindromeConfig(TaskConfig):
 class RecallConfig(TaskConfig):
     """Multi-query associative recall: keys with their values, a separator, then keys to look up.
 
-    A row binds `pairs` different keys, by default in its first half. Answers are never shown.
+    A problem binds `pairs` different keys, by default in its first half. Answers are never shown.
     """
 
     kind: str = "recall"
     keys: PositiveInt = 512
     pairs: PositiveInt | None = None
 
-    def draw(self, rng: np.random.Generator, seq_len: int) -> Row:
+    def draw(self, rng: np.random.Generator, seq_len: int) -> Problem:
         pairs = self._pairs(seq_len)
         keys = self._first_name + rng.choice(self.keys, pairs, replace=False)
         values = self._symbols(rng, pairs)
@@ -81,7 +81,7 @@ class RecallConfig(TaskConfig):
         pairs = self._pairs(seq_len)
         if pairs > self.keys:
             return (
-                f"a row of {seq_len} binds {pairs} different keys, but there are {self.keys}. "
+                f"a sequence of {seq_len} binds {pairs} different keys, but there are {self.keys}. "
                 "Raise data.task.keys, or lower data.task.pairs."
             )
         if self.pairs and 2 * pairs + 2 > seq_len:
@@ -96,7 +96,7 @@ class RecallConfig(TaskConfig):
 
 
 class StackConfig(TaskConfig):
-    """Triples of push or pop, a stack and a symbol. The symbol that a pop yields is predicted.
+    """A stack problem is triples of push or pop, a stack and a symbol. Pops are predicted.
 
     Each step takes any of the `stacks`, and pops it half of the time unless it is empty.
     """
@@ -104,7 +104,7 @@ class StackConfig(TaskConfig):
     kind: str = "stack"
     stacks: PositiveInt = 64
 
-    def draw(self, rng: np.random.Generator, seq_len: int) -> Row:
+    def draw(self, rng: np.random.Generator, seq_len: int) -> Problem:
         steps = seq_len // 3
         names = self._first_name + rng.integers(self.stacks, size=steps)
         actions, symbols = rng.choice([PUSH, POP], steps), self._symbols(rng, steps)
@@ -124,6 +124,6 @@ class StackConfig(TaskConfig):
         return [*super().vocabulary(), *(f"stack{number}" for number in range(self.stacks))]
 
 
-def _after_prompt(prompt: np.ndarray, questions: np.ndarray, answers: np.ndarray) -> Row:
+def _after_prompt(prompt: np.ndarray, questions: np.ndarray, answers: np.ndarray) -> Problem:
     unscored = np.full(len(prompt) + 1, BLANK)
     return np.concatenate([prompt, [SEP], questions]), np.concatenate([unscored, answers])

@@ -20,8 +20,8 @@ from kimijax.data import (
 from kimijax.data.chat import Chat
 from kimijax.data.config import EvalSetConfig, TextConfig, texts_of
 from kimijax.data.eval_text import eval_text
-from kimijax.data.overlap import runs
-from kimijax.data.sources.listing import files_fingerprint
+from kimijax.data.sources.files import files_fingerprint
+from kimijax.data.splits.overlap import runs
 from kimijax.errors import UserError, require, warn_once
 from kimijax.evaluate.windows import Window, rolling_windows
 from kimijax.runs.config import RunConfig, TrainConfig

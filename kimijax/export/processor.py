@@ -6,7 +6,7 @@ from pathlib import Path
 from kimijax.config.base import Raw, validate
 from kimijax.config.vision import LONGEST_SIDE, MERGE
 from kimijax.data import Tokenizer, load_tokenizer
-from kimijax.data.media.render import MARKS
+from kimijax.data.media.render import MEDIA_TOKENS
 from kimijax.export.fields import Fields, read_json
 from kimijax.models import ModelConfig
 from kimijax.storage.files import to_json, write_atomic
@@ -44,7 +44,7 @@ def write_processor(folder: Path, config: ModelConfig, tokenizer: Tokenizer | No
         sizes = {theirs: getattr(config.vision, ours) for theirs, ours in own}
         settings[part] = {f"{part}_type": kind, **_FIXED, **sizes}
     write_atomic(folder / _PROCESSOR, to_json(settings, indent=2) + "\n")
-    if tokenizer is None or (pad := tokenizer.control_ids.get(MARKS[2])) is None:
+    if tokenizer is None or (pad := tokenizer.control_ids.get(MEDIA_TOKENS[2])) is None:
         return {}
     # The processor spells its placeholders out. It gives video one of its own, which transformers
     # adds after the last token and never looks up.

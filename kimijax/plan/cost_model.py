@@ -95,7 +95,9 @@ class CostModel:
         if not (tower and media):
             return 0
         rows = self._tokens(sizes) * sizes["context"] / train.seq_len / microbatches
-        patches = math.ceil(rows * media.peak) * media.row_patches(train.seq_len) / sizes["context"]
+        patches = (
+            math.ceil(rows * media.peak) * media.patch_capacity(train.seq_len) / sizes["context"]
+        )
         working = (5 * tower.width + tower.hidden) * (tower.layers if remat == "none" else 1)
         kept = _VALUE * tower.layers * tower.width
         return patches * (kept + _PER_OUTPUT * working / sizes["tensor"])

@@ -224,7 +224,7 @@ def _sizes_to_split(config: RunConfig, model: LanguageModel) -> dict[tuple[int, 
     if tower := config.model.vision:
         found.setdefault((tower.heads, "heads"), "model.vision.heads")
     if media := config.data.vision:
-        tokens = media.row_patches(config.train.seq_len) // MERGE**2
+        tokens = media.patch_capacity(config.train.seq_len) // MERGE**2
         found.setdefault((tokens, "time"), "A quarter of data.vision.patches")
     for name, spec in params.specs(model).items():
         for size, axis in zip(spec.shape, spec.layout.split(), strict=True):

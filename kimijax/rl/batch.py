@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Int
 
 from kimijax.config.vision import PatchConfig
 from kimijax.data import AnyBatch, MediaBatch
-from kimijax.data.chat.conversations import Piece
-from kimijax.data.chat.corpus import Row, batch_of, patches_of, unscored
+from kimijax.data.chat.corpus import Segments, batch_of, patches_of, unscored
+from kimijax.data.chat.examples import Segment
 from kimijax.errors import UserError
 from kimijax.patches import Patches, stacked
 from kimijax.rl.collector import Experience
@@ -93,14 +93,14 @@ def _contexts(experience: Experience, tokens: int, patches: int) -> list[Dialogu
     return kept
 
 
-def _row(contexts: Sequence[Dialogue], episode: Episode) -> Row:
+def _row(contexts: Sequence[Dialogue], episode: Episode) -> Segments:
     if not contexts:
-        return [Piece(np.zeros(2, np.int32), np.zeros(2, bool))]
-    row = [Piece(np.array(d.ids), np.array(d.sampled, bool), d.media) for d in contexts]
+        return [Segment(np.zeros(2, np.int32), np.zeros(2, bool))]
+    row = [Segment(np.array(d.ids), np.array(d.sampled, bool), d.media) for d in contexts]
     return unscored(row) if episode.failed else row
 
 
-def _media(rows: Sequence[Row], ptx: AnyBatch | None, capacity: ImageCapacity) -> Patches:
+def _media(rows: Sequence[Segments], ptx: AnyBatch | None, capacity: ImageCapacity) -> Patches:
     if isinstance(ptx, MediaBatch):
         return stacked([patches_of(rows, *capacity), ptx.media], capacity.vision)
     return patches_of([*rows, *[[]] * (len(ptx.tokens) if ptx else 0)], *capacity)

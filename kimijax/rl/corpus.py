@@ -13,7 +13,7 @@ class RlCorpus(Corpus):
     """Its environments' tasks, beside the `text` that gives the held-out loss and any PTX."""
 
     def __init__(self, text: Corpus, config: RlConfig, share: float, before: Seen) -> None:
-        super().__init__(text.tokenizer, text._parts, text.config)
+        super().__init__(text.tokenizer, text.parts, text.config)
         self.text = text
         self.train_tokens, self.held_out_tokens = text.train_tokens, text.held_out_tokens
         self.pools, self.seen = task_pools(config.environments, share, before)
@@ -34,5 +34,5 @@ class RlCorpus(Corpus):
     def eval_batches(self, *, batch_size: int, seq_len: int, max_tokens: int) -> Iterator[Batch]:
         return self.text.eval_batches(batch_size=batch_size, seq_len=seq_len, max_tokens=max_tokens)
 
-    def _reader(self, seed: int, seq_len: int) -> Callable[[Iterable[int]], Batch]:
-        return self.text._reader(seed, seq_len)
+    def reader(self, seed: int, seq_len: int) -> Callable[[Iterable[int]], Batch]:
+        return self.text.reader(seed, seq_len)

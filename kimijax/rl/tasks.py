@@ -10,9 +10,9 @@ from jaxtyping import Float
 from pydantic import Field, NonNegativeInt
 
 from kimijax.config.base import Config, digest
+from kimijax.data.chat.conversations import prompt_keys, with_split_by
 from kimijax.data.chat.messages import check_nesting, checked_messages
-from kimijax.data.chat.split import prompt_marks, with_own_ticket
-from kimijax.data.splits.examples import NOTHING, Lots, Seen, Sides, split
+from kimijax.data.splits.examples import NOTHING, Seen, Split, SplitKeys, split
 from kimijax.errors import UserError
 from kimijax.rollouts import Environment, Task
 from kimijax.rollouts.environment import TASKS
@@ -29,15 +29,15 @@ class TaskPool:
     """`success` tracks how often each training task is solved, and is NaN until it is played."""
 
     def __init__(
-        self, environment: Environment, tasks: list[Task], lots: Lots, sides: Sides
+        self, environment: Environment, tasks: list[Task], lots: SplitKeys, sides: Split
     ) -> None:
         self.environment = environment
         self.training = [tasks[index] for index in np.flatnonzero(sides.training)]
         # In the order of their tickets, so that the first few are a fair sample.
-        order = np.argsort(lots.tickets, kind="stable")
+        order = np.argsort(lots.primary, kind="stable")
         self.held_out = [tasks[index] for index in order if sides.held_out[index]]
         # A task names its images by their paths, and their marks follow their content.
-        images = [lots.tickets.tolist(), lots.marks.tolist()]
+        images = [lots.primary.tolist(), lots.secondary.tolist()]
         self.fingerprint = digest([self.training, self.held_out, images, environment.contents()])
         self.success: Float[np.ndarray, " tasks"] = np.full(len(self.training), np.nan)
 
@@ -71,7 +71,7 @@ def task_marks(task: Task) -> list[float]:
     """Those of a conversation with this prompt. One that states none counts by all its fields."""
     prompt: Any = task.get("messages") or task.get("prompt") or json.dumps(task, sort_keys=True)
     messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    return with_own_ticket(task, prompt_marks(checked_messages(messages)))
+    return with_split_by(task, prompt_keys(checked_messages(messages)))
 
 
 def read_tasks(environment: Environment, place: str) -> list[Task]:
@@ -85,8 +85,8 @@ def read_tasks(environment: Environment, place: str) -> list[Task]:
         raise UserError(f"{place}: its tasks must be dicts of plain JSON ({error}).") from error
 
 
-def _lots(tasks: list[Task], place: str) -> Lots:
+def _lots(tasks: list[Task], place: str) -> SplitKeys:
     try:
-        return Lots.of(place, list(map(task_marks, tasks)))
+        return SplitKeys.of(place, list(map(task_marks, tasks)))
     except UserError as error:
         raise UserError(f"{place}: {error}") from None

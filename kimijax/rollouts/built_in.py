@@ -11,9 +11,8 @@ from pydantic import Field, JsonValue, SerializeAsAny
 from kimijax.data import Source
 from kimijax.data.chat.images import with_images
 from kimijax.data.chat.messages import checked_messages, count_images
-from kimijax.data.sources.cells import from_cell
-from kimijax.data.sources.listing import list_files
-from kimijax.data.sources.readers import is_blank, read_records
+from kimijax.data.sources.files import list_files
+from kimijax.data.sources.readers import from_cell, is_blank, read_records
 from kimijax.errors import UserError, require, suggest
 from kimijax.rollouts.environment import TASKS, Environment
 from kimijax.rollouts.episode import Episode, Task

@@ -64,7 +64,7 @@ def open_corpora(config: RunConfig, open_one: Callable[..., Corpus] = open_corpu
 def with_media(text: Corpus, config: RunConfig, before: Seen = NOTHING) -> Corpus:
     """Add a stage's media to its text, given what the stages before it have seen."""
     if isinstance(text, ChatCorpus):
-        return text.seen_by(config.model.vision, before)
+        return text.with_vision(config.model.vision, before)
     if config.data.vision is None or config.model.vision is None:
         return text
     return MediaCorpus(text, config.data, config.model.vision, config.train.seq_len, before)

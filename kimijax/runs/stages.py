@@ -51,7 +51,7 @@ class Stage:
         )
         flops = model.flops_per_token(seq_len)
         if media and model.vision:  # as if each row were full of images of the largest size
-            patches = media.row_patches(seq_len)
+            patches = media.patch_capacity(seq_len)
             each = model.vision.flops_per_patch(
                 min(patches, model.vision.image_patches), model.width
             )

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from kimijax.data import Tokenizer
-from kimijax.data.chat.controls import END_THINK, THINK
 from kimijax.data.chat.messages import Declaration, check_nesting
+from kimijax.data.chat.template import END_THINK, THINK
 from kimijax.errors import Limit, UserError
 
 _SECTION = "<|tool_calls_section_begin|>"

@@ -1,1 +1,1 @@
-"""Files and buckets: atomic writes, locks, checksums, text decoding and the cache."""
+"""Files, buckets and the Hub: atomic writes, locks, checksums, text decoding and eviction."""

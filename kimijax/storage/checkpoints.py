@@ -27,7 +27,7 @@ def steps_in(folder: Path) -> list[int]:
 
 
 def is_complete(step: Path) -> bool:
-    """An imported step 0 has no commit marker, and run.json marks it complete."""
+    """Return whether a save finished. An imported step 0 has no commit marker: run.json serves."""
     if not step.name.isdigit():
         return False
     return not is_remote(step) or step.name == "0" or (step / COMMIT_MARKER).exists()

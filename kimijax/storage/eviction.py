@@ -1,4 +1,4 @@
-"""Keeping the cache within its size, by removing what has gone unused the longest."""
+"""Keeping the cache within its size limit, by evicting the least recently used entries."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from kimijax.storage.integrity import CHECKSUMS
 
 DEFAULT_GB = 50
 IN_USE_SECONDS = 3600
-"""What was used this recently stays. Each process renews its own, on whichever host it runs."""
+"""An entry used this recently is never evicted. Each process renews those that it uses."""
 
 _HASH = "[0-9a-f]" * 12
 # The cache may have been put among a user's files, so only what kimijax makes is recognized.
@@ -33,7 +33,7 @@ def keep(entry: Path) -> None:
 
 
 def trim_after(built: Path) -> None:
-    """Measuring the cache takes time, so small entries have it done only once in a process."""
+    """Trim after an entry is built. That takes time, so small ones trim only once per process."""
     if _size(built) > _LARGE:
         trim()
     else:
@@ -86,7 +86,7 @@ def _size(entry: Path) -> int:
 
 
 def _last_used(entry: Path) -> float:
-    """JAX only reads a compiled program, which shows in the time of access."""
+    """Return when an entry was last used. For a compiled program, only the access time shows."""
     statuses = _statuses(entry)
     read = [status.st_atime for status in statuses if entry.is_file()]
     return max([*read, *(status.st_mtime for status in statuses)], default=math.inf)

@@ -1,4 +1,4 @@
-"""Reading and writing files so that nothing is lost: atomic writes and locks."""
+"""Paths, atomic writes and locks, which keep a crash or a second process from losing data."""
 
 import contextlib
 import glob
@@ -24,12 +24,12 @@ def is_url(path: str | Path) -> bool:
 
 
 def is_remote(path: str | Path) -> bool:
-    """Whether this is in a Google Cloud Storage bucket."""
+    """Return whether the path is in a Google Cloud Storage bucket."""
     return str(path).startswith("gs://")
 
 
 def as_path(path: str | Path) -> Path:
-    """A local path, or for gs:// its counterpart from etils. `Path` would drop a slash."""
+    """Return a local path, or etils' path for gs://, from which `Path` would drop a slash."""
     if not is_url(path):
         return Path(path).expanduser()
     if not re.match(r"gs://\w", str(path)):
@@ -44,7 +44,7 @@ def as_path(path: str | Path) -> Path:
 
 
 def local_path(path: str | Path, what: str) -> Path:
-    """A path for something that object storage cannot hold."""
+    """Return the path of something that a bucket cannot hold, or refuse a URL."""
     if is_url(path):
         raise UserError(f"{path}: {what} must be on a file system. Give a local or shared path.")
     return Path(path).expanduser()
@@ -55,10 +55,15 @@ def absolute(path: Path) -> Path:
 
 
 def cache_dir() -> Path:
-    """Where token shards and compiled programs are kept. Safe to delete between runs."""
+    """Return the folder of token shards and compiled programs. It can be deleted between runs."""
     if chosen := os.environ.get("KIMIJAX_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kimijax"
+
+
+def free_bytes(folder: Path) -> float:
+    """Return the free space of a folder's disk, or infinity if it has no known limit."""
+    return math.inf if is_remote(folder) else shutil.disk_usage(folder).free or math.inf
 
 
 def _scratch_beside(path: Path, job: str | None = None) -> Path:
@@ -83,8 +88,12 @@ def write_atomic(path: Path, content: str | bytes) -> None:
         scratch.unlink(missing_ok=True)
 
 
+def write_json(path: Path, content: Any) -> None:
+    write_atomic(path, to_json(content, indent=2) + "\n")
+
+
 def is_vacant(folder: Path) -> bool:
-    """Whether a folder is absent or holds nothing but hidden files."""
+    """Return whether a folder is absent or holds nothing but hidden files."""
     if not folder.exists():
         return True
     if not folder.is_dir():
@@ -96,10 +105,10 @@ def is_vacant(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def atomic_folder(path: Path, job: str | None = None) -> Iterator[Path]:
-    """A scratch folder that becomes `path` only if the block finishes. Never overwrites.
+    """Yield a scratch folder that becomes `path` only if the block finishes. It never overwrites.
 
-    It first frees the disk of what killed attempts at the same path left behind. With `job`, a
-    hash of the work, an interrupted attempt is kept, and the next one at that work is given it.
+    What killed attempts at the same path left behind is removed first. With `job`, a hash of the
+    work, an interrupted attempt is kept instead, and the next attempt at that work continues it.
     """
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists and is not empty. Choose another with --out.")
@@ -122,7 +131,7 @@ def atomic_folder(path: Path, job: str | None = None) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Hold a folder against other processes. The lock ends with the process, however it dies."""
+    """Lock a folder against other processes. The lock ends with the process, however it dies."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK)
     try:
@@ -142,7 +151,7 @@ def in_use(folder: Path) -> UserError:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: arrays become lists, paths strings, and NaN and infinities null."""
+    """Return strict JSON: arrays become lists, paths strings, and NaN and infinities null."""
     return json.dumps(_plain(value), indent=indent, allow_nan=False)
 
 

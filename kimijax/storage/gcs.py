@@ -1,6 +1,6 @@
-"""Stand-ins for what Google Cloud Storage lacks: locks, appending, and paths for other libraries.
+"""Substitutes for what Google Cloud Storage lacks: locks, appending, and local paths.
 
-Each takes a local path as well, so that callers need not tell the two apart.
+Each function takes a local path as well, so that callers need not tell the two apart.
 """
 
 import contextlib
@@ -27,18 +27,19 @@ UPLOAD_SECONDS = 30.0
 
 
 def kvstore(folder: Path) -> dict[str, str]:
-    """A folder as TensorStore names it. Orbax knows which driver each kind of bucket needs."""
+    """Return TensorStore's spec of a folder, with the driver that Orbax uses for its bucket."""
     if not files.is_remote(folder):
         return {"driver": "file", "path": f"{folder.resolve()}/"}
-    from orbax.checkpoint._src.path.gcs_utils import get_kvstore_for_gcs
+    # Orbax has no public form of this. Its oldest supported version has it in the same place.
+    from orbax.checkpoint._src.serialization.tensorstore_utils import build_kvstore_tspec
 
-    store = get_kvstore_for_gcs(str(folder))
+    store = build_kvstore_tspec(str(folder), use_ocdbt=False)
     return store | {"path": f"{store['path']}/".lstrip("/")}
 
 
 @contextlib.contextmanager
 def explain_errors(path: Path) -> Iterator[None]:
-    """Explain a refusal by the store, for which each client has errors of its own."""
+    """Turn a bucket's refusal into a `UserError`. Each client has error types of its own."""
     try:
         yield
     except Exception as error:
@@ -58,7 +59,7 @@ def remove_tree(folder: Any) -> None:
 
 
 def local_copy(folder: Path, patterns: Iterable[str]) -> Path:
-    """A local folder with the files that match. Copies are cached under their content."""
+    """Return a local folder with the files that match. Copies are cached by their content."""
     if not files.is_remote(folder):
         return folder
     with explain_errors(folder):
@@ -76,7 +77,7 @@ def _cache_for(kind: str, key: str) -> Path:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """At any depth. A bucket's paths have no `rglob`."""
+    """Yield the visible files at any depth. A bucket's paths have no `rglob`."""
     for entry in folder.glob("[!.]*"):
         yield from files_under(entry) if entry.is_dir() else [entry]
 
@@ -89,7 +90,7 @@ def upload(source: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
-    """Do something in the background now and then. A failure is tried again the next time."""
+    """Repeat an action in a background thread. After a failure, it is simply tried again."""
     done = threading.Event()
 
     def repeat() -> None:
@@ -109,9 +110,9 @@ def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
 
 
 class _Lease:
-    """A lock object, claimed by a conditional write and renewed by writing it again.
+    """A lease is a lock object that a conditional write claims, and further writes renew.
 
-    A dead holder shows by an object that stops changing, so no two clocks have to agree.
+    An object that stops changing shows that its holder has died, so no two clocks have to agree.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -158,7 +159,7 @@ class _Lease:
 
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """`files.exclusive`, except that in a bucket a killed process's lock lasts for a minute."""
+    """Lock a folder. In a bucket, the lock of a killed process lasts for `LEASE_SECONDS`."""
     with contextlib.ExitStack() as stack:
         if files.is_remote(folder):
             lease = _Lease(folder)
@@ -172,7 +173,7 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """`files.atomic_folder`. A bucket cannot rename, so there write the telling file last."""
+    """Yield a folder to fill. GCS has no atomic rename, so write the commit marker last."""
     if not files.is_remote(path):
         with files.atomic_folder(path) as scratch:
             yield scratch
@@ -185,14 +186,14 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def upload_mirror(folder: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
-    """A local place for files that grow, and a function that brings `folder` up to date with it.
+    """Yield a local folder for files that grow, and a function that uploads it to `folder`.
 
-    That also happens now and then, and at the end. Only the holder of the folder may use this.
+    It is also uploaded periodically and at the end. The caller must hold the folder's lock.
     """
     if not files.is_remote(folder):
         yield folder, lambda: None
         return
-    local = _cache_for("outbox", str(folder)) / folder.name
+    local = _cache_for("mirrors", str(folder)) / folder.name
     shutil.rmtree(local, ignore_errors=True)
     local.mkdir(parents=True)
     sent: dict[Path, tuple[int, int]] = {}

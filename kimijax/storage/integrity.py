@@ -1,10 +1,13 @@
-"""Checksums on what kimijax stores. What was stored without one is read as it is."""
+"""Checksums and format versions of what kimijax stores. Older files have no checksums."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import numpy as np
+import pydantic
 import xxhash
 
 from kimijax.errors import DamagedError, UserError
@@ -12,11 +15,12 @@ from kimijax.storage.files import to_json, write_atomic
 
 CHECKSUMS = "checksums.json"
 RESTORE = "Restore it from a copy."
-_VERSION = 1
+SUMS_SUFFIX = ".sums"
+_PAGE = 2**12  # The system reads this much anyway, so checking reads no more of the disk.
 
 
 def checksum(content: Any) -> str:
-    """Of bytes or of a contiguous array. XXH3 runs at the speed of memory."""
+    """Hash bytes or a contiguous array with XXH3, which runs at the speed of memory."""
     return xxhash.xxh3_64_hexdigest(content)
 
 
@@ -64,20 +68,38 @@ def read_record(path: Path, *, version: int, remedy: str = RESTORE) -> dict[str,
     return dict(record)
 
 
+class Record(pydantic.BaseModel, defer_build=True):
+    """A subclass is the schema of one stored JSON file, for both its writer and its reader."""
+
+    format_version: ClassVar[int] = 1
+
+    def write(self, path: Path) -> None:
+        write_record(path, self.model_dump(by_alias=True), version=self.format_version)
+
+    @classmethod
+    def read(cls, path: Path, remedy: str = RESTORE) -> Self:
+        try:
+            return cls.model_validate(read_record(path, version=cls.format_version, remedy=remedy))
+        except pydantic.ValidationError as error:
+            raise damaged(path, remedy) from error
+
+
+class _Checksums(Record):
+    files: dict[str, str]
+
+
 def seal(folder: Path, names: Iterable[str] | None = None) -> None:
     """Record the checksums of these files of a folder, or else of all that it holds."""
     if names is None:
         found = (file for file in folder.rglob("[!.]*") if file.is_file())
         names = (file.relative_to(folder).as_posix() for file in found)
     files = {name: file_checksum(folder / name) for name in sorted(set(names) - {CHECKSUMS})}
-    write_record(folder / CHECKSUMS, {"files": files}, version=_VERSION)
+    _Checksums(files=files).write(folder / CHECKSUMS)
 
 
 def sealed(folder: Path, remedy: str = RESTORE) -> dict[str, str]:
-    """The checksums that `seal` recorded, for a reader that checks the bytes it reads anyway."""
-    if not (path := folder / CHECKSUMS).exists():
-        return {}
-    return dict(read_record(path, version=_VERSION, remedy=remedy)["files"])
+    """Return the checksums that `seal` recorded, by file name."""
+    return _Checksums.read(path, remedy).files if (path := folder / CHECKSUMS).exists() else {}
 
 
 def verify(folder: Path, names: Iterable[str] | None = None, remedy: str = RESTORE) -> None:
@@ -86,3 +108,49 @@ def verify(folder: Path, names: Iterable[str] | None = None, remedy: str = RESTO
     for name in expected if names is None else filter(expected.__contains__, names):
         if not (file := folder / name).exists() or file_checksum(file) != expected[name]:
             raise damaged(file, remedy)
+
+
+def write_sums(path: Path) -> None:
+    """Flush a finished file to the disk, and write a checksum of each of its pages beside it."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+        pages = iter(lambda: file.read(_PAGE), b"")
+        sums = np.fromiter(map(xxhash.xxh3_64_intdigest, pages), "<u8")
+    write_atomic(path.with_suffix(SUMS_SUFFIX), sums.tobytes())
+
+
+class CheckedArray:
+    """A memory-mapped array, whose pages are checked on first use if the file has checksums."""
+
+    def __init__(self, path: Path, dtype: np.typing.DTypeLike, remedy: str) -> None:
+        self._path, self._remedy = path, remedy
+        content = _mapped(path)
+        self._itemsize, self._bytes = np.dtype(dtype).itemsize, content.data
+        pages = -(-len(content) // _PAGE)
+        self._unchecked = bytearray(pages)
+        if len(content) % self._itemsize:
+            raise damaged(path, remedy)
+        self._array = content.view(dtype)
+        if (sums_file := path.with_suffix(SUMS_SUFFIX)).exists():
+            if len(sums := _mapped(sums_file)) != 8 * pages:
+                raise damaged(f"{path}, or {sums_file.name} beside it,", remedy)
+            self._sums, self._unchecked = sums.view("<u8"), bytearray(b"\1") * pages
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        page, end = start * self._itemsize // _PAGE, -(-stop * self._itemsize // _PAGE)
+        while (page := self._unchecked.find(1, page, end)) >= 0:
+            content = self._bytes[page * _PAGE : (page + 1) * _PAGE]
+            if xxhash.xxh3_64_intdigest(content) != self._sums.item(page):
+                name = self._path.with_suffix(SUMS_SUFFIX).name
+                raise damaged(f"{self._path}, or {name} beside it,", self._remedy)
+            self._unchecked[page] = 0
+        return self._array[start:stop]
+
+
+def _mapped(path: Path) -> np.ndarray:
+    if not path.stat().st_size:  # An empty file cannot be mapped.
+        return np.zeros(0, np.uint8)
+    return np.asarray(np.memmap(path, np.uint8, mode="r"))

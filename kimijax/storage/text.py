@@ -1,8 +1,10 @@
-"""Users' files as text, however an editor or a spreadsheet saved them."""
+"""Reading users' files as text, whatever their encoding, newlines and compression."""
 
 import io
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from xopen import xopen
 
@@ -18,11 +20,11 @@ Decode = Callable[[bytes, object], str]
 
 
 class NotTextError(UserError):
-    """A file in no format that can be read. It is left out when it comes with others."""
+    """A file is in no format that can be read. Among other files, it is left out."""
 
 
 def decode(content: bytes, source: object) -> str:
-    """Valid UTF-8 is always UTF-8, and a byte-order mark is believed. The rest is recognized."""
+    """Decode as UTF-8 if that is valid, or by a byte-order mark, or else by a detected encoding."""
     from bs4.dammit import UnicodeDammit  # slow to import
 
     if not content:
@@ -34,7 +36,7 @@ def decode(content: bytes, source: object) -> str:
 
 
 def read_text(path: Path, limit: Limit = FILE_BYTES) -> str:
-    """A whole file, with plain newlines."""
+    """Read a whole file, with its newlines normalized."""
     try:
         with path.open("rb") as file:
             content = file.read(limit.most + 1)
@@ -46,8 +48,19 @@ def read_text(path: Path, limit: Limit = FILE_BYTES) -> str:
     return decode(content, path).replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object that came with a model or a tokenizer."""
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Download it again.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is not a JSON object. Download it again.")
+    return content
+
+
 def read_chunks(path: Path, decode: Decode = decode) -> Iterator[str]:
-    """A file of any size, compressed or not, with plain newlines."""
+    """Stream a file of any size, compressed or not, with its newlines normalized."""
     from bs4.dammit import EncodingDetector
 
     try:
@@ -69,7 +82,7 @@ def read_chunks(path: Path, decode: Decode = decode) -> Iterator[str]:
 
 
 def read_lines(path: Path, decode: Decode = decode) -> Iterator[str]:
-    """Each with its newline, if it has one."""
+    """Stream a file's lines, each with its newline if it has one."""
     begun: list[str] = []
     size = 0
     for chunk in read_chunks(path, decode):

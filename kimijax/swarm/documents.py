@@ -11,10 +11,10 @@ from xopen import xopen
 from kimijax.data import Source
 from kimijax.data.config import ALL
 from kimijax.data.media.decode import Media, page_texts
-from kimijax.data.sources import folders
-from kimijax.data.sources.listing import list_files
+from kimijax.data.sources import selection
+from kimijax.data.sources.files import list_files
 from kimijax.data.sources.readers import read_records, suffix_of, well_formed
-from kimijax.data.sources.selection import mention
+from kimijax.data.sources.selection import warn_left_out
 from kimijax.errors import Limit, UserError
 from kimijax.storage.files import local_path
 from kimijax.storage.text import FILE_BYTES, NotTextError, read_chunks
@@ -60,7 +60,7 @@ def read_documents(
             "Or answer without them: --set swarm.search.bad_files=skip"
         )
     left_out = {"as they are not text": others, "as they cannot be read": faults}
-    mention(path, {reason: names for reason, names in left_out.items() if names})
+    warn_left_out(path, {reason: names for reason, names in left_out.items() if names})
     if not any(text.strip() for text in documents.values()):
         raise UserError(f"{path} holds no text. Give documents.")
     return documents
@@ -70,10 +70,12 @@ def _files(path: str) -> Iterator[Path]:
     """Not by the rule for training data: test results and a README are documents too."""
     if (source := Source(path=path, split=ALL)).is_on_hub:
         return list_files(source)
-    matches = folders.matches(Path(), str(local_path(path, "documents")), path)
-    found = (file for each in matches for file in (folders.walk(each) if each.is_dir() else [each]))
+    matches = selection.matches(Path(), str(local_path(path, "documents")), path)
+    found = (
+        file for each in matches for file in (selection.walk(each) if each.is_dir() else [each])
+    )
     # Office marks an open document with a file whose name begins with ~$.
-    return (f for f in found if f.is_file() and not folders.is_report(f) and f.name[:2] != "~$")
+    return (f for f in found if f.is_file() and not selection.is_report(f) and f.name[:2] != "~$")
 
 
 def _texts(file: Path, room: int) -> Iterator[str]:

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from kimijax.config.base import Config, Raw, digest, merge, validate
 from kimijax.config.loading import read_config
 from kimijax.config.plugins import load_plugins
-from kimijax.data.splits.examples import Lots, Seen
+from kimijax.data.splits.examples import Seen, SplitKeys
 from kimijax.errors import UserError
 from kimijax.rl.tasks import read_tasks, task_marks
 from kimijax.rollouts import Episode, Group, RolloutManager, Task, save_groups
@@ -142,7 +142,7 @@ def held_out_first(tasks: list[Task], count: int | None) -> list[Task]:
 
 def _unseen(swarm: Swarm, seen: Sequence[Seen]) -> list[Task]:
     tasks = read_tasks(swarm, "swarm.search")
-    lots = Lots.of("swarm.search", list(map(task_marks, tasks)))
+    lots = SplitKeys.of("swarm.search", list(map(task_marks, tasks)))
     trained = lots.having(np.concatenate([[], *(each.trained for each in seen)]))
     kept = [task for task, old in zip(tasks, trained, strict=True) if not (old and is_scored(task))]
     if tasks and not kept:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kimijax.config.base import digest
-from kimijax.data.sources.readers import composed, cut
+from kimijax.data.sources.readers import cut, to_nfc
 from kimijax.rollouts import ToolError
 from kimijax.storage.integrity import checksum
 
@@ -24,7 +24,7 @@ class Library:
 
     def __init__(self, documents: Mapping[str, str]) -> None:
         self._pages = {
-            composed(title): list(cut([composed(text)], PAGE)) for title, text in documents.items()
+            to_nfc(title): list(cut([to_nfc(text)], PAGE)) for title, text in documents.items()
         }
         self.fingerprint = digest(
             {t: checksum("".join(p).encode(errors="replace")) for t, p in self._pages.items()}
@@ -34,7 +34,7 @@ class Library:
 
     def search(self, query: str) -> str:
         """Find the pages that best match some keywords."""
-        words = re.findall(r"\w+", composed(query))[:64]
+        words = re.findall(r"\w+", to_nfc(query))[:64]
         phrases = [_apart(word) for word in words]
         for word in filter(_UNSPACED.search, words):
             phrases += [_apart(word[at : at + 2]) for at in range(min(len(word) - 1, 64))]
@@ -52,7 +52,7 @@ class Library:
 
     async def read(self, title: str, page: int = 1) -> str:
         """Read one page of a document, by its exact title."""
-        if not (pages := self._pages.get(composed(title))):
+        if not (pages := self._pages.get(to_nfc(title))):
             raise ToolError("no document has that title. Search for it.")
         if not 1 <= page <= len(pages):
             raise ToolError(f"its pages are 1 to {len(pages)}.")

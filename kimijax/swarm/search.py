@@ -11,9 +11,15 @@ from pydantic import Field
 
 from kimijax.config.base import Component
 from kimijax.data import Source
-from kimijax.data.sources.cells import from_cell
-from kimijax.data.sources.listing import list_files
-from kimijax.data.sources.readers import TABLES, composed, is_blank, read_records, suffix_of
+from kimijax.data.sources.files import list_files
+from kimijax.data.sources.readers import (
+    TABLES,
+    from_cell,
+    is_blank,
+    read_records,
+    suffix_of,
+    to_nfc,
+)
 from kimijax.errors import UserError
 from kimijax.rollouts import Task
 from kimijax.swarm.documents import read_documents
@@ -61,7 +67,7 @@ def _written(value: Any) -> str:
 
 def _items(text: str) -> set[str]:
     """Without case, bullets, emphasis and differences of spacing."""
-    lines = (_DECORATION.sub("", line).casefold() for line in composed(text).splitlines())
+    lines = (_DECORATION.sub("", line).casefold() for line in to_nfc(text).splitlines())
     return {" ".join(line.replace(":", " : ").split()) for line in lines} - {""}
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kimijax.config.base import Raw
 from kimijax.data.chat import Message
-from kimijax.data.chat.split import SPLIT_BY
+from kimijax.data.chat.conversations import SPLIT_BY
 from kimijax.errors import UserError
 from kimijax.rollouts import Dialogue, Episode, Group, Reply, RolloutManager, Sampling
 from kimijax.storage.files import atomic_folder

@@ -219,7 +219,7 @@ def _abstract_patches(config: RunConfig, mesh: Mesh) -> Patches | None:
         lambda x: jax.ShapeDtypeStruct(
             (microbatches, rows, *x.shape[1:]), x.dtype, sharding=placement
         ),
-        pack([[]], tower, data.row_patches(train.seq_len)),
+        pack([[]], tower, data.patch_capacity(train.seq_len)),
     )
 
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from kimijax.config.vision import PatchConfig
 from kimijax.data import Source, load_tokenizer
 from kimijax.data.chat import Chat
-from kimijax.data.chat.conversations import _examples, marks_of, read_conversations
+from kimijax.data.chat.conversations import read_conversations, record_keys
+from kimijax.data.chat.examples import record_examples
 from kimijax.data.media.decode import Media, decode, page_texts
 from kimijax.data.media.records import read_records
 from kimijax.errors import UserError
@@ -49,8 +50,8 @@ def written(path, content):
 def test_conversations(folder, content):
     with contextlib.suppress(UserError):
         for place, found in read_conversations(Source(path=written(folder / "a.jsonl", content))):
-            assert all(any(example.mask) for example in _examples(found, place, CHAT))
-            assert all(0 <= mark < 1 for mark in marks_of(found))
+            assert all(any(example.mask) for example in record_examples(found, place, CHAT))
+            assert all(0 <= mark < 1 for mark in record_keys(found))
 
 
 MEDIA = record(

@@ -13,7 +13,6 @@ from kimijax.data import Batch, DataConfig, load_tokenizer, open_corpus, prepare
 from kimijax.data.batches import pack
 from kimijax.data.corpus import Corpus, Part
 from kimijax.data.shards import StreamRecord
-from kimijax.errors import UserError
 
 EOS = 256
 
@@ -94,20 +93,18 @@ def test_rows_do_not_depend_on_batch_size_or_on_where_a_run_starts(corpus):
 def test_the_global_batch_is_the_same_for_any_number_of_processes(corpus, step):
     """A run saved by two processes resumes on one or four."""
 
+    indices = np.arange(8)
+
     def global_batch(count, start):
         settings = {"seed": 0, "batch_size": 8, "seq_len": 16, "start_step": start}
-        loaders = [corpus.train_batches(**settings, shard=(i, count)) for i in range(count)]
+        shares = indices.reshape(count, -1).tolist()
+        loaders = [corpus.train_batches(**settings, rows=own) for own in shares]
         return joined(next(itertools.islice(rows, step - start, None)) for rows in loaders).tokens
 
     uninterrupted = global_batch(2, start=step - 3)
     assert uninterrupted.shape == (8, 16)
     np.testing.assert_array_equal(global_batch(1, start=step), uninterrupted)
     np.testing.assert_array_equal(global_batch(4, start=step), uninterrupted)
-
-
-def test_a_batch_must_divide_among_processes(corpus):
-    with pytest.raises(UserError, match="multiple of 3"):
-        corpus.train_batches(seed=0, batch_size=8, seq_len=4, shard=(0, 3))
 
 
 def test_the_shuffle_is_no_linear_map():
@@ -146,7 +143,7 @@ def test_held_out_windows_span_the_set_whatever_the_batch_size():
 def test_text_shorter_than_a_row_still_gives_batches(tmp_path, caplog):
     (tmp_path / "a.txt").write_text("abcd")
     corpus = open_corpus(DataConfig(sources=tmp_path / "a.txt"))
-    assert "noisy" in caplog.text
+    assert "a.txt" in caplog.text and "data.held_out" in caplog.text
     train = next(corpus.train_batches(seed=0, batch_size=2, seq_len=8))
     assert train.tokens.tolist() == [[EOS, *b"abc"] * 2] * 2
     assert corpus.epochs(16) == 4
@@ -155,12 +152,16 @@ def test_text_shorter_than_a_row_still_gives_batches(tmp_path, caplog):
 
 
 @pytest.mark.slow
-def test_grain_is_silent_and_leaves_no_threads(jsonl):
+def test_grain_is_silent_and_leaves_no_threads(jsonl, tmp_path, write_jsonl):
+    other = write_jsonl(tmp_path / "other.jsonl", map(str, range(1000)))
     script = (
         "import sys, threading, kimijax.data as data;"
-        "corpus = data.open_corpus(data.DataConfig(sources=sys.argv[1]));"
+        "sources = [{'path': sys.argv[1], 'weight': 1}, sys.argv[2]];"
+        "corpus = data.open_corpus(data.DataConfig(sources=sources));"
         "batches = corpus.train_batches(seed=0, batch_size=2, seq_len=8); next(batches);"
         "print(sum(thread.name != 'cache' for thread in threading.enumerate()))"
     )
-    done = subprocess.run([sys.executable, "-c", script, jsonl], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, jsonl, other], capture_output=True, text=True
+    )
     assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")

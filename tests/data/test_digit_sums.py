@@ -4,9 +4,9 @@ import collections
 
 import numpy as np
 
-from kimijax.data.chat.split import marks
-from kimijax.data.sources import digit_sums
-from kimijax.data.splits.examples import Lots, held_out
+from kimijax.data.chat.conversations import split_keys
+from kimijax.data.sources import built_in
+from kimijax.data.splits.examples import SplitKeys, held_out
 from kimijax.rl.tasks import task_pools
 from kimijax.train import load_run_config
 
@@ -17,7 +17,7 @@ def total(prompt):
 
 def test_every_demonstration_is_right_and_half_show_no_working():
     passes = collections.Counter()
-    for record in digit_sums.demonstrations():
+    for record in built_in.demonstrations():
         user, reply = record["messages"]
         prompt, workings = user["content"], reply["reasoning_content"].split()
         assert reply["content"] == total(prompt)
@@ -30,8 +30,8 @@ def test_the_preset_is_scored_on_prompts_that_neither_stage_trains_on():
     config = load_run_config("post-train").stage_configs()["rl"]
     pool = task_pools(config.rl.environments, config.data.held_out)[0]["sums"]
     assert all(task["answer"] == total(task["prompt"]) for task in pool.training + pool.held_out)
-    chats = [record["messages"] for record in digit_sums.demonstrations()]
-    held = held_out(Lots.of("sft", list(map(marks, chats))), config.data.held_out)
+    chats = [record["messages"] for record in built_in.demonstrations()]
+    held = held_out(SplitKeys.of("sft", list(map(split_keys, chats))), config.data.held_out)
     seen = {chats[number][0]["content"] for number in np.flatnonzero(~held)}
     seen |= {task["prompt"] for task in pool.training}
     asked = {task["prompt"] for task in pool.held_out}

@@ -61,7 +61,7 @@ def words(documents):
 def trained_words(config):
     """From the very tokens that the trainer reads."""
     corpus = open_corpus(config)
-    streams = [part.train.read(0, len(part.train)) for part in corpus._parts]
+    streams = [part.train.read(0, len(part.train)) for part in corpus.parts]
     texts = (corpus.tokenizer.decode(tokens).replace("<|endoftext|>", " ") for tokens in streams)
     return set(words(texts))
 
@@ -109,7 +109,7 @@ def test_boilerplate_changes_no_set_but_a_long_excerpt_does(tmp_path):
 
 def test_a_set_that_is_all_trained_on_is_refused(tmp_path):
     (path := tmp_path / "cat.txt").write_text("the cat sat on the mat\n" * 10_000)
-    with pytest.raises(UserError, match=r"all the text of .*cat.txt is in the training data"):
+    with pytest.raises(UserError, match=r"cat\.txt .*data\.sources"):
         named({"sources": path}, data(path))
     assert named({"sources": path, "decontaminate": False}, data(path))
 
@@ -168,7 +168,7 @@ def test_a_source_counts_by_its_smallest_share(shares):
 
 def test_arms_with_nothing_in_common_get_the_baselines_text():
     found = common_text([MAIN, BIG], max_bytes=CAP)
-    assert found.favours_baseline and "baseline's held-out text" in found.sentence
+    assert found.favours_baseline and found.config.held_out_of == (MAIN.text,)
     assert {word[0] for word in words(eval_text(found.config, [], CAP))} == {"m"}
 
 
@@ -210,13 +210,13 @@ def test_common_conversations_have_prompts_that_no_arm_trains_on(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"eval": "wiki.txt"}, "name each set"),
-        ({"eval": {"a/b": "wiki.txt"}}, "cannot begin a column's name"),
-        ({"eval": {"eval": "wiki.txt"}}, "cannot begin a column's name"),
-        ({"eval": {"wiki": []}}, "eval.wiki: give one of sources"),
-        ({"eval": {"wiki": {"sources": "a", "limit": 3}}}, "eval.wiki.limit: unknown key"),
-        ({"eval": {"quiz": {"task": "a", "limit": 0}}}, "eval.quiz.limit: Input should be greater"),
-        ({"eval": {"wiki": "a"}, "task": "recall"}, "spell no text"),
+        ({"eval": "wiki.txt"}, "^eval: .*wiki: wiki.txt"),
+        ({"eval": {"a/b": "wiki.txt"}}, "^eval: 'a/b'"),
+        ({"eval": {"eval": "wiki.txt"}}, "^eval: 'eval'"),
+        ({"eval": {"wiki": []}}, "eval.wiki: .*held_out_of"),
+        ({"eval": {"wiki": {"sources": "a", "limit": 3}}}, "eval.wiki.limit: "),
+        ({"eval": {"quiz": {"task": "a", "limit": 0}}}, "eval.quiz.limit: .*0"),
+        ({"eval": {"wiki": "a"}, "task": "recall"}, "task.*eval and also_held_out"),
     ],
 )
 def test_bad_settings_are_named(settings, message):
@@ -229,5 +229,5 @@ def test_sets_survive_a_dump_and_change_no_corpus(tmp_path):
     assert validate(DataConfig, config.to_raw()) == config and "eval" not in MAIN.to_raw()
     assert list(config.override({"eval.b": None}).eval) == ["a", "c"]
     assert open_corpus(config).fingerprint == open_corpus(MAIN).fingerprint
-    with pytest.raises(UserError, match="need no preparing"):
+    with pytest.raises(UserError, match=r"data\.eval"):
         prepare_corpus(config, tmp_path / "out")

@@ -90,13 +90,13 @@ def test_only_the_files_of_the_split_are_fetched(server, caplog):
     assert read(f"{NAME}/*.txt") == ["Stories-train.txt"]
     assert read(f"{NAME}/data") == [train]
     assert read(f"{NAME}/**/valid*") == read(f"{NAME}/{valid}") == [valid]
-    with pytest.raises(UserError, match=r"no split 'test'.*train, validation"):
+    with pytest.raises(UserError, match=r"'test'.*train, validation"):
         read(split="test")
 
 
 def test_lists_of_addresses_behind_a_script_are_not_text(server):
     server.files = repository("name.py", "urls/v1.txt")
-    with pytest.raises(UserError, match=r"(?s)scripts are no longer supported.*add to its path"):
+    with pytest.raises(UserError, match=r"(?s)owner/name: .*name\.py.*subset"):
         read()
 
 
@@ -112,10 +112,10 @@ def test_subsets_that_may_repeat_each_other_are_not_pooled(server):
     server.files = repository(whole, small, large, card=CARD)
     assert read() == read(f"{NAME}/data") == [whole]
     assert read(subset="sample-10BT") == read(f"{NAME}/sample/10BT") == [small]
-    with pytest.raises(UserError, match=r"several subsets.*sample-10BT, sample-100BT"):
+    with pytest.raises(UserError, match=r"name/sample .*sample-10BT, sample-100BT"):
         read(f"{NAME}/sample")
     assert read(f"{NAME}/sample/**") == [large, small]
-    with pytest.raises(UserError, match=r"'sample-1BT' not found.*sample-10BT"):
+    with pytest.raises(UserError, match=r"'sample-1BT'.*sample-10BT"):
         read(subset="sample-1BT")
 
 
@@ -139,7 +139,7 @@ def test_a_data_set_is_complete_or_refused(server):
     for refuses in (lambda path: "train-1" in path, lambda path: True):
         server.refuses = refuses
         hub.resolve.cache_clear()
-        with pytest.raises(UserError, match="cannot be downloaded"):
+        with pytest.raises(UserError, match="owner/name .*hf auth login"):
             read()
     server.refuses = lambda path: False
     assert read() == ["train-0.jsonl", "train-1.jsonl"]
@@ -150,7 +150,7 @@ def test_a_data_set_is_complete_or_refused(server):
 
 def test_bad_addresses(server):
     server.files = repository()
-    with pytest.raises(UserError, match="cannot be downloaded"):
+    with pytest.raises(UserError, match="owner/other .*404"):
         read("hf://datasets/owner/other")
     for address in ("hf://name", "hf://owner/name"):
         with pytest.raises(UserError, match="OWNER/NAME"):

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from kimijax.data import Source, read_documents
-from kimijax.data.sources.python_corpus import looks_written, python_files
+from kimijax.data.sources.built_in import looks_written, python_files
 
 
 def test_it_is_tens_of_megabytes_of_distinct_files():

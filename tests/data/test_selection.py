@@ -6,8 +6,8 @@ import pytest
 
 from kimijax.cli.prepare import prepare
 from kimijax.data import DataConfig, Source, open_corpus
-from kimijax.data.sources.documents import SplitText
-from kimijax.data.sources.listing import list_files, of_one_split
+from kimijax.data.sources.files import list_files, of_one_split
+from kimijax.data.splits.texts import SplitText
 from kimijax.errors import UserError
 from kimijax.storage.integrity import write_record
 
@@ -58,7 +58,7 @@ def test_an_evaluation_split_can_be_asked_for(tmp_path):
     assert listed(tmp_path, "test.jsonl") == listed(tmp_path, "test*") == ["test.jsonl"]
     assert listed(tmp_path, split="validation") == listed(tmp_path, split="val") == ["valid.jsonl"]
     assert listed(tmp_path, split="all") == names
-    with pytest.raises(UserError, match=r"no files of the split 'eval'.*test, train, validation"):
+    with pytest.raises(UserError, match=r"'eval'.*test, train, validation"):
         listed(tmp_path, split="eval")
 
 

@@ -1,4 +1,4 @@
-"""The cache, prepared folders and the `prepare` verb."""
+"""The cache, prepared folders and the `prepare` subcommand."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import pytest
 from kimijax.cli.prepare import prepare
 from kimijax.config.base import validate
 from kimijax.data import DataConfig, open_corpus, prepare_corpus, shards
-from kimijax.errors import UserError
+from kimijax.errors import DamagedError, UserError
 from kimijax.storage.files import cache_dir, exclusive
 
 
@@ -21,7 +21,7 @@ def corpus_of(*sources, **settings):
     return open_corpus(DataConfig(sources=sources, **settings))
 
 
-def first_rows(corpus):
+def first_batch(corpus):
     return next(corpus.train_batches(seed=0, batch_size=64, seq_len=100)).tokens
 
 
@@ -74,8 +74,8 @@ def test_a_prepared_folder_stands_alone_and_equals_the_raw_text(tmp_path, jsonl,
     for spec in ("bytes", "bpe:300", str(moved)):
         prepared = corpus_of(moved, tokenizer=spec)
         assert (prepared.fingerprint, prepared.tokenizer.vocab_size) == (raw.fingerprint, 300)
-        np.testing.assert_array_equal(first_rows(prepared), first_rows(raw))
-    with pytest.raises(UserError, match=r"prepared with another \(bpe:300\)"):
+        np.testing.assert_array_equal(first_batch(prepared), first_batch(raw))
+    with pytest.raises(UserError, match=r"data\.tokenizer .*bpe:400.*bpe:300"):
         corpus_of(moved, tokenizer="bpe:400")
 
 
@@ -86,7 +86,7 @@ def test_prepared_and_raw_text_mix_by_size(tmp_path, jsonl):
     assert mixed.tokenizer.vocab_size == 300
     assert mixed.epochs(mixed.train_tokens) == pytest.approx(1)
     prepare_corpus(DataConfig(sources=jsonl), tmp_path / "bytes")
-    with pytest.raises(UserError, match="different tokenizers"):
+    with pytest.raises(UserError, match=f"--tokenizer {tmp_path / 'bpe'}"):
         corpus_of(tmp_path / "bpe", tmp_path / "bytes")
 
 
@@ -97,16 +97,16 @@ def test_shard_boundaries_change_nothing(tmp_path, jsonl, monkeypatch):
     monkeypatch.undo()
     assert len(list(tmp_path.glob("out/part-0/train-*.bin"))) == -(-whole.train_tokens // 999)
     assert corpus_of(tmp_path / "out").fingerprint == whole.fingerprint
-    np.testing.assert_array_equal(first_rows(corpus_of(tmp_path / "out")), first_rows(whole))
+    np.testing.assert_array_equal(first_batch(corpus_of(tmp_path / "out")), first_batch(whole))
 
 
 def test_damaged_and_newer_folders_are_refused(tmp_path, jsonl):
     prepare_corpus(DataConfig(sources=jsonl), out := tmp_path / "out")
     os.truncate(out / "part-0/train-00000.bin", 10)
-    with pytest.raises(UserError, match=r"train-00000\.bin.*wrong size"):
+    with pytest.raises(DamagedError, match=r"train-00000\.bin"):
         corpus_of(out)
     (out / "kimijax-corpus.json").write_text('{"format_version": 2}')
-    with pytest.raises(UserError, match="Upgrade"):
+    with pytest.raises(UserError, match=r"kimijax-corpus\.json .*version 2"):
         corpus_of(out)
 
 
@@ -115,7 +115,7 @@ def test_prepare_overwrites_nothing_and_leaves_nothing_when_it_fails(tmp_path, j
     bad.write_text(jsonl.read_text() + "{")
     with pytest.raises(UserError, match="line 1001"):
         prepare_corpus(DataConfig(sources=bad), tmp_path / "out")
-    with pytest.raises(UserError, match="not empty"):
+    with pytest.raises(UserError, match=f"{tmp_path} .*--out"):
         prepare_corpus(DataConfig(sources=jsonl), tmp_path)
     assert list(tmp_path.iterdir()) == [bad]
 
@@ -123,7 +123,7 @@ def test_prepare_overwrites_nothing_and_leaves_nothing_when_it_fails(tmp_path, j
 def test_a_killed_prepare_leaves_no_folder_and_the_next_tidies_up(tmp_path, jsonl):
     script = (
         "import os, pathlib, sys, kimijax.data as data;"
-        "data.store.write_record = lambda *args, **kwargs: os._exit(9);"
+        "data.shards.CorpusRecord.write = lambda *args, **kwargs: os._exit(9);"
         "data.prepare_corpus(data.DataConfig(sources=sys.argv[1]), pathlib.Path(sys.argv[2]))"
     )
     assert subprocess.call([sys.executable, "-c", script, jsonl, tmp_path / "out"]) == 9
@@ -170,7 +170,7 @@ def test_ten_times_the_text_takes_no_more_memory(tmp_path, monkeypatch, name, li
     assert peaks[2] < 1.1 * peaks[1]
 
 
-def test_the_verb(tmp_path, documents, write_jsonl, capsys):
+def test_the_subcommand(tmp_path, documents, write_jsonl, capsys):
     path = write_jsonl(tmp_path / "a.jsonl", documents, field="body")
     settings = ["text_field=body", "data.held_out=0.25"]
     prepare([str(path)], tmp_path / "out", "bpe:280", settings, as_json=True)
@@ -185,18 +185,18 @@ def test_the_verb(tmp_path, documents, write_jsonl, capsys):
         "fingerprint": expected.fingerprint,
         "left_out": [],
     }
-    with pytest.raises(UserError, match="already prepared"):
+    with pytest.raises(UserError, match=f"{tmp_path / 'out'} .*--data"):
         prepare([str(tmp_path / "out")], tmp_path / "again")
 
 
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        ({"sources": []}, "sources: is empty"),
+        ({"sources": []}, "sources: .*'python'"),
         ({"sources": [{"path": "a", "weight": 0}]}, "sources.0.weight"),
-        ({"sources": [{"path": "a", "wieght": 1}]}, "Did you mean 'weight'"),
-        ({"tokenizer": "bpe:100"}, "tokenizer: .*from 257"),
-        ({"tokenizer": "bpe"}, "as in bpe:4096"),
+        ({"sources": [{"path": "a", "wieght": 1}]}, "sources.0.wieght: .*'weight'"),
+        ({"tokenizer": "bpe:100"}, "tokenizer: 'bpe:100'.*257"),
+        ({"tokenizer": "bpe"}, "tokenizer: 'bpe'"),
         ({"held_out": 0}, "held_out"),
     ],
 )

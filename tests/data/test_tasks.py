@@ -85,7 +85,7 @@ def test_a_row_depends_on_its_seed_and_number_alone(kind):
     assert len(set(whole)) == 12
     assert rows(2, batch_size=6) == whole
     assert rows(1, batch_size=4, start_step=2, rows=[1, 3]) == [whole[9], whole[11]]
-    assert rows(2, batch_size=4, shard=(1, 2)) == whole[2:4] + whole[6:8]
+    assert rows(2, batch_size=4, rows=[2, 3]) == whole[2:4] + whole[6:8]
     assert not set(rows(3, batch_size=4, seed=2)) & set(whole)
 
 
@@ -123,11 +123,11 @@ def test_a_run_on_text_keeps_the_identity_that_it_was_stored_under():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data.task": "palindrom"}, "Did you mean 'palindrome'"),
-        ({"data.task": "stack", "data.sources": "notes"}, "reads no text"),
-        ({"data.task": "stack", "train.seq_len": 8}, r"train\.seq_len: 8 is too short"),
-        ({"data.task": {"kind": "recall", "keys": 8}}, r"Raise data\.task\.keys"),
-        ({"data.task": {"kind": "recall", "pairs": 64}}, "no room for a query"),
+        ({"data.task": "palindrom"}, r"data\.task: .*'palindrom'.*'palindrome'"),
+        ({"data.task": "stack", "data.sources": "notes"}, r"sources.*data\.task=null"),
+        ({"data.task": "stack", "train.seq_len": 8}, r"train\.seq_len: 8 .* 16"),
+        ({"data.task": {"kind": "recall", "keys": 8}}, r" 8\..*data\.task\.keys"),
+        ({"data.task": {"kind": "recall", "pairs": 64}}, r" 64 [^,]*, [^,]*data\.task\.pairs"),
     ],
 )
 def test_a_task_that_cannot_be_generated_is_refused(changes, message):
@@ -136,9 +136,9 @@ def test_a_task_that_cannot_be_generated_is_refused(changes, message):
 
 
 def test_a_task_with_nothing_to_hold_out_or_to_prepare_says_so(tmp_path):
-    with pytest.raises(UserError, match="too few different rows"):
+    with pytest.raises(UserError, match=r"data\.task: .*data\.task\.symbols"):
         corpus_of("recall", symbols=2, keys=1, pairs=1).train_batches(
             seed=0, batch_size=1, seq_len=16
         )
-    with pytest.raises(UserError, match="needs no preparing"):
+    with pytest.raises(UserError, match=r"data\.task=KIND"):
         prepare_corpus(DataConfig(task="stack"), tmp_path / "out")

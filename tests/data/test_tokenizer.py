@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from kimijax.data import DataConfig, Source, Tokenizer, load_tokenizer, open_corpus, prepare_corpus
-from kimijax.data.sources.documents import SplitText
-from kimijax.data.sources.sampling import sample_passages
+from kimijax.data.sources.documents import sample_passages
+from kimijax.data.splits.texts import SplitText
 from kimijax.data.tokenizer.base import BYTE_ALPHABET
 from kimijax.data.tokenizer.bpe import train_bpe
 from kimijax.data.tokenizer.kimi import CHAT_TOKENS, SPLIT_PATTERN, kimi_template, with_chat
@@ -38,7 +38,7 @@ texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=30).
 
 @pytest.fixture(scope="module")
 def bpe(jsonl):
-    return train_bpe({SplitText((Source(path=str(jsonl)),), 0.02): 1.0}, 400)
+    return train_bpe([(SplitText((Source(path=str(jsonl)),), 0.02), 1.0)], 400)
 
 
 @pytest.fixture(scope="module")
@@ -240,15 +240,15 @@ def test_a_large_vocabulary_without_eos_gains_one_and_wider_shards(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tokenizer.json", "{}", "not a valid tokenizer.json"),
-        ("tokenizer.model", "\n\x0e\n\x05<unk>", "line 2: not a base64 token"),
-        ("tiktoken.model", "YQ== 0", "lacks some ranks"),
+        ("tokenizer.json", "{}", r"tokenizer\.json \("),
+        ("tokenizer.model", "\n\x0e\n\x05<unk>", "line 2: .*base64"),
+        ("tiktoken.model", "YQ== 0", "ranks"),
     ],
 )
 def test_bad_files_are_named(tmp_path, name, content, message):
-    with pytest.raises(UserError, match=r"holds no tokenizer\.json"):
+    with pytest.raises(UserError, match=rf"^{tmp_path} .*tokenizer\.json"):
         load_tokenizer(tmp_path)
-    with pytest.raises(UserError, match="no such file"):
+    with pytest.raises(UserError, match=f"tokenizer {tmp_path / name}: "):
         load_tokenizer(tmp_path / name)
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kimijax.data import DataConfig, open_corpus, prepare_corpus
-from kimijax.errors import UserError
+from kimijax.data.splits.decontaminate import TrainedEarlierError
 
 
 def texts(count, words, seed=0):
@@ -14,19 +14,19 @@ def texts(count, words, seed=0):
     return [" ".join(rng.randbytes(3).hex() for _ in range(words)) for _ in range(count)]
 
 
-def sides(corpus):
+def splits(corpus):
     """All the documents that are trained on, and all that are scored."""
 
     def documents(stream):
         batches = stream.documents(corpus.tokenizer.eos_id)
         return [text for batch in batches for text in corpus.tokenizer.decode_batch(batch)]
 
-    train = [text for part in corpus._parts for text in documents(part.train)]
-    return train, [text for part in corpus._parts for text in documents(part.held_out)]
+    train = [text for part in corpus.parts for text in documents(part.train)]
+    return train, [text for part in corpus.parts for text in documents(part.held_out)]
 
 
 def assert_apart(corpus, least):
-    train, held_out = sides(corpus)
+    train, held_out = splits(corpus)
     joined = "\n".join(train)
     windows = (text[at : at + 40] for text in held_out for at in range(0, len(text), 20))
     assert not [window for window in windows if len(window) > 20 and window in joined]
@@ -59,7 +59,7 @@ def test_boilerplate_is_trained_on_and_not_scored(tmp_path, write_jsonl):
     documents = [f"{licence} {text}" for text in texts(1500, 150)]
     corpus = open_corpus(DataConfig(sources=write_jsonl(tmp_path / "a.jsonl", documents)))
     assert_apart(corpus, least=0.005)
-    assert set(sides(corpus)[0]) < set(documents)
+    assert set(splits(corpus)[0]) < set(documents)
 
 
 @pytest.mark.parametrize("prepared", ["neither", "large", "together"])
@@ -88,14 +88,17 @@ def test_text_that_only_repeats_itself(tmp_path, jsonl, caplog):
     (path := tmp_path / "a.txt").write_text("the cat sat on the mat. " * 5000)
     alone = open_corpus(DataConfig(sources=path))
     assert alone.train_tokens > 100_000 and alone.held_out_tokens > 2000
-    assert "only repeats itself" in caplog.text
+    assert [record.levelname for record in caplog.records if "a.txt" in record.message] == [
+        "WARNING"
+    ]
+    caplog.clear()
 
     def scored(*sources):
         corpus = open_corpus(DataConfig(sources=sources))
         return next(corpus.eval_batches(batch_size=8, seq_len=64, max_tokens=512)).tokens
 
     np.testing.assert_array_equal(scored({"path": str(path), "weight": 3}, jsonl), scored(jsonl))
-    assert "a.txt is left out of evaluation" in caplog.text
+    assert any("a.txt" in record.message for record in caplog.records)
 
 
 def test_text_without_copies_is_split_as_in_the_first_version(tmp_path, write_jsonl):
@@ -111,12 +114,12 @@ def test_nothing_is_scored_that_an_earlier_stage_trained_on(tmp_path, write_json
     later = DataConfig(sources=write_jsonl(tmp_path / "b.jsonl", documents), held_out=0.1)
     quoting = [f"As they say: {text}" for text in documents[::2]]
     earlier = DataConfig(sources=write_jsonl(tmp_path / "a.jsonl", quoting)).text
-    trained = "\n".join(sides(open_corpus(DataConfig(sources=earlier.sources)))[0])
-    assert any(text in trained for text in sides(open_corpus(later))[1])
-    scored = sides(open_corpus(later, [earlier]))[1]
+    trained = "\n".join(splits(open_corpus(DataConfig(sources=earlier.sources)))[0])
+    assert any(text in trained for text in splits(open_corpus(later))[1])
+    scored = splits(open_corpus(later, [earlier]))[1]
     assert len(scored) > 30 and not any(text in trained for text in scored)
 
     everything = later.override({"held_out": 0.5, "sources": [str(tmp_path / "c.txt")]})
     (tmp_path / "c.txt").write_text(trained.split("\n")[3])
-    with pytest.raises(UserError, match="An earlier stage trains on all"):
+    with pytest.raises(TrainedEarlierError, match=r"c\.txt"):
         open_corpus(everything, [earlier])

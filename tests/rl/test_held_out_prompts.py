@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kimijax.data.chat.split import marks, prompt_marks
-from kimijax.data.splits.examples import NOTHING, Lots, split
+from kimijax.data.chat.conversations import prompt_keys, split_keys
+from kimijax.data.splits.examples import NOTHING, SplitKeys, split
 from kimijax.errors import UserError
 from kimijax.runs.corpora import fingerprint, open_corpora
 from kimijax.train import load_run_config, train
@@ -58,7 +58,7 @@ def test_no_mark_is_ever_on_both_sides(stages):
     seen, found = NOTHING, (set(), set())
     for sources, share in stages:
         try:
-            parted, seen = split([Lots.of("x", items) for items in sources], share, seen)
+            parted, seen = split([SplitKeys.of("x", items) for items in sources], share, seen)
         except UserError:
             continue
         for items, both in zip(sources, parted, strict=True):
@@ -70,18 +70,18 @@ def test_no_mark_is_ever_on_both_sides(stages):
 
 def test_a_logo_beside_every_picture_keeps_none_from_training():
     items = [[number / 100, 0.777] for number in range(100)]
-    [(training, held_out)], _ = split([Lots.of("x", items)], 0.1)
+    [(training, held_out)], _ = split([SplitKeys.of("x", items)], 0.1)
     assert (training.sum(), held_out.sum()) == (90, 10)
 
 
 def test_a_prompt_has_one_side_however_it_is_spaced_or_continued():
-    [ticket] = prompt_marks("caf\u00e9 au lait")
-    assert marks(chat(" cafe\u0301  au\r\nlait\n")["messages"]) == [ticket]
-    assert marks(chat("caf\u00e9 au lait", "more")["messages"])[0] == ticket
+    [ticket] = prompt_keys("caf\u00e9 au lait")
+    assert split_keys(chat(" cafe\u0301  au\r\nlait\n")["messages"]) == [ticket]
+    assert split_keys(chat("caf\u00e9 au lait", "more")["messages"])[0] == ticket
 
 
 def test_a_small_source_does_not_hold_out_what_a_large_one_trains_on(tmp_path):
-    high = [prompt for prompt in PROMPTS if prompt_marks(prompt)[0] > 0.3]
+    high = [prompt for prompt in PROMPTS if prompt_keys(prompt)[0] > 0.3]
     files = {"large": PROMPTS, "small": high[:3]}
     paths = [str(write_lines(tmp_path / f"{n}.jsonl", map(chat, p))) for n, p in files.items()]
     environments = {"q": questions(tmp_path / "q.jsonl", PROMPTS)}
@@ -91,7 +91,7 @@ def test_a_small_source_does_not_hold_out_what_a_large_one_trains_on(tmp_path):
 
 def test_stages_and_environments_agree(tmp_path):
     chats = write_lines(tmp_path / "chats.jsonl", [chat(p, f"and {p}") for p in PROMPTS[:150]])
-    high = [prompt for prompt in PROMPTS[150:] if prompt_marks(prompt)[0] > 0.4]
+    high = [prompt for prompt in PROMPTS[150:] if prompt_keys(prompt)[0] > 0.4]
     environments = {
         "many": questions(tmp_path / "many.jsonl", PROMPTS),
         "few": questions(tmp_path / "few.jsonl", high[:3]),
@@ -123,7 +123,7 @@ def test_a_run_is_not_scored_on_what_its_starting_weights_were_trained_on(tmp_pa
 
 def test_tasks_that_were_all_trained_on_are_refused(tmp_path):
     chats = write_lines(tmp_path / "chats.jsonl", map(chat, PROMPTS))
-    high = [prompt for prompt in PROMPTS if prompt_marks(prompt)[0] > 0.3]
+    high = [prompt for prompt in PROMPTS if prompt_keys(prompt)[0] > 0.3]
     with pytest.raises(UserError, match=r"rl\.environments\.q: .*trained on before"):
         open_corpora(post_training(str(chats), {"q": questions(tmp_path / "q.jsonl", high)}))
 
@@ -164,9 +164,9 @@ def test_a_picture_has_one_side_under_any_name_in_any_company_and_stage(tmp_path
     found, pool = sides(sft), rl.pools["q"]
     for side, held, tasks in zip(found, (False, True), (pool.training, pool.held_out), strict=True):
         side |= {task["answer"] for task in tasks}
-        for row in joint._rows(held_out=held)[0]:
-            for piece in row.pieces:
-                ids = row.store.tokens.read(piece.tokens.start, piece.tokens.stop)["id"]
+        for store, spans in joint.sequences(held_out=held)[0]:
+            for span in spans:
+                ids = store.tokens.read(span.tokens.start, span.tokens.stop)["id"]
                 side |= set(joint.tokenizer.decode(ids).split("#")[1::2])
     assert found[0].isdisjoint(found[1]) and len(found[0]) > 20 and len(found[1]) > 10
 

@@ -13,7 +13,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from kimijax.cli import app
-from kimijax.data.chat.split import marks, prompt_marks
+from kimijax.data.chat.conversations import prompt_keys, split_keys
 from kimijax.errors import UserError
 from kimijax.rl.tasks import task_pools
 from kimijax.rollouts import Group, ToolError
@@ -119,7 +119,7 @@ def test_a_library_has_limits(documents, monkeypatch, name):
 def test_no_task_that_a_model_was_trained_on_is_scored():
     swarm = small()
     tasks, seen = list(swarm.tasks()), task_pools({"swarm": swarm}, 0.3)[1]
-    held_out = [task for task in tasks if prompt_marks(task["prompt"])[0] in seen.held_out]
+    held_out = [task for task in tasks if prompt_keys(task["prompt"])[0] in seen.held_out]
     assert _unseen(swarm, [seen]) == held_out != tasks == _unseen(swarm, [])
 
 
@@ -174,9 +174,9 @@ def test_the_teachers_files_teach_each_reply_once_and_split_as_rl_does(tmp_path)
         ]
         for role in counts
     }
-    tickets = {prompt_marks(task["prompt"])[0] for task in swarm.tasks()}
+    tickets = {prompt_keys(task["prompt"])[0] for task in swarm.tasks()}
     for role in "orchestrator", "single", "discard":
-        assert {marks(messages)[0] for messages in files[role]} == tickets
+        assert {split_keys(messages)[0] for messages in files[role]} == tickets
     assert 0 < sum("'assign_task'" in str(each) for each in files["orchestrator"]) < 8
 
     def taught(role):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kimijax.data.media.pixels import to_item
+from kimijax.data.media.decode import to_item
 from kimijax.train import load_run_config, train
 from tests.vision.files import encoded, write_lines
 

@@ -17,7 +17,7 @@ from kimijax.config.vision import PatchConfig
 from kimijax.data import DataConfig, load_tokenizer, open_corpus
 from kimijax.data.config import VisionData
 from kimijax.data.media import fashion, store
-from kimijax.data.media.corpus import Draw, MediaCorpus
+from kimijax.data.media.corpus import MediaCorpus, StageRange
 from kimijax.errors import DamagedError, UserError
 from tests.vision.files import captioned, encoded, picture, write_lines, write_video
 
@@ -40,7 +40,7 @@ def corpus_of(source, seq_len=48, text=None, tokenizer="bytes+chat", **vision):
 
 
 def documents(corpus, source=0):
-    tokens = corpus._stores[source].tokens
+    tokens = corpus.stores[source].tokens
     stream = tokens.read(0, len(tokens))["id"]
     return TOKENIZER.decode(stream).split("<|endoftext|>")[1:-1]
 
@@ -86,17 +86,17 @@ def test_every_format_gives_the_same_corpus(tmp_path):
     assert documents(corpora[0]) == [IMAGE + text for text in texts]
 
 
-@pytest.mark.parametrize("file", ["pixels", "tokens", "items", "marks", "media.json"])
+@pytest.mark.parametrize("file", ["pixels", "tokens", "items", "keys", "media.json"])
 def test_damage_to_the_store_is_mended_or_refused(tmp_path, file):
     def batch():
-        return corpus_of(listing).mixed_reader(Draw(0, 12), 12)(range(12))
+        return corpus_of(listing).mixed_reader(StageRange(0, 12), 12)(range(12))
 
     listing = captioned(tmp_path)
     expected, [path] = batch(), tmp_path.glob(f".cache/media/*/{file}")
     path.write_bytes(bytes(path.stat().st_size))
     if file in ("pixels", "tokens"):
         store._opened.cache_clear()  # as in the next process
-        with pytest.raises(DamagedError, match=f"Delete {path.parent}, which is a cache"):
+        with pytest.raises(DamagedError, match=f"{file}.* {path.parent}, "):
             batch()
         shutil.rmtree(path.parent)
     np.testing.assert_equal(tuple(batch()), tuple(expected))
@@ -109,7 +109,7 @@ def test_interleaved_video_is_stamped_and_text_stays_text(tmp_path):
     corpus = corpus_of(write_lines(tmp_path / "a.jsonl", [{"content": parts}, {"content": ["C"]}]))
     clip = "<|media_begin|>video<|media_content|><|media_pad|><|media_end|>"
     assert documents(corpus)[0] == f"A <|media_pad|>00:00:00.000{clip}00:00:02.000{clip}B{IMAGE}"
-    tokens = corpus._stores[0].tokens.read(0, corpus._stores[0].documents["stop"][0] + 1)
+    tokens = corpus.stores[0].tokens.read(0, corpus.stores[0].documents["stop"][0] + 1)
     assert np.sum(tokens["id"] == PAD) == 4
     scored = TOKENIZER.decode(tokens["id"][tokens["scored"]])
     assert scored == "<|endoftext|>A <|media_pad|>B\n<|endoftext|>"
@@ -130,10 +130,10 @@ def test_a_bare_pdf_pairs_each_page_with_its_text(tmp_path):
 def test_a_bad_file_is_refused_or_skipped_until_it_is_mended(tmp_path, caplog):
     listing = captioned(tmp_path, 6)
     (tmp_path / "2.png").write_bytes(b"broken")
-    with pytest.raises(UserError, match=r"line 3: 2\.png is not a readable.*bad_files=skip"):
+    with pytest.raises(UserError, match=r"line 3: 2\.png .*bad_files=skip"):
         corpus_of(listing)
     assert len(documents(corpus_of(listing, bad_files="skip"))) == 5
-    assert "skipped 1 document(s)" in caplog.text and "2.png" in caplog.text
+    assert caplog.records[-1].args[0] == 1 and "2.png" in caplog.text
     (tmp_path / "2.png").write_bytes(IMAGES[0])
     assert len(documents(corpus_of(listing, bad_files="skip"))) == 6
 
@@ -141,13 +141,16 @@ def test_a_bad_file_is_refused_or_skipped_until_it_is_mended(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"image": "0.png", "caption": "x"}, "line 1 has no text in 'text'.*caption"),
-        ({"picture": "0.png", "text": "x"}, "no 'image', 'video' or 'pdf'"),
-        ({"image": "https://example.invalid/0.png", "text": "x"}, "Nothing is downloaded"),
-        ({"file_name": 3, "text": "x"}, "Give a path"),
-        ({"content": [{"audio": "x"}]}, "Write each part as"),
-        ({"content": ["only words"]}, "holds no readable media"),
-        ("0.png", "line 1: not a JSON object"),
+        ({"image": "0.png", "caption": "x"}, "line 1 .*'text'.*caption"),
+        ({"picture": "0.png", "text": "x"}, "line 1 .*'image'.*picture"),
+        (
+            {"image": "https://example.invalid/0.png", "text": "x"},
+            "line 1: .*https://example.invalid",
+        ),
+        ({"file_name": 3, "text": "x"}, r"line 1: .* 3\."),
+        ({"content": [{"audio": "x"}]}, "line 1: 'content' .*audio"),
+        ({"content": ["only words"]}, r"a\.jsonl .*media"),
+        ("0.png", "line 1: .*JSON"),
     ],
 )
 def test_mistaken_records_are_explained(tmp_path, record, message):
@@ -159,11 +162,11 @@ def test_mistaken_settings_are_explained(tmp_path):
     listing = captioned(tmp_path, 6)
     with pytest.raises(UserError, match=r"bytes\+chat"):
         corpus_of(listing, tokenizer="bytes")
-    with pytest.raises(UserError, match=r"a row holds 8 \(train.seq_len\)"):
+    with pytest.raises(UserError, match=r" 8 \(train.seq_len\)"):
         corpus_of(listing, seq_len=8).epochs(1)
-    with pytest.raises(UserError, match="would fill 150%"):
+    with pytest.raises(UserError, match="vision: .*150%"):
         corpus_of(listing, share=0.3, start=0.8)
-    with pytest.raises(UserError, match="holds no JSON Lines"):
+    with pytest.raises(UserError, match=r"0\.png .*\.jsonl"):
         corpus_of(tmp_path / "0.png")
 
 
@@ -173,8 +176,8 @@ def test_long_documents_are_cut_between_items_and_nothing_is_lost(tmp_path, seq_
         (tmp_path / f"{n}.png").write_bytes(image)
     records = [{"content": ["x" * 7 * n, {"images": [f"{n}.png"] * n}, "end"]} for n in range(6)]
     corpus = corpus_of(write_lines(tmp_path / "a.jsonl", records), seq_len, patches=patches)
-    count = len(corpus._rows(held_out=False)[0])
-    training = corpus.mixed_reader(Draw(0, count), 1)(range(count))
+    count = len(corpus.sequences(held_out=False)[0])
+    training = corpus.mixed_reader(StageRange(0, count), 1)(range(count))
     batches = [training, *corpus.eval_media(batch_size=3, max_tokens=10**6)]
     assert sum(batch.weights.sum() for batch in batches) == sum(8 * n + 4 for n in range(6))
     assert sum(np.sum(batch.media.places >= 0) for batch in batches) == 2 * 15
@@ -193,7 +196,7 @@ def test_long_documents_are_cut_between_items_and_nothing_is_lost(tmp_path, seq_
 def test_a_schedule_fixes_the_total_and_bounds_every_stretch(share, start, rising, total, group):
     assume(share * (1 + rising) <= 100 - 10 * start)
     settings = VisionData(sources="x", share=share / 100, start=start / 10, rising=rising)
-    counts = np.array([settings.rows_among(n, total) for n in range(total + 1)])
+    counts = np.array([settings.media_among(n, total) for n in range(total + 1)])
     assert counts[-1] == share * total // 100 and counts[total * start // 10] == 0
     assert set(np.diff(counts)) <= {0, 1}
     assert (counts[group:] - counts[:-group] <= math.ceil(group * settings.peak)).all()
@@ -204,19 +207,21 @@ def test_arms_see_the_same_rows_at_other_times_however_they_are_read(tmp_path):
     listing, seen = captioned(tmp_path / "media"), []
     for start, first in ((0, 9), (0.5, 44), (0.8, 65)):
         corpus = corpus_of(listing, text=text, share=0.1, start=start)
-        batch = corpus.mixed_reader(Draw(3, 80), 8)(range(80))
+        batch = corpus.mixed_reader(StageRange(3, 80), 8)(range(80))
         is_media = (batch.tokens == PAD).any(1)
         assert is_media.sum() == 8 and is_media.argmax() == first
         assert len(batch.media.owners) == 10 * math.ceil(0.8 / (1 - start) - 1e-9)
         used = (batch.media.places >= 0).any(1)
         assert batch.media.owners[used].tolist() == np.flatnonzero(is_media).tolist()
-        alone = corpus.mixed_reader(Draw(3, 80), 1)([first])
+        alone = corpus.mixed_reader(StageRange(3, 80), 1)([first])
         assert np.array_equal(alone.tokens[0], batch.tokens[first])
         seen.append((batch.tokens[is_media], batch.tokens[~is_media], batch.media.pixels[used]))
     jax.tree.map(np.testing.assert_array_equal, seen[1:], [seen[0]] * 2)
     plain = next(corpus.text.train_batches(seed=3, batch_size=72, seq_len=48))
     assert np.array_equal(plain.tokens, seen[0][1])
-    assert not np.array_equal(corpus.mixed_reader(Draw(4, 80), 8)(range(80)).tokens, batch.tokens)
+    assert not np.array_equal(
+        corpus.mixed_reader(StageRange(4, 80), 8)(range(80)).tokens, batch.tokens
+    )
 
 
 def test_fashion_mnist_keeps_its_split_or_says_how_to_get_it(tmp_path, monkeypatch):

@@ -9,10 +9,9 @@ import pytest
 
 from kimijax.config.vision import PatchConfig
 from kimijax.data import DataConfig, open_corpus
+from kimijax.data.chat.conversations import split_keys
 from kimijax.data.chat.images import PAD, abridged, images_of
-from kimijax.data.chat.split import marks
-from kimijax.data.media.decode import pixels_of
-from kimijax.data.media.pixels import to_item
+from kimijax.data.media.decode import pixels_of, to_item
 from kimijax.errors import UserError
 from kimijax.rl.batch import ImageCapacity, rl_batch
 from kimijax.rl.collector import Experience
@@ -73,7 +72,7 @@ def test_each_example_comes_with_its_own_images_however_they_are_named(tmp_path)
             turns[1]["reasoning_content"] = "r"
             turns += [{"role": "tool", "content": [image_part(255 - image)]}, saying("")]
         records.append({"messages": turns, "images": [f"in/{n}.png"]})
-    corpus = opened(write_lines(tmp_path / "chats.jsonl", records)).seen_by(VISION)
+    corpus = opened(write_lines(tmp_path / "chats.jsonl", records)).with_vision(VISION)
     training = corpus.train_batches(seed=0, batch_size=8, seq_len=128)
     batches = [next(training) for _ in range(4)]
     assert len({batch.media.pixels.shape for batch in batches}) == 1
@@ -93,21 +92,21 @@ def test_each_example_comes_with_its_own_images_however_they_are_named(tmp_path)
                 found.add((n, len(own)))
     assert found == {(n, count) for n in range(24) for count in {1, 1 + n % 2}}
     (tmp_path / "in/0.png").write_bytes(encoded(picture(99)))
-    assert opened(tmp_path / "chats.jsonl").seen_by(VISION).fingerprint != corpus.fingerprint
-    with pytest.raises(UserError, match=r"chats\.jsonl has images.*model\.vision"):
-        corpus.seen_by(None)
+    assert opened(tmp_path / "chats.jsonl").with_vision(VISION).fingerprint != corpus.fingerprint
+    with pytest.raises(UserError, match=r"chats\.jsonl .*model\.vision"):
+        corpus.with_vision(None)
 
 
 @pytest.mark.parametrize("read", [opened, lambda path: list(Questions(path=str(path)).tasks())])
 @pytest.mark.parametrize(
     ("part", "message"),
     [
-        (image_part("absent.png"), "there is no file"),
-        (image_part("A" * 5000), "there is no file"),
-        (image_part("bad.jsonl"), "not a readable image"),
-        (image_part("data:image/png;base64,AAAA"), "not a readable image"),
-        (image_part("https://example.invalid/a.png"), "Nothing is downloaded"),
-        ({"type": "image"}, "name no image"),
+        (image_part("absent.png"), r"absent\.png: .*/absent\.png"),
+        (image_part("A" * 5000), "A{200}: .*/A{99}"),
+        (image_part("bad.jsonl"), r"content\.0: bad\.jsonl .*image \("),
+        (image_part("data:image/png;base64,AAAA"), r"content\.0 .*image \("),
+        (image_part("https://example.invalid/a.png"), "https://example.invalid"),
+        ({"type": "image"}, '"images"'),
     ],
 )
 def test_a_bad_image_is_named(read, part, message, tmp_path):
@@ -122,7 +121,7 @@ def test_a_picture_is_held_out_with_all_its_questions_wherever_it_lies(tmp_path)
     (task,) = Questions(path=str(write_lines(tmp_path / "tasks.jsonl", [record]))).tasks()
     assert task == {"messages": [asking(image_part(tmp_path / "a.png"), text("Why?"))], "answer": 1}
     same, other = (asking(text("How?"), image_part(x)) for x in (content, picture(1)))
-    assert marks(task["messages"]) == marks([same]) != marks([other])
+    assert split_keys(task["messages"]) == split_keys([same]) != split_keys([other])
 
 
 def test_a_transcript_keeps_only_small_images():

@@ -1,99 +1,33 @@
-"""Files of conversations, read as examples and kept in the cache as flat arrays."""
+"""Files of conversations: their records, their split keys, and their use as plain texts."""
 
 import dataclasses
 import functools
-import hashlib
-import logging
-from array import array
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
 
-from kimijax.config.vision import MERGE, PatchConfig
-from kimijax.data.cache import cached, remedy_for
-from kimijax.data.chat.format import Chat, Example
-from kimijax.data.chat.images import PAD, images_of, placed, with_images
-from kimijax.data.chat.messages import checked_messages, count_images
-from kimijax.data.chat.split import marks, with_own_ticket
-from kimijax.data.checked import CheckedArray, write_sums
+from kimijax.data.chat.images import images_of, with_images
+from kimijax.data.chat.messages import Message, checked_messages, count_images
 from kimijax.data.config import Source
-from kimijax.data.media.decode import Media, decode
-from kimijax.data.media.store import Decoded, stamp_with_files, store_of
-from kimijax.data.sources.cells import from_cell
-from kimijax.data.sources.listing import list_files
-from kimijax.data.sources.readers import read_records
-from kimijax.data.splits.examples import Lots, held_out
+from kimijax.data.media.decode import content_of
+from kimijax.data.media.store import files_key
+from kimijax.data.sources.documents import hash_to_unit
+from kimijax.data.sources.files import files_fingerprint, list_files
+from kimijax.data.sources.readers import from_cell, is_blank, read_records, to_nfc
+from kimijax.data.splits.examples import SplitKeys, held_out
+from kimijax.data.splits.index import Overlap
+from kimijax.data.splits.texts import Text
 from kimijax.errors import UserError, suggest
-from kimijax.patches import Placed
-from kimijax.storage.integrity import read_record, write_record
+from kimijax.storage.integrity import checksum
 
-logger = logging.getLogger(__name__)
-
-# Raise this with any change to how conversations are rendered or stored.
-_VERSION = 3
-_TOKEN = np.dtype([("id", "<i4"), ("scored", "?")])
-_TABLES = ("lengths", "images", "origins", "tickets", "marks", "owners", "shown")
-
-
-class Piece(NamedTuple):
-    """An example's ids, which of them are scored, and the images whose placeholders they hold."""
-
-    ids: Int[np.ndarray, " length"]
-    scored: Bool[np.ndarray, " length"]
-    media: Sequence[Placed] = ()
-
-
-class Examples:
-    """One source's, with the `lots` of its conversations, and as `origins` the one each is from.
-
-    An image is stored as one placeholder. Given `vision`, it is read with all that it needs.
-    """
-
-    def __init__(self, source: Source, chat: Chat, vision: PatchConfig | None = None) -> None:
-        tokenizer = chat.tokenizer
-        state = stamp_with_files("conversations", source, lambda: _all_images(source))
-        key = [state, tokenizer.fingerprint, tokenizer.chat_template, tokenizer.spellings]
-        folder = cached("conversations", [_VERSION, key], lambda out: _write(out, source, chat))
-        self.fingerprint: str = read_record(folder / "examples.json", version=_VERSION)["sha256"]
-        self.lengths, self._images, self.origins, *lots, shown = (
-            np.load(folder / f"{name}.npy") for name in _TABLES
-        )
-        self.lots = Lots(source.path, *lots)
-        self._bounds = np.append(0, np.cumsum(self.lengths))
-        self._tokens = CheckedArray(folder / "tokens.bin", _TOKEN, remedy_for(folder))
-        counts = np.diff(self._images).ravel()
-        self.has_images, self.patches = bool(counts.any()), np.zeros_like(counts)
-        if vision and self.has_images:
-            read = functools.partial(_decoded, source, vision)
-            self._store = store_of(source.path, state, read, vision, tokenizer)
-            self._pad = tokenizer.control_ids[PAD]
-            before = np.append(0, np.cumsum(self._store.items["grid"].prod(1)))
-            self.patches = np.diff(before[self._images]).ravel()
-            self.lengths = self.lengths + self.patches // MERGE**2 - counts
-            self.fingerprint += self._store.fingerprint
-            # A picture may have been saved twice, in files that differ.
-            self.lots = dataclasses.replace(
-                self.lots,
-                marks=np.append(self.lots.marks, self._store.lots.tickets[shown[:, 0]]),
-                owners=np.append(self.lots.owners, shown[:, 1]),
-            )
-
-    def __getitem__(self, number: int) -> Piece:
-        tokens = self._tokens.read(*self._bounds[number : number + 2].tolist())
-        if not self.patches[number]:
-            return Piece(tokens["id"], tokens["scored"])
-        items = [self._store.item(image) for image in range(*self._images[number])]
-        repeats = np.ones(len(tokens), int)
-        repeats[tokens["id"] == self._pad] = [item.tokens for item in items]
-        tokens = np.repeat(tokens, repeats)
-        return Piece(tokens["id"], tokens["scored"], placed(items, tokens["id"], self._pad))
+SPLIT_BY = "split_by"
+"""A record with this field is split as if its prompt were the field's text."""
 
 
 def read_conversations(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record after its place, with its `messages` checked."""
+    """Yield each record after its place for errors, with its `messages` checked."""
     field = "messages" if source.text_field == "text" else source.text_field
     for file in list_files(source):
         for line, record in read_records(file, [field, "tools", "thinking", "image", "images"]):
@@ -108,36 +42,84 @@ def read_conversations(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
             yield f"{file}, {line}", record | {"messages": messages}
 
 
-def marks_of(record: dict[str, Any]) -> list[float]:
-    return with_own_ticket(record, marks(record["messages"]))
+def split_keys(messages: Sequence[Message]) -> list[float]:
+    """Return a key for the prompt of each scored reply, then one for each of the user's images.
+
+    A prompt's key is that of the images shown so far, or else of what the user has said. So all
+    the questions about one image fall in one split, wherever its file is. SFT and RL both use this.
+    """
+    said: list[str] = []
+    shown: list[str] = []
+    prompts = []
+    for message in messages:
+        if message["role"] == "user" and isinstance(message["content"], str):
+            said.append(message["content"])
+        elif message["role"] == "user":
+            shown += [checksum(content_of(image)) for image in images_of([message])]
+        elif message["role"] == "assistant" and message.get("weight") != 0:
+            prompts.append((len(said), len(shown)))
+    words = [" ".join(to_nfc(text).split()) for text in said]
+    found = [
+        files_key(shown[:images]) if images else hash_to_unit(ascii(words[:texts]))
+        for texts, images in dict.fromkeys(prompts or [(len(said), len(shown))])
+    ]
+    return list(dict.fromkeys([*found, *(files_key([image]) for image in shown)]))
 
 
-def with_sides(source: Source, share: float | None) -> Iterator[tuple[dict[str, Any], bool]]:
-    """Each record, and whether it is held out. With no `share`, all are."""
+def prompt_keys(prompt: str | Sequence[Message]) -> list[float]:
+    """Return the keys of a task's prompt. Any replies in it are given, and are not scored."""
+    if isinstance(prompt, str):
+        return split_keys([{"role": "user", "content": prompt}])
+    return split_keys([message for message in prompt if message["role"] == "user"])
+
+
+def with_split_by(record: Mapping[str, Any], found: list[float]) -> list[float]:
+    given = record.get(SPLIT_BY)
+    return found if is_blank(given) else prompt_keys(str(given)) + found
+
+
+def record_keys(record: dict[str, Any]) -> list[float]:
+    return with_split_by(record, split_keys(record["messages"]))
+
+
+def with_split(source: Source, share: float | None) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Yield each record, and whether it is held out. With no `share`, all are."""
     records = (record for _, record in read_conversations(source))
     if share is None:
         return ((record, True) for record in records)
-    lots = Lots.of(source.path, [marks_of(record) for _, record in read_conversations(source)])
-    return zip(records, held_out(lots, share).tolist(), strict=True)
+    keys = SplitKeys.of(
+        source.path, [record_keys(record) for _, record in read_conversations(source)]
+    )
+    return zip(records, held_out(keys, share).tolist(), strict=True)
 
 
-def _all_images(source: Source) -> Iterator[Media]:
-    for place, record in read_conversations(source):
-        yield from (m._replace(name=f"{place}: {m.name}") for m in images_of(record["messages"]))
+@dataclasses.dataclass(frozen=True)
+class ChatText:
+    """A text whose documents are the conversations without images, as JSON."""
 
+    source: Source
+    held_out: float | None
 
-def _decoded(source: Source, vision: PatchConfig, skipped: list[str]) -> Iterator[Decoded]:
-    return (Decoded([*decode(image, vision)]) for image in _all_images(source))
+    @property
+    def name(self) -> str:
+        return self.source.path
 
-
-class Passages:
-    """What a BPE learns from: the text of each message, and whether it is held out."""
-
-    def __init__(self, source: Source, held_out: float | None) -> None:
-        self._source, self._held_out = source, held_out
+    @functools.cached_property
+    def key(self) -> object:
+        return [type(self).__name__, files_fingerprint([self.source]), self.held_out]
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
-        for record, is_held_out in with_sides(self._source, self._held_out):
+        for record, is_held_out in with_split(self.source, self.held_out):
+            if not count_images(record["messages"]):
+                kept = {key: record.get(key) for key in ("messages", "tools", "thinking")}
+                yield json.dumps(kept, default=str), is_held_out
+
+
+class MessageText(ChatText):
+    """A text whose documents are single messages, to train a BPE on or to search for plain text."""
+
+    def __iter__(self) -> Iterator[tuple[str, bool]]:
+        for record, is_held_out in with_split(self.source, self.held_out):
             for message in record["messages"]:
                 texts = [call["function"]["arguments"] for call in message.get("tool_calls", ())]
                 texts += [message["role"], message.get("reasoning_content"), message["content"]]
@@ -147,49 +129,22 @@ class Passages:
                     yield text.encode(errors="replace").decode(), is_held_out
 
 
-def _write(folder: Path, source: Source, chat: Chat) -> None:
-    logger.info("Tokenizing %s", source.path)
-    lengths, origins, content = array("q"), array("q"), hashlib.sha256()
-    inline, pad = None, chat.tokenizer.control_ids.get(PAD, -1)
-    images, first_image = array("q"), 0  # An example shows its conversation's first few.
-    marked: list[list[float]] = []
-    shown = array("q")  # The number of each image of a user's, and that of its conversation.
-    with (folder / "tokens.bin").open("wb") as file:
-        for place, record in read_conversations(source):
-            replies = (m["content"] for m in record["messages"] if m["role"] == "assistant")
-            inline = inline or (place if any("</think>" in text for text in replies) else None)
-            for example in (examples := _examples(record, place, chat)):
-                tokens = np.rec.fromarrays(example, dtype=_TOKEN).tobytes()
-                file.write(tokens)
-                content.update(tokens)
-                origins.append(len(marked))
-                lengths.append(len(example.ids))
-                images.extend([first_image, first_image + example.ids.count(pad)])
-            for role in (m["role"] for m in record["messages"] for _ in range(count_images([m]))):
-                shown.extend([first_image, len(marked)] if examples and role == "user" else [])
-                first_image += 1
-            marked += [marks_of(record)] if examples else []
-    if not lengths:
-        raise UserError(f"{source.path} holds no reply to learn from. Add assistant messages.")
-    if inline:
-        logger.warning(
-            "warning: %s: a reply spells out </think>, which stays text. "
-            "To teach reasoning, move it to the message's reasoning_content.",
-            inline,
-        )
-    write_sums(folder / "tokens.bin")
-    lots = Lots.of(source.path, marked)
-    tables: list[Any] = [lengths, np.reshape(images, (-1, 2)), origins, lots.tickets, lots.marks]
-    tables += [lots.owners, np.reshape(shown, (-1, 2))]
-    for name, table in zip(_TABLES, tables, strict=True):
-        np.save(folder / f"{name}.npy", table)
-    write_record(folder / "examples.json", {"sha256": content.hexdigest()}, version=_VERSION)
+def chat_overlap(conversations: Sequence[str], text: Text) -> Overlap:
+    """Find conversations in a text. One is trained on if any prompt is, whatever the replies."""
 
+    def prompts(conversation: str) -> set[float]:
+        return set(split_keys(json.loads(conversation)["messages"]))
 
-def _examples(record: dict[str, Any], place: str, chat: Chat) -> list[Example]:
-    try:
-        if not isinstance(thinking := record.get("thinking"), bool | None):
-            raise UserError("thinking: must be true or false.")
-        return chat.examples(record["messages"], record.get("tools"), thinking=thinking)
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
+    trained, held, size = set[float](), set(), 0
+    for other, is_held_out in text:
+        size += len(other)
+        if is_held_out:
+            held.add(other)
+        else:
+            trained |= prompts(other)
+    sizes = list(map(len, conversations))
+    return Overlap(
+        np.array([bool(prompts(each) & trained) for each in conversations], bool).repeat(sizes),
+        np.array([each in held for each in conversations], bool).repeat(sizes),
+        size,
+    )

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kimijax.data.chat import template
-from kimijax.data.chat.controls import END_THINK, THINK, Controls
 from kimijax.data.chat.images import PAD
 from kimijax.data.chat.messages import (
     Declaration,
@@ -16,6 +15,7 @@ from kimijax.data.chat.messages import (
     with_parsed_arguments,
 )
 from kimijax.data.chat.parser import CALL, Parser
+from kimijax.data.chat.template import END_THINK, THINK, Controls
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.data.tokenizer.kimi import CHAT_TOKENS, kimi_template
 from kimijax.errors import UserError
@@ -27,11 +27,11 @@ _ANSWER = {"role": "assistant", "content": "\ufffc"}
 class Example(NamedTuple):
     ids: list[int]
     mask: list[bool]
-    """True for the tokens that the model itself would write."""
+    """The mask is true for the tokens that the model itself would write."""
 
 
 class Chat:
-    """Follows the tokenizer's template. Kimi's control tokens without one get Kimi K2.5's.
+    """A chat format follows the tokenizer's template, or Kimi K2.5's if it has only those tokens.
 
     Attributes:
         stop_ids: the token that ends a reply, and eos.
@@ -66,7 +66,7 @@ class Chat:
         prompt: bool = False,
         thinking: bool = True,
     ) -> str:
-        """What the template writes. With `prompt`, it ends where the model's reply begins."""
+        """Return what the template writes. With `prompt`, it ends where the reply begins."""
         written = self._render(*self._prepared(messages, tools), prompt, thinking)
         return self._controls.reveal(written)
 
@@ -79,7 +79,7 @@ class Chat:
         thinking: bool = True,
         image_tokens: Sequence[int] | None = None,
     ) -> list[int]:
-        """The ids of `text`. `image_tokens` has each image's number of placeholders, or else 1."""
+        """Return the ids of `text`. An image has `image_tokens` placeholders, or else one."""
         written = self._render(*self._prepared(messages, tools), prompt, thinking)
         return self._controls.encode(_widened(written, _checked_sizes(messages, image_tokens)))
 
@@ -91,7 +91,7 @@ class Chat:
         thinking: bool | None = None,
         image_tokens: Sequence[int] | None = None,
     ) -> list[Example]:
-        """Each reply once, after the very prompt that the model would have been given for it.
+        """Return training examples that have each reply once, after the prompt that it answered.
 
         Replies share an example for as long as one prompt continues the last. That stops where the
         template drops earlier reasoning. By default, a conversation with no reasoning is instant.
@@ -123,7 +123,7 @@ class Chat:
         return [self._example(chain) for chain in chains]
 
     def reply(self, message: Message, *, thinking: bool = True) -> list[int]:
-        """The ids that a model would sample after a prompt to give this reply."""
+        """Return the ids that a model would sample after a prompt to give this reply."""
         (turn,), _ = self._prepared([message], None)
         return self._controls.encode(self._reply(turn, thinking)[1], after=self._end)
 
@@ -135,7 +135,7 @@ class Chat:
         thinking: bool = True,
         image_tokens: Sequence[int] | None = None,
     ) -> list[int]:
-        """What follows a sampled reply's stop token: further messages, and the next prompt.
+        """Return the ids after a sampled reply's stop token: more messages, and the next prompt.
 
         A conversation grows by these ids, so nothing that was sampled is tokenized again.
         """
@@ -146,7 +146,7 @@ class Chat:
         return self._controls.encode(rest, after=self._end)
 
     def parser(self, prompt: Sequence[int]) -> Parser:
-        """Reads the reply to a prompt, whose end says whether it begins with reasoning."""
+        """Return a parser for the reply to a prompt, whose end says whether reasoning has begun."""
         tail = [self._controls.name(index) for index in prompt[-2:]]
         opened = THINK in tail and END_THINK not in tail
         return Parser(self.tokenizer, self._controls, self.stop_ids, reasoning=opened)
@@ -157,7 +157,7 @@ class Chat:
         return parser.message
 
     def _prepared(self, messages: Any, tools: Any) -> tuple[list[Message], list[Declaration]]:
-        """Checked, in the template's dialect, and with no control token left in their text."""
+        """Check messages and tools, put them in the template's form, and escape control tokens."""
         turns, declared = checked_messages(messages), checked_tools(tools)
         needs = {
             "tool declarations": (declared, "tools"),
@@ -195,13 +195,13 @@ class Chat:
         )
 
     def _reply(self, turn: Message, thinking: bool) -> tuple[str, str]:
-        """The end of a prompt that this reply does not follow, if any, and the reply's text."""
+        """Return any end of the usual prompt that this reply does not follow, and its text."""
         prompt = self._render([_QUESTION], (), True, thinking)
         whole = self._render([_QUESTION, turn], (), False, thinking)
         if reasoning := turn.get("reasoning_content"):
             # Kimi's templates drop it as soon as the reply is finished.
             whole = whole.replace(THINK + END_THINK, THINK + reasoning + END_THINK, 1)
-        shared = _shared(prompt, whole)
+        shared = _common_prefix(prompt, whole)
         for control in self._controls.pattern.finditer(prompt):
             if control.start() < shared < control.end():
                 shared = control.start()
@@ -215,14 +215,13 @@ class Chat:
             prompt = self._controls.encode(given, after)
             both = self._controls.encode(given + written, after)
             # A token that joins the prompt's end to the reply's start counts as written.
-            shared = _shared(prompt, both)
+            shared = _common_prefix(prompt, both)
             example.ids.extend(both)
             example.mask.extend(index >= shared for index in range(len(both)))
         return example
 
 
-def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """The length of the beginning that two sequences have in common."""
+def _common_prefix(one: Sequence[Any], other: Sequence[Any]) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
@@ -234,7 +233,7 @@ def _checked_sizes(messages: Sequence[Message], sizes: Sequence[int] | None) -> 
 
 
 def _widened(text: str, sizes: Sequence[int]) -> str:
-    """A template writes one placeholder for an image, and the model needs one for each token."""
+    """Repeat the one placeholder that a template writes for an image, once for each token."""
     if not sizes:
         return text
     first, *rest = text.split(PAD)

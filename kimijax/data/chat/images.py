@@ -16,7 +16,7 @@ from kimijax.config.vision import PatchConfig
 from kimijax.data.chat.messages import Message, count_images
 from kimijax.data.media.decode import Media, content_of, decode, mime_type
 from kimijax.data.media.records import named_media
-from kimijax.data.sources.cells import from_cell
+from kimijax.data.sources.readers import from_cell
 from kimijax.errors import UserError, require
 from kimijax.patches import Item, Placed
 
@@ -30,7 +30,7 @@ Part = dict[str, Any]
 
 
 def image_part(image: Any) -> Part:
-    """A part of a message, from a path, a file's bytes, a Pillow image or an array of uint8."""
+    """Make a part of a message from a path, a file's bytes, a Pillow image or an array of uint8."""
     if isinstance(image, np.ndarray):
         image = require("PIL.Image", extra="vision", purpose="An image").fromarray(image)
     if hasattr(image, "save"):
@@ -43,7 +43,7 @@ def image_part(image: Any) -> Part:
 
 
 def image_parts(messages: Sequence[Message]) -> Iterator[tuple[str, Part]]:
-    """Each after its place, in checked messages."""
+    """Yield the image parts of checked messages, each after its place for errors."""
     for number, message in enumerate(messages):
         for index, part in enumerate(() if isinstance(c := message["content"], str) else c):
             if part["type"] != "text":
@@ -51,7 +51,7 @@ def image_parts(messages: Sequence[Message]) -> Iterator[tuple[str, Part]]:
 
 
 def given_in(part: Part) -> Any:
-    """The path, URL or bytes, if the part has any."""
+    """Return a part's path, URL or bytes, or None if it has none."""
     value = next((part[key] for key in _KEYS if part.get(key)), None)
     return value["url"] if isinstance(value, Mapping) and "url" in value else value
 
@@ -61,7 +61,7 @@ def images_of(messages: Sequence[Message]) -> list[Media]:
 
 
 def with_images(messages: list[Message], record: Mapping[str, Any], folder: Path) -> list[Message]:
-    """Changes checked messages, so that they no longer depend on their record or its folder.
+    """Inline the images of checked messages in place, so that they need no record or folder.
 
     The record's own `image` or `images` go to the parts that name none. If there are no parts for
     images, they come first in what the user says.
@@ -90,7 +90,7 @@ def with_images(messages: list[Message], record: Mapping[str, Any], folder: Path
 
 
 def item_of(image: Media, config: PatchConfig) -> Item:
-    """The episodes of a group get one and the same."""
+    """Decode an image through a cache, so that the episodes of a group share one item."""
     return _item(image.name, content_of(image), config)
 
 
@@ -100,14 +100,14 @@ def _item(name: str, content: bytes, config: PatchConfig) -> Item:
 
 
 def placed(items: Sequence[Item], ids: ArrayLike, pad: int, first: int = 0) -> list[Placed]:
-    """Each item after the position of its placeholders, in ids that begin at `first`."""
+    """Pair each item with the position of its first placeholder, in ids that begin at `first`."""
     places = first + np.flatnonzero(np.asarray(ids) == pad)
     before = np.cumsum([0, *(item.tokens for item in items)])[:-1]
     return list(zip(places[before].tolist(), items, strict=True))
 
 
 def abridged(value: Any) -> Any:
-    """A JSON value with its long data: URLs cut short, for people to read."""
+    """Cut the long data: URLs of a JSON value short, for people to read."""
     if isinstance(value, Mapping):
         return {key: abridged(item) for key, item in value.items()}
     if isinstance(value, list):

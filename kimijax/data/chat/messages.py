@@ -7,10 +7,10 @@ from typing import Any
 from kimijax.errors import Limit, UserError, suggest
 
 Message = dict[str, Any]
-"""`role` and `content`; perhaps `name`, `reasoning_content`, `tool_calls` or `tool_call_id`."""
+"""A message has a `role` and `content`, and perhaps a name, reasoning, tool calls or a call id."""
 
 Declaration = dict[str, Any]
-"""`{"type": "function", "function": {"name", "description", "parameters"}}`"""
+"""A tool is declared as `{"type": "function", "function": {"name", "parameters", ...}}`."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _IMAGES = ("image", "image_url")
@@ -35,7 +35,7 @@ def check_nesting(value: Any, place: str) -> None:
 
 
 def checked_messages(raw: Any) -> list[Message]:
-    """Copies without null fields, whose content is one string unless it has images."""
+    """Return checked copies without null fields. Content is one string unless it has images."""
     messages = _items(raw, "messages", MESSAGES)
     if not messages:
         raise UserError('messages: is empty. Add one, such as {"role": "user", "content": "Hi"}.')
@@ -43,7 +43,7 @@ def checked_messages(raw: Any) -> list[Message]:
 
 
 def checked_tools(raw: Any) -> list[Declaration]:
-    """A declaration may also be given as the function alone."""
+    """Return checked declarations. One may also be given as the function alone."""
     tools = []
     for place, tool in _items(raw, "tools", TOOLS):
         check_nesting(tool, place)
@@ -61,7 +61,7 @@ def count_images(messages: Sequence[Message]) -> int:
 
 
 def with_kimi_ids(messages: Sequence[Message]) -> list[Message]:
-    """Only a call's id names its function in Kimi's format, so `call_x7` is `functions.NAME:0`.
+    """Rename call ids to `functions.NAME:INDEX`, as only its id names a function in Kimi's format.
 
     Calls are counted across the conversation. A result with no id answers the next call in order.
     """
@@ -87,7 +87,7 @@ def with_kimi_ids(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_parsed_arguments(messages: Sequence[Message]) -> list[Message]:
-    """Templates other than Kimi's take a call's arguments as an object, and write the JSON."""
+    """Parse each call's arguments, which templates other than Kimi's take as an object."""
 
     def parsed(call: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -164,7 +164,7 @@ def _text(raw: Mapping[str, Any], key: str, place: str) -> str:
 
 
 def _items(raw: Any, place: str, limit: Limit = PARTS) -> list[tuple[str, Mapping[str, Any]]]:
-    """The objects of a list, each with its place for errors. Null is an empty list."""
+    """Return the objects of a list, each after its place for errors. Null is an empty list."""
     if not isinstance(raw, list | tuple | None):
         raise UserError(f"{place}: must be a list, not {type(raw).__name__}.")
     limit.check(len(raw or ()), place)

@@ -1,4 +1,4 @@
-"""Reading a reply from its ids, all at once or as they are sampled.
+"""Parsing a reply from its token ids, all at once or as they are sampled.
 
 Only control tokens give it structure, so a reply that spells one out in text is just text.
 """
@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from kimijax.data.chat.controls import END_THINK, THINK, Controls
 from kimijax.data.chat.messages import Message
+from kimijax.data.chat.template import END_THINK, THINK, Controls
 from kimijax.data.tokenizer.base import Tokenizer
 
 CALL = "<|tool_call_begin|>"
 
-# The part of a reply that is being read, and a control token, give the next part.
+# The state machine: from the part of a reply that is being read and a control token, to the next.
 _NEXT = {
     ("start", THINK): "reasoning_content",
     ("reasoning_content", END_THINK): "content",
@@ -27,11 +27,11 @@ _NEXT = {
 }
 
 Delta = dict[str, Any]
-"""What a streamed chunk of OpenAI's API holds as its `delta`."""
+"""A delta is what a streamed chunk of OpenAI's API adds to the message."""
 
 
 class Parser:
-    """Takes any ids without failing. A control token that is out of place is passed over.
+    """A streaming parser that accepts any ids. It ignores a control token that is out of place.
 
     Attributes:
         message: the reply so far.
@@ -50,7 +50,7 @@ class Parser:
         self._held: list[int] = []
 
     def feed(self, ids: Iterable[int], *, last: bool = False) -> list[Delta]:
-        """What these ids add. Part of a character waits for the rest, unless they are the last."""
+        """Return what these ids add. Part of a character is held back, unless they are the last."""
         deltas: list[Delta] = []
         for name, run in itertools.groupby(map(int, ids), self._controls.name):
             if self.stopped:
@@ -76,7 +76,7 @@ class Parser:
         return [{"tool_calls": [{"index": len(calls) - 1, **calls[-1], "function": {**function}}]}]
 
     def _release(self, *, whole: bool) -> list[Delta]:
-        """Decodes after the tokens before, since some decoders drop the space that opens a text."""
+        """Decode the held ids after their context, as some decoders drop a text's leading space."""
         if not self._held:
             return []
         text = self._tokenizer.decode(self._context + self._held)

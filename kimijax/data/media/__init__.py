@@ -1,1 +1,1 @@
-"""Images, video and PDF pages: from files to rows that mix with those of text."""
+"""Images, video and PDFs: their records, their decoding, and their place among text."""

@@ -1,4 +1,7 @@
-"""From an image, a video or a PDF to the items that the tower sees."""
+"""Decoding images, videos and PDFs into patches, with Kimi K2.5's preprocessing.
+
+Nothing is enlarged, tiled or cropped.
+"""
 
 import contextlib
 import io
@@ -6,19 +9,21 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
+from jaxtyping import UInt8
 
-from kimijax.config.vision import PatchConfig
+from kimijax.config.vision import LONGEST_SIDE, MERGE, PatchConfig
 from kimijax.data.config import MediaLimits
-from kimijax.data.media.pixels import Frame, shrunk, to_item
 from kimijax.errors import Limit, UserError, require
 from kimijax.patches import Item
 
 Kind = Literal["image", "video", "pdf"]
+
+Frame = UInt8[np.ndarray, "height width 3"]
 
 _IMAGES = ("avif", "bmp", "gif", "jpeg", "jpg", "png", "ppm", "tif", "tiff", "webp")
 _VIDEOS = ("avi", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "webm")
@@ -38,19 +43,19 @@ FILE_BYTES = Limit(
 
 
 class BadMediaError(UserError):
-    """A file that is missing, corrupt or too large."""
+    """A media file is missing, corrupt or too large."""
 
 
 class Media(NamedTuple):
-    """`name` is for messages. Frames that are already decoded are taken at `fps`."""
+    """A media file, with a `name` for messages. Decoded frames are taken to be at `fps`."""
 
     kind: Kind
     name: str
     content: Path | bytes | list[Frame]
 
 
-class Shown(NamedTuple):
-    """An item. A clip also has the time of its first frame, in seconds."""
+class TimedItem(NamedTuple):
+    """An item and, if it is a clip, the time of its first frame."""
 
     item: Item
     seconds: float | None = None
@@ -66,15 +71,36 @@ def media_file(path: str | Path) -> Media:
     return Media(kind, str(path), Path(path).expanduser())
 
 
-def decode(media: Media, config: PatchConfig, limits: MediaLimits | None = None) -> list[Shown]:
-    """One item for an image, one for each page of a PDF, and one for each clip of a video."""
+def decode(media: Media, config: PatchConfig, limits: MediaLimits | None = None) -> list[TimedItem]:
+    """Return one item for an image, one for each page of a PDF, or one for each clip of a video."""
     size, budget = config.patch_size, config.image_patches
     frames = _frames(media, config.fps, limits or MediaLimits())
     if media.kind != "video":
-        return [Shown(to_item([shrunk(frame, size, budget)], size)) for frame, _ in frames]
+        return [TimedItem(to_item([shrunk(frame, size, budget)], size)) for frame, _ in frames]
     small = ((shrunk(frame, size, config.frame_patches), seconds) for frame, seconds in frames)
     clips = iter(lambda: list(itertools.islice(small, config.frames)), [])
-    return [Shown(to_item([frame for frame, _ in clip], size), clip[0][1]) for clip in clips]
+    return [TimedItem(to_item([frame for frame, _ in clip], size), clip[0][1]) for clip in clips]
+
+
+def shrunk(frame: Frame, patch_size: int, budget: int) -> Frame:
+    """Shrink a frame to about `budget` patches at most. Padding may then exceed that."""
+    sides, longest = frame.shape[:2], LONGEST_SIDE * patch_size
+    patches = math.prod(max(side // patch_size, 1) for side in sides)
+    if (scale := min(math.sqrt(budget / patches), longest / max(sides))) >= 1:
+        return frame
+    height, width = (min(max(int(side * scale), 1), longest) for side in sides)
+    image = require("PIL.Image", extra="vision", purpose="Resizing images")
+    return np.asarray(image.fromarray(frame).resize((width, height), image.Resampling.BICUBIC))
+
+
+def to_item(frames: Sequence[Frame], patch_size: int) -> Item:
+    """Pad frames with black, below and to the right, to whole tokens, and cut them into patches."""
+    height, width = frames[0].shape[:2]
+    rows, columns = (MERGE * math.ceil(side / (MERGE * patch_size)) for side in (height, width))
+    padded = np.zeros((len(frames), rows * patch_size, columns * patch_size, 3), np.uint8)
+    padded[:, :height, :width] = frames
+    patches = padded.reshape(-1, rows, patch_size, columns, patch_size, 3)
+    return Item(patches.transpose(0, 1, 3, 5, 2, 4).reshape(len(frames), rows, columns, -1))
 
 
 def content_of(image: Media) -> bytes:
@@ -87,7 +113,7 @@ def content_of(image: Media) -> bytes:
 
 
 def page_texts(media: Media) -> list[str]:
-    """The text that each page of a PDF carries."""
+    """Return the text of each page of a PDF."""
     pdfium = _library("pypdfium2", media)
     with _opened(media) as file, pdfium.PdfDocument(file) as pages:
         return [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in pages]
@@ -150,19 +176,19 @@ def _unread_image(media: Media, limits: MediaLimits) -> Iterator[Any]:
 
 
 def mime_type(media: Media) -> str:
-    """Of an image. Only its header is read, so this is also a quick check."""
+    """Return an image's MIME type. Only its header is read, so this is also a quick check."""
     with _unread_image(media, MediaLimits()) as image:
         return str(image.get_format_mimetype())
 
 
 def pixel_count(media: Media) -> int:
-    """Of an image, by its header."""
+    """Count an image's pixels from its header."""
     with _unread_image(media, MediaLimits()) as image:
         return int(image.width * image.height)
 
 
 def pixels_of(media: Media, limits: MediaLimits | None = None) -> Frame:
-    """An image, upright and in 8-bit RGB, with white behind whatever is transparent."""
+    """Decode an image upright and in 8-bit RGB, with white behind whatever is transparent."""
     pillow, operations = _library("PIL.Image", media), _library("PIL.ImageOps", media)
     with _unread_image(media, limits or MediaLimits()) as image:
         image = operations.exif_transpose(image)
@@ -184,7 +210,7 @@ def _pages(media: Media, limits: MediaLimits) -> Iterator[Frame]:
 
 
 def _video(media: Media, fps: float, limits: MediaLimits) -> Iterator[tuple[Frame, float]]:
-    """Evenly spaced frames, upright, with their times."""
+    """Yield evenly spaced frames, upright, with their times."""
     av = _library("av", media)
     options = {"mode": "r", "container_options": {"format_whitelist": _CONTAINERS}}
     with _opened(media) as file:

@@ -1,4 +1,4 @@
-"""Two small data sets made of Fashion-MNIST (arXiv 1708.07747), with its test images held out."""
+"""Two small data sets made from Fashion-MNIST (arXiv 1708.07747), with its test set held out."""
 
 import gzip
 import os
@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import UInt8
 
-from kimijax.data.media.decode import Media
-from kimijax.data.media.pixels import Frame
+from kimijax.data.media.decode import Frame, Media
 from kimijax.data.media.records import Document
 from kimijax.errors import UserError
 
@@ -58,7 +57,7 @@ def _on_canvas(image: Grey, height: int, width: int, top: int, left: int) -> Fra
 
 
 def captions() -> Iterator[Document]:
-    """Each garment and its name. A canvas has sides of 28, 35 or 42, and a garment any seventh."""
+    """Yield each garment with its name, at a multiple of 7 pixels on a canvas of 28, 35 or 42."""
     rng = np.random.RandomState(0)  # whose stream is the same in every NumPy
     for image, name, held_out in _garments():
         margins = rng.randint(3, size=2)
@@ -69,7 +68,7 @@ def captions() -> Iterator[Document]:
 
 
 def clips() -> Iterator[Document]:
-    """A half-size garment sliding right over four frames, and the same frames in reverse."""
+    """Yield a half-size garment sliding right over four frames, and the same frames in reverse."""
     rng = np.random.RandomState(0)
     for number, (image, name, held_out) in enumerate(_garments()):
         if number % _CLIPS_FROM == 0:

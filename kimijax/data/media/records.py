@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from kimijax.data.config import Source
 from kimijax.data.media.decode import FILE_BYTES, Kind, Media, kind_of, media_file
 from kimijax.data.sources import readers
-from kimijax.data.sources.cells import from_cell
-from kimijax.data.sources.listing import list_files
+from kimijax.data.sources.files import list_files
+from kimijax.data.sources.readers import from_cell
 from kimijax.errors import UserError
 from kimijax.storage.text import decode
 
@@ -28,7 +28,7 @@ _EXAMPLE = '{"image": "cat.jpg", "text": "A cat"}'
 
 
 class Document(NamedTuple):
-    """`held_out` is set by data with a split of its own. `paged` marks a PDF with no record."""
+    """A document's `held_out` is set if its data has a split, and `paged` if it is a bare PDF."""
 
     parts: list[str | Media]
     held_out: bool | None = None
@@ -36,7 +36,7 @@ class Document(NamedTuple):
 
 
 def read_records(source: Source) -> Iterator[Document]:
-    """Media are only named here, not decoded. PDFs count by themselves if no record could."""
+    """Yield documents without decoding their media. PDFs are documents if no file has records."""
     files = list(list_files(source))
     listings = [path for path in files if _is_tar(path) or readers.holds_records(path)]
     # Beside other records, a .json file or a table holds settings or statistics.
@@ -58,14 +58,14 @@ def read_records(source: Source) -> Iterator[Document]:
 
 
 class _Record(NamedTuple):
-    """Where a record is. Its media are found among `members`, or else in `folder`."""
+    """A record's origin. Its media are found among a tar file's `members`, or else in `folder`."""
 
     name: str
     folder: Path
     members: Mapping[str, bytes]
 
     def document(self, record: Mapping[str, Any], text_field: str) -> Document:
-        """Either `content` lists the parts in order, or the media come before the text."""
+        """Read a record's parts from `content`, or else as its media and then its text."""
         if isinstance(content := from_cell(record.get("content")), list):
             return Document([part for entry in content for part in self._entry(entry)])
         if not isinstance(text := record.get(text_field), str):
@@ -138,7 +138,7 @@ def _is_tar(path: Path) -> bool:
 
 
 def _read_tar(path: Path, text_field: str) -> Iterator[Document]:
-    """A sample is a run of members whose names agree up to the first dot. Nothing is unpacked."""
+    """Stream a WebDataset. A sample is a run of members whose names agree up to the first dot."""
     for key, group in itertools.groupby(_members(path), lambda member: member[0]):
         members = {suffix: content for _, suffix, content in group}
         sample = _Record(f"{path}, sample {key}", path.parent, members)

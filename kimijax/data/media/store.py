@@ -1,9 +1,8 @@
-"""One source's documents, decoded and tokenized once into a folder of the cache."""
+"""One source's documents with media, decoded and tokenized once into a folder of the cache."""
 
 import contextlib
 import functools
 import hashlib
-import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,65 +13,76 @@ import zstandard
 
 from kimijax.config.base import digest
 from kimijax.config.vision import PatchConfig
-from kimijax.data.cache import cached, remedy_for
-from kimijax.data.checked import CheckedArray, write_sums
+from kimijax.data.cache import cached, cached_json, remedy_for
 from kimijax.data.config import Source, VisionData
 from kimijax.data.media import fashion
-from kimijax.data.media.decode import BadMediaError, Media, Shown, content_of, decode, page_texts
+from kimijax.data.media.decode import (
+    BadMediaError,
+    Media,
+    TimedItem,
+    content_of,
+    decode,
+    page_texts,
+)
 from kimijax.data.media.records import Document, read_records
-from kimijax.data.media.render import mark_ids, render
-from kimijax.data.sources.documents import lottery
-from kimijax.data.sources.listing import files_fingerprint
-from kimijax.data.splits.examples import Lots
+from kimijax.data.media.render import media_token_ids, render
+from kimijax.data.sources.documents import hash_to_unit
+from kimijax.data.sources.files import files_fingerprint, state_of
+from kimijax.data.splits.examples import SplitKeys
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
 from kimijax.patches import Item
-from kimijax.storage.integrity import checksum, read_record, write_record
+from kimijax.storage.integrity import CheckedArray, Record, checksum, write_sums
 
 logger = logging.getLogger(__name__)
 
 # Raise this with any change to what is read, how it is cut up or how it is stored.
-_VERSION = 2
-_TOKEN = np.dtype([("id", "<i4"), ("scored", "?")])
-# Positions are in the stream of tokens. `held_out` is -1 where the lottery decides.
-_DOCUMENT = np.dtype([("start", "<i8"), ("stop", "<i8"), ("lottery", "<f8"), ("held_out", "i1")])
+_VERSION = 3
+TOKEN = np.dtype([("id", "<i4"), ("scored", "?")])
+# Positions are in the stream of tokens. `held_out` is -1 where the split key decides.
+_DOCUMENT = np.dtype([("start", "<i8"), ("stop", "<i8"), ("key", "<f8"), ("held_out", "i1")])
 _ITEM = np.dtype(
     [*((name, "<i8") for name in ("start", "place", "stop", "offset", "size")), ("grid", "<i4", 3)]
 )
-_MARK = np.dtype([("mark", "<f8"), ("owner", "<i8")])
-_TABLES = {"documents": _DOCUMENT, "items": _ITEM, "marks": _MARK}
-_LARGE = {"tokens": _TOKEN, "pixels": np.dtype("u1")}
+_KEY = np.dtype([("key", "<f8"), ("owner", "<i8")])
+_TABLES = {"documents": _DOCUMENT, "items": _ITEM, "keys": _KEY}
+_LARGE = {"tokens": TOKEN, "pixels": np.dtype("u1")}
 
 
-class Decoded(NamedTuple):
-    """A document, any side that its data gives it, and the marks of its image files."""
+class DecodedDocument(NamedTuple):
+    """A decoded document, with any split that its data gives it, and its image files' keys."""
 
-    parts: list[str | Shown]
+    parts: list[str | TimedItem]
     held_out: bool | None = None
-    marks: Sequence[float] = ()
+    keys: Sequence[float] = ()
 
 
-Read = Callable[[list[str]], Iterable[Decoded]]
-"""Gives documents, and notes in the list why it skips any."""
+Read = Callable[[list[str]], Iterable[DecodedDocument]]
+"""A reader yields documents, and appends to the list its reason for each that it skips."""
 
 
-class Store:
-    """A stream of documents, each begun by eos, and the items whose placeholders lie in it."""
+class _StoreRecord(Record):
+    sha256: str
+    skipped: list[str]
+
+
+class MediaStore:
+    """A token stream of documents that each begin with eos, and the items that they show."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.name = name
-        record = read_record(folder / "media.json", version=_VERSION)
-        self.fingerprint: str = record["sha256"]
-        self.documents, self.items, marks = (
+        record = _StoreRecord.read(folder / "media.json")
+        self.fingerprint = record.sha256
+        self.documents, self.items, keys = (
             np.fromfile(folder / file, dtype) for file, dtype in _TABLES.items()
         )
         self.tokens, self._pixels = (
             CheckedArray(folder / file, dtype, remedy_for(folder)) for file, dtype in _LARGE.items()
         )
-        sides = self.documents["held_out"]
-        given = sides == 1 if sides[0] >= 0 else None
-        self.lots = Lots(name, self.documents["lottery"], marks["mark"], marks["owner"], given)
-        if skipped := record["skipped"]:
+        splits = self.documents["held_out"]
+        given = splits == 1 if splits[0] >= 0 else None
+        self.keys = SplitKeys(name, self.documents["key"], keys["key"], keys["owner"], given)
+        if skipped := record.skipped:
             logger.warning(
                 "warning: skipped %d document(s) of %s, all listed in %s. The first: %s",
                 *(len(skipped), self.name, folder / "media.json", skipped[0]),
@@ -86,83 +96,80 @@ class Store:
 
 
 @functools.lru_cache(16)
-def _opened(folder: Path, name: str, built_at: int) -> Store:
-    """A folder that was damaged has been built again, and is then another store."""
-    return Store(folder, name)
+def _opened(folder: Path, name: str, built_at: int) -> MediaStore:
+    """Open a store once. `built_at` tells a folder apart that was built again after damage."""
+    return MediaStore(folder, name)
 
 
-def files_mark(checksums: Sequence[str]) -> float:
-    """Of some image files, which RL can tell without decoding them."""
-    return lottery(" ".join(checksums))
+def files_key(checksums: Sequence[str]) -> float:
+    """Return the split key of some image files, which RL can compute without decoding them."""
+    return hash_to_unit(" ".join(checksums))
 
 
 def open_store(
     source: Source, settings: VisionData, config: PatchConfig, tokenizer: Tokenizer
-) -> Store:
-    mark_ids(tokenizer)
+) -> MediaStore:
+    media_token_ids(tokenizer)
     limits = settings.max_pixels, settings.max_frames, settings.bad_files
     read = functools.partial(_decoded, source, settings, config)
-    return store_of(source.path, _stamp(source), read, config, tokenizer, limits)
+    return store_of(source.path, _source_fingerprint(source), read, config, tokenizer, limits)
 
 
 def store_of(
     name: str, state: str, read: Read, config: PatchConfig, tokenizer: Tokenizer, limits: Any = None
-) -> Store:
-    """`state` and `limits` change whenever what `read` gives would."""
+) -> MediaStore:
+    """Open the store of what `read` yields. `state` and `limits` must change whenever that does."""
     cutting = {key: getattr(config, key) for key in PatchConfig.model_fields}
     key = [_VERSION, state, cutting, limits, tokenizer.fingerprint]
     folder = cached("media", key, lambda out: _write(out, name, read, tokenizer))
     return _opened(folder, name, (folder / "media.json").stat().st_mtime_ns)
 
 
-def _stamp(source: Source) -> str:
+def _source_fingerprint(source: Source) -> str:
     if source.path in fashion.BUILT_IN:
         return digest([source.path, _states(fashion.files())])
 
     def named() -> Iterator[Media]:
         return (p for doc in read_records(source) for p in doc.parts if isinstance(p, Media))
 
-    return stamp_with_files("media", source, named)
+    return fingerprint_with_media("media", source, named)
 
 
-def stamp_with_files(kind: str, source: Source, named: Callable[[], Iterable[Media]]) -> str:
-    """Changes with the records, and with any file that they name. `kind` is the cache's."""
+def fingerprint_with_media(kind: str, source: Source, named: Callable[[], Iterable[Media]]) -> str:
+    """Return a hash that changes with a source's records, and with any file that they name."""
 
-    def list_named(out: Path) -> None:
-        paths = [str(m.content.absolute()) for m in named() if isinstance(m.content, Path)]
-        (out / "files.json").write_text(json.dumps(paths))
+    def paths() -> list[str]:
+        return [str(each.content.absolute()) for each in named() if isinstance(each.content, Path)]
 
     records = files_fingerprint([source])
-    listed = cached(kind, [_VERSION, records], list_named) / "files.json"
-    return digest([records, _states(map(Path, json.loads(listed.read_text())))])
+    return digest([records, _states(map(Path, cached_json(kind, [_VERSION, records], paths)))])
 
 
 def _states(paths: Iterable[Path]) -> str:
     state = hashlib.sha256()
     for path in paths:
         with contextlib.suppress(OSError, ValueError):
-            status = path.stat()
-            state.update(repr((path, status.st_size, status.st_ctime_ns)).encode())
+            state.update(state_of(path))
     return state.hexdigest()
 
 
 def _decoded(
     source: Source, settings: VisionData, config: PatchConfig, skipped: list[str]
-) -> Iterator[Decoded]:
-    def shown(document: Document) -> list[Decoded]:
-        parts: list[str | Shown] = []
+) -> Iterator[DecodedDocument]:
+    def decoded(document: Document) -> list[DecodedDocument]:
+        parts: list[str | TimedItem] = []
         for part in document.parts:
             parts += [part] if isinstance(part, str) else decode(part, config, settings)
         if document.paged and isinstance(pdf := document.parts[0], Media):
-            return [Decoded([*page]) for page in zip(parts, page_texts(pdf), strict=True)]
+            return [DecodedDocument([*page]) for page in zip(parts, page_texts(pdf), strict=True)]
         images = [p for p in document.parts if isinstance(p, Media) and p.kind == "image"]
-        files = [content_of(image) for image in images if not isinstance(image.content, list)]
-        return [Decoded(parts, document.held_out, [files_mark([checksum(f)]) for f in files])]
+        sums = [checksum(content_of(p)) for p in images if not isinstance(p.content, list)]
+        return [DecodedDocument(parts, document.held_out, [files_key([each]) for each in sums])]
 
     built_in = fashion.BUILT_IN.get(source.path)
     for document in built_in() if built_in else read_records(source):
         try:
-            yield from shown(document)
+            yield from decoded(document)
         except BadMediaError as error:
             if settings.bad_files == "refuse":
                 raise UserError(f"{error} Or set data.vision.bad_files=skip.") from error
@@ -181,22 +188,22 @@ def _write(out: Path, name: str, read: Read, tokenizer: Tokenizer) -> None:
             files[table].write(np.array(entries, dtypes[table]).tobytes())
 
         start = 0
-        for number, (parts, held_out, marks) in enumerate(read(skipped)):
+        for number, (parts, held_out, keys) in enumerate(read(skipped)):
             tokens, scored, items, spans = render(parts, tokenizer, [tokenizer.eos_id])
-            # The media alone draw the lot, so one picture's captions all fall on one side.
-            lot = hashlib.sha256(b"" if items else repr(tokens).encode())
+            # The media alone give the primary key, so all captions of one image fall in one split.
+            media_hash = hashlib.sha256(b"" if items else repr(tokens).encode())
             for (place, item), span in zip(items, spans, strict=True):
                 pixels, grid = item.pixels.tobytes(), item.pixels.shape[:3]
                 offset, packed = files["pixels"].tell(), compressor.compress(pixels)
                 positions = (start + at for at in (span.start, place, span.stop))
                 append("items", [(*positions, offset, len(packed), grid)])
                 files["pixels"].write(packed)
-                lot.update(pixels)
-                marks = [*marks, _drawn(hashlib.sha256(pixels))] if items[1:] else marks
-            content.update(lot.digest() + repr((tokens, held_out)).encode())
-            side = -1 if held_out is None else held_out
-            append("documents", [(start, start + len(tokens), _drawn(lot), side)])
-            append("marks", [(mark, number) for mark in marks])
+                media_hash.update(pixels)
+                keys = [*keys, _to_unit(hashlib.sha256(pixels))] if items[1:] else keys
+            content.update(media_hash.digest() + repr((tokens, held_out)).encode())
+            split = -1 if held_out is None else held_out
+            append("documents", [(start, start + len(tokens), _to_unit(media_hash), split)])
+            append("keys", [(key, number) for key in keys])
             append("tokens", list(zip(tokens, scored, strict=True)))
             start += len(tokens)
         append("tokens", [(tokenizer.eos_id, True)])
@@ -205,9 +212,8 @@ def _write(out: Path, name: str, read: Read, tokenizer: Tokenizer) -> None:
             raise UserError(f"{name} holds no readable media. {cause}")
     for table in _LARGE:
         write_sums(out / table)
-    record = {"sha256": content.hexdigest(), "skipped": skipped}
-    write_record(out / "media.json", record, version=_VERSION)
+    _StoreRecord(sha256=content.hexdigest(), skipped=skipped).write(out / "media.json")
 
 
-def _drawn(lot: "hashlib._Hash") -> float:
-    return int.from_bytes(lot.digest()[:6]) / 2**48
+def _to_unit(media_hash: "hashlib._Hash") -> float:
+    return int.from_bytes(media_hash.digest()[:6]) / 2**48

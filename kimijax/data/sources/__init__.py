@@ -1,1 +1,1 @@
-"""From paths to documents: which files a source holds, and how each format is read."""
+"""Sources of data: which files a path names, and the documents and records in them."""

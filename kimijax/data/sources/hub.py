@@ -1,4 +1,4 @@
-"""The files of a data set on the Hugging Face Hub, known by their content before any is fetched."""
+"""The files of a data set on the Hugging Face Hub, listed and hashed before any is fetched."""
 
 import contextlib
 import dataclasses
@@ -10,19 +10,16 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from kimijax.data.config import ALL, TRAIN, Source
-from kimijax.data.sources.folders import fixed_part, matches, walk
-from kimijax.data.sources.selection import EVALUATION, LeftOut, select
+from kimijax.data.sources.selection import EVALUATION, LeftOut, fixed_part, matches, select, walk
 from kimijax.errors import UserError, require, suggest
+from kimijax.storage import hub
 
 _CARDS = ["README.md", ".huggingface.yaml", ".gitattributes"]
 
 
 @dataclasses.dataclass(frozen=True)
 class HubFiles:
-    """
-    Attributes:
-        hashes: Git's hash of each file's content, by its path in the repository.
-    """
+    """The files of a data set at one commit. `hashes` has Git's hash of each, by its path."""
 
     address: str
     commit: str
@@ -30,26 +27,26 @@ class HubFiles:
     left_out: LeftOut
 
     def download(self) -> list[Path]:
-        """All of them or, if the Hub fails half way, none."""
+        """Fetch all the files, or raise an error if the Hub fails half way."""
         folder = snapshot(self.address, list(map(glob.escape, self.hashes)), self.commit)
         return [folder / name for name in self.hashes]
 
 
 @functools.cache  # A branch may move while a process reads it.
 def resolve(address: str, split: str, subset: str | None) -> HubFiles:
-    """Those under the address's path or, without one, those that the card declares."""
+    """List the files under the address's path or, without one, those that the card declares."""
     import huggingface_hub
 
     uri, cards = parse(address), snapshot(address, _CARDS)
-    with _reaching(address):
+    with hub.explain_errors(uri.id):
         tree = huggingface_hub.get_cached_repo_tree(uri.id, repo_type=uri.type, revision=cards.name)
     files = {file.path: file for file in tree}
-    with _outline(uri.id, list(files), cards) as outline:
+    with _skeleton(uri.id, list(files), cards) as skeleton:
         if uri.path_in_repo:
             sizes = {name: file.size for name, file in files.items()}
-            names, left_out = _under_path(outline, address, sizes, split, subset)
+            names, left_out = _under_path(skeleton, address, sizes, split, subset)
         else:
-            names, left_out = _declared(outline, address, split, subset)
+            names, left_out = _declared(skeleton, address, split, subset)
     return HubFiles(address, cards.name, {name: files[name].blob_id for name in names}, left_out)
 
 
@@ -67,31 +64,13 @@ def parse(address: str) -> Any:
 
 
 def snapshot(address: str, patterns: list[str] | None, commit: str | None = None) -> Path:
-    """Fetch files into the Hub's cache. The folder is named after its commit."""
-    import huggingface_hub
-
     uri = parse(address)
-    with _reaching(address):
-        folder = huggingface_hub.snapshot_download(
-            uri.id, repo_type=uri.type, revision=commit or uri.revision, allow_patterns=patterns
-        )
-    return Path(folder)
+    return hub.download(uri.id, patterns, repo_type=uri.type, revision=commit or uri.revision)
 
 
 @contextlib.contextmanager
-def _reaching(address: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        raise UserError(
-            f"{address} cannot be downloaded ({str(error).strip().splitlines()[0]}). "
-            "Check the name and the network. For a gated data set, run: hf auth login"
-        ) from error
-
-
-@contextlib.contextmanager
-def _outline(repository: str, names: Sequence[str], cards: Path) -> Iterator[Path]:
-    """The repository with its card, and every other file empty. Names are all that is resolved."""
+def _skeleton(repository: str, names: Sequence[str], cards: Path) -> Iterator[Path]:
+    """Yield a copy of the repository in which every file but the card is empty."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, PurePath(repository).name).resolve()
         folder.mkdir()
@@ -103,9 +82,9 @@ def _outline(repository: str, names: Sequence[str], cards: Path) -> Iterator[Pat
 
 
 def _declared(
-    outline: Path, address: str, split: str, subset: str | None
+    skeleton: Path, address: str, split: str, subset: str | None
 ) -> tuple[list[str], LeftOut]:
-    splits = _splits(outline, address, subset)
+    splits = _splits(skeleton, address, subset)
     if split != ALL and split not in splits:
         raise UserError(
             f"{address} has no split {split!r}. Set the source's split. {suggest(split, splits)}"
@@ -115,53 +94,55 @@ def _declared(
     return list(dict.fromkeys(names)), {EVALUATION: others} if others and split == TRAIN else {}
 
 
-def _splits(outline: Path, address: str, subset: str | None) -> dict[str, list[str]]:
+def _splits(skeleton: Path, address: str, subset: str | None) -> dict[str, list[str]]:
     datasets = require("datasets", extra="hub", purpose=f"Reading the card of {address}")
     try:
-        builder = datasets.load_dataset_builder(str(outline), subset, cache_dir=str(outline.parent))
+        builder = datasets.load_dataset_builder(
+            str(skeleton), subset, cache_dir=str(skeleton.parent)
+        )
     except Exception as error:  # The library has many errors, and each names its cause.
         cause = " ".join(str(error).partition("Example of usage")[0].split())
         raise UserError(
-            f"{address}: {cause.replace(str(outline), address)[:600]}\n"
+            f"{address}: {cause.replace(str(skeleton), address)[:600]}\n"
             "Set the source's subset, or add to its path the folder or the glob of the data."
         ) from error
     return {
-        str(split): [Path(file).relative_to(outline).as_posix() for file in files]
+        str(split): [Path(file).relative_to(skeleton).as_posix() for file in files]
         for split, files in builder.config.data_files.items()
     }
 
 
 def _under_path(
-    outline: Path, address: str, sizes: dict[str, int], split: str, subset: str | None
+    skeleton: Path, address: str, sizes: dict[str, int], split: str, subset: str | None
 ) -> tuple[list[str], LeftOut]:
     pattern = parse(address).path_in_repo
     found = [
-        file.relative_to(outline)
-        for match in matches(outline, pattern, address)
+        file.relative_to(skeleton)
+        for match in matches(skeleton, pattern, address)
         for file in (walk(match) if match.is_dir() else [match])
     ]
     inside = {file.as_posix() for file in found}
     if subset:
-        names, left_out = _declared(outline, address, split, subset)
+        names, left_out = _declared(skeleton, address, split, subset)
         return [name for name in names if name in inside], left_out
-    if (outline / pattern).is_dir():
-        _check_one_subset(outline, address, inside)
-    base = PurePath(pattern).parent if (outline / pattern).is_file() else fixed_part(pattern)
+    if (skeleton / pattern).is_dir():
+        _check_one_subset(skeleton, address, inside)
+    base = PurePath(pattern).parent if (skeleton / pattern).is_file() else fixed_part(pattern)
     below = {PurePath(file.relative_to(base)): sizes[file.as_posix()] for file in found}
     kept, left_out = select(below, split, address)
     return [(base / name).as_posix() for name in kept], left_out
 
 
-def _check_one_subset(outline: Path, address: str, inside: set[str]) -> None:
-    """Subsets may be samples of each other, and a folder of several would repeat their text."""
+def _check_one_subset(skeleton: Path, address: str, inside: set[str]) -> None:
+    """Refuse a folder of several subsets, since they may be samples of each other."""
     import huggingface_hub
 
     configs: list[Any] = []
     with contextlib.suppress(Exception):  # Without a card that can be read, none is declared.
-        configs = huggingface_hub.DatasetCard.load(outline / "README.md").data.get("configs") or []
+        configs = huggingface_hub.DatasetCard.load(skeleton / "README.md").data.get("configs") or []
     shares = {}
     for config in configs:
-        files = {file for pattern in _patterns(config) for file in _glob(outline, pattern)}
+        files = {file for pattern in _patterns(config) for file in _glob(skeleton, pattern)}
         if share := files & inside:
             shares[config.get("config_name", "default")] = share
     if shares and set().union(*shares.values()) not in shares.values():
@@ -173,7 +154,7 @@ def _check_one_subset(outline: Path, address: str, inside: set[str]) -> None:
 
 
 def _patterns(declared: Any) -> list[str]:
-    """A card gives a pattern, a list of them, or a list of splits that each give either."""
+    """Flatten a card's data files: a pattern, a list of them, or a list of splits with either."""
     if isinstance(declared, dict):
         return _patterns(declared.get("data_files") or declared.get("path") or [])
     if isinstance(declared, list):

@@ -1,16 +1,20 @@
-"""The one rule for which files of a folder, a glob or a Hub data set hold a split."""
+"""Which files of a folder, a glob or a Hub data set hold the data of a split."""
 
 import collections
+import glob
+import itertools
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import PurePath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
 
 from kimijax.data.config import ALL, TRAIN
-from kimijax.data.sources.readers import holds_records, suffix_of
+from kimijax.data.sources.readers import CORPUS_RECORD, holds_records, suffix_of
 from kimijax.errors import UserError, warn_once
+from kimijax.storage.files import LOCK, cache_dir
 
 LeftOut = dict[str, list[str]]
-"""Names, under the reason for leaving them out."""
+"""The names of the files that were left out, by the reason."""
 
 EVALUATION = "as evaluation splits (the source's `split` asks for one, or for `all`)"
 _COMPANIONS = "as notes, scripts or checksums beside the data"
@@ -41,9 +45,12 @@ _CARDS = {"citation", "licence", "license", "readme", "requirements"}
 _SCRIPTS = {".log", ".out", ".py", ".sbatch", ".sh", ".toml", ".yaml", ".yml"}
 _MOST_NAMED = 20
 
+_REPORT_INDEX = ".index.json"
+_OUR_RECORDS = (CORPUS_RECORD, "run.json", "study.json", "kimijax.json", _REPORT_INDEX)
+
 
 def select(sizes: Mapping[PurePath, int], split: str, where: str) -> tuple[list[PurePath], LeftOut]:
-    """Choose among files by their sizes and their paths below the folder that was named."""
+    """Choose the files of a split, given their sizes and their paths below the source's folder."""
     companions = _companions(sizes)
     names = [name for name in sizes if name not in companions]
     splits = _splits_of(names)
@@ -60,14 +67,14 @@ def select(sizes: Mapping[PurePath, int], split: str, where: str) -> tuple[list[
     return kept, {reason: sorted(map(str, each)) for reason, each in left_out.items() if each}
 
 
-def mention(where: str, left_out: LeftOut) -> None:
+def warn_left_out(where: str, left_out: LeftOut) -> None:
     for reason, names in left_out.items():
         more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
         warn_once(f"Left out of {where}, {reason}: {', '.join(names[:_MOST_NAMED])}{more}")
 
 
 def _companions(sizes: Mapping[PurePath, int]) -> set[PurePath]:
-    """In a folder of notes or of code, a README and a script are documents like any other."""
+    """Find the notes and scripts beside data. In a folder of notes or code, they are documents."""
     checksums = {name for name in sizes if _CHECKSUM.fullmatch(name.name)}
     cards = {name for name in sizes if name.stem.lower() in _CARDS and not holds_records(name)}
     scripts = {name for name in sizes if suffix_of(name) in _SCRIPTS}
@@ -87,7 +94,7 @@ def _is_data(name: PurePath) -> bool:
 
 
 def _splits_of(names: Sequence[PurePath]) -> dict[PurePath, str]:
-    """By the last part of its path that names one.
+    """Return each file's split, by the last part of its path that names one.
 
     A word such as "test" is also in the names of ordinary documents. It counts for a file of
     records, at the end of a .txt file's name or folder, and wherever "train" has the same place.
@@ -134,5 +141,70 @@ def _ends_in_split(part: str, suffix: str) -> bool:
 
 
 def _shape(parts: tuple[str, ...]) -> tuple[str, ...]:
-    """What a path has in common with those of the other splits."""
+    """Return the pattern that a path shares with its counterparts in other splits."""
     return *parts[:-1], " ".join("*" if word in _SPLITS else word for word in _words(parts[-1]))
+
+
+def matches(root: Path, pattern: str, name: str) -> Iterator[Path]:
+    """Yield the files and folders that a path or a glob names, none of them inside another."""
+    if (root / pattern).exists():
+        found = [pattern]
+    else:
+        # Path.glob takes no absolute pattern, and it matches hidden files.
+        found = sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
+    if not found:
+        raise UserError(
+            f"{name}: no such file or folder. Check the path. "
+            "A Hub data set is written hf://datasets/OWNER/NAME."
+        )
+    folders: set[Path] = set()
+    for match in (root / each for each in found):
+        if folders and not folders.isdisjoint(match.parents):
+            continue  # `**` matches a folder and also what it holds.
+        if match.is_dir():
+            folders.add(match)
+        elif not match.is_file():
+            raise UserError(f"{match} is a pipe, a device or a broken link. Give a regular file.")
+        yield match
+
+
+def fixed_part(pattern: str) -> PurePath:
+    """Return the folder above a glob's first wildcard."""
+    return PurePath(*itertools.takewhile(lambda p: not glob.has_magic(p), PurePath(pattern).parts))
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield visible files, following links but no loops. A folder of kimijax's is not entered."""
+    if folder.resolve() in above:
+        return
+    if above and is_ours(folder):
+        yield folder
+        return
+    for name in sorted(os.listdir(folder)):  # noqa: PTH208 (names are far smaller than paths)
+        if name.startswith("."):
+            continue
+        if (path := folder / name).is_dir():
+            yield from walk(path, (*above, folder.resolve()))
+        elif path.is_file():
+            yield path
+
+
+def is_ours(folder: Path) -> bool:
+    """Return whether a folder holds a run, a study, shards, an export, a report or the cache."""
+    if (folder / LOCK).exists() or folder.resolve() == cache_dir().resolve():
+        return True
+    return any(_is_record(folder / name) for name in _OUR_RECORDS)
+
+
+def is_report(file: Path) -> bool:
+    """Return whether a file is a report, which kimijax may have written among a user's files."""
+    if file.name not in ("report.html", "swarm.json"):
+        return False
+    return any(_is_record(file.parent / name) for name in ("swarm.json", f"report/{_REPORT_INDEX}"))
+
+
+def _is_record(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'"format_version"' in file.read(100)

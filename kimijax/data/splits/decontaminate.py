@@ -1,4 +1,4 @@
-"""Keeping the held-out text of a mixture apart from all that the mixture trains on."""
+"""Decontamination: keeping a mixture's held-out text apart from all that it trains on."""
 
 import dataclasses
 import functools
@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kimijax.data.cache import cached
-from kimijax.data.overlap import BLOCK, Finder, pieces, spans_of, with_margin
 from kimijax.data.splits.index import index_of
-from kimijax.data.splits.texts import VERSION, Realigned, Text
+from kimijax.data.splits.overlap import BLOCK, BlockMatcher, pieces, spans_of, with_margin
+from kimijax.data.splits.texts import VERSION, AlsoHeldOut, DerivedText, Text
 from kimijax.errors import UserError, warn_once
 
 # With less of its held-out text unseen than this, a text has copies of all of it, not boilerplate.
@@ -19,19 +19,14 @@ _MOST_REMOVED = 1 / 2
 
 
 class TrainedEarlierError(UserError):
-    """Nothing is left to score a stage on, as when it takes a few files of the one before."""
+    """An earlier stage trains on all that a stage holds out, so nothing is left to score."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Scored:
-    """The held-out documents of a text, less the passages that any of a mixture trains on."""
+class Decontaminated(DerivedText):
+    """The held-out documents of a text, less the passages that any text of a mixture trains on."""
 
-    text: Text
     mixture: tuple[Text, ...]
-
-    @property
-    def name(self) -> str:
-        return self.text.name
 
     @property
     def key(self) -> object:
@@ -39,7 +34,7 @@ class Scored:
 
     @property
     def share(self) -> float:
-        """Of the held-out documents' characters, those that are left."""
+        """The share of the held-out characters that is left."""
         return float((self._folder / "share.txt").read_text())
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
@@ -52,7 +47,7 @@ class Scored:
     def _search(self, folder: Path) -> None:
         documents, indexes = index_of(self.text).held_out(), map(index_of, self.mixture)
         hashes = (batch for index in indexes for batch in index.hashes(held_out=False))
-        trained, kept = Finder(documents).found_in(hashes), []
+        trained, kept = BlockMatcher(documents).found_in(hashes), []
         for document, span in zip(documents, spans_of(documents), strict=True):
             rest = pieces(document, ~with_margin(trained[span]))
             kept += [piece for piece in rest if piece == document or len(piece) > BLOCK]
@@ -62,15 +57,15 @@ class Scored:
 
 
 def scored_texts(mixture: Sequence[Text], earlier: Sequence[Text] = ()) -> dict[Text, Text]:
-    """What to score of each. That may be nothing, as long as another text has something."""
-    scored = {text: Scored(text, tuple(mixture)) for text in mixture}
+    """Return what to score of each text. It may be nothing, if another text has something."""
+    scored = {text: Decontaminated(text, tuple(mixture)) for text in mixture}
     if not any(each.share for each in scored.values()):
         warn_once(
             f"warning: {mixture[0].name} only repeats itself, so no text can be kept from "
             "training, and the held-out loss measures recall. Give text that varies."
         )
-        return {text: Scored(text, ()) for text in mixture}
-    scored = {text: Scored(text, (*mixture, *earlier)) for text in mixture}
+        return {text: Decontaminated(text, ()) for text in mixture}
+    scored = {text: Decontaminated(text, (*mixture, *earlier)) for text in mixture}
     if not any(each.share for each in scored.values()):
         raise TrainedEarlierError(
             f"An earlier stage trains on all that {mixture[0].name} holds out. "
@@ -84,16 +79,16 @@ def scored_texts(mixture: Sequence[Text], earlier: Sequence[Text] = ()) -> dict[
 def without_copies(texts: Mapping[Text, float], fixed: Sequence[Text]) -> dict[Text, float]:
     """Where a text would be left with too little to score, hold out its copies as well.
 
-    The `fixed` texts of the mixture are already tokenized, and keep their training side.
+    The `fixed` texts of the mixture are already tokenized, and keep their training split.
     """
     mixture = list(texts)
     for text in [*texts, *fixed]:
-        if Scored(text, (*mixture, *fixed)).share >= _LEAST_UNSEEN:
+        if Decontaminated(text, (*mixture, *fixed)).share >= _LEAST_UNSEEN:
             continue
         passages = tuple(index_of(text).held_out())
         for place, other in enumerate(mixture):
-            if Scored(text, (other,)).share < 1:
-                changed = Realigned(other, passages)
+            if Decontaminated(text, (other,)).share < 1:
+                changed = AlsoHeldOut(other, passages)
                 if index_of(changed).sizes[0] > (1 - _MOST_REMOVED) * index_of(other).sizes[0]:
                     mixture[place] = changed
     return dict(zip(mixture, texts.values(), strict=True))

@@ -1,20 +1,20 @@
-"""The texts behind a config, before any tokenizer."""
+"""The weighted texts that a config's sources give, before any tokenizer."""
 
 from pathlib import Path
 
 import numpy as np
 
-from kimijax.config.base import Raw
 from kimijax.data.config import PYTHON, TRAIN, Source, TextConfig
-from kimijax.data.overlap import pieces, spans_of, with_margin
-from kimijax.data.shards import FORMAT_VERSION, PREPARE_AGAIN
-from kimijax.data.sources.documents import SplitText
+from kimijax.data.shards import PREPARE_AGAIN, CorpusRecord
 from kimijax.data.sources.readers import CORPUS_RECORD, is_prepared
 from kimijax.data.splits.decontaminate import without_copies
 from kimijax.data.splits.index import held_out_sample, overlap
-from kimijax.data.splits.texts import PreparedText, Realigned, Text
+from kimijax.data.splits.overlap import pieces, spans_of, with_margin
+from kimijax.data.splits.texts import AlsoHeldOut, PreparedText, SplitText, Text
 from kimijax.errors import UserError
-from kimijax.storage.integrity import read_record
+
+Group = tuple[float | None, dict[Text, float]]
+"""A group is a weight, or None to count by size, and the texts that share it in proportion."""
 
 
 def prepared_folder(source: Source) -> Path | None:
@@ -25,24 +25,19 @@ def prepared_folder(source: Source) -> Path | None:
     return folder
 
 
-def prepared_record(folder: Path) -> Raw:
-    return read_record(folder / CORPUS_RECORD, version=FORMAT_VERSION, remedy=PREPARE_AGAIN)
-
-
-def prepared_texts(folder: Path) -> dict[PreparedText, float]:
-    weights = prepared_record(folder)["weights"]
-    return {PreparedText(folder / f"part-{i}"): weight for i, weight in enumerate(weights)}
+def prepared_record(folder: Path) -> CorpusRecord:
+    return CorpusRecord.read(folder / CORPUS_RECORD, PREPARE_AGAIN)
 
 
 def raw_texts(config: TextConfig) -> dict[Text, float]:
-    """The text to tokenize, with weights. Without any, the sources are pooled into one."""
+    """Return the texts to tokenize, with their weights. Sources without any are pooled."""
     raw = [source for source in config.sources if not prepared_folder(source)]
     pools: list[tuple[tuple[Source, ...], float]] = [((s,), s.weight or 1.0) for s in raw]
     if raw and not config.is_weighted:
         pools = [(tuple(dict.fromkeys(raw)), 1.0)]
     texts: dict[Text, float] = {}
     for sources, weight in pools:
-        text = realigned(SplitText(sources, config.held_out, config.split_version), config)
+        text = with_also_held_out(SplitText(sources, config.held_out, config.split_version), config)
         texts[text] = texts.get(text, 0.0) + weight
     if config.split_version == 1 or not texts:
         return texts
@@ -51,8 +46,8 @@ def raw_texts(config: TextConfig) -> dict[Text, float]:
     return without_copies(texts, [text for _, parts in prepared_groups(config) for text in parts])
 
 
-def realigned(text: Text, config: TextConfig) -> Text:
-    """With what the config's `also_held_out` adds to the held-out side."""
+def with_also_held_out(text: Text, config: TextConfig) -> Text:
+    """Move what the config's `also_held_out` names into a text's held-out split."""
     passages: list[str] = []
     for other in config.also_held_out:
         parts = [part for _, group in groups_of(other) for part in group]
@@ -61,11 +56,7 @@ def realigned(text: Text, config: TextConfig) -> Text:
         trained = np.any([overlap(documents, part).trained for part in parts], axis=0)
         for document, span in zip(documents, spans_of(documents), strict=True):
             passages += pieces(document, ~with_margin(trained[span]))
-    return Realigned(text, tuple(passages)) if passages else text
-
-
-Group = tuple[float | None, dict[Text, float]]
-"""A weight, or None to count by size, and the texts that share it in their own proportions."""
+    return AlsoHeldOut(text, tuple(passages)) if passages else text
 
 
 def groups_of(config: TextConfig) -> list[Group]:
@@ -75,8 +66,11 @@ def groups_of(config: TextConfig) -> list[Group]:
 
 
 def prepared_groups(config: TextConfig) -> list[Group]:
-    return [
-        (source.weight or 1.0, {realigned(t, config): w for t, w in prepared_texts(folder).items()})
-        for source in config.sources
-        if (folder := prepared_folder(source))
-    ]
+    groups: list[Group] = []
+    for source in config.sources:
+        if folder := prepared_folder(source):
+            weights = prepared_record(folder).weights
+            texts = (PreparedText(folder / f"part-{number}") for number in range(len(weights)))
+            parts = zip((with_also_held_out(t, config) for t in texts), weights, strict=True)
+            groups.append((source.weight or 1.0, dict(parts)))
+    return groups

@@ -16,7 +16,7 @@ from kimijax.config.base import digest
 from kimijax.storage.files import write_atomic
 
 EOS = "<|endoftext|>"
-"""The spelling of the eos token in the tokenizers that kimijax makes."""
+"""This is the eos token of the tokenizers that kimijax makes."""
 
 _TEMPLATE = "chat_template.jinja"
 _FALLBACK_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -27,7 +27,7 @@ _SHORT = 2**10  # Less text is encoded sooner than the library's threads wake.
 
 
 def _byte_alphabet() -> str:
-    """Byte-level vocabularies spell byte b as character b, or a stand-in if that is invisible."""
+    """Return the character for each byte in byte-level vocabularies, which GPT-2 introduced."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     stand_ins = iter(range(0x100, 0x200))
     return "".join(chr(byte if byte in printable else next(stand_ins)) for byte in range(256))
@@ -37,7 +37,7 @@ BYTE_ALPHABET = _byte_alphabet()
 
 
 def byte_level(model: models.Model, pattern: str | None = None) -> tokenizers.Tokenizer:
-    """A lossless pipeline: split into the matches of `pattern`, then run `model` on their bytes."""
+    """Return a lossless pipeline that splits text by `pattern` and runs `model` on its bytes."""
     pipeline = tokenizers.Tokenizer(model)
     steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     if pattern:
@@ -48,10 +48,10 @@ def byte_level(model: models.Model, pattern: str | None = None) -> tokenizers.To
 
 
 class Tokenizer:
-    """Adds no tokens of its own, never truncates, and reads special tokens' spellings as text.
+    """A tokenizer adds no tokens, never truncates, and encodes a special token's spelling as text.
 
     `settings` are those of tokenizer_config.json, and `files` are others to save beside it, such
-    as a chat template. The pipeline is taken over, and gains `eos` if it lacks that token.
+    as a chat template. The pipeline is changed in place, and gains `eos` if it lacks that token.
     """
 
     def __init__(
@@ -81,17 +81,17 @@ class Tokenizer:
         """Encode many texts, on all cores."""
         pieces = [list(self._pieces(text)) for text in texts]
         encoded = iter(self._encode_whole([piece for group in pieces for piece in group]))
-        rows = [np.concatenate([next(encoded) for _ in group]) for group in pieces]
-        return [self._spell_out(row) if self._is_control[row].any() else row for row in rows]
+        joined = [np.concatenate([next(encoded) for _ in group]) for group in pieces]
+        return [self._spell_out(ids) if self._is_control[ids].any() else ids for ids in joined]
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
-        """Broken UTF-8 becomes U+FFFD, and ids outside the vocabulary become nothing."""
+        """Decode ids. Broken UTF-8 becomes U+FFFD, and ids outside the vocabulary are dropped."""
         known = [token for token in map(int, ids) if 0 <= token < self.vocab_size]
         return self._pipeline.decode(known, skip_special_tokens=False)
 
-    def decode_batch(self, rows: Sequence[Int[np.ndarray, " tokens"]]) -> list[str]:
-        """Decode many rows of known ids, on all cores."""
-        ids = [row.tolist() for row in rows]
+    def decode_batch(self, sequences: Sequence[Int[np.ndarray, " tokens"]]) -> list[str]:
+        """Decode many sequences of ids within the vocabulary, on all cores."""
+        ids = [sequence.tolist() for sequence in sequences]
         return self._pipeline.decode_batch(ids, skip_special_tokens=False)
 
     def save(self, folder: str | Path) -> None:
@@ -110,11 +110,11 @@ class Tokenizer:
         write_atomic(Path(folder, "tokenizer.json"), self.to_json())
 
     def to_json(self) -> str:
-        """The content of its tokenizer.json."""
+        """Return the content of its tokenizer.json."""
         return self._pipeline.to_str()
 
     def extended(self, tokens: Sequence[AddedToken], template: str | None = None) -> "Tokenizer":
-        """A copy with more added tokens, and perhaps another chat template. Old ids stay."""
+        """Return a copy with more added tokens, and perhaps another chat template. Old ids stay."""
         pipeline = tokenizers.Tokenizer.from_str(self._pipeline.to_str())
         pipeline.add_tokens(list(tokens))
         settings, files = dict(self._settings), dict(self._files)
@@ -134,12 +134,12 @@ class Tokenizer:
 
     @cached_property
     def control_ids(self) -> dict[str, int]:
-        """The special tokens, by their spelling."""
+        """The ids of the special tokens, by their spelling."""
         return {token: index for index, token in _special_tokens(self._pipeline).items()}
 
     @cached_property
     def spellings(self) -> dict[str, str]:
-        """`eos_token`, `bos_token` and the other tokens that the settings name."""
+        """The spellings of `eos_token`, `bos_token` and the other tokens that the settings name."""
         named = {
             name: token.get("content") if isinstance(token, dict) else token
             for name, token in self._settings.items()
@@ -161,13 +161,13 @@ class Tokenizer:
 
     @cached_property
     def opening(self) -> list[int]:
-        """What the vocabulary's own rules would put before a text, such as Llama's start token."""
+        """The ids that the pipeline's own rules would put before a text, such as Llama's bos."""
         trial = self._pipeline.encode("a", add_special_tokens=True)
         return trial.ids[: [*trial.special_tokens_mask, 0].index(0)]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers with the same rules and vocabulary, wherever they came from."""
+        """A hash of the rules and the vocabulary, wherever they were loaded from."""
         layout = json.loads(self._pipeline.to_str())
         rules = [layout[key] for key in ("normalizer", "pre_tokenizer", "model")]
         added = [
@@ -218,7 +218,7 @@ class Tokenizer:
 
     @cached_property
     def _is_control(self) -> np.ndarray:
-        """Marks the special tokens that text must never become: all but the unknown token."""
+        """A mask of the special tokens that text must never become: all but the unknown token."""
         model = self._pipeline.model
         unknown = getattr(model, "unk_token", None)
         if isinstance(model, models.Unigram):
@@ -229,10 +229,10 @@ class Tokenizer:
             marks[index] = token != unknown
         return marks
 
-    def _spell_out(self, row: Int[np.ndarray, " tokens"]) -> Int[np.ndarray, " more_tokens"]:
-        """Unigram and word models list special tokens among their pieces, and so can emit them."""
+    def _spell_out(self, encoded: Int[np.ndarray, " tokens"]) -> Int[np.ndarray, " more_tokens"]:
+        """Re-encode as characters the special tokens that Unigram and word models can emit."""
         ids = []
-        for index in row.tolist():
+        for index in encoded.tolist():
             if not self._is_control[index]:
                 ids.append(index)
                 continue
@@ -243,7 +243,7 @@ class Tokenizer:
 
 
 class ByteTokenizer(Tokenizer):
-    """Ids 0 to 255 are the bytes of UTF-8, and 256 is eos."""
+    """In this tokenizer, ids 0 to 255 are the bytes of UTF-8, and 256 is eos."""
 
     def __init__(self, pipeline: tokenizers.Tokenizer | None = None, *rest: Any) -> None:
         vocabulary = {character: byte for byte, character in enumerate(BYTE_ALPHABET)}
@@ -259,7 +259,7 @@ def _special_tokens(pipeline: tokenizers.Tokenizer) -> dict[int, str]:
 
 
 def _piece_bytes(piece: str, model: Mapping[str, Any]) -> int:
-    """The length of a piece of a vocabulary that is written as text, with marks for spaces."""
+    """Count the bytes of a token in a vocabulary that is written as text, with space markers."""
     if model.get("byte_fallback") and _FALLBACK_BYTE.fullmatch(piece):
         return 1
     if prefix := model.get("continuing_subword_prefix"):

@@ -62,7 +62,7 @@ _SLOT_NAMES = {
 }
 
 CHAT_TOKENS = tuple(_SLOT_NAMES[slot] for slot in (2, 3, 4, *range(10, 16), *range(17, 24)))
-"""The control tokens of messages, tool calls, media and reasoning. Their order fixes their ids."""
+"""These control tokens mark messages, tool calls, media and reasoning. The order fixes ids."""
 
 
 def kimi_template() -> str:
@@ -70,14 +70,14 @@ def kimi_template() -> str:
 
 
 def with_chat(tokenizer: Tokenizer) -> Tokenizer:
-    """With Kimi's chat template, and those of its control tokens that were missing at the end."""
+    """Add Kimi's chat template, and append those of its control tokens that are missing."""
     missing = [name for name in CHAT_TOKENS if name not in tokenizer.control_ids]
     tokens = [AddedToken(name, special=True, normalized=False) for name in missing]
     return tokenizer.extended(tokens, kimi_template())
 
 
 def read_tiktoken(path: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """The ranked tokens of a tiktoken.model, followed by Kimi's 256 special slots."""
+    """Build a pipeline of a tiktoken.model's ranked tokens and then Kimi's 256 special slots."""
     ranks = _read_ranks(path)
     # tiktoken joins the neighbours that make the token of lowest rank, however that token splits.
     merges = [

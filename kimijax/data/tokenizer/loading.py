@@ -1,6 +1,5 @@
 """Loading a tokenizer from a file, a model folder or the Hub. Code found there is never run."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ from kimijax.data.sources.readers import well_formed
 from kimijax.data.tokenizer.base import EOS, ByteTokenizer, Tokenizer
 from kimijax.data.tokenizer.kimi import read_tiktoken, with_chat
 from kimijax.errors import UserError
-from kimijax.storage.files import as_path, is_remote
+from kimijax.storage import hub
+from kimijax.storage.files import as_path
 from kimijax.storage.gcs import local_copy
-from kimijax.storage.text import read_text
+from kimijax.storage.text import read_json, read_text
 
 _VOCABULARIES = ("tokenizer.json", "tiktoken.model")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
@@ -32,7 +32,7 @@ _CHOICES = "Give bytes, bpe:N, a tokenizer.json, a tiktoken.model, their folder 
 
 
 def load_tokenizer(spec: str | Path) -> Tokenizer:
-    """`bytes`, a tokenizer.json, a tiktoken.model, a folder that holds one, or a Hub name.
+    """Load `bytes`, a tokenizer.json, a tiktoken.model, a folder that holds one, or a Hub name.
 
     `+chat` after any of these adds Kimi's control tokens and chat template.
     """
@@ -55,36 +55,24 @@ def load_tokenizer(spec: str | Path) -> Tokenizer:
 
 
 def _locate(spec: str | Path) -> Path:
+    """Return the local file that holds the vocabulary."""
     path = as_path(spec)
-    if is_remote(path) and path.suffix in (".json", ".model"):
+    if names_file := path.suffix in (".json", ".model"):
         path = local_copy(path.parent, {path.name, *_FETCHED}) / path.name
-    elif is_remote(path):
+    else:
         path = local_copy(path, _FETCHED)
     if path.is_file():
         return path
     if not path.is_dir():
         if str(spec).startswith("bpe:"):
             raise UserError(f"{spec} is trained on a corpus. Give the folder that it was saved in.")
-        is_name = isinstance(spec, str) and _HUB_NAME.fullmatch(spec)
-        if not is_name or path.suffix in (".json", ".model"):
+        if names_file or not (isinstance(spec, str) and _HUB_NAME.fullmatch(spec)):
             raise UserError(f"tokenizer {spec}: no such file or folder. {_CHOICES}")
-        path = _download(str(spec))
+        path = hub.download(spec, _FETCHED, f"It is no local tokenizer either. {_CHOICES}")
     for name in _VOCABULARIES:
         if (path / name).is_file():
             return path / name
     raise UserError(f"{spec} holds no tokenizer.json or tiktoken.model. {_CHOICES}")
-
-
-def _download(name: str) -> Path:
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_FETCHED)))
-    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        raise UserError(
-            f"tokenizer {name} is no file or folder, and the Hub did not give it "
-            f"({str(error).strip().splitlines()[0]}). {_CHOICES}"
-        ) from error
 
 
 def _read_pipeline(path: Path) -> tokenizers.Tokenizer:
@@ -96,16 +84,11 @@ def _read_pipeline(path: Path) -> tokenizers.Tokenizer:
 
 
 def _read_settings(folder: Path | None, name: str) -> dict[str, Any]:
-    if folder is None or not (path := folder / name).is_file():
-        return {}
-    try:
-        return dict(json.loads(read_text(path)))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is not a JSON object ({error}). Download it again.") from error
+    return read_json(folder / name) if folder and (folder / name).is_file() else {}
 
 
 def _find_eos(pipeline: tokenizers.Tokenizer, folder: Path | None) -> str:
-    """The eos token that the folder declares, else one of the usual ones, else a new one."""
+    """Return the eos token that the folder declares, or else a usual one, or else a new one."""
     for name in _SETTINGS:
         settings = _read_settings(folder, name)
         token = settings.get("eos_token")
@@ -114,10 +97,6 @@ def _find_eos(pipeline: tokenizers.Tokenizer, folder: Path | None) -> str:
         index = settings.get("eos_token_id")
         if token is None and isinstance(index, int) and 0 <= index < 2**32:
             token = pipeline.id_to_token(index)
-        if (
-            isinstance(token, str)
-            and token == well_formed(token)
-            and pipeline.token_to_id(token) is not None
-        ):
+        if isinstance(token, str) and pipeline.token_to_id(token := well_formed(token)) is not None:
             return token
     return next((token for token in _USUAL_EOS if pipeline.token_to_id(token) is not None), EOS)

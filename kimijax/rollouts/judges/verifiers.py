@@ -13,8 +13,7 @@ import numpy as np
 from jaxtyping import Float
 from pydantic import PositiveFloat, field_validator
 
-from kimijax.data.sources.cells import from_cell
-from kimijax.data.sources.readers import composed
+from kimijax.data.sources.readers import from_cell, to_nfc
 from kimijax.errors import UserError, require
 from kimijax.rollouts.episode import Episode
 from kimijax.rollouts.judge import Judge
@@ -83,7 +82,7 @@ class Exact(Verifier):
 
     def check(self, answer: str, truth: Any) -> bool:
         def words(text: Any) -> list[str]:
-            return composed(str(text).casefold() if self.ignore_case else str(text)).split()
+            return to_nfc(str(text).casefold() if self.ignore_case else str(text)).split()
 
         right = truth if isinstance(truth, list) else [truth]
         # A table saves 12 as 12.0 if its column has any fraction or gap.
@@ -115,7 +114,7 @@ class Ocr(Verifier):
     def check(self, answer: str, truth: Any) -> float:
         distances = require("rapidfuzz.distance", extra="rl", purpose="The ocr judge")
         return distances.Levenshtein.normalized_similarity(
-            composed(answer), composed(str(truth).strip())
+            to_nfc(answer), to_nfc(str(truth).strip())
         )
 
 

@@ -7,8 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from kimijax.data.chat.images import Part, image_part, images_of
-from kimijax.data.media.decode import pixels_of
-from kimijax.data.media.pixels import Frame
+from kimijax.data.media.decode import Frame, pixels_of
 from kimijax.rollouts.episode import Episode
 from kimijax.rollouts.tools.base import ToolError
 

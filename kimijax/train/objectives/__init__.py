@@ -30,7 +30,7 @@ def objectives_of(stages: Sequence[Stage], corpora: Sequence[Corpus]) -> list[Ob
         if isinstance(corpus, MediaCorpus):
             rows, media = (corpus.text.fingerprint, seq_len), (corpus.media_fingerprint, seq_len)
             supervised = VisionObjective(stage, corpus, taken[rows], seen, taken[media])
-            taken[media] += (with_media := corpus.settings.rows_among(count, count))
+            taken[media] += (with_media := corpus.settings.media_among(count, count))
             taken[rows] += count - with_media
         else:
             rows = without_tasks(corpus).fingerprint, seq_len

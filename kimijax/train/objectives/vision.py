@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kimijax import sharding
 from kimijax.data import AnyBatch
-from kimijax.data.media.corpus import Draw, MediaCorpus
+from kimijax.data.media.corpus import MediaCorpus, StageRange
 from kimijax.evaluate.perplexity import Score, with_media_score
 from kimijax.models import LanguageModel
 from kimijax.train.objectives.next_token import NextTokenObjective
@@ -24,7 +24,7 @@ class VisionObjective(NextTokenObjective):
         if not self.corpus.settings.share:
             return super().batches(step, microbatches)
         stage, size = self.stage, self.stage.config.train.batch_size
-        draw = Draw(stage.config.seed, stage.steps * size, self.first_row, self.first_media)
+        draw = StageRange(stage.config.seed, stage.steps * size, self.first_row, self.first_media)
         # The sequences that one device holds of a microbatch share their room for patches.
         read = self.corpus.mixed_reader(draw, size // microbatches // sharding.shard_count("batch"))
         rows = own_rows(size, microbatches)

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -90,15 +91,15 @@ def test_a_few_long_examples_are_left_out_and_many_are_refused(tmp_path, caplog)
         conversation(n, content="x" * (1 if n % 40 else 80) + "</think>") for n in range(10, 99)
     ]
     corpus = opened(tmp_path / "chats.jsonl", records)
-    assert "line 1: a reply spells out </think>" in caplog.text
+    assert re.search("line 1: .*</think>.*reasoning_content", caplog.text)
     batch = next(corpus.train_batches(seed=0, batch_size=90, seq_len=60))
     assert batch.weights.sum(1).tolist() == [10] * 90
     records += [conversation(n, content="x" * 80) for n in range(100, 120)]
-    with pytest.raises(UserError, match=r"do not fit in 60 tokens.*train\.seq_len=110"):
+    with pytest.raises(UserError, match=r" 60 .*train\.seq_len=110"):
         opened(tmp_path / "chats.jsonl", records).check_training_length(60)
 
 
-@pytest.mark.parametrize("file", ["tokens.bin", "tokens.sums", "tickets.npy", "examples.json"])
+@pytest.mark.parametrize("file", ["tokens.bin", "tokens.sums", "tables.npz"])
 def test_damage_to_the_cache_is_mended_or_refused(tmp_path, monkeypatch, file):
     monkeypatch.setenv("KIMIJAX_CACHE", str(tmp_path / "cache"))
     corpus = opened(tmp_path / "chats.jsonl", map(conversation, range(50)))
@@ -108,7 +109,7 @@ def test_damage_to_the_cache_is_mended_or_refused(tmp_path, monkeypatch, file):
     content[-2] ^= 1
     path.write_bytes(content)
     if file.startswith("tokens"):
-        with pytest.raises(DamagedError, match=f"Delete {path.parent}, which is a cache"):
+        with pytest.raises(DamagedError, match=f"tokens.bin.* {path.parent}, "):
             next(open_corpus(config).train_batches(seed=0, batch_size=20, seq_len=99))
         shutil.rmtree(path.parent)
     found = next(open_corpus(config).train_batches(seed=0, batch_size=20, seq_len=99))
@@ -121,12 +122,12 @@ PICTURE = {"role": "user", "content": [{"type": "image"}]}
 @pytest.mark.parametrize(
     ("records", "message"),
     [
-        ([conversation(1), {"mesages": []}], "line 3: no field 'messages'"),
+        ([conversation(1), {"mesages": []}], "line 3: .*'messages'.*'mesages'"),
         ([conversation(1, role="bot")], "line 1: messages.1.role"),
-        ([{"messages": conversation(1)["messages"][1:]}], "line 1: .*cannot speak first"),
-        ([{"messages": [PICTURE]}], "line 1: .*name no image"),
-        ([conversation(1, weight=0)], "no reply to learn from"),
-        ([conversation(1)] * 3, "two different prompts"),
+        ([{"messages": conversation(1)["messages"][1:]}], "line 1: messages.0: "),
+        ([{"messages": [PICTURE]}], 'line 1: .*"images"'),
+        ([conversation(1, weight=0)], "assistant"),
+        ([conversation(1)] * 3, '"weight": 0'),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, records, message):

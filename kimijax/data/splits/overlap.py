@@ -1,4 +1,4 @@
-"""Finding text in other text, wherever either was cut into documents."""
+"""Finding exact copies of text in other text, by hashes of fixed blocks of bytes."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from jaxtyping import Bool, Int, UInt64
 from xxhash import xxh3_64_intdigest as _whole_hash
 
 BLOCK = 128
-"""The bytes that are compared at once. A shared run of twice as many is always found."""
+"""This many bytes are compared at once. A shared passage of twice as many is always found."""
 
 Mask = Bool[np.ndarray, " bytes"]
 Hashes = UInt64[np.ndarray, " blocks"]
@@ -19,10 +19,10 @@ _BATCH_BLOCKS = 2**13
 _BATCH_BYTES = 2**16
 
 
-class Finder:
-    """Knows every block of a few documents, so that it can pass quickly over any number of others.
+class BlockMatcher:
+    """An index of every block of a few documents, against which any number of others are checked.
 
-    A document that is shorter than a block is found only as a whole one.
+    A document that is shorter than a block matches only an identical document.
     """
 
     def __init__(self, documents: Sequence[str]) -> None:
@@ -35,7 +35,7 @@ class Finder:
         self._known.sort()
 
     def found_in(self, others: Iterable[Hashes]) -> Mask:
-        """Its bytes that are in the documents behind some results of `hashes_of`."""
+        """Mark the indexed bytes that occur in other documents, given `hashes_of` those."""
         is_hit = np.zeros(len(self._known), bool)
         for hashes in others:
             slots, is_known = _look_up(np.sort(hashes), self._known)
@@ -51,7 +51,7 @@ class Finder:
         return np.concatenate(masks)
 
     def within(self, text: str) -> Mask:
-        """The bytes of another document that are in these, with a margin."""
+        """Mark the bytes of another document that occur in the indexed ones, with a margin."""
         if len(other := text.encode()) < BLOCK:
             return np.full(len(other), _whole_hash(other) in self._short)
         _, is_known = _look_up(_hashes(_blocks(other), stride=BLOCK), self._known)
@@ -62,7 +62,7 @@ class Finder:
 
 
 def hashes_of(documents: Iterable[str]) -> Hashes:
-    """All that a `Finder` needs to know of them, in a sixteenth of their size."""
+    """Return all that a `BlockMatcher` needs of some documents, in a sixteenth of their size."""
     contents = [document.encode() for document in documents]
     short = (_whole_hash(content) for content in contents if len(content) < BLOCK)
     blocks = _hashes(b"".join(map(_blocks, contents)), stride=BLOCK)
@@ -70,14 +70,14 @@ def hashes_of(documents: Iterable[str]) -> Hashes:
 
 
 def spans_of(documents: Iterable[str]) -> list[slice]:
-    """Where each lies among the bytes of all."""
+    """Return where each document lies in the concatenation of their bytes."""
     ends = itertools.accumulate((len(document.encode()) for document in documents), initial=0)
     return list(itertools.starmap(slice, itertools.pairwise(ends)))
 
 
 def with_margin(mask: Mask) -> Mask:
-    """A shared run may go on for nearly a block beyond the blocks that were found."""
-    return _spread(mask, before=BLOCK - 1, after=BLOCK - 1) if mask.any() else mask
+    """Widen a mask, since a shared passage may reach almost a block past the matching blocks."""
+    return _dilated(mask, before=BLOCK - 1, after=BLOCK - 1) if mask.any() else mask
 
 
 def runs(mask: Mask) -> Iterator[slice]:
@@ -86,7 +86,7 @@ def runs(mask: Mask) -> Iterator[slice]:
 
 
 def pieces(text: str, mask: Mask) -> list[str]:
-    """The marked runs of a text, less any half of a character."""
+    """Return the marked runs of a text, without any partial character at their ends."""
     if mask.all() or not mask.any():
         return [text] if mask.any() else []
     content = text.encode()
@@ -103,23 +103,23 @@ def _look_up(hashes: Hashes, known: Hashes) -> tuple[Int[np.ndarray, " blocks"],
 
 
 def _covered(content: bytes, known: Hashes) -> Mask:
-    """The bytes that lie in a known block."""
+    """Mark the bytes that lie in a known block."""
     mask = np.zeros(len(content), bool)
     for start in range(0, len(content), _BATCH_BYTES) if len(known) else ():
         hashes = _hashes(content[start : start + _BATCH_BYTES + BLOCK - 1], stride=1)
         begins = np.append(_look_up(hashes, known)[1], np.zeros(BLOCK - 1, bool))
         own = mask[start : start + len(begins)]
-        own |= _spread(begins, before=0, after=BLOCK - 1)[: len(own)]
+        own |= _dilated(begins, before=0, after=BLOCK - 1)[: len(own)]
     return mask
 
 
-def _spread(mask: Mask, *, before: int, after: int) -> Mask:
+def _dilated(mask: Mask, *, before: int, after: int) -> Mask:
     counts = np.cumsum(np.pad(mask, (after + 1, before)), dtype=np.int32)
     return counts[before + after + 1 :] > counts[: len(mask)]
 
 
 def _blocks(document: bytes) -> bytes:
-    """End to end, and then the one that ends the document."""
+    """Return a document's consecutive blocks, and then the block that ends it."""
     whole = len(document) // BLOCK * BLOCK
     return document[:whole] + document[-BLOCK:] if whole else b""
 

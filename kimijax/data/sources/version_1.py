@@ -1,11 +1,13 @@
-"""The files that version 1 of the split reads, so that a stored run goes on with the same text."""
+"""The files that `split_version: 1` reads, so that a run stored by 0.1.0 keeps its text."""
 
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kimijax.data.config import PYTHON, Source
-from kimijax.data.sources import folders, hub, listing, readers
+from kimijax.data.sources import hub, readers, selection
+from kimijax.data.sources.built_in import python_files
+from kimijax.data.sources.files import fingerprint_of, state_of
 from kimijax.errors import UserError
 from kimijax.storage.text import read_chunks, read_lines
 
@@ -14,13 +16,13 @@ _AS_WINDOWS = {0xDC00 + b: bytes([b]).decode("cp1252", "replace") for b in range
 _SPLITS = {"train", "test", "validation", "valid", "val", "dev"}
 
 
-def stamp(sources: Sequence[Source]) -> str:
-    return listing.stamp_of((each, map(listing.state_of, list_files(each))) for each in sources)
+def files_fingerprint(sources: Sequence[Source]) -> str:
+    return fingerprint_of((source, map(state_of, list_files(source))) for source in sources)
 
 
 def list_files(source: Source) -> Iterator[Path]:
     if source.path == PYTHON:
-        yield from listing.list_files(source)
+        yield from python_files()
         return
     root, pattern = Path(), str(Path(source.path).expanduser())
     if source.is_on_hub:
@@ -28,12 +30,12 @@ def list_files(source: Source) -> Iterator[Path]:
         # To the Hub client `*` crosses folders, so it covers `**/`, which may also match no folder.
         wanted = pattern.replace("**/", "*")
         root = hub.snapshot(source.path, [wanted, f"{wanted}/*"] if pattern else None)
-    for match in folders.matches(root, pattern, source.path):
+    for match in selection.matches(root, pattern, source.path):
         yield from _folder_files(match) if match.is_dir() else [match]
 
 
 def read_file(path: Path, text_field: str) -> Iterator[str]:
-    """Tables and JSON that is not JSON Lines are passed over, and containers are plain text."""
+    """Read a file, skipping tables and JSON other than JSON Lines. Containers count as text."""
     suffix = readers.suffix_of(path)
     if suffix in readers.TABLES or path.suffix.lower() == ".dz":
         return iter(())
@@ -60,13 +62,13 @@ def _json_texts(path: Path, field: str) -> Iterator[str]:
 
 
 def _decode(content: bytes, source: object) -> str:
-    """UTF-8, in which any other byte is Windows-1252."""
+    """Decode as UTF-8, and any byte that is not valid there as Windows-1252."""
     return content.decode(errors="surrogateescape").translate(_AS_WINDOWS).removeprefix("\ufeff")
 
 
 def _folder_files(folder: Path) -> Iterator[Path]:
-    """All files, except a data set's card and, if it has a train split, its evaluation splits."""
-    files = [path for path in folders.walk(folder) if path.is_file()]
+    """Yield all files but a data set's card and, beside a train split, its evaluation splits."""
+    files = [path for path in selection.walk(folder) if path.is_file()]
     splits = {
         path: _SPLITS.intersection(re.findall("[a-z]+", str(path.relative_to(folder)).lower()))
         for path in files
