@@ -119,7 +119,7 @@ class Corpus:
         windows: Int[np.ndarray, "batch time+1"],
         lengths: Int[np.ndarray, " batch"] | None = None,
     ) -> Batch:
-        """Pack windows. As an input, eos only begins a document, so a start token can replace it."""
+        """Pack windows. As an input, eos only begins a document, so a start token may stand in."""
         batch = pack(windows, self.tokenizer.eos_id, lengths)
         if self.start_id != self.tokenizer.eos_id:
             batch.tokens[batch.tokens == self.tokenizer.eos_id] = self.start_id

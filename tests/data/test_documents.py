@@ -77,9 +77,9 @@ def test_blank_documents_are_dropped_and_half_characters_replaced(tmp_path, writ
 def test_parquet(tmp_path, documents):
     path = write_parquet(tmp_path / "a.parquet", text=[*documents, None], n=range(1001))
     assert read(path) == documents
-    with pytest.raises(UserError, match="row 1: 'n' .*int"):
+    with pytest.raises(UserError, match=r"row 1: 'n' .*int"):
         read(path, text_field="n")
-    with pytest.raises(UserError, match="'txt'.*text_field.*'text'"):
+    with pytest.raises(UserError, match=r"'txt'.*text_field.*'text'"):
         read(path, text_field="txt")
 
 

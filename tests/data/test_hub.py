@@ -139,7 +139,7 @@ def test_a_data_set_is_complete_or_refused(server):
     for refuses in (lambda path: "train-1" in path, lambda path: True):
         server.refuses = refuses
         hub.resolve.cache_clear()
-        with pytest.raises(UserError, match="owner/name .*hf auth login"):
+        with pytest.raises(UserError, match=r"owner/name .*hf auth login"):
             read()
     server.refuses = lambda path: False
     assert read() == ["train-0.jsonl", "train-1.jsonl"]
@@ -150,7 +150,7 @@ def test_a_data_set_is_complete_or_refused(server):
 
 def test_bad_addresses(server):
     server.files = repository()
-    with pytest.raises(UserError, match="owner/other .*404"):
+    with pytest.raises(UserError, match=r"owner/other .*404"):
         read("hf://datasets/owner/other")
     for address in ("hf://name", "hf://owner/name"):
         with pytest.raises(UserError, match="OWNER/NAME"):

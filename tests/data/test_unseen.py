@@ -14,7 +14,7 @@ def texts(count, words, seed=0):
     return [" ".join(rng.randbytes(3).hex() for _ in range(words)) for _ in range(count)]
 
 
-def splits(corpus):
+def sides(corpus):
     """All the documents that are trained on, and all that are scored."""
 
     def documents(stream):
@@ -26,7 +26,7 @@ def splits(corpus):
 
 
 def assert_apart(corpus, least):
-    train, held_out = splits(corpus)
+    train, held_out = sides(corpus)
     joined = "\n".join(train)
     windows = (text[at : at + 40] for text in held_out for at in range(0, len(text), 20))
     assert not [window for window in windows if len(window) > 20 and window in joined]
@@ -59,7 +59,7 @@ def test_boilerplate_is_trained_on_and_not_scored(tmp_path, write_jsonl):
     documents = [f"{licence} {text}" for text in texts(1500, 150)]
     corpus = open_corpus(DataConfig(sources=write_jsonl(tmp_path / "a.jsonl", documents)))
     assert_apart(corpus, least=0.005)
-    assert set(splits(corpus)[0]) < set(documents)
+    assert set(sides(corpus)[0]) < set(documents)
 
 
 @pytest.mark.parametrize("prepared", ["neither", "large", "together"])
@@ -114,9 +114,9 @@ def test_nothing_is_scored_that_an_earlier_stage_trained_on(tmp_path, write_json
     later = DataConfig(sources=write_jsonl(tmp_path / "b.jsonl", documents), held_out=0.1)
     quoting = [f"As they say: {text}" for text in documents[::2]]
     earlier = DataConfig(sources=write_jsonl(tmp_path / "a.jsonl", quoting)).text
-    trained = "\n".join(splits(open_corpus(DataConfig(sources=earlier.sources)))[0])
-    assert any(text in trained for text in splits(open_corpus(later))[1])
-    scored = splits(open_corpus(later, [earlier]))[1]
+    trained = "\n".join(sides(open_corpus(DataConfig(sources=earlier.sources)))[0])
+    assert any(text in trained for text in sides(open_corpus(later))[1])
+    scored = sides(open_corpus(later, [earlier]))[1]
     assert len(scored) > 30 and not any(text in trained for text in scored)
 
     everything = later.override({"held_out": 0.5, "sources": [str(tmp_path / "c.txt")]})

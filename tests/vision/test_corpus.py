@@ -164,7 +164,7 @@ def test_mistaken_settings_are_explained(tmp_path):
         corpus_of(listing, tokenizer="bytes")
     with pytest.raises(UserError, match=r" 8 \(train.seq_len\)"):
         corpus_of(listing, seq_len=8).epochs(1)
-    with pytest.raises(UserError, match="vision: .*150%"):
+    with pytest.raises(UserError, match=r"vision: .*150%"):
         corpus_of(listing, share=0.3, start=0.8)
     with pytest.raises(UserError, match=r"0\.png .*\.jsonl"):
         corpus_of(tmp_path / "0.png")
