@@ -23,7 +23,7 @@ def save_random_model(folder: str) -> None:
     import torch
     import transformers
 
-    from kimijax.export.families import family_for
+    from kimijax.export.hf.families import family_for
     from kimijax.train import load_run_config
 
     config = load_run_config("bench-hybrid").model

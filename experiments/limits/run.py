@@ -107,7 +107,8 @@ def checksum_costs() -> None:
     import kimijax
     from kimijax import checkpoint, params
     from kimijax.data import DataConfig, open_corpus, prepare_corpus
-    from kimijax.export import export_model, shards
+    from kimijax.export import export_model
+    from kimijax.export.hf import safetensors
     from kimijax.models import LanguageModel
     from kimijax.storage import integrity
     from kimijax.train import RunFolder, RunRecord, load_run_config
@@ -144,7 +145,7 @@ def checksum_costs() -> None:
     size = f"{sum(weight.nbytes for weight in weights.values()) / 1e6:.0f} MB"
     print(f"| Loading a checkpoint of {size} | {added_by_checks(load('run'), load('plain'))} |")
     print(f"| The same, against Orbax's default | {added_by_checks(load('run'), load('zstd'))} |")
-    plain = without(shards, "_SUMS", "absent", load("export"))
+    plain = without(safetensors, "_SUMS", "absent", load("export"))
     print(f"| Loading its export | {added_by_checks(load('export'), plain)} |")
 
 

@@ -1,4 +1,4 @@
-"""`kimijax export` and `kimijax import`: to and from PyTorch."""
+"""`kimijax export` and `kimijax import`, which convert to and from PyTorch."""
 
 import dataclasses
 import enum
@@ -33,12 +33,12 @@ ModelArgument = Annotated[
 ]
 DtypeOption = Annotated[
     Dtype | None,
-    typer.Option("--dtype", help="Of the weights written. By default, one that loses nothing."),
+    typer.Option("--dtype", help="The weights' dtype. By default, one that loses nothing."),
 ]
 
 
 def _name(path: str) -> str:
-    """RUN/checkpoints/STEP is named RUN-STEP."""
+    """Return the default name of an export. RUN/checkpoints/STEP is named RUN-STEP."""
     folder = Path(path).resolve()
     is_step = folder.parent.name == "checkpoints" and folder.name.isdigit()
     return f"{folder.parents[1].name}-{folder.name}" if is_step else folder.name
@@ -50,7 +50,7 @@ def export(
     dtype: DtypeOption = None,
     quantize: Annotated[
         Format | None,
-        typer.Option("--quantize", help="Round the routed experts now, if training did not."),
+        typer.Option("--quantize", help="Quantize the routed experts, if training did not."),
     ] = None,
     no_verify: Annotated[
         bool, typer.Option("--no-verify", help="Skip the comparison with PyTorch.")

@@ -85,7 +85,7 @@ def evaluate(
     if text_field != "text" and not (data or media):
         raise UserError("--text-field is for the files of --data or --media. Add one of them.")
     use_compile_cache()
-    sources, seen = (
+    sources, media_sources = (
         [validate(Source, {"path": path, "text_field": text_field}, flag) for path in paths or []]
         for flag, paths in (("--data", data), ("--media", media))
     )
@@ -98,7 +98,7 @@ def evaluate(
             measure = functools.partial(score_context, sources=sources, **common)
             result, summary = _at_long_range(path, measure, out)
         else:
-            score = score_model(path, sources, media=seen, **common)
+            score = score_model(path, sources, media=media_sources, **common)
             result, summary = dataclasses.asdict(score), _summary(score)
     if distributed.is_primary():
         emit(result, summary, as_json)
@@ -108,7 +108,7 @@ def _summary(score: "Evaluation") -> str:
     if score.accuracy is not None and score.vision_loss is None:
         return (
             f"accuracy {score.accuracy:.1%}, loss {score.loss:.4f} "
-            f"({score.tokens:,} answers, rows of {score.seq_len})"
+            f"({score.tokens:,} answers, sequences of {score.seq_len})"
         )
     text = (
         f"loss {score.loss:.4f}, perplexity {score.perplexity:.4g}, "

@@ -78,7 +78,7 @@ def _seen(paths: set[str]) -> list[Any]:
     if not paths:  # Endpoints need no JAX.
         return []
     from kimijax.export import open_model
-    from kimijax.export.saved import SavedRun
+    from kimijax.export.load import SavedRun
     from kimijax.runs.corpora import seen_in
 
     return [seen_in(run.checkpoint) for run in map(open_model, paths) if isinstance(run, SavedRun)]

@@ -1,7 +1,7 @@
-"""To and from PyTorch's Hugging Face layout, and scoring a model in either format."""
+"""Conversion to and from Hugging Face folders, and using a saved model in either format."""
 
 from kimijax.export.convert import export_model, import_model
-from kimijax.export.locate import open_model
+from kimijax.export.load import open_model
 from kimijax.export.long_context import score_context
 from kimijax.export.scoring import score_model
 

@@ -9,15 +9,15 @@ import numpy as np
 
 from kimijax import params, sharding
 from kimijax.config.ffn import GROUP
-from kimijax.export.compressed import Band
-from kimijax.export.tensors import Tensor
+from kimijax.export.hf.quantized import PackedRows
+from kimijax.export.hf.weight_map import Tensor
 from kimijax.layers.ffn.moe import MoE
 from kimijax.layers.ffn.quantization import PER_WORD, Packed, packed_layout
 from kimijax.models import LanguageModel
 
 Read = Callable[[Tensor, slice], np.ndarray]
-"""Gives some rows of a tensor, in PyTorch's layout."""
-ReadPacked = Callable[[Tensor, slice], Band]
+"""A reader returns some rows of a tensor, in PyTorch's layout."""
+ReadPacked = Callable[[Tensor, slice], PackedRows]
 
 
 def assemble(
@@ -26,7 +26,7 @@ def assemble(
     read: Read,
     read_packed: ReadPacked | None = None,
 ) -> LanguageModel:
-    """With `read_packed`, quantised experts come in the form that decoding keeps them in."""
+    """Fill in an abstract model. With `read_packed`, quantized experts stay packed for decoding."""
     by_path: dict[str, list[Tensor]] = {}
     for tensor in tensors:
         by_path.setdefault(tensor.path, []).append(tensor)
@@ -51,7 +51,7 @@ def _packed(
     mesh, (*stack, inputs, outputs) = outline.sharding.mesh, outline.shape
 
     @functools.cache  # Words and scales are read together, but placed in turn.
-    def band(tensor: Tensor, start: int, stop: int) -> Band:
+    def block(tensor: Tensor, start: int, stop: int) -> PackedRows:
         return read_packed(tensor, slice(start, stop))
 
     def part(number: int, weights_each: int, dtype: type) -> jax.Array:
@@ -61,7 +61,7 @@ def _packed(
         return _weight(
             jax.ShapeDtypeStruct(shape, dtype, sharding=placement),
             tensors,
-            lambda tensor, rows: band(tensor, rows.start, rows.stop)[number],
+            lambda tensor, rows: block(tensor, rows.start, rows.stop)[number],
         )
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -90,8 +90,8 @@ def _read_shard(tensors: list[Tensor], read: Read, dtype: np.dtype, *ranges: ran
         target = tensor.oriented(shard[place])
         rows, *others = own[::-1] if tensor.transposed else own
         columns = [slice(part.start, part.stop) for part in others]
-        for band in tensor.bands():
-            start, stop = max(band.start, rows.start), min(band.stop, rows.stop)
+        for block in tensor.row_blocks():
+            start, stop = max(block.start, rows.start), min(block.stop, rows.stop)
             if start < stop:
                 values = read(tensor, slice(start, stop))
                 target[start - rows.start : stop - rows.start] = values[:, *columns]

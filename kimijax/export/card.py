@@ -6,11 +6,11 @@ from pathlib import Path
 
 from kimijax.config.base import Raw
 from kimijax.config.loading import to_yaml
-from kimijax.export.compressed import scheme_for
-from kimijax.export.families import Family
-from kimijax.export.saved import SavedModel, SavedRun
-from kimijax.export.tensors import Precision
-from kimijax.export.verify import Verification
+from kimijax.export.hf.families.base import Family
+from kimijax.export.hf.quantized import scheme_for
+from kimijax.export.hf.record import Verification
+from kimijax.export.hf.weight_map import Precision
+from kimijax.export.load import SavedModel, SavedRun
 from kimijax.runs.stages import tokens_up_to
 
 _CARD = """\
@@ -68,7 +68,7 @@ print(processor.decode(model.generate(**inputs, max_new_tokens=40)[0]))
 
 
 def auto_class(saved: SavedModel) -> str:
-    """The class of transformers that loads the whole of an export."""
+    """Return the class of transformers that loads the whole of an export."""
     return "AutoModelForImageTextToText" if saved.config.vision else "AutoModelForCausalLM"
 
 
@@ -81,13 +81,13 @@ def model_card(
 ) -> str:
     trust = ", trust_remote_code=True" if family.code else ""
     scheme = scheme_for(saved.config)
-    sees = saved.config.vision is not None
-    example = _CAPTIONING if sees else _GENERATION
+    has_vision = saved.config.vision is not None
+    example = _CAPTIONING if has_vision else _GENERATION
     # Indented, so that names and messages are shown as they are and never read as Markdown.
     return _CARD.format(
-        pipeline="image-text-to-text" if sees else "text-generation",
+        pipeline="image-text-to-text" if has_vision else "text-generation",
         auto=auto_class(saved),
-        reader="AutoProcessor" if sees else "AutoTokenizer",
+        reader="AutoProcessor" if has_vision else "AutoTokenizer",
         precision=precision,
         architecture=family.architecture,
         code_note=f" in `{family.code[0].name}`" if family.code else " of transformers",
@@ -105,7 +105,7 @@ def _engines(saved: SavedModel, family: Family, has_tokenizer: bool) -> Iterator
     if family.code:
         yield "vLLM, SGLang and llama.cpp have no class of their own for this architecture."
         return
-    yield from family.serving_faults(saved.config)
+    yield from family.serving_caveats(saved.config)
     if has_tokenizer and not saved.origin:
         yield "llama.cpp's converter refuses a tokenizer that is not a published model's."
 

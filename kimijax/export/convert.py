@@ -1,4 +1,4 @@
-"""The two conversions. Each streams in bounded memory, and its folder appears only when whole."""
+"""Export and import. Both stream in bounded memory, and their folder appears only when whole."""
 
 import dataclasses
 import itertools
@@ -12,41 +12,43 @@ from typing import Any
 
 import numpy as np
 
-from kimijax.config.base import Raw, validate
+from kimijax.config.base import validate
 from kimijax.config.ffn import FormatName
 from kimijax.data import Tokenizer
 from kimijax.data.tokenizer.base import ByteTokenizer
 from kimijax.data.tokenizer.kimi import kimi_template
 from kimijax.errors import UserError
-from kimijax.export import compressed, shards
 from kimijax.export.card import auto_class, model_card
-from kimijax.export.families import Family, family_for
-from kimijax.export.fields import read_json
-from kimijax.export.hugging_face import EXPORT_RECORD, SavedHuggingFace, is_setting
-from kimijax.export.locate import open_model
-from kimijax.export.processor import write_processor
-from kimijax.export.saved import FORMAT_VERSION, Origin, SavedModel, SavedRun
-from kimijax.export.slices import SliceWriter
-from kimijax.export.tensors import Precision, Shape, Tensor, in_storage_order, weight_shapes
-from kimijax.export.verify import Verification, verify
+from kimijax.export.hf import quantized, safetensors
+from kimijax.export.hf.families import family_for
+from kimijax.export.hf.families.base import Family
+from kimijax.export.hf.processor import write_processor
+from kimijax.export.hf.record import EXPORT_RECORD, ExportRecord, Verification
+from kimijax.export.hf.weight_map import Precision, Shape, Tensor
+from kimijax.export.load import SavedHuggingFace, SavedModel, SavedRun, open_model
+from kimijax.export.orbax_slices import SliceWriter
+from kimijax.export.verify import verify
 from kimijax.plan.counts import plan
 from kimijax.runs.config import RunConfig
-from kimijax.runs.folder import RunFolder, RunRecord
+from kimijax.runs.folder import ORIGIN, Origin, RunFolder, RunRecord
 from kimijax.storage.files import (
     as_path,
     atomic_folder,
-    is_remote,
+    free_bytes,
     local_path,
     to_json,
     write_atomic,
+    write_json,
 )
 from kimijax.storage.gcs import new_folder
-from kimijax.storage.integrity import file_checksum, write_record
+from kimijax.storage.integrity import file_checksum
+from kimijax.storage.text import read_json
 
 logger = logging.getLogger(__name__)
 
 # Gentle enough for trained weights. The default recipe is made for pre-training.
 _FURTHER_TRAINING = {"kind": "adamw", "lr": 5e-5}
+_SETTINGS = (".json", ".jinja", ".model", ".py")  # files that decide what a model computes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,42 +90,28 @@ def export_model(
     if quantize:
         saved.quantize(quantize)
     family, tokenizer = family_for(saved.config), saved.tokenizer()
-    scheme = compressed.scheme_for(saved.config)
+    scheme = quantized.scheme_for(saved.config)
     with atomic_folder(out) as folder:
         _write_weights(folder, saved, family, precision)
         _write_settings(folder, saved, family, precision, tokenizer)
-        settings = {f.name: file_checksum(f) for f in sorted(folder.iterdir()) if is_setting(f)}
-        verification = Verification("not verified", "verification was turned off")
+        sums = {f.name: file_checksum(f) for f in sorted(folder.iterdir()) if f.suffix in _SETTINGS}
+        result = Verification("not verified", "verification was turned off")
         if verified:
-            verification = verify(saved, folder, precision)
-        record = {
-            "verification": dataclasses.asdict(verification),
-            "seq_len": saved.seq_len,
-            "model": saved.config.to_raw(),
-            "files": settings,
-        }
-        write_record(folder / EXPORT_RECORD, record, version=FORMAT_VERSION)
-        card = model_card(saved, family, precision, verification, tokenizer is not None)
+            result = verify(saved, folder, precision)
+        model = saved.config.to_raw()
+        record = ExportRecord(verification=result, seq_len=saved.seq_len, model=model, files=sums)
+        record.write(folder / EXPORT_RECORD)
+        card = model_card(saved, family, precision, result, tokenizer is not None)
         write_atomic(folder / "README.md", card)
-        if verification.status == "failed":
-            names = (
-                folder.with_name(f"{out.resolve().name}-failed-{n}") for n in itertools.count(1)
-            )
-            kept = folder.rename(next(name for name in names if not name.exists()))
+        if result.status == "failed":
+            others = (Path(f"{out.resolve()}-failed-{number}") for number in itertools.count(1))
+            kept = folder.rename(next(other for other in others if not other.exists()))
             raise UserError(
-                f"{verification.summary()}. Nothing was written to {out}. Do not use the folder "
+                f"{result.summary()}. Nothing was written to {out}. Do not use the folder "
                 f"kept in {kept}. Unless the weights have diverged, please report this as a bug."
             )
-    packing = scheme.name if scheme else None
-    return Exported(
-        out,
-        family.model_type,
-        auto_class(saved),
-        bool(family.code),
-        precision,
-        verification,
-        packing,
-    )
+    has_code, packing = bool(family.code), scheme.name if scheme else None
+    return Exported(out, family.model_type, auto_class(saved), has_code, precision, result, packing)
 
 
 def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None = None) -> Imported:
@@ -135,9 +123,7 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
     assert isinstance(saved, SavedHuggingFace)
     precision, tokenizer = dtype or saved.exact_precision(), saved.tokenizer()
     if tokenizer is None:
-        logger.info(
-            "%s has no tokenizer.json or tiktoken.model. To train, set data.tokenizer.", path
-        )
+        logger.info("%s has no tokenizer. To train, set data.tokenizer.", path)
     settings = {"optimizer": _FURTHER_TRAINING, "train": {"seq_len": saved.seq_len}}
     config = validate(RunConfig, {"init": ".", "model": saved.config.to_raw(), **settings})
     size = plan(config)
@@ -145,11 +131,11 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
     with new_folder(out) as scratch:
         folder = RunFolder(scratch)
         item = folder.checkpoints / "0" / "weights"
-        _check_room(scratch, [(t.dtype(precision), t.shape) for t in tensors], precision)
-        writer = SliceWriter(item, weight_shapes(saved.config), tensors, precision)
-        for tensor, rows in _bands(tensors):
+        _check_disk_space(scratch, [(t.dtype(precision), t.shape) for t in tensors], precision)
+        writer = SliceWriter(item, saved.config, tensors, precision)
+        for tensor, rows in _row_blocks(tensors):
             writer.write(tensor, rows, saved.read(tensor, rows))
-        saved.origin.save(scratch)
+        saved.origin.write(scratch / ORIGIN)
         folder.write_setup(config, tokenizer)
         folder.write_record(
             RunRecord("imported", size.params_total, size.params_active, size.flops_per_token)
@@ -157,22 +143,23 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
     return Imported(out, size.params_total, precision, tokenizer is not None)
 
 
-def _bands(tensors: list[Tensor]) -> Iterator[tuple[Tensor, slice]]:
+def _row_blocks(tensors: list[Tensor]) -> Iterator[tuple[Tensor, slice]]:
+    """Yield every block of rows, and log the progress."""
     logged_at = time.monotonic()
     for done, tensor in enumerate(tensors):
         if time.monotonic() - logged_at > 10:
             logger.info("tensor %d of %d", done, len(tensors))
             logged_at = time.monotonic()
-        for rows in tensor.bands():
+        for rows in tensor.row_blocks():
             yield tensor, rows
 
 
-def _check_room(
+def _check_disk_space(
     folder: Path, arrays: Iterable[tuple[np.dtype, Shape]], precision: Precision
 ) -> None:
-    """A conversion can take hours, so a disk that is too small should be known at once."""
+    """Refuse a disk that is too small at once, since a conversion can take hours."""
     needed = sum(math.prod(shape) * dtype.itemsize for dtype, shape in arrays)
-    if not is_remote(folder) and needed > (free := shutil.disk_usage(folder).free) > 0:
+    if needed > (free := free_bytes(folder)):
         raise UserError(
             f"The weights take {needed / 1e9:.1f} GB in {precision}, but {folder.parent} has "
             f"{free / 1e9:.1f} GB free. Choose another --out, or --dtype bfloat16."
@@ -185,23 +172,24 @@ def _write_weights(folder: Path, saved: SavedModel, family: Family, precision: P
     for tensor in tensors:
         parts = {"": (tensor.dtype(precision), tensor.shape)}
         if tensor.format:
-            parts = compressed.SCHEMES[tensor.format].layout(tensor, precision)
-        layout |= {tensor.name + ending: part for ending, part in parts.items()}
+            parts = quantized.SCHEMES[tensor.format].layout(tensor, precision)
+        layout |= {tensor.name + suffix: part for suffix, part in parts.items()}
     for name, shape in family.empty_tensors(saved.config).items():
         layout[name] = (tensors[0].dtype(precision), shape)
-    _check_room(folder, layout.values(), precision)
-    placed = shards.lay_out(folder, layout)
-    for tensor, rows in _bands(in_storage_order(tensors)):
+    _check_disk_space(folder, layout.values(), precision)
+    placed = safetensors.lay_out(folder, layout)
+    # In the checkpoint's order, so that each of its chunks is read about once.
+    for tensor, rows in _row_blocks(sorted(tensors, key=lambda t: (t.path, t.index))):
         if tensor.format:
-            band = saved.read_packed(tensor, rows)
-            contents = compressed.SCHEMES[tensor.format].write(band, tensor, precision)
+            packed = saved.read_packed(tensor, rows)
+            contents = quantized.SCHEMES[tensor.format].write(packed, tensor, precision)
         else:
             contents = {"": saved.read(tensor, rows)}
-        for ending, values in contents.items():
-            placed[tensor.name + ending].write(values, rows.start)
-        if stated_shape := placed.get(tensor.name + compressed.SHAPE):
+        for suffix, values in contents.items():
+            placed[tensor.name + suffix].write(values, rows.start)
+        if stated_shape := placed.get(tensor.name + quantized.SHAPE):
             stated_shape.write(np.array(tensor.shape), 0)
-    shards.seal(placed)
+    safetensors.seal(placed)
 
 
 def _write_settings(
@@ -213,16 +201,15 @@ def _write_settings(
 ) -> None:
     if tokenizer:
         tokenizer.save(folder)
-        if (saved.origin is None and saved.start_token is None) or isinstance(
-            tokenizer, ByteTokenizer
-        ):
+        never_saw_bos = saved.origin is None and saved.start_token is None
+        if never_saw_bos or isinstance(tokenizer, ByteTokenizer):
             _begin_with_eos(folder)
     origin = saved.origin or _own_origin(saved, tokenizer)
     staged = isinstance(saved, SavedRun) and saved.stages[-1].name  # it may have outgrown an import
     for file in family.code:
         shutil.copyfile(file, folder / file.name)
     usage = {
-        "max_position_embeddings": max(origin.max_positions, saved.reach if staged else 0),
+        "max_position_embeddings": max(origin.max_positions, saved.max_context if staged else 0),
         **origin.token_ids,
         "dtype": precision,
     }
@@ -231,25 +218,23 @@ def _write_settings(
         settings["text_config"] |= usage
     if saved.config.vision:
         usage |= write_processor(folder, saved.config, tokenizer)
-    if scheme := compressed.scheme_for(saved.config):
+    if scheme := quantized.scheme_for(saved.config):
         usage["quantization_config"] = scheme.settings()
     generation = dict(origin.generation)
     if tokenizer and tokenizer.chat_template == kimi_template():
         generation["eos_token_id"] = sorted({tokenizer.eos_id, tokenizer.control_ids["<|im_end|>"]})
-    _write_json(folder / "generation_config.json", generation)
-    _write_json(folder / "config.json", settings | usage)
+    write_json(folder / "generation_config.json", generation)
+    write_json(folder / "config.json", settings | usage)
 
 
 def _own_origin(saved: SavedModel, tokenizer: Tokenizer | None) -> Origin:
-    """In kimijax's training text, eos by default both begins and ends a document."""
+    """Describe a model trained from scratch, for which eos also begins documents by default."""
     eos = tokenizer.eos_id if tokenizer else None
-    ids = {
-        "bos_token_id": eos if saved.start_token is None else saved.start_token,
-        "eos_token_id": eos,
-    }
-    length = saved.reach
-    # A pad token in config.json would freeze its embedding in fine-tuning.
-    return Origin(saved.name, length, ids | {"pad_token_id": None}, ids | {"pad_token_id": eos})
+    bos = eos if saved.start_token is None else saved.start_token
+    ids = {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": eos}
+    unpadded = ids | {"pad_token_id": None}  # or fine-tuning would freeze that token's embedding
+    length = saved.max_context
+    return Origin(name=saved.name, max_positions=length, token_ids=unpadded, generation=ids)
 
 
 def _begin_with_eos(folder: Path) -> None:
@@ -263,11 +248,7 @@ def _begin_with_eos(folder: Path) -> None:
     }
     for name in ("add_bos_token", "add_eos_token"):
         settings.pop(name, None)
-    _write_json(folder / "tokenizer_config.json", settings)
+    write_json(folder / "tokenizer_config.json", settings)
     (folder / "special_tokens_map.json").unlink(missing_ok=True)
     pipeline = read_json(folder / "tokenizer.json") | {"post_processor": None}
     write_atomic(folder / "tokenizer.json", to_json(pipeline))
-
-
-def _write_json(path: Path, content: Raw) -> None:
-    write_atomic(path, to_json(content, indent=2) + "\n")

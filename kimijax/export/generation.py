@@ -12,7 +12,7 @@ from kimijax.data import media_prompt
 from kimijax.decode import Engine, Request
 from kimijax.decode.text import TextStream
 from kimijax.errors import UserError
-from kimijax.export.saved import SavedModel
+from kimijax.export.load import SavedModel
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _SHORTEST_CACHE = 512
 
 @dataclasses.dataclass(frozen=True)
 class Continuation:
-    """`text` leaves out the stop token or stop text, and `tokens` does not."""
+    """A continuation's `text` leaves out the stop token or stop text, and its `tokens` do not."""
 
     text: str
     tokens: list[int]
@@ -41,7 +41,7 @@ def continue_text(
     mesh: Mesh | None = None,
     **settings: Any,
 ) -> Continuation:
-    """`media` precede the prompt, `show` gets each new piece, and `settings` are a `Request`'s."""
+    """Continue a prompt after any `media`, and `show` each piece. `settings` go to `Request`."""
     tokenizer = saved.tokenizer()
     if tokenizer is None:
         raise UserError(f"{saved.name} has no tokenizer. Give kimijax.decode.Engine token ids.")
@@ -53,8 +53,8 @@ def continue_text(
     request = Request(tokens, stop={tokenizer.eos_id, *end_tokens(saved)}, **settings)
     length = _checked_length(saved, request, max_length)
     # Rounded up, so that the next prompt finds its programs compiled.
-    room = max(_SHORTEST_CACHE, min(1 << (length - 1).bit_length(), length + -length % 2**16))
-    engine = Engine(saved.for_decoding(mesh), max_length=room, slots=1, prefix_bytes=0)
+    capacity = max(_SHORTEST_CACHE, min(1 << (length - 1).bit_length(), length + -length % 2**16))
+    engine = Engine(saved.for_decoding(mesh), max_length=capacity, slots=1, prefix_bytes=0)
 
     stream, pieces = TextStream(tokenizer.decode, tokens, stops), []
     for completion in engine.stream(request):
@@ -78,9 +78,9 @@ def end_tokens(saved: SavedModel) -> list[int]:
 
 
 def _checked_length(saved: SavedModel, request: Request, max_length: int | None) -> int:
-    """Of prompt and continuation together. Bad input should not have to wait for the weights."""
+    """Check and return the length of prompt and continuation, before any weights are read."""
     length = len(request.prompt) + (request.max_tokens or 1)
-    known = saved.origin.max_positions if saved.origin else saved.reach
+    known = saved.origin.max_positions if saved.origin else saved.max_context
     if saved.origin and not max_length and len(request.prompt) > known:
         raise UserError(
             f"The prompt has {len(request.prompt):,} tokens, over {saved.name}'s limit of "

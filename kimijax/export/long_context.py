@@ -16,7 +16,7 @@ from kimijax.errors import UserError
 from kimijax.evaluate.perplexity import score_windows
 from kimijax.evaluate.recall import FILLER, NeedlePrompts, Tokens, measure_recall
 from kimijax.evaluate.windows import Window
-from kimijax.export.scoring import Subject
+from kimijax.export.scoring import ScoringSetup
 from kimijax.models import ModelConfig, cache_size
 from kimijax.runs.long_context import Band, ContextScores, PositionLoss
 from kimijax.runtime import distributed
@@ -43,37 +43,37 @@ def score_context(
     `samples` is the number of windows, and of prompts at each length and depth.
     """
     with distributed.sync_errors():  # bad text should not have to wait for the weights
-        subject = Subject(path, seq_len, trust_plugins, mesh)
-        if subject.run and subject.run.run.data.task:
+        setup = ScoringSetup(path, seq_len, trust_plugins, mesh)
+        if setup.run and setup.run.run.data.task:
             raise UserError(f"{path} was trained on a task, and reads no text. Use plain eval.")
-        if subject.run and subject.run.run.data.only_media and not sources:
+        if setup.run and setup.run.run.data.only_media and not sources:
             raise UserError(f"{path} was trained on media alone. Give some text with --data.")
-        corpus = subject.held_out() if not sources and (by_position or subject.run) else None
+        corpus = setup.held_out() if not sources and (by_position or setup.run) else None
         if by_position:
-            windows = _windows(subject, sources, corpus, samples or _WINDOWS)
+            windows = _windows(setup, sources, corpus, samples or _WINDOWS)
         if recall:
             trials = samples or _TRIALS
-            haystack = _haystack(subject, sources, corpus, trials * subject.seq_len)
-            prompts = NeedlePrompts(subject.tokenizer, subject.start, haystack)
-            lengths = prompts.lengths(subject.seq_len, trials)
-    model = subject.saved.model(subject.mesh)
-    mark = functools.partial(score_windows, model, subject.rows, subject.seq_len)
-    per_token, fixed = _cache_bytes(subject.saved.config)
+            haystack = _haystack(setup, sources, corpus, trials * setup.seq_len)
+            prompts = NeedlePrompts(setup.tokenizer, setup.start, haystack)
+            lengths = prompts.lengths(setup.seq_len, trials)
+    model = setup.saved.model(setup.mesh)
+    score = functools.partial(score_windows, model, setup.batch_size, setup.seq_len)
+    per_token, fixed = _cache_bytes(setup.saved.config)
     scores = ContextScores(
-        trained_length=subject.run.seq_len if subject.run else None,
+        trained_length=setup.run.seq_len if setup.run else None,
         cache_bytes_per_token=per_token,
         cache_bytes_fixed=fixed,
     )
     if by_position:
-        marks = mark((Window(tokens, subject.seq_len) for tokens in windows), choose=False)
-        scores.by_position = in_bands(np.array([each.losses for each in marks], float))
+        scored = score((Window(tokens, setup.seq_len) for tokens in windows), choose=False)
+        scores.by_position = in_bands(np.array([each.losses for each in scored], float))
     if recall:
-        scores.recall = measure_recall(mark, prompts, lengths, trials)
+        scores.recall = measure_recall(score, prompts, lengths, trials)
     return scores
 
 
 def in_bands(losses: Float[np.ndarray, "windows length"]) -> PositionLoss:
-    """Two bands to each doubling of the position."""
+    """Average the losses in bands of positions, two for each doubling."""
     count, length = losses.shape
     steps = (times * 2**power for power in range(length.bit_length()) for times in (1, 3))
     edges = sorted({0, length, *(edge for edge in steps if edge < length)})
@@ -89,16 +89,16 @@ def in_bands(losses: Float[np.ndarray, "windows length"]) -> PositionLoss:
 
 
 def _windows(
-    subject: Subject, sources: Sequence[Source], corpus: Corpus | None, count: int
+    setup: ScoringSetup, sources: Sequence[Source], corpus: Corpus | None, count: int
 ) -> list[Tokens]:
-    """Evenly chosen, each inside one document: attention and state begin anew with the next."""
-    length = subject.seq_len
+    """Choose evenly spaced windows inside single documents, as attention stops at their ends."""
+    length = setup.seq_len
     if corpus:
         found = _held_out_windows(corpus, length, count)
     else:
         cut = (
             tokens[start : start + length + 1]
-            for tokens in subject.documents(sources)
+            for tokens in setup.documents(sources)
             for start in range(0, len(tokens) - length, length)
         )
         found = list(itertools.islice(cut, _CANDIDATES * count))
@@ -114,14 +114,14 @@ def _windows(
 
 
 def _held_out_windows(corpus: Corpus, length: int, count: int) -> list[Tokens]:
-    """Look ever more closely, until there are enough or no text is left."""
+    """Sample held-out windows ever more densely, until enough lie inside one document."""
     tokens = count * length
     while True:
-        rows = corpus.eval_batches(batch_size=1, seq_len=length, max_tokens=tokens)
+        batches = corpus.eval_batches(batch_size=1, seq_len=length, max_tokens=tokens)
         found = [
-            np.append(row.tokens[0], row.targets[0, -1])
-            for row in rows
-            if row.weights.all() and row.segment_ids.max() == 1
+            np.append(batch.tokens[0], batch.targets[0, -1])
+            for batch in batches
+            if batch.weights.all() and batch.segment_ids.max() == 1
         ]
         if len(found) >= count or tokens > 4 * corpus.held_out_tokens:
             return found
@@ -129,15 +129,15 @@ def _held_out_windows(corpus: Corpus, length: int, count: int) -> list[Tokens]:
 
 
 def _haystack(
-    subject: Subject, sources: Sequence[Source], corpus: Corpus | None, size: int
+    setup: ScoringSetup, sources: Sequence[Source], corpus: Corpus | None, size: int
 ) -> Tokens:
-    """Up to `size` tokens of text, as one document."""
-    pieces: Iterable[Tokens] = subject.tokenizer.encode_batch([FILLER])
+    """Return up to `size` tokens of text, as one document."""
+    pieces: Iterable[Tokens] = setup.tokenizer.encode_batch([FILLER])
     if corpus:
-        rows = corpus.eval_batches(batch_size=1, seq_len=subject.seq_len, max_tokens=size)
-        pieces = (row.targets[row.targets != corpus.tokenizer.eos_id] for row in rows)
+        batches = corpus.eval_batches(batch_size=1, seq_len=setup.seq_len, max_tokens=size)
+        pieces = (batch.targets[batch.targets != corpus.tokenizer.eos_id] for batch in batches)
     elif sources:
-        pieces = (tokens[1:] for tokens in subject.documents(sources))
+        pieces = (tokens[1:] for tokens in setup.documents(sources))
     tokens: Iterator[int] = itertools.chain.from_iterable(pieces)
     return np.fromiter(itertools.islice(tokens, size), np.int32)
 

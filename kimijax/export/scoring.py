@@ -1,8 +1,8 @@
 """Scoring a saved model on any text, in the windows that lm-evaluation-harness uses."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import jax
@@ -18,8 +18,7 @@ from kimijax.data.sources.readers import is_prepared
 from kimijax.errors import UserError
 from kimijax.evaluate.perplexity import evaluate, with_media_score
 from kimijax.evaluate.windows import pack_windows, rolling_windows
-from kimijax.export.locate import open_model
-from kimijax.export.saved import SavedRun
+from kimijax.export.load import SavedRun, open_model
 from kimijax.runs.corpora import seen_in, with_media
 from kimijax.runtime import distributed
 
@@ -28,9 +27,9 @@ _BATCH_TOKENS = 2048
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """`loss` is in nats per token, and `perplexity` is per token too. A task has an `accuracy`.
+    """A model's score. `loss` is in nats per token, and `perplexity` is per token too.
 
-    So have documents with media: the share that is exactly right. `vision_loss` is their loss.
+    A task has an `accuracy`. So have documents with media, whose loss is `vision_loss`.
     """
 
     loss: float
@@ -43,8 +42,8 @@ class Evaluation:
     vision_loss: float | None = None
 
 
-class Subject:
-    """A model that is about to be scored. Its weights are not read yet."""
+class ScoringSetup:
+    """A saved model with the mesh and the batch shape to score it in. No weights are read yet."""
 
     def __init__(
         self, path: str | Path, seq_len: int | None, trust_plugins: bool, mesh: Mesh | None
@@ -58,20 +57,19 @@ class Subject:
         self.tokenizer, self.seq_len = tokenizer, seq_len or saved.seq_len
         with jax.set_mesh(self.mesh):
             sharding.check_divisible("--seq-len", [self.seq_len], "time")
-        self.rows = self.mesh.size * max(_BATCH_TOKENS // self.seq_len, 1)
+        self.batch_size = self.mesh.size * max(_BATCH_TOKENS // self.seq_len, 1)
         self.start = tokenizer.eos_id if saved.start_token is None else saved.start_token
-        self.bytes_read = 0
-        """Of the text that `documents` has given."""
+        self.bytes_read = 0  # of the text that `documents` has yielded
 
     @property
     def run(self) -> SavedRun | None:
-        """The model, if it was trained here."""
+        """The saved run, if kimijax trained the model."""
         if isinstance(self.saved, SavedRun) and (record := self.saved.folder.record()):
             return self.saved if record.steps else None
         return None
 
     def held_out(self) -> Corpus:
-        """The corpus of the stage that the checkpoint is from."""
+        """Open the corpus of the stage that the checkpoint is from."""
         if not (run := self.run) or not (record := run.folder.record()):
             raise UserError(
                 f"{self.saved.name} has no held-out text of its own. Give some with --data."
@@ -94,14 +92,14 @@ class Subject:
         settings = VisionData(
             sources=tuple(map(_whole, sources)), patches=trained and trained.patches
         )
-        return whole_sources(settings, tower, self.tokenizer, self.seq_len, self.rows)
+        return whole_sources(settings, tower, self.tokenizer, self.seq_len, self.batch_size)
 
     def documents(self, sources: Sequence[Source]) -> Iterator[Int[np.ndarray, " length"]]:
-        """Each with the start token in front."""
+        """Yield the tokens of each document, with the start token in front."""
         for source in sources:
             if is_prepared(Path(source.path).expanduser()):
                 raise UserError(f"{source.path} holds prepared shards. Give eval the text itself.")
-        for text in itertools.chain.from_iterable(map(read_documents, map(_whole, sources))):
+        for text in chain.from_iterable(map(read_documents, map(_whole, sources))):
             tokens = np.append(np.int32(self.start), self.tokenizer.encode_batch([text])[0])
             if tokens.max() >= (size := self.saved.config.vocabulary):
                 raise UserError(
@@ -113,7 +111,7 @@ class Subject:
 
 
 def _whole(source: Source) -> Source:
-    """What is given to be scored is scored, whatever split its files are named for."""
+    """Select all of a local source's files for scoring, whatever split they are named for."""
     is_open = source.split == TRAIN and not source.is_on_hub and source.path != PYTHON
     return source.override({"split": ALL}) if is_open else source
 
@@ -129,45 +127,33 @@ def score_model(
 ) -> Evaluation:
     """Score every token of the sources and media. Without any, score a run as it did itself."""
     with distributed.sync_errors():
-        subject = Subject(path, seq_len, trust_plugins, mesh)
-        seq_len, tokenizer, on_task = subject.seq_len, subject.tokenizer, False
+        setup = ScoringSetup(path, seq_len, trust_plugins, mesh)
+        seq_len, tokenizer, task = setup.seq_len, setup.tokenizer, None
         token_bytes: np.ndarray = tokenizer.token_bytes
-        seen = subject.media(media) if media else None
+        media_batches = setup.media(media) if media else None
         if sources or media:
-            windows = (rolling_windows(tokens, seq_len) for tokens in subject.documents(sources))
-            batches = pack_windows(itertools.chain.from_iterable(windows), subject.rows, seq_len)
+            windows = (rolling_windows(ids, seq_len) for ids in setup.documents(sources))
+            batches = pack_windows(chain.from_iterable(windows), setup.batch_size, seq_len)
         else:
-            corpus = subject.held_out()
-            tokenizer, token_bytes, on_task = (
-                corpus.tokenizer,
-                corpus.token_bytes,
-                bool(corpus.task),
-            )
-            assert subject.run
-            train = subject.run.run.train
-            rows = min(subject.rows, subject.mesh.size * train.batch_size)
-            batches = corpus.eval_batches(
-                batch_size=rows, seq_len=seq_len, max_tokens=train.eval_tokens
-            )
+            corpus = setup.held_out()
+            tokenizer, token_bytes, task = corpus.tokenizer, corpus.token_bytes, corpus.task
+            assert setup.run
+            train = setup.run.run.train
+            size = min(setup.batch_size, setup.mesh.size * train.batch_size)
+            tokens = train.eval_tokens
+            batches = corpus.eval_batches(batch_size=size, seq_len=seq_len, max_tokens=tokens)
             if isinstance(corpus, MediaCorpus):
-                seen = corpus.eval_media(batch_size=rows, max_tokens=train.eval_tokens)
+                media_batches = corpus.eval_media(batch_size=size, max_tokens=tokens)
         # Bad text should not have to wait for the weights.
-        first = [] if media and not sources else list(itertools.islice(batches, 1))
-    batches, model = itertools.chain(first, batches), subject.saved.model(subject.mesh)
-    text = evaluate(model, batches, token_bytes, accuracy=on_task) if first else None
+        first = [] if media and not sources else list(islice(batches, 1))
+    batches, model = chain(first, batches), setup.saved.model(setup.mesh)
+    text = evaluate(model, batches, token_bytes, accuracy=bool(task)) if first else None
     if text and sources:
-        text = text.over(subject.bytes_read)
-    score = with_media_score(text, model, seen, tokenizer) if seen else text
+        text = text.over(setup.bytes_read)
+    score = with_media_score(text, model, media_batches, tokenizer) if media_batches else text
     assert score
     with np.errstate(over="ignore"):
         perplexity = float(np.exp(score.loss))
-    return Evaluation(
-        score.loss,
-        perplexity,
-        score.bits_per_byte,
-        score.tokens,
-        score.bytes,
-        seq_len,
-        score.accuracy,
-        score.vision_loss,
-    )
+    shared = ("loss", "bits_per_byte", "tokens", "bytes", "accuracy", "vision_loss")
+    values = {name: getattr(score, name) for name in shared}
+    return Evaluation(**values, perplexity=perplexity, seq_len=seq_len)

@@ -1,4 +1,4 @@
-"""Proof that an exported folder computes the same function: PyTorch runs it in its own process."""
+"""Verifying that an export computes the same function, by running PyTorch in another process."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 import jax
 import numpy as np
@@ -26,19 +25,20 @@ from kimijax.config.ffn import MixtureConfig
 from kimijax.config.vision import PatchConfig
 from kimijax.errors import UserError
 from kimijax.export.assemble import assemble
-from kimijax.export.families import family_for
-from kimijax.export.fields import read_json
-from kimijax.export.saved import SavedModel
-from kimijax.export.tensors import Precision, Tensor, formats_of, weight_shapes
+from kimijax.export.hf.families import family_for
+from kimijax.export.hf.record import Verification
+from kimijax.export.hf.weight_map import Precision, Tensor, formats_of, weight_shapes
+from kimijax.export.load import SavedModel
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
 from kimijax.patches import Item, Patches, pack
 from kimijax.runtime.memory import free_memory
+from kimijax.storage.text import read_json
 
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
-"""On each logit. It grows in proportion once the largest logit passes 1, as rounding does."""
+"""This bounds each logit's error. Like rounding, it grows with the largest logit above 1."""
 NEAR_TIE = 1e-4
 """Router scores closer than this may be ranked either way."""
 
@@ -49,32 +49,6 @@ _TOKENS = (2, 83)  # longer than a chunk of KDA, and no multiple of one
 _INSTALL = "To verify, run pip install '.[torch]' in the kimijax checkout and export again"
 
 
-@dataclasses.dataclass(frozen=True)
-class Verification:
-    """`routings` counts one token's choice of experts in one layer."""
-
-    status: Literal["verified", "partly verified", "not verified", "failed"]
-    reason: str | None = None
-    logit_error: float | None = None
-    tolerance: float | None = None
-    positions: int = 0
-    routings: int = 0
-    near_ties: int = 0
-    versions: str | None = None
-
-    def summary(self) -> str:
-        if self.status in ("not verified", "failed"):
-            outcome = "verification failed" if self.status == "failed" else self.status
-            return f"{outcome}: {self.reason}"
-        experts = f"; {self.routings} expert choices agree, near ties ({self.near_ties}) aside"
-        part = f" ({self.reason})" if self.reason else ""
-        return (
-            f"{self.status}{part} with {self.versions}: float32 logits at {self.positions} "
-            f"positions differ from JAX's by at most {self.logit_error:.1e}"
-            f"{experts if self.routings else ''}"
-        )
-
-
 def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verification:
     """Compare the whole model, or else as many of its first layers as memory holds."""
     if obstacle := _obstacle(saved.config):
@@ -83,10 +57,10 @@ def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verificatio
     if needed <= free:
         return _compare(expectation(as_written(saved, precision)), folder)
     lack = f"all would take {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} GB are free"
-    fitting = list(itertools.takewhile(lambda c: _memory_needed(c) <= free, _beginnings(saved)))
+    fitting = list(itertools.takewhile(lambda c: _memory_needed(c) <= free, _truncations(saved)))
     if not fitting:
         return Verification("not verified", lack)
-    result = _verify_beginning(saved, fitting[-1], folder, precision)
+    result = _verify_truncated(saved, fitting[-1], folder, precision)
     if result.status != "verified":
         return result
     reason = f"the first {fitting[-1].layers} of {saved.config.layers} layers, as {lack}"
@@ -94,24 +68,24 @@ def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verificatio
 
 
 def _memory_needed(config: ModelConfig) -> int:
-    """Each side may hold the float32 weights twice as it loads, and JAX may not give all back."""
+    """Estimate the bytes: each side may hold its weights twice, and JAX may not free them all."""
     return 3 * 4 * sum(map(math.prod, weight_shapes(config).values())) + 2**30
 
 
-def _beginnings(saved: SavedModel) -> Iterator[ModelConfig]:
-    """The model cut off after ever more layers, where its PyTorch class can express that."""
+def _truncations(saved: SavedModel) -> Iterator[ModelConfig]:
+    """Yield the model truncated after ever more layers, where its PyTorch class supports that."""
     whole, family = saved.config, family_for(saved.config)
     for layers in range(1, whole.layers):
         with contextlib.suppress(UserError):
             short = whole.override({"layers": layers, "last_mixer": None, "dtype": "float32"})
-            if family.computes(short):
+            if family.supports(short):
                 yield short
 
 
-def _verify_beginning(
+def _verify_truncated(
     saved: SavedModel, short: ModelConfig, folder: Path, precision: Precision
 ) -> Verification:
-    """PyTorch reads the very files of the export, under a config.json with fewer layers."""
+    """Have PyTorch read the export's own files, under a config.json with fewer layers."""
     family = family_for(saved.config)
     whole = {tensor.name: tensor for tensor in family.tensors(saved.config)}
 
@@ -149,16 +123,16 @@ def _compare(
             unused = tuple(f"{prefix}.{number}." for prefix in layers for number in left_out)
             found["unloaded"] = [name for name in found["unloaded"] if not name.startswith(unused)]
             return judge(found, expected["logits"])
-    last_words = process.stderr.strip().rpartition("\n")[2]
+    last_line = process.stderr.strip().rpartition("\n")[2]
     if process.returncode == _CANNOT_IMPORT:
-        return Verification("not verified", f"PyTorch does not import ({last_words}). {_INSTALL}")
+        return Verification("not verified", f"PyTorch does not import ({last_line}). {_INSTALL}")
     if process.returncode == _KILLED:
         return Verification("not verified", "PyTorch was killed, probably for lack of memory")
-    return Verification("failed", f"PyTorch could not run the folder: {last_words}")
+    return Verification("failed", f"PyTorch could not run the folder: {last_line}")
 
 
 def judge(result: dict, logits: Float[np.ndarray, "B T vocab"]) -> Verification:
-    """The verdict on what the script found."""
+    """Decide whether what the script found is within the tolerances."""
     tolerance = TOLERANCE * max(1.0, float(np.abs(logits).max()))
     problems = []
     if result["unloaded"]:
@@ -177,12 +151,12 @@ def judge(result: dict, logits: Float[np.ndarray, "B T vocab"]) -> Verification:
 
 
 def _rounded_to(tensor: Tensor, precision: Precision) -> np.dtype:
-    """Quantised experts are left to the model, which rounds them as it did in training."""
+    """Return the dtype to round to. The model itself quantizes experts, as it did in training."""
     return tensor.dtype("float32" if tensor.format else precision)
 
 
 def as_written(saved: SavedModel, precision: Precision) -> LanguageModel:
-    """The source, rounded as the export was. Reading the export back would repeat its mistakes."""
+    """Return the source, rounded as the export was. Reading that back would repeat its mistakes."""
     config = saved.config.override({"dtype": "float32"})
     dtypes = {t.path: _rounded_to(t, precision) for t in family_for(config).tensors(config)}
     weights = params.arrays(saved.model())
@@ -194,7 +168,7 @@ def as_written(saved: SavedModel, precision: Precision) -> LanguageModel:
 
 
 def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
-    """Random tokens, their logits, and each mixture's choices with the near ties among them."""
+    """Return random tokens, their logits, and each mixture's choices and near ties."""
     config = model.config
     tokens = np.random.default_rng(0).integers(config.vocabulary, size=_TOKENS, dtype=np.int32)
     media, expected = _random_media(config.vision, tokens) if config.vision else (None, {})
@@ -215,36 +189,36 @@ def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
 def _random_media(
     config: PatchConfig, tokens: Int[np.ndarray, "2 T"]
 ) -> tuple[Patches, dict[str, np.ndarray]]:
-    """Images in the first row and clips in the second: for JAX, and as PyTorch takes them."""
-    rng, rows, inputs = np.random.default_rng(0), [], {"tokens": tokens.copy()}
+    """Put images in the first sequence and clips in the second, for JAX and for PyTorch."""
+    rng, sequences, inputs = np.random.default_rng(0), [], {"tokens": tokens.copy()}
     clips = [(config.frames, 2, 4), (max(config.frames - 1, 1), 4, 2), (1, 2, 2)]
-    for row, (kind, grids) in enumerate({"image": [(1, 4, 6), (1, 6, 2)], "video": clips}.items()):
+    for index, kind, grids in (0, "image", [(1, 4, 6), (1, 6, 2)]), (1, "video", clips):
         items = [Item(rng.integers(256, size=(*g, config.patch_values), dtype="u1")) for g in grids]
-        rows.append(list(zip(range(1, tokens.shape[1], 16), items, strict=False)))
-        for place, item in rows[-1]:
-            inputs["tokens"][row, place : place + item.tokens] = -1 - row
+        sequences.append(list(zip(range(1, tokens.shape[1], 16), items, strict=False)))
+        for place, item in sequences[-1]:
+            inputs["tokens"][index, place : place + item.tokens] = -1 - index
         shape = -1, 3, config.patch_size, config.patch_size
         pixels = np.concatenate([item.pixels.reshape(shape) for item in items])
         inputs |= {kind: pixels / np.float32(127.5) - 1, f"{kind}_grids": np.array(grids)}
-    return pack(rows, config), inputs
+    return pack(sequences, config), inputs
 
 
 def near_ties(scores: Float[np.ndarray, "... E"], moe: MixtureConfig) -> Bool[np.ndarray, " ..."]:
-    """Where the last group or expert that was chosen barely beat the next."""
+    """Mark the tokens whose last chosen group or expert barely beat the next."""
 
     def is_close(values: np.ndarray, chosen: int) -> np.ndarray:
         ranked = -np.sort(-values)
         return (ranked[..., chosen - 1, None] - ranked[..., chosen:] < NEAR_TIE).any(-1)
 
     grouped = scores.reshape(*scores.shape[:-1], moe.groups, -1)
-    merit = np.sort(grouped)[..., -2:].sum(-1)
-    best = np.argsort(-merit)[..., : moe.top_groups, None]
+    group_scores = np.sort(grouped)[..., -2:].sum(-1)
+    best = np.argsort(-group_scores)[..., : moe.top_groups, None]
     offered = np.take_along_axis(grouped, best, -2).reshape(*scores.shape[:-1], -1)
-    return is_close(merit, moe.top_groups) | is_close(offered, moe.top_k)
+    return is_close(group_scores, moe.top_groups) | is_close(offered, moe.top_k)
 
 
 def _obstacle(config: ModelConfig) -> str | None:
-    """Why verification cannot run here, if it cannot."""
+    """Return why verification cannot run here, or None if it can."""
     try:
         has_torch = importlib.util.find_spec("torch") is not None
         version = importlib.metadata.version("transformers")

@@ -23,6 +23,7 @@ from kimijax.storage.files import as_path, write_atomic
 from kimijax.storage.integrity import (
     CHECKSUMS,
     RESTORE,
+    Record,
     damaged,
     read_record,
     seal,
@@ -90,6 +91,15 @@ class RunRecord:
         if self.accuracy is not None:
             return f"loss {self.loss:.4f}, accuracy {self.accuracy:.1%}"
         return f"loss {self.loss:.4f}, {self.bits_per_byte:.3f} bits per byte"
+
+
+class Origin(Record):
+    """The schema of origin.json: how an imported model is used, kept for exporting it again."""
+
+    name: str
+    max_positions: int
+    token_ids: Raw
+    generation: Raw
 
 
 def _read_run_record(file: Path) -> RunRecord:
@@ -161,13 +171,16 @@ class RunFolder:
     def split_version(self) -> int:
         return int(self.raw_config()["data"]["split_version"])
 
+    def origin(self) -> Origin | None:
+        return Origin.read(path) if (path := self.path / ORIGIN).exists() else None
+
     def start_token(self) -> int | None:
         """Return the token that began its documents, if that was not eos."""
         if not self.record():
             return None
         start = self.raw_config()["data"].get("start_token")
-        if start is None and (origin := self.path / ORIGIN).exists():
-            start = read_record(origin, version=FORMAT_VERSION)["token_ids"].get("bos_token_id")
+        if start is None and (origin := self.origin()):
+            start = origin.token_ids.get("bos_token_id")
         if not isinstance(start, int) or not (tokenizer := self.tokenizer()):
             return None
         return start if 0 <= start < tokenizer.vocab_size and start != tokenizer.eos_id else None

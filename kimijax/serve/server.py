@@ -16,7 +16,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from kimijax.decode import Engine, Request
 from kimijax.errors import UserError
 from kimijax.export.generation import end_tokens
-from kimijax.export.saved import SavedModel
+from kimijax.export.load import SavedModel
 from kimijax.rollouts.policies.tokens import Batcher
 from kimijax.serve.app import make_app
 from kimijax.serve.gateway import Gateway

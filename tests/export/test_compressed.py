@@ -19,8 +19,9 @@ from kimijax.config.mesh import MeshConfig
 from kimijax.decode import Engine, Request
 from kimijax.decode.decoder import Decoder
 from kimijax.errors import UserError
-from kimijax.export import export_model, import_model, open_model, tensors, verify
-from kimijax.export.families import family_for
+from kimijax.export import export_model, import_model, open_model, verify
+from kimijax.export.hf import weight_map
+from kimijax.export.hf.families import family_for
 from kimijax.layers.ffn.quantization import FORMATS
 from tests.export import zoo
 from tests.export.test_variant_exports import TEXT_CONFIG
@@ -69,7 +70,7 @@ def test_the_library_unpacks_exactly_the_weights_of_training(
     format, dtype, trained, library_reads, monkeypatch, tmp_path
 ):
     case = trained("deepseek_v3", format)
-    monkeypatch.setattr(tensors, "BAND_ELEMENTS", 2048)
+    monkeypatch.setattr(weight_map, "BLOCK_ELEMENTS", 2048)
     export_model(case.run, tmp_path / "out", dtype=dtype, verified=False)
     expected = experts_in_use(case.model)
     assert len(expected) == 2 * 4 * 3
@@ -160,11 +161,11 @@ def test_a_model_with_others_scales_is_verified_on_its_way_back(name, trained, p
     expected = verify.expectation(verify.as_written(saved, "bfloat16"))
     np.savez(tmp_path / "expected.npz", **expected)
     result = pytorch("check", tmp_path / "back", tmp_path / "expected.npz")
-    assert verify.judge(result, expected["logits"]).summary().startswith("verified")
+    assert verify.judge(result, expected["logits"]).status == "verified"
 
 
 def test_scales_are_never_rounded(library_writes, tmp_path):
-    with pytest.raises(UserError, match="Export with --dtype float32"):
+    with pytest.raises(UserError, match="--dtype float32"):
         export_model(library_writes("W4A16", "float32"), tmp_path / "out", dtype="bfloat16")
     assert not any(tmp_path.iterdir())
 
@@ -200,14 +201,14 @@ def test_kimi_k3s_release_layout(library_writes, published, tmp_path):
 def test_rounding_after_training_is_one_flag(trained, tmp_path):
     command = ["export", str(trained("kimijax", None).run), "--out", str(tmp_path / "out")]
     result = CliRunner().invoke(app, [*command, "--quantize", "int4", "--no-verify"])
-    assert "with int4 experts" in result.stdout
+    assert "int4" in result.stdout
     assert zoo.raw_tensors(tmp_path / "out") == zoo.raw_tensors(trained("kimijax", "int4").folder)
     assert "pip install compressed-tensors" in (tmp_path / "out/README.md").read_text()
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("llama-plain", "no routed experts"), ("kimi_linear-plain", "groups of 32")],
+    [("llama-plain", "--quantize"), ("kimi_linear-plain", r"moe\.quantize .*32")],
 )
 def test_what_cannot_be_rounded_is_refused(name, message, case, tmp_path):
     with pytest.raises(UserError, match=message):
@@ -217,17 +218,17 @@ def test_what_cannot_be_rounded_is_refused(name, message, case, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "change", "message"),
     [
-        ({"format": "nvfp4-pack-quantized"}, {}, "reads only pack-quantized and mxfp4"),
+        ({"format": "nvfp4-pack-quantized"}, {}, 'format is "nvfp4.*mxfp4-pack-quantized'),
         ({"config_groups.group_0.weights.num_bits": 8}, {}, "group_0.weights.num_bits is 8"),
         ({"config_groups.group_0.weights.symmetric": False}, {}, "symmetric is false"),
-        ({"config_groups.group_0.weights.group_size": 16}, {}, "a multiple of 32"),
-        ({"config_groups.group_0.weights.group_size": 128}, {}, "groups of 128 are not whole"),
+        ({"config_groups.group_0.weights.group_size": 16}, {}, "group_size is 16.*32"),
+        ({"config_groups.group_0.weights.group_size": 128}, {}, " 64 .* 128 "),
         ({"config_groups.group_0.input_activations": {"num_bits": 8}}, {}, "input_activations"),
         ({"transform_config": {"config_groups": {}}}, {}, "transform_config"),
-        ({}, {"_scale": None}, f"lacks the tensor {UP}_scale"),
-        ({}, {"_packed": np.zeros((64, 8), "f4")}, "_packed has type F32"),
-        ({}, {"_scale": np.zeros((64, 1), "f4")}, r"has shape \[64, 1\], not \[64, 2\]"),
-        ({}, {"_g_idx": np.zeros(64, "i4")}, f"holds {UP}_g_idx"),
+        ({}, {"_scale": None}, f"{UP}_scale: "),
+        ({}, {"_packed": np.zeros((64, 8), "f4")}, "_packed .*F32"),
+        ({}, {"_scale": np.zeros((64, 1), "f4")}, r"_scale .*\[64, 1\].*\[64, 2\]"),
+        ({}, {"_g_idx": np.zeros(64, "i4")}, f"{UP}_g_idx"),
     ],
 )
 def test_other_schemes_and_damage_are_refused(fields, change, message, trained, tmp_path):
@@ -269,7 +270,7 @@ def test_the_engine_decodes_packed_experts_as_training_ran_them(trained):
 @pytest.mark.four_devices
 def test_packed_experts_are_read_shard_by_shard(trained, monkeypatch):
     case, tokens = trained("deepseek_v3", "int4"), np.arange(12).reshape(4, 3)
-    monkeypatch.setattr(tensors, "BAND_ELEMENTS", 1500)  # bands that straddle shards
+    monkeypatch.setattr(weight_map, "BLOCK_ELEMENTS", 1500)  # row blocks that straddle shards
     expected = case.model(tokens).logits
     for source, sizes in [(case.run, {"fsdp": 4}), (case.folder, {"expert": 2, "tensor": 2})]:
         model = open_model(source).for_decoding(MeshConfig(**sizes).build())

@@ -12,10 +12,11 @@ import pytest
 
 import kimijax
 from kimijax import checkpoint
-from kimijax.errors import UserError
-from kimijax.export import convert, export_model, import_model, shards, tensors, verify
-from kimijax.export.saved import SavedRun
-from kimijax.layers import MixerConfig, MLAConfig, MoEConfig
+from kimijax.errors import DamagedError, UserError
+from kimijax.export import convert, export_model, import_model, verify
+from kimijax.export.hf import safetensors, weight_map
+from kimijax.export.load import SavedRun
+from kimijax.layers import MixerConfig, MoEConfig
 from tests.export import zoo
 
 ROOT = Path(__file__).parents[2]
@@ -35,9 +36,9 @@ def test_export_verifies_the_weights_as_written(case, tmp_path):
 @pytest.mark.slow
 def test_swapped_norms_fail_loudly_although_they_would_round_trip(make_case, monkeypatch, tmp_path):
     run = make_case(zoo.model_config({"mixers.mla.q_rank": 12, "layers": 1})).run
-    monkeypatch.setitem(tensors._NAMES[MLAConfig], "q_norm", "kv_a_layernorm.weight")
-    monkeypatch.setitem(tensors._NAMES[MLAConfig], "kv_norm", "q_a_layernorm.weight")
-    with pytest.raises(UserError, match="verification failed: logits differ"):
+    monkeypatch.setitem(weight_map._MLA, "q_norm", "kv_a_layernorm.weight")
+    monkeypatch.setitem(weight_map._MLA, "kv_norm", "q_a_layernorm.weight")
+    with pytest.raises(UserError, match=r"logits .*out-failed-1"):
         export_model(run, tmp_path / "out")
     [kept] = tmp_path.iterdir()
     assert kept.name == "out-failed-1"
@@ -83,15 +84,15 @@ def test_a_tie_that_falls_the_other_way_is_no_mismatch(case, make_case, pytorch,
     assert pytorch("check", folder, tmp_path / "strict.npz")["wrong_routings"] == result["routings"]
 
 
-@pytest.mark.parametrize("obstacle", ["not installed", "memory"])
-def test_says_not_verified(obstacle, case, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("obstacle", "named"), [("no torch", "'.[torch]'"), ("memory", " GB ")])
+def test_says_not_verified(obstacle, named, case, monkeypatch, tmp_path):
     if obstacle == "memory":
         assert 0 < verify.free_memory() < np.inf
         monkeypatch.setattr(verify, "free_memory", lambda: 1e6)
     else:
         monkeypatch.setitem(sys.modules, "torch", None)
-    summary = export_model(case("llama-plain").run, tmp_path / "out").verification.summary()
-    assert summary.startswith("not verified") and obstacle in summary
+    result = export_model(case("llama-plain").run, tmp_path / "out").verification
+    assert result.status == "not verified" and named in result.reason
     assert zoo.read_json(tmp_path / "out/kimijax.json")["verification"]["status"] == "not verified"
     assert "not verified" in (tmp_path / "out/README.md").read_text()
 
@@ -102,16 +103,18 @@ def test_a_model_too_large_for_memory_is_verified_by_its_first_layers(case, monk
     monkeypatch.setattr(verify, "free_memory", lambda: verify._memory_needed(source.config) - 1)
     result = export_model(source.run, tmp_path / "out", dtype="bfloat16").verification
     assert result.status == "partly verified" and result.logit_error < 1e-4 and result.routings
-    assert f"first {source.config.layers - 1} of {source.config.layers} layers" in result.summary()
+    assert f" {source.config.layers - 1} of {source.config.layers} " in result.summary()
 
 
-def test_streams_in_bands_chunks_and_shards(case, assert_parity, monkeypatch, tmp_path):
+def test_streams_in_row_blocks_chunks_and_shards(case, assert_parity, monkeypatch, tmp_path):
     source = case("kimijax-everything")
-    monkeypatch.setattr(tensors, "BAND_ELEMENTS", 250)
-    monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(weight_map, "BLOCK_ELEMENTS", 250)
+    monkeypatch.setattr(safetensors, "SHARD_BYTES", 20_000)
     monkeypatch.setattr(checkpoint.write, "_CHUNK_BYTES", 4096)
     sizes, read = [], SavedRun.read
-    monkeypatch.setattr(SavedRun, "read", lambda *a: (band := read(*a), sizes.append(band.size))[0])
+    monkeypatch.setattr(
+        SavedRun, "read", lambda *a: (block := read(*a), sizes.append(block.size))[0]
+    )
     zoo.save_run(tmp_path / "run", source.config, source.weights)
     export_model(tmp_path / "run", tmp_path / "out", verified=False)
     assert max(sizes) < 300
@@ -136,7 +139,7 @@ def test_an_interrupted_export_leaves_nothing(case, monkeypatch, tmp_path):
 def test_never_overwrites(case):
     source = case("llama-plain")
     for convert_to, path in ((export_model, source.run), (import_model, source.folder)):
-        with pytest.raises(UserError, match="already exists"):
+        with pytest.raises(UserError, match=f"{source.folder} .*--out"):
             convert_to(path, source.folder)
 
 
@@ -147,9 +150,10 @@ def test_a_damaged_checkpoint_is_explained(case, tmp_path):
     config = trained / "config.yaml"
     config.write_text(config.read_text().replace("hidden: 20", "hidden: 16"))
     (trained / "checksums.json").unlink()
-    for run, cause in (("imported", "is damaged"), ("trained", r"another shape:\n.*ffn")):
-        with pytest.raises(UserError, match=cause):
-            export_model(tmp_path / run, tmp_path / "out", verified=False)
+    with pytest.raises(DamagedError, match="imported/checkpoints/0/weights"):
+        export_model(tmp_path / "imported", tmp_path / "out", verified=False)
+    with pytest.raises(UserError, match=r"\n.*ffn.*\b16\b"):
+        export_model(trained, tmp_path / "out", verified=False)
 
 
 PLUGIN = """
@@ -169,17 +173,17 @@ def test_a_plugins_subclass_is_not_taken_for_its_parent(case, monkeypatch, tmp_p
     (run / "checksums.json").unlink()
     with pytest.raises(UserError, match="--trust-plugins"):
         export_model(run, tmp_path / "out")
-    with pytest.raises(UserError, match=r"'unexportable' .* comes from a plugin"):
+    with pytest.raises(UserError, match=r"'unexportable' \(UnexportableConfig\)"):
         export_model(run, tmp_path / "out", trust_plugins=True)
 
 
 SAVE_ON_FOUR = """
 import sys, jax
 from kimijax import checkpoint
-from kimijax.sharding import MeshConfig
+from kimijax.config.mesh import MeshConfig
 from tests.export import zoo
 
-checkpoint._CHUNK_BYTES = 4096
+checkpoint.write._CHUNK_BYTES = 4096
 mesh = MeshConfig(fsdp=2, expert=2).build()
 with jax.set_mesh(mesh):
     zoo.save_run(sys.argv[1], zoo.model_config(zoo.CASES["deepseek_v3-plain"]), mesh=mesh)
@@ -199,7 +203,7 @@ def test_a_checkpoint_from_four_devices_exports_on_one(case, cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_verbs_need_no_pytorch(case, cli, tmp_path):
+def test_the_subcommands_need_no_pytorch(case, cli, tmp_path):
     (tmp_path / "blocked").mkdir()
     (tmp_path / "blocked/torch.py").write_text("raise ImportError('no torch here')")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "blocked")}}
@@ -207,6 +211,6 @@ def test_the_verbs_need_no_pytorch(case, cli, tmp_path):
     assert json.loads(done.stdout)["out"] == "runs/exported"
     assert "WARNING" not in done.stderr
     done = cli("export", "runs/exported", **options)
-    assert done.returncode == 0 and "llama in bfloat16, not verified" in done.stdout
+    assert done.returncode == 0 and all(x in done.stdout for x in ("bfloat16", "not verified"))
     done = cli("eval", "runs/exported", **options)
     assert done.returncode == 1 and "--data" in done.stderr and "Traceback" not in done.stderr

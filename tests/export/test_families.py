@@ -7,10 +7,9 @@ import pytest
 
 from kimijax.config.base import merge
 from kimijax.errors import UserError
-from kimijax.export import tensors
-from kimijax.export.families import family_for, family_of
-from kimijax.export.fields import Fields
-from kimijax.layers import MoEConfig
+from kimijax.export.hf import weight_map
+from kimijax.export.hf.config import Fields
+from kimijax.export.hf.families import family_for, family_of
 from kimijax.storage.files import to_json
 from kimijax.train import load_run_config
 from tests.export import zoo
@@ -81,13 +80,13 @@ def test_config_json_says_everything(config):
 def test_tensors_cover_each_weight_once(config):
     table = family_for(config).tensors(config)
     assert len({t.name for t in table}) == len({(t.path, t.index) for t in table}) == len(table)
-    total = sum(map(math.prod, tensors.weight_shapes(config).values()))
+    total = sum(map(math.prod, weight_map.weight_shapes(config).values()))
     assert sum(math.prod(t.shape) for t in table) == total
 
 
 def test_a_weight_without_a_name_is_refused(monkeypatch):
-    monkeypatch.delitem(tensors._NAMES[MoEConfig], "bias")
-    with pytest.raises(UserError, match=r"ffn\.bias has no PyTorch name"):
+    monkeypatch.delitem(weight_map._MOE, "bias")
+    with pytest.raises(UserError, match=r"ffn\.bias "):
         family_for(zoo.model_config()).tensors(zoo.model_config())
 
 
@@ -127,7 +126,7 @@ def test_unsupported_settings_are_named(name, change):
 def test_a_missing_field_is_not_guessed():
     raw = written("kimi_linear-plain")
     del raw["num_expert_group"]
-    with pytest.raises(UserError, match="lacks n_group"):
+    with pytest.raises(UserError, match=r"config\.json .*n_group"):
         read(raw)
 
 

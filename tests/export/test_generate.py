@@ -56,15 +56,15 @@ def test_text_streams_alike_from_a_run_an_export_and_a_file(case, generate, tmp_
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "either --prompt or --prompt-file"),
-        (["--prompt", ""], "prompt is empty"),
-        (["--prompt", "\udcff"], "not valid UTF-8"),
-        (["--prompt", "a" * 5000], "limit of .*--max-length 5100"),
-        (["--prompt", "abc", "--max-length", 50], "pass the limit of 50"),
-        (["--prompt", "abc", "--max-tokens", 10**11], "cache for 1 x .* needs"),
-        (["--prompt", "abc", "--max-tokens", 0], "max_tokens is 0"),
-        (["--prompt", "abc", "--temperature", -1], "temperature is -1"),
-        (["--prompt", "abc", "--set", "seed=1"], "takes only the mesh"),
+        ([], "--prompt .*--prompt-file"),
+        (["--prompt", ""], "prompt .*text"),
+        (["--prompt", "\udcff"], "UTF-8"),
+        (["--prompt", "a" * 5000], "5,000 .*--max-length 5100"),
+        (["--prompt", "abc", "--max-length", 50], r" 50\..*--max-length"),
+        (["--prompt", "abc", "--max-tokens", 10**11], "cache .*1 x "),
+        (["--prompt", "abc", "--max-tokens", 0], "max_tokens .*0"),
+        (["--prompt", "abc", "--temperature", -1], "temperature .*-1"),
+        (["--prompt", "abc", "--set", "seed=1"], "mesh"),
     ],
 )
 def test_mistakes_are_named(flags, message, case, generate):

@@ -13,7 +13,8 @@ import kimijax
 from kimijax import params
 from kimijax.data import Source, load_tokenizer
 from kimijax.errors import DamagedError, UserError
-from kimijax.export import export_model, import_model, open_model, score_model, shards, tensors
+from kimijax.export import export_model, import_model, open_model, score_model
+from kimijax.export.hf import safetensors, weight_map
 from kimijax.runs.corpora import open_corpora
 from kimijax.train import RunFolder, load_run_config, train
 from tests.export import zoo
@@ -114,7 +115,7 @@ def test_kimi_k2s_layout_with_partial_fp8_blocks(make_case, monkeypatch, tmp_pat
     fields = {"model_type": "kimi_k2", "quantization_config": fp8, "auto_map": code}
     zoo.edit_json(folder / "config.json", fields)
 
-    monkeypatch.setattr(tensors, "BAND_ELEMENTS", 10_000)  # bands that straddle blocks
+    monkeypatch.setattr(weight_map, "BLOCK_ELEMENTS", 10_000)  # row blocks that straddle FP8's
     assert import_model(folder, tmp_path / "run").dtype == "float32"
     assert (
         export_model(tmp_path / "run", tmp_path / "out", verified=False).model_type == "deepseek_v3"
@@ -124,17 +125,17 @@ def test_kimi_k2s_layout_with_partial_fp8_blocks(make_case, monkeypatch, tmp_pat
 
     del stored[f"{O_PROJ}_scale_inv"]
     save_file(stored, folder / "model.safetensors")
-    with pytest.raises(UserError, match=f"lacks the tensor {O_PROJ}_scale_inv"):
+    with pytest.raises(UserError, match=f"{O_PROJ}_scale_inv: "):
         kimijax.load(folder)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda w: w.pop(O_PROJ), f"lacks the tensor {O_PROJ}"),
-        (lambda w: w.update(extra=np.ones(2, "f4")), "holds extra, one of 1"),
-        (lambda w: w.update({O_PROJ: w[O_PROJ].T.copy()}), r"has shape \[32, 24\], not \[24, 32\]"),
-        (lambda w: w.update({O_PROJ: w[O_PROJ].astype("i1")}), "has type I8"),
+        (lambda w: w.pop(O_PROJ), f"source .*{O_PROJ}: "),
+        (lambda w: w.update(extra=np.ones(2, "f4")), r"model\.safetensors .*extra\b"),
+        (lambda w: w.update({O_PROJ: w[O_PROJ].T.copy()}), rf"{O_PROJ} .*\[32, 24\].*\[24, 32\]"),
+        (lambda w: w.update({O_PROJ: w[O_PROJ].astype("i1")}), f"{O_PROJ} .*I8"),
     ],
     ids=["missing", "unmapped", "misshapen", "integer"],
 )
@@ -148,13 +149,17 @@ def test_wrong_tensors_are_named(change, message, copy, tmp_path):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("model-00002*", lambda f: f.write_bytes(f.read_bytes()[:-1]), "00002.* is truncated"),
+        ("model-00002*", lambda f: f.write_bytes(f.read_bytes()[:-1]), r"00002\S* .*\("),
         ("model-00002*", lambda f: f.write_text("version https://git-lfs"), "git lfs pull"),
-        ("model-00002*", lambda f: f.unlink(), "00002.* is missing"),
-        ("*index.json", lambda f: f.rename(f.with_name("pytorch_model.bin")), "never read"),
-        ("*index.json", lambda f: zoo.edit_json(f, {"weight_map.a": "../b"}), "same folder"),
-        ("config.json", lambda f: f.write_text("{"), "not valid JSON"),
-        ("config.json", lambda f: f.unlink(), "neither a run.json nor a config.json"),
+        ("model-00002*", lambda f: f.unlink(), r"00002.*index\.json"),
+        ("*index.json", lambda f: f.rename(f.with_name("pytorch_model.bin")), r"\.bin"),
+        (
+            "*index.json",
+            lambda f: zoo.edit_json(f, {"weight_map.a": "../b"}),
+            "index.json: weight_map",
+        ),
+        ("config.json", lambda f: f.write_text("{"), r"config\.json .*JSON"),
+        ("config.json", lambda f: f.unlink(), "run.json .*config.json"),
         (
             "config.json",
             lambda f: zoo.edit_json(f, {"quantization_config.quant_method": "gptq"}),
@@ -163,7 +168,7 @@ def test_wrong_tensors_are_named(change, message, copy, tmp_path):
     ],
 )
 def test_damaged_folders_are_explained(file, damage, message, case, monkeypatch, tmp_path):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(safetensors, "SHARD_BYTES", 30_000)
     export_model(case("llama-plain").folder, tmp_path / "out", verified=False)
     damage(next((tmp_path / "out").glob(file)))
     with pytest.raises(UserError, match=message):
@@ -173,7 +178,7 @@ def test_damaged_folders_are_explained(file, damage, message, case, monkeypatch,
 @pytest.mark.parametrize("offset", [0, 1])
 def test_a_stored_head_is_tied_only_if_it_is_the_embedding(offset, copy):
     folder = copy("llama-grouped-yarn-tied")
-    rewrite(folder, lambda w: w.update({tensors.HEAD: w[tensors.EMBEDDING] + offset}))
+    rewrite(folder, lambda w: w.update({weight_map.HEAD: w[weight_map.EMBEDDING] + offset}))
     assert kimijax.load(folder).config.tie_embeddings == (offset == 0)
 
 
@@ -196,7 +201,7 @@ def test_a_folder_without_a_tokenizer(copy, case, tmp_path):
     assert not import_model(folder, tmp_path / "run").has_tokenizer
     export_model(tmp_path / "run", tmp_path / "out", verified=False)
     zoo.assert_same_weights(kimijax.load(tmp_path / "out"), case("llama-plain").weights)
-    with pytest.raises(UserError, match="has no tokenizer"):
+    with pytest.raises(UserError, match=r"tokenizer\.json .*run/tokenizer"):
         score_model(tmp_path / "run")
 
 
@@ -244,20 +249,20 @@ def test_weights_that_are_not_finite_are_refused_by_name(value, copy, case, tmp_
     weights["head"][1, 2] = value
     zoo.save_run(run := tmp_path / "run", case("llama-plain").config, weights)
     for path, name in ((folder, O_PROJ), (run, "head")):
-        with pytest.raises(UserError, match=f"{name}.* holds NaN or infinity"):
+        with pytest.raises(UserError, match=f"{name}.* NaN"):
             kimijax.load(path)
-        with pytest.raises(UserError, match=f"{name}.* holds NaN or infinity"):
+        with pytest.raises(UserError, match=f"{name}.* NaN"):
             (import_model if path is folder else export_model)(path, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
 def test_every_page_of_an_export_is_checked(case, monkeypatch, tmp_path):
-    monkeypatch.setattr(shards, "_PAGE", 1000)
+    monkeypatch.setattr(safetensors, "_PAGE", 1000)
     export_model(case("llama-plain").run, tmp_path / "out", verified=False)
     sound = (file := tmp_path / "out/model.safetensors").read_bytes()
     for place in range(len(sound) - 1, 8 + int.from_bytes(sound[:8], "little"), -9001):
         file.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
-        with pytest.raises(DamagedError, match=r"model\.safetensors is damaged"):
+        with pytest.raises(DamagedError, match=r"model\.safetensors"):
             kimijax.load(tmp_path / "out")
     rewrite(tmp_path / "out", lambda weights: weights[O_PROJ].fill(1))  # as fine-tuning does
     assert (
@@ -298,10 +303,10 @@ def test_hub_names(copy, monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     monkeypatch.chdir(tmp_path)
     assert open_model("owner/model").origin.name == "owner/model"
-    with pytest.raises(UserError, match="the Hub did not give it"):
+    with pytest.raises(UserError, match=r"owner/other .*404"):
         open_model("owner/other")
     asked.clear()
-    with pytest.raises(UserError, match="source/typo is no folder"):
+    with pytest.raises(UserError, match=r"source/typo .*OWNER/NAME"):
         open_model("source/typo")
     zoo.edit_json(folder / "config.json", {"hidden_act": "gelu"})
     with pytest.raises(UserError, match="hidden_act"):

@@ -17,7 +17,7 @@ from kimijax.evaluate.perplexity import score_windows
 from kimijax.evaluate.recall import FILLER, NeedlePrompts, measure_recall
 from kimijax.evaluate.windows import Window, WindowScore
 from kimijax.export import long_context, score_context
-from kimijax.export.scoring import Subject
+from kimijax.export.scoring import ScoringSetup
 from kimijax.runs.long_context import ContextScores
 from tests.export import zoo
 
@@ -116,8 +116,8 @@ def test_marks_are_those_of_each_window_alone(case):
         losses = -jax.nn.log_softmax(logits)[np.arange(scored), targets]
         windows.append(Window(tokens[: length + 1], scored))
         expected.append((losses, logits.argmax(-1) == targets))
-    subject = Subject(source.run, None, False, None)
-    found = score_windows(source.model, subject.rows, subject.seq_len, windows)
+    setup = ScoringSetup(source.run, None, False, None)
+    found = score_windows(source.model, setup.batch_size, setup.seq_len, windows)
     for (losses, right), (own_losses, own_right) in zip(found, expected, strict=True):
         np.testing.assert_allclose(losses, own_losses, atol=1e-4)
         assert right[-1] and right.tolist() == own_right.tolist()
@@ -139,16 +139,16 @@ def test_the_command_prints_and_draws_its_results(case, documents, tmp_path, cap
 
 def test_what_cannot_be_measured_is_refused_at_once(case, documents, tmp_path):
     source, text = case("llama-plain"), [Source(path=str(documents))]
-    with pytest.raises(UserError, match="no window of 900 tokens lies inside one document"):
+    with pytest.raises(UserError, match=r"--by-position: .* 900 "):
         score_context(source.run, text, seq_len=900)
-    with pytest.raises(UserError, match="more than the window of 96"):
+    with pytest.raises(UserError, match=r"\b96\b.*--seq-len"):
         score_context(source.folder, by_position=False)
-    with pytest.raises(UserError, match="no held-out text of its own"):
+    with pytest.raises(UserError, match=r"exported .*--data"):
         score_context(source.folder)
     zoo.save_run(tmp_path / "task", source.config, data={"task": "stack"})
-    with pytest.raises(UserError, match="trained on a task"):
+    with pytest.raises(UserError, match=f"^{tmp_path / 'task'} .*eval"):
         score_context(tmp_path / "task")
-    with pytest.raises(UserError, match="belongs to another study or run"):
+    with pytest.raises(UserError, match=f"{tmp_path / 'task'}.*--out"):
         evaluate(str(source.run), recall=True, out=tmp_path / "task")
-    with pytest.raises(UserError, match="Add one of them"):
+    with pytest.raises(UserError, match=r"--out .*--by-position"):
         evaluate(str(source.run), out=tmp_path)

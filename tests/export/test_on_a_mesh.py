@@ -8,7 +8,8 @@ import kimijax
 from kimijax import params
 from kimijax.cli import app
 from kimijax.errors import UserError
-from kimijax.export import export_model, import_model, tensors
+from kimijax.export import export_model, import_model
+from kimijax.export.hf import weight_map
 from tests.export import zoo
 
 
@@ -23,7 +24,7 @@ def check_every_format_is_read_shard_by_shard(tmp_path, monkeypatch):
     config = zoo.model_config(zoo.CASES["kimijax-everything"])
     weights = zoo.random_weights(config)
     zoo.save_run(tmp_path / "run", config, weights)
-    monkeypatch.setattr(tensors, "BAND_ELEMENTS", 500)  # bands that straddle shards
+    monkeypatch.setattr(weight_map, "BLOCK_ELEMENTS", 500)  # row blocks that straddle shards
     export_model(tmp_path / "run", tmp_path / "exported", verified=False)
     import_model(tmp_path / "exported", tmp_path / "imported")
     for name in ("run", "exported", "imported"):
@@ -43,5 +44,5 @@ def check_eval_gives_the_same_score(tmp_path):
         return {key: x for key, x in json.loads(result.stdout).items() if x is not None}
 
     assert score("--set", "mesh.fsdp=4") == pytest.approx(score(), rel=1e-5)
-    with pytest.raises(UserError, match="only the mesh"):
+    with pytest.raises(UserError, match="mesh"):
         score("--set", "seed=1")

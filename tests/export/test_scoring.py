@@ -70,15 +70,15 @@ def test_scores_all_of_the_text_in_either_format(case, text_file):
 
 def test_bad_requests(case, text_file, tmp_path):
     source = case("llama-plain")
-    with pytest.raises(UserError, match="no held-out text of its own"):
+    with pytest.raises(UserError, match=r"exported .*--data"):
         score_model(source.folder)
     with pytest.raises(UserError, match=r"absent\.txt"):
         score_model(source.run, [Source(path=str(tmp_path / "absent.txt"))])
     prepare_corpus(DataConfig(sources=[str(text_file)]), tmp_path / "prepared")
-    with pytest.raises(UserError, match="prepared shards"):
+    with pytest.raises(UserError, match=f"^{tmp_path / 'prepared'} "):
         score_model(source.run, [Source(path=str(tmp_path / "prepared"))])
     zoo.save_run(tmp_path / "small", source.config.override({"vocab_size": 200}))
-    with pytest.raises(UserError, match="only 200 tokens"):
+    with pytest.raises(UserError, match=r"id 2.* 200 "):
         score_model(tmp_path / "small", [Source(path=str(text_file))])
 
 

@@ -1,5 +1,7 @@
 """What a PyTorch user does with an export, above all with our own model file."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -76,11 +78,11 @@ def test_routers_have_finite_gradients_that_are_not_noise(top_k, make_case, pyto
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("kimi_linear-rank-groups-unshared", "takes no `q_lora_rank`"),
-        ("kimi_linear-plain", "latent norms an epsilon of 0.01"),
-        ("llama-plain", "llama.cpp's converter refuses"),
-        ("kimijax-k3", "have no class of their own"),
+        ("kimi_linear-rank-groups-unshared", "q_lora_rank"),
+        ("kimi_linear-plain", "vLLM.* 0.01 "),
+        ("llama-plain", "llama.cpp.*tokenizer"),
+        ("kimijax-k3", "vLLM, SGLang and llama.cpp"),
     ],
 )
 def test_the_model_card_says_what_will_not_load_it(name, words, case):
-    assert words in (case(name).folder / "README.md").read_text()
+    assert re.search(words, (case(name).folder / "README.md").read_text())

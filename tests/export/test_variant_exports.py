@@ -11,8 +11,9 @@ import kimijax
 from kimijax.config.base import merge
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model
-from kimijax.export.families import family_of, text_model
-from kimijax.export.fields import Fields
+from kimijax.export.hf.config import Fields
+from kimijax.export.hf.families import family_of
+from kimijax.export.hf.families.kimi import text_model
 from kimijax.train import load_run_config
 from tests.export import zoo
 
@@ -121,7 +122,7 @@ def release(case, tmp_path):
 def test_k3s_layout_imports_without_its_vision_tensors(release, case, caplog, tmp_path):
     folder = release()
     import_model(folder, tmp_path / "run")
-    assert "skipping 2 vision tensors" in caplog.text
+    assert (folder, 2) in [record.args for record in caplog.records]
     for model in map(kimijax.load, (folder, tmp_path / "run")):
         assert model.config.layer_specs() == case("kimijax-k3").config.layer_specs()
         assert model.config.residual == case("kimijax-k3").config.residual
@@ -138,8 +139,8 @@ MXFP4 = {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
         ({"text_config.quantization_config": MXFP4}, {}, "text_config.quantization_config.config_"),
         ({"quantization_config": MXFP4}, {}, ": quantization_config.config_groups"),
         ({"text_config.latent_moe_use_norm": False}, {}, "latent_moe_use_norm is false"),
-        ({}, {A_LOG: np.ones(8, "f4")}, r"A_log has shape \[8\]"),
-        ({}, {"audio_tower.weight": np.ones(2, "f4")}, "holds audio_tower.weight"),
+        ({}, {A_LOG: np.ones(8, "f4")}, r"A_log .*\[8\]"),
+        ({}, {"audio_tower.weight": np.ones(2, "f4")}, "audio_tower.weight"),
     ],
 )
 def test_what_is_not_k3s_is_refused(fields, tensors, message, release):

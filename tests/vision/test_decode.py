@@ -96,7 +96,7 @@ def test_a_pdf_gives_an_image_for_each_page():
     shown = decode(Media("pdf", "x", content), CONFIG)
     assert [item.pixels.shape for item, _ in shown] == [(1, 4, 6, 12)] * 2
     assert [item.pixels.reshape(-1, 3, 4).mean((0, 2)).argmax() for item, _ in shown] == [0, 2]
-    with pytest.raises(BadMediaError, match="x is too long: 2 frames or pages"):
+    with pytest.raises(BadMediaError, match=r"x .* 2 .*max_frames"):
         decode(Media("pdf", "x", content), CONFIG, MediaLimits(max_frames=1))
 
 
@@ -107,16 +107,16 @@ def test_bad_files_are_named(tmp_path):
     whole = {"png": encoded(frames[0]), "mp4": video.read_bytes(), "pdf": encoded(frames[0], "PDF")}
     for suffix, content in whole.items():
         path = tmp_path / f"bad.{suffix}"
-        with pytest.raises(BadMediaError, match=f"bad.{suffix}: there is no file"):
+        with pytest.raises(BadMediaError, match=f"bad.{suffix}: .*bad.{suffix}"):
             decode(media_file(path), CONFIG)
         for damaged in (b"", b"words", content[: len(content) * 2 // 3]):
             path.write_bytes(damaged)
-            with pytest.raises(BadMediaError, match=f"bad.{suffix} is not a readable"):
+            with pytest.raises(BadMediaError, match=rf"bad.{suffix} .*\("):
                 decode(media_file(path), CONFIG)
         path.write_bytes(content)
-        with pytest.raises(BadMediaError, match=f"bad.{suffix} is too large"):
+        with pytest.raises(BadMediaError, match=f"bad.{suffix} .*max_pixels"):
             decode(media_file(path), CONFIG, MediaLimits(max_pixels=1000))
-    with pytest.raises(UserError, match="is no image, video or PDF"):
+    with pytest.raises(UserError, match=r"notes\.txt .*png"):
         media_file("notes.txt")
 
 

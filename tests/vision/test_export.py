@@ -13,8 +13,8 @@ from kimijax.data.media.decode import Media, decode
 from kimijax.data.media.render import render
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model, verify
-from kimijax.export.families import family_for, family_of
-from kimijax.export.fields import Fields
+from kimijax.export.hf.config import Fields
+from kimijax.export.hf.families import family_for, family_of
 from kimijax.models import LanguageModel
 from kimijax.patches import pack
 from kimijax.train import load_run_config
@@ -158,7 +158,7 @@ def test_kimi_k25s_layout_with_int4_experts(tmp_path):
     folder = export_model(tmp_path / "run", tmp_path / "out", verified=False).out
     np.savez(tmp_path / "expected.npz", **(expected := verify.expectation(model)))
     result = check(folder, tmp_path / "expected.npz")
-    assert verify.judge(result, expected["logits"]).summary().startswith("verified")
+    assert verify.judge(result, expected["logits"]).status == "verified"
 
     settings = zoo.read_json(folder / "config.json")  # the release has it beside the text model's
     settings["text_config"]["quantization_config"] = settings.pop("quantization_config")

@@ -112,5 +112,5 @@ def test_flops_are_two_for_each_weight_and_four_for_each_channel_of_a_pair():
 
 
 def test_heads_must_suit_the_rotations():
-    with pytest.raises(UserError, match="multiple of 4 x heads"):
+    with pytest.raises(UserError, match="4 x heads"):
         validate(VisionConfig, {"width": 12, "heads": 2})

@@ -35,7 +35,7 @@ def test_a_resumed_run_ends_with_the_same_weights(config, seeing, tmp_path):
     folder.write_record(dataclasses.replace(RunFolder(seeing).record(), status="running"))
     train(config, folder.path)
     jax.tree.map(np.testing.assert_array_equal, last(folder.path), last(seeing))
-    with pytest.raises(UserError, match="holds a different run"):
+    with pytest.raises(UserError, match=r"(?s)data\.vision\.start"):
         train(config.override({"data.vision.start": 0}), folder.path)
 
 
@@ -112,5 +112,5 @@ def test_presets_have_the_published_counts(preset, total):
 def test_text_runs_keep_their_identity_and_media_need_a_tower():
     identity = load_run_config("tiny").identity()
     assert "vision" not in identity["model"] and "vision" not in identity["data"]
-    with pytest.raises(UserError, match=r"Set model\.vision"):
+    with pytest.raises(UserError, match=r"model\.vision"):
         load_run_config("tiny", {"data.vision.sources": "x"})

@@ -16,7 +16,7 @@ from kimijax.storage.files import as_path
 from kimijax.storage.gcs import local_copy
 from kimijax.storage.text import read_json, read_text
 
-_VOCABULARIES = ("tokenizer.json", "tiktoken.model")
+VOCABULARIES = ("tokenizer.json", "tiktoken.model")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _KEPT_FILES = (
     "additional_chat_templates/*.jinja",
@@ -25,7 +25,7 @@ _KEPT_FILES = (
     "special_tokens_map.json",
     "tiktoken.model",
 )
-_FETCHED = (*_VOCABULARIES, *_SETTINGS, *_KEPT_FILES)
+_FETCHED = (*VOCABULARIES, *_SETTINGS, *_KEPT_FILES)
 _USUAL_EOS = (EOS, "<|end_of_text|>", "[EOS]", "</s>", "<eos>", "[SEP]")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _CHOICES = "Give bytes, bpe:N, a tokenizer.json, a tiktoken.model, their folder or a Hub name."
@@ -42,7 +42,7 @@ def load_tokenizer(spec: str | Path) -> Tokenizer:
         return ByteTokenizer()
     path = _locate(spec)
     # A file of another name is not the one that the settings in its folder describe.
-    folder = path.parent if path.name in _VOCABULARIES else None
+    folder = path.parent if path.name in VOCABULARIES else None
     settings = _read_settings(folder, "tokenizer_config.json")
     pipeline = _read_pipeline(path) if path.suffix == ".json" else read_tiktoken(path, settings)
     kept = [file for pattern in _KEPT_FILES for file in folder.glob(pattern)] if folder else []
@@ -69,7 +69,7 @@ def _locate(spec: str | Path) -> Path:
         if names_file or not (isinstance(spec, str) and _HUB_NAME.fullmatch(spec)):
             raise UserError(f"tokenizer {spec}: no such file or folder. {_CHOICES}")
         path = hub.download(spec, _FETCHED, f"It is no local tokenizer either. {_CHOICES}")
-    for name in _VOCABULARIES:
+    for name in VOCABULARIES:
         if (path / name).is_file():
             return path / name
     raise UserError(f"{spec} holds no tokenizer.json or tiktoken.model. {_CHOICES}")

@@ -14,7 +14,7 @@ LATENT_EPS = 1e-6  # of MLA's two inner norms, whatever rms_norm_eps says
 
 
 def rope_frequencies(rope: dict, dim: int) -> Tensor:
-    """Plain RoPE, or with its slow pairs slowed further by YaRN's rule or Llama 3's."""
+    """Return RoPE's frequencies, of which YaRN's rule or Llama 3's lowers the lowest."""
     pairs = torch.arange(dim // 2, dtype=torch.float64)
     plain = rope["theta"] ** (-2 * pairs / dim)
     if rope["kind"] == "rope":
@@ -46,15 +46,17 @@ def rotate(x: Tensor, positions: Tensor, rope: dict | None, interleaved: bool) -
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, gain: float = 1.0) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale_factor: float = 1.0
+) -> Tensor:
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scale = gain * q.shape[-1] ** -0.5
-    y = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, scale=scale)
+    scale = scale_factor * q.shape[-1] ** -0.5
+    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
     return y.transpose(1, 2).flatten(2)
 
 
 class GQA(nn.Module):
-    """Grouped-query attention (arXiv 2305.13245)."""
+    """Grouped-query attention (arXiv 2305.13245): several queries share a key and a value."""
 
     def __init__(self, width: int, eps: float, settings: SimpleNamespace, index: int) -> None:
         super().__init__()
@@ -72,11 +74,17 @@ class GQA(nn.Module):
         q, k = (rotate(z, context.positions, self.settings.rope, interleaved=False) for z in (q, k))
         if cache is not None:
             k, v = cache.update(k, v, self.index)
-        return self.o_proj(attend(q, k, v, context.visible))
+        return self.o_proj(attend(q, k, v, context.mask))
 
 
 class MLA(nn.Module):
-    """Multi-head latent attention (arXiv 2405.04434). Only the latent and shared key are cached."""
+    """Multi-head latent attention (arXiv 2405.04434), which caches only c and k_rope:
+
+        c = RMSNorm(W_dkv x)        k_rope = RoPE(W_kr x)        [k_nope, v] = W_ukv c
+        y = W_o Attention([q_nope, RoPE(q_rope)], [k_nope, k_rope], v)
+
+    Kimi K3's gated MLA multiplies by sigmoid(W_g x) before W_o (arXiv 2607.24653, equation 7).
+    """
 
     def __init__(self, width: int, eps: float, settings: SimpleNamespace, index: int) -> None:
         super().__init__()
@@ -93,38 +101,26 @@ class MLA(nn.Module):
         self.kv_a_layernorm = RMSNorm(s.kv_rank, LATENT_EPS)
         self.kv_b_proj = linear(s.kv_rank, s.heads * (s.content_dim + s.value_dim))
         self.o_proj = linear(s.heads * s.value_dim, width)
+        self.g_proj = linear(width, s.heads * s.value_dim) if s.kind == "gated_mla" else None
 
     def forward(self, x: Tensor, context: Context, cache: Cache | None) -> Tensor:
         s = self.settings
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if s.q_rank else self.q_proj(x)
-        q_content, q_shared = split_heads(q, s.heads).split([s.content_dim, s.shared_dim], -1)
-        latent, k_shared = self.kv_a_proj_with_mqa(x)[:, None].split([s.kv_rank, s.shared_dim], -1)
+        q_nope, q_rope = split_heads(q, s.heads).split([s.content_dim, s.shared_dim], -1)
+        latent, k_rope = self.kv_a_proj_with_mqa(x)[:, None].split([s.kv_rank, s.shared_dim], -1)
         latent = self.kv_a_layernorm(latent)
         interleaved = getattr(s, "interleaved", True)
-        q_shared = rotate(q_shared, context.positions, s.rope, interleaved)
-        k_shared = rotate(k_shared, context.positions, s.rope, interleaved)
+        q_rope = rotate(q_rope, context.positions, s.rope, interleaved)
+        k_rope = rotate(k_rope, context.positions, s.rope, interleaved)
         if cache is not None:
-            latent, k_shared = cache.update(latent, k_shared, self.index)
+            latent, k_rope = cache.update(latent, k_rope, self.index)
         kv = split_heads(self.kv_b_proj(latent[:, 0]), s.heads)
-        k_content, v = kv.split([s.content_dim, s.value_dim], -1)
-        q = torch.cat([q_content, q_shared], -1)
-        k = torch.cat([k_content, k_shared.expand(-1, s.heads, -1, -1)], -1)
-        gain = yarn_magnitude(s.rope, "mscale_all_dim") ** 2
-        return self.output(attend(q, k, v, context.visible, gain), x)
-
-    def output(self, y: Tensor, x: Tensor) -> Tensor:
-        return self.o_proj(y)
+        k_nope, v = kv.split([s.content_dim, s.value_dim], -1)
+        q = torch.cat([q_nope, q_rope], -1)
+        k = torch.cat([k_nope, k_rope.expand(-1, s.heads, -1, -1)], -1)
+        scale_factor = yarn_magnitude(s.rope, "mscale_all_dim") ** 2
+        y = attend(q, k, v, context.mask, scale_factor)
+        return self.o_proj(y if self.g_proj is None else y * self.g_proj(x).sigmoid())
 
 
-class GatedMLA(MLA):
-    """Kimi K3's (arXiv 2607.24653, equation 7)."""
-
-    def __init__(self, width: int, eps: float, settings: SimpleNamespace, index: int) -> None:
-        super().__init__(width, eps, settings, index)
-        self.g_proj = linear(width, settings.heads * settings.value_dim)
-
-    def output(self, y: Tensor, x: Tensor) -> Tensor:
-        return self.o_proj(y * self.g_proj(x).sigmoid())
-
-
-ATTENTIONS = {"gqa": GQA, "mla": MLA, "gated_mla": GatedMLA}
+ATTENTIONS = {"gqa": GQA, "mla": MLA, "gated_mla": MLA}

@@ -1,4 +1,4 @@
-"""Compare an exported folder with what JAX computed. A script: it does not import kimijax.
+"""Compare an exported folder with what JAX computed. This script does not import kimijax.
 
 Usage: check.py FOLDER EXPECTED.npz RESULT.json
 """
@@ -28,7 +28,7 @@ MEDIA = {
 
 
 class Routing:
-    """Watches routers. Where a near tie fell the other way, it makes them follow JAX.
+    """A watcher of routers, which makes them follow JAX where a near tie fell the other way.
 
     Otherwise one harmless flip would change the logits of every later position.
     """
@@ -55,7 +55,7 @@ class Routing:
 
 
 def unpacking_in_float32(folder: str) -> contextlib.AbstractContextManager:
-    """transformers' own classes would round INT4 experts to the dtype of their stored scales."""
+    """Keep transformers' classes from rounding INT4 experts to the dtype of their scales."""
     if "quantization_config" not in json.loads(Path(folder, "config.json").read_text()):
         return contextlib.nullcontext()
     from compressed_tensors.compressors import PackedQuantizationCompressor as Compressor
@@ -68,16 +68,20 @@ def unpacking_in_float32(folder: str) -> contextlib.AbstractContextManager:
 
 def check(folder: str, expected_file: str) -> dict[str, Any]:
     expected = np.load(expected_file)
-    sees = "image" in expected
-    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    has_vision = "image" in expected
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if has_vision
+        else transformers.AutoModelForCausalLM
+    )
     # The only code in the folder is the model's, which kimijax has just put there.
     with unpacking_in_float32(folder):
         loaded: Any = auto.from_pretrained(
             folder, dtype=torch.float32, trust_remote_code=True, output_loading_info=True
         )
     (model, loading), routing = loaded, Routing()
-    media = {ours: torch.from_numpy(expected[key]) for ours, key in MEDIA.items() if sees}
-    if sees:  # Random tokens could be the true placeholders.
+    media = {ours: torch.from_numpy(expected[key]) for ours, key in MEDIA.items() if has_vision}
+    if has_vision:  # Random tokens could be the true placeholders.
         model.config.image_token_id, model.config.video_token_id = -1, -2
     for number, layer in enumerate(getattr(model.model, "language_model", model.model).layers):
         if f"choices.{number}" in expected:

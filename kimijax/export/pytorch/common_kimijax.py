@@ -11,7 +11,7 @@ from torch import Tensor, nn
 class Context:
     positions: Tensor  # [B, T]; 0 begins a document
     is_real: Tensor  # [B, T]; false on padding
-    visible: Tensor | None  # [B, 1, T, keys]; None if plainly causal
+    mask: Tensor | None  # [B, 1, T, keys]; None if plainly causal
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -28,5 +28,5 @@ class RMSNorm(nn.Module):
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    """[B, T, H * dim] to [B, H, T, dim]."""
+    """Reshape [B, T, H * dim] to [B, H, T, dim]."""
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)

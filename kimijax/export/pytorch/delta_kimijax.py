@@ -28,7 +28,7 @@ PARTS: dict[str, dict] = {
 def delta_chunk(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A few steps of S = exp(g) S;  S += beta k (v - k S);  o = q S, all at once (equations 6-9).
+    """Run a chunk of S = exp(g) S;  S += beta k (v - k S);  o = q S at once (equations 6 to 9).
 
     Log decays are only ever added, never subtracted, so any g <= 0 is safe, even minus infinity.
     """
@@ -47,7 +47,7 @@ def delta_chunk(
 
 
 def delta_rule(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """`delta_chunk` over any length. The backward pass recomputes each chunk, to save memory."""
+    """Run `delta_chunk` over any length. To save memory, the backward pass recomputes chunks."""
     outputs = []
     with torch.autocast(state.device.type, enabled=False):
         for chunk in zip(*(x.float().split(CHUNK, 2) for x in inputs), strict=True):
@@ -63,15 +63,15 @@ def l2_norm(x: Tensor) -> Tensor:
     return x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6)
 
 
-class Taps(nn.Module):
-    """The weights of a causal depthwise convolution. The last tap is the current token's."""
+class ShortConvolution(nn.Module):
+    """A causal depthwise convolution. Its last tap is the current token's."""
 
     def __init__(self, channels: int, size: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(channels, 1, size))
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        """`x` is [B, channels, past + T]. No tap reaches before the start of its document."""
+        """Convolve [B, channels, past + T]. No tap reaches before the start of its document."""
         size, time = self.weight.shape[-1], positions.shape[1]
         windows = F.pad(x, (size - 1, 0)).unfold(-1, size, 1)[:, :, -time:]
         inside = positions[:, None, :, None] >= torch.arange(size - 1, -1, -1, device=x.device)
@@ -89,7 +89,8 @@ class KDA(nn.Module):
         self.o_norm = RMSNorm(s.head_dim, eps)
         self.o_proj = linear(inner, width)
         if s.conv_size:
-            self.q_conv1d, self.k_conv1d, self.v_conv1d = (Taps(inner, s.conv_size) for _ in "qkv")
+            convs = (ShortConvolution(inner, s.conv_size) for _ in "qkv")
+            self.q_conv1d, self.k_conv1d, self.v_conv1d = convs
         if s.per_head_decay:
             self.f_proj = linear(width, s.heads)
         else:
@@ -118,9 +119,9 @@ class KDA(nn.Module):
             features = [z[..., -x.shape[1] :].mT for z in qkv.chunk(3, 1)]
         q, k, v = (split_heads(F.silu(z), s.heads) for z in features)
         z = self.f_proj(x) if s.per_head_decay else self.f_b_proj(self.f_a_proj(x))
-        z, rate = split_heads(z.float() + self.dt_bias, s.heads), self.A_log.float().exp()
-        rate = rate.view(-1, 1, 1)
-        g = s.g_min * (rate * z).sigmoid() if s.g_min else -rate * F.softplus(z)
+        z, a = split_heads(z.float() + self.dt_bias, s.heads), self.A_log.float().exp()
+        a = a.view(-1, 1, 1)
+        g = s.g_min * (a * z).sigmoid() if s.g_min else -a * F.softplus(z)
         g = g.masked_fill(context.positions[:, None, :, None] == 0, -math.inf)  # forget it all
         beta = split_heads(self.b_proj(x).float().sigmoid(), s.heads)
         inputs = l2_norm(q) * s.head_dim**-0.5, l2_norm(k), v, g, beta

@@ -11,7 +11,7 @@ from .common_kimijax import RMSNorm, linear
 
 
 class Projection(nn.Linear):
-    """compressed-tensors unpacks MXFP4 to bfloat16, whatever the model's dtype."""
+    """A linear layer that casts its weight, as compressed-tensors unpacks MXFP4 to bfloat16."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, bias=False)
@@ -21,31 +21,31 @@ class Projection(nn.Linear):
 
 
 class MLP(nn.Module):
+    """A gated linear unit, y = W_down(GLU(W_gate x, W_up x)), with one of two activations:
+
+        SwiGLU(a, u)   = a sigmoid(a) u
+        SiTU-GLU(a, u) = c_a tanh(a / c_a) sigmoid(a) c_u tanh(u / c_u)
+
+    Settings with the caps c choose SiTU-GLU (arXiv 2607.24653, equation 12).
+    """
+
     def __init__(self, width: int, eps: float, settings: SimpleNamespace, copies: int = 1) -> None:
         super().__init__()
-        self.settings = settings
-        hidden = copies * settings.hidden
+        self.settings, hidden = settings, copies * settings.hidden
         self.gate_proj, self.up_proj = Projection(width, hidden), Projection(width, hidden)
         self.down_proj = Projection(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.glu(self.gate_proj(x), self.up_proj(x)))
-
-    def glu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return F.silu(gate) * up
-
-
-class SiTUMLP(MLP):
-    """SwiGLU with both of its linear factors softly capped (arXiv 2607.24653, equation 12)."""
-
-    def glu(self, gate: Tensor, up: Tensor) -> Tensor:
-        s, a, u = self.settings, gate.float(), up.float()
+        s, gate, up = self.settings, self.gate_proj(x), self.up_proj(x)
+        if not hasattr(s, "gate_cap"):
+            return self.down_proj(F.silu(gate) * up)
+        a, u = gate.float(), up.float()
         y = s.gate_cap * (a / s.gate_cap).tanh() * a.sigmoid() * s.up_cap * (u / s.up_cap).tanh()
-        return y.to(up.dtype)
+        return self.down_proj(y.to(up.dtype))
 
 
 class Router(nn.Module):
-    """Sigmoid scores (arXiv 2412.19437). The bias steers the choice but not the weights."""
+    """Sigmoid routing (arXiv 2412.19437), whose bias steers the choice but not the weights."""
 
     def __init__(self, width: int, settings: SimpleNamespace) -> None:
         super().__init__()
@@ -54,15 +54,15 @@ class Router(nn.Module):
         self.e_score_correction_bias = nn.Buffer(torch.zeros(settings.experts, dtype=torch.float32))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits [N, experts], then the weights and the choices [N, top_k]."""
+        """Return the logits [N, experts], and the weights and the choices [N, top_k]."""
         s = self.settings
         with torch.autocast(x.device.type, enabled=False):
             logits = F.linear(x.float(), self.weight.float())
         biased = logits.detach().sigmoid() + self.e_score_correction_bias
         if s.groups > 1:
             grouped = biased.unflatten(-1, (s.groups, -1))
-            merit = grouped.topk(2).values.sum(-1)
-            kept = F.one_hot(merit.topk(s.top_groups).indices, s.groups).any(-2)
+            group_scores = grouped.topk(2).values.sum(-1)
+            kept = F.one_hot(group_scores.topk(s.top_groups).indices, s.groups).any(-2)
             biased = grouped.masked_fill(~kept[..., None], -math.inf).flatten(1)
         choices = biased.topk(s.top_k).indices
         weights = logits.sigmoid().gather(1, choices)
@@ -71,17 +71,24 @@ class Router(nn.Module):
 
 
 class MoE(nn.Module):
-    mlp: type[MLP] = MLP
+    """A mixture of experts, with s = sigmoid(W_router x) and chosen = TopK(s + bias):
+
+        y = Shared(x) + scale * sum over chosen e of s_e / sum(s_chosen) * Expert_e(x)
+
+    With a `latent` width, the routed sum is W_up RMSNorm(sum of experts of W_down x) instead
+    (arXiv 2607.24653, equation 11).
+    """
 
     def __init__(self, width: int, eps: float, settings: SimpleNamespace) -> None:
         super().__init__()
-        s, inner = settings, self.expert_width(width, settings)
+        s, self.latent = settings, getattr(settings, "latent", None)
         self.gate = Router(width, s)
-        self.experts = nn.ModuleList(self.mlp(inner, eps, s) for _ in range(s.experts))
-        self.shared_experts = self.mlp(width, eps, s, s.shared) if s.shared else None
-
-    def expert_width(self, width: int, settings: SimpleNamespace) -> int:
-        return width
+        self.experts = nn.ModuleList(MLP(self.latent or width, eps, s) for _ in range(s.experts))
+        self.shared_experts = MLP(width, eps, s, s.shared) if s.shared else None
+        if self.latent:
+            self.routed_expert_down_proj = linear(width, self.latent)
+            self.routed_expert_norm = RMSNorm(self.latent, eps)
+            self.routed_expert_up_proj = linear(self.latent, width)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
@@ -94,46 +101,18 @@ class MoE(nn.Module):
         return y if self.shared_experts is None else y + self.shared_experts(x)
 
     def routed(self, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
+        x = self.routed_expert_down_proj(tokens) if self.latent else tokens
         order = choices.flatten().argsort()
         loads = choices.flatten().bincount(minlength=len(self.experts)).tolist()
-        groups = tokens[order // choices.shape[1]].split(loads)
+        pairs = zip(self.experts, x[order // choices.shape[1]].split(loads), strict=True)
         # In training an idle expert still runs, since data parallelism expects every gradient.
-        pairs = zip(self.experts, groups, strict=True)
-        rows = torch.cat([expert(group) for expert, group in pairs if len(group) or self.training])
-        return (rows[order.argsort()].unflatten(0, choices.shape) * weights[..., None]).sum(1)
+        y = torch.cat([expert(group) for expert, group in pairs if len(group) or self.training])
+        y = (y[order.argsort()].unflatten(0, choices.shape) * weights[..., None]).sum(1)
+        if self.latent:
+            y = self.routed_expert_up_proj(self.routed_expert_norm(y).to(tokens.dtype))
+        return y
 
 
-class LatentMoE(MoE):
-    """The routed experts work in fewer channels (arXiv 2607.24653, equation 11)."""
-
-    def __init__(self, width: int, eps: float, settings: SimpleNamespace) -> None:
-        super().__init__(width, eps, settings)
-        self.routed_expert_down_proj = linear(width, settings.latent)
-        self.routed_expert_norm = RMSNorm(settings.latent, eps)
-        self.routed_expert_up_proj = linear(settings.latent, width)
-
-    def expert_width(self, width: int, settings: SimpleNamespace) -> int:
-        return settings.latent
-
-    def routed(self, tokens: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
-        y = super().routed(self.routed_expert_down_proj(tokens), weights, choices)
-        return self.routed_expert_up_proj(self.routed_expert_norm(y).to(tokens.dtype))
-
-
-class SiTUMoE(MoE):
-    mlp = SiTUMLP
-
-
-class StableLatentMoE(LatentMoE):
-    mlp = SiTUMLP
-
-
-FEED_FORWARDS = {
-    "mlp": MLP,
-    "situ_mlp": SiTUMLP,
-    "moe": MoE,
-    "quantile_moe": MoE,  # it differs only in how training moved the bias
-    "situ_moe": SiTUMoE,
-    "latent_moe": LatentMoE,
-    "stable_latent_moe": StableLatentMoE,
-}
+# Kinds of mixture that differ in how training moved the bias compute the same here.
+MIXTURES = ("moe", "situ_moe", "latent_moe", "quantile_moe", "stable_latent_moe")
+FEED_FORWARDS = {"mlp": MLP, "situ_mlp": MLP} | dict.fromkeys(MIXTURES, MoE)

@@ -22,7 +22,7 @@ from transformers.utils import can_return_tuple
 
 from .attention_kimijax import ATTENTIONS
 from .common_kimijax import Context, RMSNorm, linear
-from .delta_kimijax import DELTA_RULES, KDA, Taps
+from .delta_kimijax import DELTA_RULES, KDA, ShortConvolution
 from .feed_forward_kimijax import FEED_FORWARDS, Router
 
 
@@ -56,7 +56,7 @@ class KimijaxConfig(PreTrainedConfig):
 
 
 def mixing_weights(config: KimijaxConfig) -> tuple[nn.Linear | None, RMSNorm | None]:
-    """One reader's query and key norm."""
+    """Return the query and the key norm with which one sublayer reads the residual stream."""
     if not config.attn_res_sublayers:
         return None, None
     return linear(config.hidden_size, 1), RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -99,14 +99,14 @@ class Layer(GradientCheckpointingLayer):
         return write(sources, y, 2 * self.index + 1, self.block_size)
 
     def mix(self, x: Tensor, context: Context, cache: Cache | None) -> Tensor:
-        """A NaN passes through any mask, so it is led around the mixer, to its document's end."""
-        if context.visible is None:
+        """Run the mixer. A NaN would pass any mask, so it bypasses it, to its document's end."""
+        if context.mask is None:
             return self.self_attn(x, context, cache)
-        is_sound = x.isfinite().all(-1)
-        y = self.self_attn(x.where(is_sound[..., None], 0), context, cache)
+        is_finite = x.isfinite().all(-1)
+        y = self.self_attn(x.where(is_finite[..., None], 0), context, cache)
         times = torch.arange(x.shape[1], device=x.device)
         begun = torch.where(context.positions == 0, times, 0).cummax(1).values
-        spoilt = torch.where(is_sound | ~context.is_real, -1, times).cummax(1).values
+        spoilt = torch.where(is_finite | ~context.is_real, -1, times).cummax(1).values
         return y.masked_fill((spoilt >= begun)[..., None], math.nan)
 
 
@@ -143,7 +143,7 @@ class KimijaxPreTrainedModel(PreTrainedModel):
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if isinstance(module, Taps | Router):
+        if isinstance(module, ShortConvolution | Router):
             init.normal_(module.weight, std=self.config.initializer_range)
         if isinstance(module, Router):
             init.zeros_(module.e_score_correction_bias)

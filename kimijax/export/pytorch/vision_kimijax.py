@@ -42,10 +42,10 @@ class Positions(nn.Module):
         return where.expand(frames, -1, -1).flatten(0, 1)
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Adjacent channels are the parts of one complex number."""
+def rotate(x: Tensor, rotations: Tensor) -> Tensor:
+    """Apply RoPE, where adjacent channels are the parts of one complex number."""
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)).contiguous())
-    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+    return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)
 
 
 class Block(nn.Module):
@@ -56,9 +56,9 @@ class Block(nn.Module):
         self.wqkv, self.wo = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.ModuleDict({"fc0": nn.Linear(width, hidden), "fc1": nn.Linear(hidden, width)})
 
-    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
+    def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
         q, k, v = self.wqkv(self.norm0(x)).view(1, len(x), 3, self.heads, -1).permute(2, 0, 3, 1, 4)
-        y = F.scaled_dot_product_attention(rotate(q, turns), rotate(k, turns), v)
+        y = F.scaled_dot_product_attention(rotate(q, rotations), rotate(k, rotations), v)
         x = x + self.wo(y[0].transpose(0, 1).flatten(1))
         return x + self.mlp["fc1"](F.gelu(self.mlp["fc0"](self.norm1(x)), approximate="tanh"))
 
@@ -76,7 +76,7 @@ class Tower(nn.Module):
         )
 
     def forward(self, pixels: Tensor, frames: int, rows: int, columns: int) -> Tensor:
-        """One item's patches, averaged over time and in squares of four: [tokens, 4, width]."""
+        """Encode one item, averaged over time and in squares of four: [tokens, 4, width]."""
         x = self.patch_embed.proj(pixels).flatten(1)
         x = x + self.patch_embed.pos_emb(frames, rows, columns).to(x.dtype)
         patch = torch.arange(len(x), device=x.device)
@@ -116,10 +116,9 @@ class KimijaxForConditionalGeneration(KimijaxForCausalLM):
         if isinstance(module, Positions):
             init.normal_(module.weight, std=self.config.initializer_range)
 
-    def see(self, pixels: Tensor, grids: Tensor) -> Tensor:
-        items = zip(
-            pixels.to(self.dtype).split(grids.prod(1).tolist()), grids.tolist(), strict=True
-        )
+    def embed_media(self, pixels: Tensor, grids: Tensor) -> Tensor:
+        sizes = grids.prod(1).tolist()
+        items = zip(pixels.to(self.dtype).split(sizes), grids.tolist(), strict=True)
         return self.mm_projector(torch.cat([self.vision_tower(x, *grid) for x, grid in items]))
 
     def forward(
@@ -148,15 +147,6 @@ class KimijaxForConditionalGeneration(KimijaxForCausalLM):
                 (is_video, pixel_values_videos, video_grid_thw),
             ):
                 if pixels is not None and grids is not None:
-                    x = x.index_put((places,), self.see(pixels, grids).to(x.dtype))
-        return super().forward(
-            None,
-            attention_mask,
-            position_ids,
-            cache,
-            x,
-            labels,
-            use_cache,
-            logits_to_keep,
-            **kwargs,
-        )
+                    x = x.index_put((places,), self.embed_media(pixels, grids).to(x.dtype))
+        kwargs |= {"labels": labels, "use_cache": use_cache, "logits_to_keep": logits_to_keep}
+        return super().forward(None, attention_mask, position_ids, cache, x, **kwargs)

@@ -291,23 +291,23 @@ def test_an_image_gets_a_placeholder_for_each_of_its_tokens(chat):
     assert image(pad * 3) + pad + image(pad * 2) in chat.tokenizer.decode(ids)
     assert ids.count(chat.tokenizer.control_ids[pad]) == 5
     assert chat.examples(messages, image_tokens=[3, 2])[0].ids == ids
-    with pytest.raises(UserError, match="1 entries for 2 images"):
+    with pytest.raises(UserError, match=r"image_tokens .*1 .* 2 "):
         chat.encode(messages, image_tokens=[3])
 
 
 @pytest.mark.parametrize(
     ("messages", "tools", "message"),
     [
-        ([], None, "messages: is empty"),
-        ("Hi", None, "messages: must be a list"),
-        (["Hi"], None, "messages.0: must be an object"),
-        ([{"role": "asistant"}], None, "messages.0.role.*Did you mean 'assistant'"),
-        ([{"role": "user", "content": 3}], None, "messages.0.content: must be text"),
+        ([], None, '^messages: .*"role"'),
+        ("Hi", None, "^messages: .*str"),
+        (["Hi"], None, "^messages.0: .*str"),
+        ([{"role": "asistant"}], None, "messages.0.role: .*'assistant'"),
+        ([{"role": "user", "content": 3}], None, "messages.0.content: .*int"),
         ([{"role": "user", "content": [{"type": "audio"}]}], None, "content.0.type: 'audio'"),
-        ([{"role": "user", "reasoning_content": "x"}], None, "only the assistant"),
-        ([{"role": "assistant", "tool_calls": [{}]}], None, "tool_calls.0: names no function"),
+        ([{"role": "user", "reasoning_content": "x"}], None, "messages.0.reasoning_content: "),
+        ([{"role": "assistant", "tool_calls": [{}]}], None, 'tool_calls.0: .*"name"'),
         (ROUND, [{"name": "f", "parameters": "x"}], "tools.0.parameters"),
-        (ROUND, [{"name": "f", "parameters": {"properties": 3}}], "template failed"),
+        (ROUND, [{"name": "f", "parameters": {"properties": 3}}], "template .*'int'"),
     ],
 )
 def test_a_bad_message_is_named(chat, messages, tools, message):

@@ -105,16 +105,16 @@ def test_arguments_are_given_as_an_object(own):
 
 
 def test_what_a_template_would_drop_is_refused(own):
-    with pytest.raises(UserError, match="no place for tool declarations"):
+    with pytest.raises(UserError, match=r"tool declarations.*\+chat"):
         own[1].encode(TALK, [{"name": "f"}])
-    with pytest.raises(UserError, match="no place for images"):
+    with pytest.raises(UserError, match=r"images.*\+chat"):
         own[1].encode([{"role": "user", "content": [{"type": "image"}]}])
 
 
 def test_reasoning_is_not_dropped_from_what_is_taught(bpe):
     source = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     reply = {"role": "assistant", "reasoning_content": "Hm", "content": "Yes"}
-    with pytest.raises(UserError, match=r"messages\.1: .*no place for reasoning"):
+    with pytest.raises(UserError, match=r"messages\.1: .*reasoning_content"):
         Chat(bpe.extended([], source)).examples([{"role": "user", "content": "Hi"}, reply])
 
 
@@ -124,8 +124,8 @@ def test_reasoning_is_not_dropped_from_what_is_taught(bpe):
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{% if %}", "template failed"),
-        ("{{ messages[-1].content }}", "could not stop"),
+        ("{% if %}", "template .*expression"),
+        ("{{ messages[-1].content }}", r"special token.*\+chat"),
     ],
 )
 def test_a_template_runs_in_a_sandbox(bpe, source, message):

@@ -1,4 +1,4 @@
-"""What every family does: translate a model's config to a config.json, and back."""
+"""A family is one PyTorch class. It translates a model's config to a config.json, and back."""
 
 import abc
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import ClassVar, TypeVar
 
 from kimijax.config.base import Raw, validate
 from kimijax.errors import UserError
-from kimijax.export.fields import Fields
-from kimijax.export.tensors import Shape, Spelling, Tensor, empty_shared_experts, tensors_of
+from kimijax.export.hf.config import Fields
+from kimijax.export.hf.weight_map import MoENames, Shape, Tensor, empty_shared_experts, tensors_of
 from kimijax.layers import MLPConfig, MoEConfig, PlainResidualConfig
 from kimijax.models import ModelConfig
 
@@ -18,15 +18,15 @@ Part = TypeVar("Part")
 class Family(abc.ABC):
     model_type: ClassVar[str]
     architecture: ClassVar[str]
-    spelling: ClassVar[Spelling] = Spelling()
+    moe_names: ClassVar[MoENames] = MoENames()
     default_eps: ClassVar[float] = 1e-6
     activation: ClassVar[str] = "silu"
     code: ClassVar[tuple[Path, ...]] = ()
-    """The model file and those it imports, for the folder, unless transformers has the class."""
+    """If transformers lacks the class, these files go into the folder. The model's is first."""
 
     @abc.abstractmethod
-    def computes(self, config: ModelConfig) -> bool:
-        """Whether the class honours every setting of this model."""
+    def supports(self, config: ModelConfig) -> bool:
+        """Return whether the class honours every setting of this model."""
 
     @abc.abstractmethod
     def _write(self, config: ModelConfig) -> Raw: ...
@@ -35,7 +35,7 @@ class Family(abc.ABC):
     def _read(self, fields: Fields) -> Raw: ...
 
     def write(self, config: ModelConfig) -> Raw:
-        """Every field that decides the function, so that no class's default ever applies."""
+        """Return every field that decides the function, so that no class's default applies."""
         return {
             "architectures": [self.architecture],
             "model_type": self.model_type,
@@ -50,7 +50,7 @@ class Family(abc.ABC):
         }
 
     def read(self, fields: Fields) -> ModelConfig:
-        """The model that a config.json describes, or a refusal that names the field."""
+        """Return the model that a config.json describes, or refuse it and name the field."""
         fields.expect(
             hidden_act=self.activation, attention_bias=False, mlp_bias=False, sliding_window=None
         )
@@ -70,16 +70,16 @@ class Family(abc.ABC):
             ) from error
         return validate(ModelConfig, common | own, fields.source)
 
-    def serving_faults(self, config: ModelConfig) -> list[str]:
-        """Where other engines' classes for this family depart from transformers', in sentences."""
+    def serving_caveats(self, config: ModelConfig) -> list[str]:
+        """Say where other engines' classes for this family differ from transformers'."""
         return []
 
     def tensors(self, config: ModelConfig) -> list[Tensor]:
-        return tensors_of(config, self.spelling)
+        return tensors_of(config, self.moe_names)
 
     def empty_tensors(self, config: ModelConfig) -> dict[str, Shape]:
-        """Tensors with no elements that the class expects all the same."""
-        return empty_shared_experts(config, self.spelling)
+        """Return the tensors without elements that the class expects all the same."""
+        return empty_shared_experts(config, self.moe_names)
 
 
 def distinct(parts: Sequence[Part]) -> list[Part]:
@@ -87,7 +87,7 @@ def distinct(parts: Sequence[Part]) -> list[Part]:
 
 
 def mixers_of(config: ModelConfig, kind: type[Part]) -> list[Part]:
-    """The different settings that the model's mixers of one kind have."""
+    """Return the distinct settings of the model's mixers of one kind."""
     return distinct([spec.mixer for spec in config.layer_specs() if isinstance(spec.mixer, kind)])
 
 
@@ -96,7 +96,7 @@ def feed_forwards_of(config: ModelConfig, kind: type[Part]) -> list[Part]:
 
 
 def is_ordinary(config: ModelConfig, *mixers: type) -> bool:
-    """Whether residuals are plain, and mixers are of these kinds only, in one size for each.
+    """Return whether residuals are plain, and mixers are of only these kinds, in one size each.
 
     A variant does not pass for its parent, among the feed-forwards either.
     """
@@ -109,13 +109,13 @@ def is_ordinary(config: ModelConfig, *mixers: type) -> bool:
 
 
 def with_routing(moe: Raw) -> Raw:
-    """PyTorch's classes normalize unless told not to. That is stated where we would differ."""
+    """Drop `normalize` where it is our default. PyTorch's classes normalize unless told not to."""
     normalize = bool(moe.get("normalize", True))
     return moe | {"normalize": None if normalize == (moe["top_k"] != 1) else normalize}
 
 
 def as_pattern(names: Sequence[str]) -> Raw:
-    """The shortest `pattern`, with a `last_mixer` if that helps, that gives this order."""
+    """Return the shortest `pattern`, with a `last_mixer` if that helps, that gives this order."""
     for period in range(1, len(names) + 1):
         repeated = [names[index % period] for index in range(len(names))]
         if repeated == list(names):

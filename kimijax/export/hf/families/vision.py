@@ -4,14 +4,14 @@ import dataclasses
 
 from kimijax.config.base import Raw, validate
 from kimijax.config.vision import MERGE, VisionConfig
-from kimijax.export.families.latent import DeepseekV3
-from kimijax.export.families.shipped import Shipped
-from kimijax.export.fields import Fields
-from kimijax.export.tensors import Shape, Tensor
+from kimijax.export.hf.config import Fields
+from kimijax.export.hf.families.deepseek import DeepseekV3
+from kimijax.export.hf.families.kimijax import Kimijax
+from kimijax.export.hf.weight_map import Shape, Tensor
 from kimijax.models import ModelConfig
 from kimijax.models.vision.parts import NORM_EPS
 
-# transformers' spelling, then Moonshot's.
+# transformers' names, then Moonshot's.
 _SIZES = {
     "patch_size": ("patch_size",),
     "width": ("hidden_size", "vt_hidden_size"),
@@ -61,8 +61,8 @@ class KimiK25(DeepseekV3):
     model_type = "kimi_k25"
     architecture = "Kimi_K25ForConditionalGeneration"
 
-    def computes(self, config: ModelConfig) -> bool:
-        return bool(config.vision and config.vision.time_embedding) and super().computes(config)
+    def supports(self, config: ModelConfig) -> bool:
+        return bool(config.vision and config.vision.time_embedding) and super().supports(config)
 
     def write(self, config: ModelConfig) -> Raw:
         assert config.vision
@@ -85,7 +85,7 @@ class KimiK25(DeepseekV3):
 
     def tensors(self, config: ModelConfig) -> list[Tensor]:
         return [
-            tensor if tensor.sees else dataclasses.replace(tensor, name=_PREFIX + tensor.name)
+            tensor if tensor.is_vision else dataclasses.replace(tensor, name=_PREFIX + tensor.name)
             for tensor in super().tensors(config)
         ]
 
@@ -93,10 +93,10 @@ class KimiK25(DeepseekV3):
         return {_PREFIX + name: shape for name, shape in super().empty_tensors(config).items()}
 
 
-class ShippedVision(Shipped):
+class KimijaxVision(Kimijax):
     model_type = "kimijax_vision"
     architecture = "KimijaxForConditionalGeneration"
-    code = (Shipped.code[0].with_name("vision_kimijax.py"), *Shipped.code)
+    code = (Kimijax.code[0].with_name("vision_kimijax.py"), *Kimijax.code)
 
     def _write(self, config: ModelConfig) -> Raw:
         assert config.vision

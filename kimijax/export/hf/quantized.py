@@ -15,18 +15,18 @@ from kimijax import sharding
 from kimijax.config.base import Raw
 from kimijax.config.ffn import GROUP, FormatName, MixtureConfig
 from kimijax.errors import UserError
-from kimijax.export.fields import Fields
-from kimijax.export.tensors import Precision, Shape, Tensor
+from kimijax.export.hf.config import Fields
+from kimijax.export.hf.weight_map import Precision, Shape, Tensor
 from kimijax.layers.ffn.quantization import FORMATS, PER_WORD
 from kimijax.models import ModelConfig
 
 METHOD = "compressed-tensors"
 WORDS, SCALES, SHAPE = "_packed", "_scale", "_shape"
-"""Endings for the name of a weight."""
+"""These suffixes follow the name of a packed weight."""
 
 Layout = dict[str, tuple[np.dtype, Shape]]
-Band = tuple[np.ndarray, np.ndarray]
-"""Some rows of a packed matrix: uint32 words, and a float32 scale for each 32 weights."""
+PackedRows = tuple[np.ndarray, np.ndarray]
+"""Some rows of a packed matrix are uint32 words, and a float32 scale for each 32 weights."""
 
 # Every linear layer but the routed experts.
 _IGNORED = [
@@ -44,7 +44,7 @@ _IGNORED = [
 
 @dataclasses.dataclass(frozen=True)
 class Scheme(abc.ABC):
-    """Others' files may have groups of a multiple of 32."""
+    """A way to store four-bit weights. In other tools' files, `group` may be any multiple of 32."""
 
     group: int = GROUP
 
@@ -52,11 +52,11 @@ class Scheme(abc.ABC):
     format: ClassVar[str]
     numbers: ClassVar[Raw]
     exact_dtype: ClassVar[Precision]
-    """Holds any unpacked weight."""
+    """This dtype holds any unpacked weight exactly."""
 
     @abc.abstractmethod
     def layout(self, tensor: Tensor, precision: Precision) -> Layout:
-        """What stands in for a matrix, by the ending of its name."""
+        """Return the dtype and shape of the tensors that replace a matrix, by their suffixes."""
 
     @abc.abstractmethod
     def _write_scales(self, scales: np.ndarray, precision: Precision) -> np.ndarray: ...
@@ -64,15 +64,17 @@ class Scheme(abc.ABC):
     @abc.abstractmethod
     def _read_scales(self, stored: np.ndarray) -> np.ndarray: ...
 
-    def write(self, band: Band, tensor: Tensor, precision: Precision) -> dict[str, np.ndarray]:
-        words = np.ascontiguousarray(band[0]).view(self.layout(tensor, precision)[WORDS][0])
-        return {WORDS: words, SCALES: self._write_scales(band[1], precision)}
+    def write(
+        self, packed: PackedRows, tensor: Tensor, precision: Precision
+    ) -> dict[str, np.ndarray]:
+        words = np.ascontiguousarray(packed[0]).view(self.layout(tensor, precision)[WORDS][0])
+        return {WORDS: words, SCALES: self._write_scales(packed[1], precision)}
 
-    def read(self, words: np.ndarray, scales: np.ndarray) -> Band:
+    def read(self, words: np.ndarray, scales: np.ndarray) -> PackedRows:
         return words.view(np.uint32), self._read_scales(scales).repeat(self.group // GROUP, 1)
 
     def settings(self) -> Raw:
-        """The `quantization_config` of config.json."""
+        """Return the `quantization_config` of config.json."""
         weights = {"num_bits": 4, "symmetric": True, "strategy": "group", "group_size": self.group}
         weights |= {"dynamic": False, "observer": "minmax", **self.numbers}
         group = {"targets": ["Linear"], "weights": weights, "format": self.format}
@@ -111,7 +113,7 @@ class _Int4(Scheme):
 
 
 class _MXFP4(Scheme):
-    """A scale is stored as the byte that is its exponent in float32."""
+    """MXFP4 stores a scale as the byte that is its exponent in float32."""
 
     name, format, exact_dtype = "mxfp4", "mxfp4-pack-quantized", "bfloat16"
     numbers: ClassVar = {"type": "float", "scale_dtype": "torch.uint8"}
@@ -134,7 +136,7 @@ SCHEMES: dict[FormatName, Scheme] = {scheme.name: scheme for scheme in (_Int4(),
 
 
 def read_scheme(settings: Fields) -> Scheme:
-    """The scheme that a `quantization_config` describes, or a refusal that names the field."""
+    """Return the scheme of a `quantization_config`, or refuse it and name the field."""
     by_format = {scheme.format: scheme for scheme in SCHEMES.values()}
     if (scheme := by_format.get(str(settings.need("format")))) is None:
         settings.refuse("format", f"kimijax reads only {' and '.join(by_format)}")
@@ -153,7 +155,7 @@ def read_scheme(settings: Fields) -> Scheme:
 
 
 def scheme_for(config: ModelConfig) -> Scheme | None:
-    """How a model's routed experts are written."""
+    """Return the scheme in which a model's routed experts are written, if they are quantized."""
     names = {mixture.quantize for mixture in _mixtures(config).values()}
     if len(names) > 1:
         raise UserError(
@@ -173,12 +175,12 @@ def _mixtures(config: ModelConfig) -> dict[str, MixtureConfig]:
     return {name: x for name, x in sections if isinstance(x, MixtureConfig) and x in used}
 
 
-def pack(name: FormatName, rows: np.ndarray) -> Band:
+def pack(name: FormatName, rows: np.ndarray) -> PackedRows:
     return _transposed(FORMATS[name].pack, rows.astype(np.float32, copy=False))
 
 
-def unpack(name: FormatName, band: Band) -> np.ndarray:
-    return _transposed(FORMATS[name].unpack, *band)
+def unpack(name: FormatName, packed: PackedRows) -> np.ndarray:
+    return _transposed(FORMATS[name].unpack, *packed)
 
 
 def _transposed(function: Callable[..., Any], *arrays: np.ndarray) -> Any:

@@ -19,10 +19,10 @@ import numpy as np
 import safetensors
 
 from kimijax.errors import UserError
-from kimijax.export.fields import read_json
-from kimijax.export.tensors import Shape
-from kimijax.storage.files import to_json, write_atomic
+from kimijax.export.hf.weight_map import Shape
+from kimijax.storage.files import write_json
 from kimijax.storage.integrity import checksum, damaged
+from kimijax.storage.text import read_json
 
 SHARD_BYTES = 4 * 10**9
 
@@ -48,7 +48,7 @@ CODES = {dtype: code for code, dtype in _ALL_DTYPES.items()}
 
 
 class _Pages:
-    """The data of one file. A page is checked when it is first read."""
+    """The data of one file, of which each page is checked when it is first read."""
 
     def __init__(self, start: int, sums: str) -> None:
         self.start = start
@@ -71,8 +71,8 @@ class _Pages:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
-    """Where one tensor's bytes are. `code` is safetensors' name for its dtype."""
+class StoredTensor:
+    """The location of one tensor's bytes. `code` is safetensors' name for its dtype."""
 
     file: Path
     pages: _Pages
@@ -82,11 +82,11 @@ class Stored:
 
     @property
     def dtype(self) -> np.dtype | None:
-        """None for anything but the floating-point types that weights come in."""
+        """The dtype, or None unless it is one of the floating-point types that weights come in."""
         return _DTYPES.get(self.code)
 
     def read(self, shape: Shape, rows: slice) -> np.ndarray:
-        """Some rows of the tensor, seen as having `shape`."""
+        """Read some rows of the tensor, viewed as having `shape`."""
         dtype, width = _ALL_DTYPES[self.code], math.prod(shape[1:])
         start, stop = (row * width * dtype.itemsize for row in (rows.start, rows.stop))
         with self.file.open("rb") as file:
@@ -100,8 +100,8 @@ class Stored:
             file.write(content.view(np.uint8).data)
 
 
-def list_tensors(folder: Path) -> dict[str, Stored]:
-    """Every tensor of a Hugging Face folder, once its files have proved whole."""
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """List every tensor of a Hugging Face folder, after checking that its files are whole."""
     if (folder / _SINGLE).is_file():
         return _read_header(folder / _SINGLE)
     if not (folder / _INDEX).is_file():
@@ -112,7 +112,7 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
     files = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(files, dict) or any(Path(str(name)).name != name for name in files.values()):
         raise UserError(f"{folder / _INDEX}: weight_map must name files in the same folder.")
-    found: dict[str, Stored] = {}
+    found: dict[str, StoredTensor] = {}
     for file in sorted(set(files.values())):
         for name, stored in _read_header(folder / file).items():
             if found.setdefault(name, stored) is not stored:
@@ -122,7 +122,7 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
     return found
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def _read_header(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         raise UserError(f"{path} is missing, although {_INDEX} lists it. Download it again.")
     try:
@@ -138,24 +138,24 @@ def _read_header(path: Path) -> dict[str, Stored]:
         header = json.loads(file.read(size))
     pages = _Pages(8 + size, (header.pop("__metadata__", None) or {}).get(_SUMS, ""))
     return {
-        name: Stored(path, pages, at["data_offsets"][0], at["dtype"], tuple(at["shape"]))
+        name: StoredTensor(path, pages, at["data_offsets"][0], at["dtype"], tuple(at["shape"]))
         for name, at in header.items()
     }
 
 
-def lay_out(folder: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dict[str, Stored]:
+def lay_out(folder: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dict[str, StoredTensor]:
     """Write the headers and the index. The tensors can then be filled in, in any order."""
     sizes = {name: dtype.itemsize * math.prod(shape) for name, (dtype, shape) in tensors.items()}
     shards: list[list[str]] = []
-    room = 0
+    space = 0
     for name, size in sizes.items():
-        if size > max(room, 0):
+        if size > max(space, 0):
             shards.append([])
-            room = SHARD_BYTES
+            space = SHARD_BYTES
         shards[-1].append(name)
-        room -= size
+        space -= size
 
-    placed: dict[str, Stored] = {}
+    placed: dict[str, StoredTensor] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else _SINGLE
         # The widest types come first, which keeps every tensor aligned.
@@ -164,17 +164,19 @@ def lay_out(folder: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dict
     if shards[1:]:
         files = {name: placed[name].file.name for name in tensors}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-        write_atomic(folder / _INDEX, to_json(index, indent=2) + "\n")
+        write_json(folder / _INDEX, index)
     return placed
 
 
-def _write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dict[str, Stored]:
+def _write_header(
+    path: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]
+) -> dict[str, StoredTensor]:
     entries, end = {}, 0
     for name, (dtype, shape) in tensors.items():
         start, end = end, end + dtype.itemsize * math.prod(shape)
         entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-    room = " " * (_SUM_LENGTH + 1) * math.ceil(end / _PAGE)
-    header = json.dumps({"__metadata__": {"format": "pt", _SUMS: room}, **entries}).encode()
+    space = " " * (_SUM_LENGTH + 1) * math.ceil(end / _PAGE)
+    header = json.dumps({"__metadata__": {"format": "pt", _SUMS: space}, **entries}).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
@@ -182,8 +184,8 @@ def _write_header(path: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> 
     return _read_header(path)
 
 
-def seal(tensors: Mapping[str, Stored]) -> None:
-    """Once all are filled in, write the checksums into the room that the headers left for them."""
+def seal(tensors: Mapping[str, StoredTensor]) -> None:
+    """Write the checksums into the space that the headers left, once all tensors are filled in."""
     for path, start in {stored.file: stored.pages.start for stored in tensors.values()}.items():
         with path.open("r+b") as file:
             before, key, _ = file.read(start).partition(f'"{_SUMS}": "'.encode())

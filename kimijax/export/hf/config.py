@@ -1,14 +1,63 @@
-"""Rotary settings in transformers' words, and back."""
+"""Reading a Hugging Face config.json with errors that name the field, and its RoPE settings."""
 
+import json
 import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
 
 from kimijax.config.base import Raw
 from kimijax.config.rope import Llama3RoPEConfig, RotaryConfig, YaRNConfig
-from kimijax.export.fields import Fields
+from kimijax.errors import UserError
+
+
+class Fields:
+    """One object of a config.json. A field that has several names is asked for by all of them."""
+
+    def __init__(self, raw: Mapping[str, Any], source: str | Path, prefix: str = "") -> None:
+        self.raw, self.source, self._prefix = raw, source, prefix
+
+    def get(self, *names: str, default: Any = None) -> Any:
+        return next((self.raw[name] for name in names if self.raw.get(name) is not None), default)
+
+    def need(self, *names: str) -> Any:
+        """Return a field that must be present, as any default would be a guess at the model."""
+        if not any(name in self.raw for name in names):
+            raise UserError(f"{self.source} lacks {self._prefix}{names[0]}. Add it.")
+        return self.get(*names)
+
+    def size(self, *names: str, default: int | None = None) -> int:
+        value = self.need(*names) if default is None else self.get(*names, default=default)
+        if type(value) is not int or value < 1:
+            self.refuse(names[0], "it must be a positive whole number")
+        return value
+
+    def section(self, *names: str) -> "Fields":
+        name = next((name for name in names if self.raw.get(name)), names[0])
+        if not isinstance(content := self.get(name, default={}), Mapping):
+            self.refuse(name, "it must be an object")
+        return Fields(content, self.source, f"{self._prefix}{name}.")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
+        return Fields({**defaults, **self.raw}, self.source, self._prefix)
+
+    def expect(self, **supported: Any) -> None:
+        """Refuse any of these fields that is present with another value."""
+        for name, value in supported.items():
+            found = self.raw.get(name, value)
+            if found != value and (found or value):
+                self.refuse(name, f"kimijax computes only {json.dumps(value)}")
+
+    def refuse(self, name: str, reason: str) -> NoReturn:
+        found = json.dumps(self.raw.get(name))[:80]
+        raise UserError(
+            f"{self.source}: {self._prefix}{name} is {found}, but {reason}. "
+            "Correct the file if that is a mistake; otherwise this model cannot be imported."
+        )
 
 
 def write_rope(rope: RotaryConfig) -> Raw:
-    """As `rope_theta` and `rope_scaling`: the releases' spelling, which old tools read too."""
+    """Write RoPE as `rope_theta` and `rope_scaling`, as the releases do and old tools expect."""
     scaling: Raw | None = None
     if isinstance(rope, YaRNConfig):
         scaling = {

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from kimijax.config.base import Component, Raw
 from kimijax.config.ffn import MixtureConfig
-from kimijax.export.families.base import Family, as_pattern, distinct, with_routing
-from kimijax.export.fields import Fields
-from kimijax.export.tensors import Shape
+from kimijax.export.hf.config import Fields
+from kimijax.export.hf.families.base import Family, as_pattern, distinct, with_routing
+from kimijax.export.hf.weight_map import Shape
 from kimijax.layers import KDAConfig
 from kimijax.models import ModelConfig
 
@@ -16,12 +16,12 @@ _TRAINING_ONLY = {"bias_rate", "balance_loss", "bias_step", "bins", "quantize"}
 _FILES = ("modeling", "attention", "delta", "feed_forward", "common")
 
 
-class Shipped(Family):
+class Kimijax(Family):
     model_type = "kimijax"
     architecture = "KimijaxForCausalLM"
-    code = tuple(Path(__file__).parents[1] / "pytorch" / f"{name}_kimijax.py" for name in _FILES)
+    code = tuple(Path(__file__).parents[2] / "pytorch" / f"{name}_kimijax.py" for name in _FILES)
 
-    def computes(self, config: ModelConfig) -> bool:
+    def supports(self, config: ModelConfig) -> bool:
         return True
 
     def empty_tensors(self, config: ModelConfig) -> dict[str, Shape]:
@@ -75,7 +75,7 @@ class Shipped(Family):
 
 
 def _named(parts: Sequence[Component]) -> tuple[dict[str, Raw], list[str]]:
-    """Each different part's settings under a name, such as kda or kda_2, and each layer's name."""
+    """Name each distinct part, as in kda or kda_2. Return their settings, and each layer's name."""
     names: dict[Component, str] = {}
     for part in distinct(parts):
         earlier = sum(other.kind == part.kind for other in names)

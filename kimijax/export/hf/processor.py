@@ -7,9 +7,10 @@ from kimijax.config.base import Raw, validate
 from kimijax.config.vision import LONGEST_SIDE, MERGE
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.data.media.render import MEDIA_TOKENS
-from kimijax.export.fields import Fields, read_json
+from kimijax.export.hf.config import Fields
 from kimijax.models import ModelConfig
-from kimijax.storage.files import to_json, write_atomic
+from kimijax.storage.files import to_json, write_atomic, write_json
+from kimijax.storage.text import read_json
 
 PLACEHOLDER_IDS = ("image_token_id", "video_token_id")
 
@@ -37,26 +38,25 @@ _PARTS = {
 
 
 def write_processor(folder: Path, config: ModelConfig, tokenizer: Tokenizer | None) -> Raw:
-    """After the tokenizer has been saved. Gives the placeholders' ids, if it has them."""
+    """Write the processor beside the saved tokenizer, and return any placeholders' ids."""
     settings: Raw = {"processor_class": "Kimi_K25Processor"}
     for part, (kind, _, names) in _PARTS.items():
         own = (names | {"patch_size": "patch_size"}).items()
         sizes = {theirs: getattr(config.vision, ours) for theirs, ours in own}
         settings[part] = {f"{part}_type": kind, **_FIXED, **sizes}
-    write_atomic(folder / _PROCESSOR, to_json(settings, indent=2) + "\n")
+    write_json(folder / _PROCESSOR, settings)
     if tokenizer is None or (pad := tokenizer.control_ids.get(MEDIA_TOKENS[2])) is None:
         return {}
     # The processor spells its placeholders out. It gives video one of its own, which transformers
     # adds after the last token and never looks up.
-    words = read_json(folder / "tokenizer_config.json")
-    words |= {"split_special_tokens": False, "video_token": _VIDEO_TOKEN}
-    write_atomic(folder / "tokenizer_config.json", to_json(words, indent=2) + "\n")
+    file = folder / "tokenizer_config.json"
+    write_json(file, read_json(file) | {"split_special_tokens": False, "video_token": _VIDEO_TOKEN})
     video = tokenizer.control_ids.get(_VIDEO_TOKEN, tokenizer.vocab_size)
     return dict(zip(PLACEHOLDER_IDS, (pad, video), strict=True))
 
 
 def with_processor(config: ModelConfig, folder: Path) -> ModelConfig:
-    """The model, cutting up media as the folder's processor does."""
+    """Return the model's config with the sizes of media that the folder's processor uses."""
     raw = config.to_raw()
     for part, (_, older, names) in _PARTS.items():
         for file in filter(Path.is_file, (folder / older, folder / _PROCESSOR)):
@@ -68,7 +68,7 @@ def with_processor(config: ModelConfig, folder: Path) -> ModelConfig:
 
 
 def without_video_token(tokenizer: Tokenizer, vocabulary: int) -> Tokenizer:
-    """Where transformers has saved it past the vocabulary. kimijax has no use for it."""
+    """Drop the video token if transformers saved it past the vocabulary. kimijax never uses it."""
     if tokenizer.control_ids.get(_VIDEO_TOKEN, 0) < vocabulary:
         return tokenizer
     with tempfile.TemporaryDirectory() as folder:

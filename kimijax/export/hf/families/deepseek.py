@@ -1,20 +1,17 @@
-"""The classes behind Moonshot's releases: latent attention and DeepSeek's mixture of experts."""
+"""DeepSeek-V3's class, for Moonlight and Kimi K2: latent attention and a mixture of experts."""
 
 from typing import ClassVar
 
 from kimijax.config.base import Raw
-from kimijax.export.families.base import (
+from kimijax.export.hf.config import Fields, read_rope, write_rope
+from kimijax.export.hf.families.base import (
     Family,
-    as_pattern,
     feed_forwards_of,
     is_ordinary,
     mixers_of,
     with_routing,
 )
-from kimijax.export.fields import Fields
-from kimijax.export.rope import read_rope, write_rope
-from kimijax.export.tensors import Spelling, formats_of
-from kimijax.layers import KDAConfig, MLAConfig, MLPConfig, MoEConfig
+from kimijax.layers import MLAConfig, MLPConfig, MoEConfig
 from kimijax.layers.mixers.mla import LATENT_EPS
 from kimijax.models import ModelConfig
 
@@ -26,7 +23,7 @@ _MLA_FIELDS = {
     "shared_dim": "qk_rope_head_dim",
     "value_dim": "v_head_dim",
 }
-# DeepSeek's spelling, then Kimi Linear's, then others that transformers accepts.
+# DeepSeek's names, then Kimi Linear's, then others that transformers accepts.
 _MOE_FIELDS = {
     "experts": ("n_routed_experts", "num_experts", "num_local_experts"),
     "top_k": ("num_experts_per_tok", "num_experts_per_token"),
@@ -52,21 +49,16 @@ _DEEPSEEK_DEFAULTS = {
     "routed_scaling_factor": 2.5,
     "rope_interleave": True,
 }
-_IDLE_MOE = MoEConfig(experts=2, top_k=1, hidden=8, normalize=True)
-_KDA_FIELDS = {
-    "heads": ("num_heads", "linear_num_heads"),
-    "head_dim": ("head_dim", "linear_head_dim"),
-    "conv_size": ("short_conv_kernel_size", "linear_conv_kernel_dim"),
-}
+_UNUSED_MOE = MoEConfig(experts=2, top_k=1, hidden=8, normalize=True)
 
 
-class _Latent(Family):
-    """A kind of layer that the model lacks still has fields, which then take idle values."""
+class LatentFamily(Family):
+    """The base of classes with MLA and DeepSeek's MoE. Absent kinds of layer get dummy sizes."""
 
     dialect: ClassVar[int]
-    """Which of `_MOE_FIELDS`' spellings to write."""
+    """This is the index of the names in `_MOE_FIELDS` that the class writes."""
 
-    def serving_faults(self, config: ModelConfig) -> list[str]:
+    def serving_caveats(self, config: ModelConfig) -> list[str]:
         if config.norm_eps == LATENT_EPS:
             return []
         return [
@@ -75,7 +67,7 @@ class _Latent(Family):
         ]
 
     def _has_feed_forwards(self, config: ModelConfig) -> bool:
-        """Dense layers of one size, then mixtures of one size."""
+        """Return whether dense layers of one size are followed by mixtures of one size."""
         dense, sparse = feed_forwards_of(config, MLPConfig), feed_forwards_of(config, MoEConfig)
         order = [isinstance(spec.ffn, MoEConfig) for spec in config.layer_specs()]
         # The router always looks for its two best experts.
@@ -85,7 +77,7 @@ class _Latent(Family):
     def _write_layers(self, config: ModelConfig) -> Raw:
         [mla] = mixers_of(config, MLAConfig)
         [mlp] = feed_forwards_of(config, MLPConfig) or [MLPConfig(hidden=config.width)]
-        [moe] = feed_forwards_of(config, MoEConfig) or [_IDLE_MOE]
+        [moe] = feed_forwards_of(config, MoEConfig) or [_UNUSED_MOE]
         # transformers' default, grouped matmuls, raises unless rows are multiples of 16 bytes.
         is_aligned = config.width % 8 == 0 and moe.hidden % 8 == 0
         return {
@@ -131,14 +123,12 @@ class _Latent(Family):
         }
 
 
-class DeepseekV3(_Latent):
-    """Moonlight and Kimi K2."""
-
+class DeepseekV3(LatentFamily):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
     dialect = 0
 
-    def computes(self, config: ModelConfig) -> bool:
+    def supports(self, config: ModelConfig) -> bool:
         rotates = all(mla.rope for mla in mixers_of(config, MLAConfig))
         return is_ordinary(config, MLAConfig) and rotates and self._has_feed_forwards(config)
 
@@ -159,84 +149,3 @@ class DeepseekV3(_Latent):
         mla = self._read_mla(fields) | rotation
         feed_forwards = self._read_feed_forwards(fields, fields.need("first_k_dense_replace"))
         return {"pattern": ["mla"], "mixers": {"mla": mla}, **feed_forwards}
-
-
-class KimiLinear(_Latent):
-    model_type = "kimi_linear"
-    architecture = "KimiLinearForCausalLM"
-    spelling = Spelling("block_sparse_moe", ("w1", "w3", "w2"))
-    default_eps = 1e-5
-    dialect = 1
-
-    def computes(self, config: ModelConfig) -> bool:
-        # The class ignores RoPE and tied embeddings, and raises if no layer is MLA.
-        mlas = mixers_of(config, MLAConfig)
-        if not mlas or config.tie_embeddings or any(mla.rope for mla in mlas):
-            return False
-        # Its loader loses KDA's convolutions from a folder that uses compressed-tensors.
-        if formats_of(config) and mixers_of(config, KDAConfig):
-            return False
-        return is_ordinary(config, KDAConfig, MLAConfig) and self._has_feed_forwards(config)
-
-    def serving_faults(self, config: ModelConfig) -> list[str]:
-        if any(mla.q_rank for mla in mixers_of(config, MLAConfig)):
-            return ["vLLM refuses it: its `kimi_linear` takes no `q_lora_rank`."]
-        return super().serving_faults(config)
-
-    def _write(self, config: ModelConfig) -> Raw:
-        [kda] = mixers_of(config, KDAConfig) or [KDAConfig()]
-        numbered = list(enumerate(config.layer_specs(), 1))
-        return {
-            **self._write_layers(config),
-            "moe_router_activation_func": "sigmoid",
-            "use_grouped_topk": True,
-            "mla_use_nope": True,
-            "linear_attn_config": {
-                "kda_layers": [number for number, spec in numbered if spec.mixer == kda],
-                "full_attn_layers": [number for number, spec in numbered if spec.mixer != kda],
-                **{theirs: getattr(kda, ours) for ours, (theirs, _) in _KDA_FIELDS.items()},
-            },
-        }
-
-    def _read(self, fields: Fields) -> Raw:
-        # Kimi K3's additions are read all together, or not at all.
-        fields.section("linear_attn_config").expect(gate_lower_bound=None, use_full_rank_gate=False)
-        fields.expect(
-            attn_res_block_size=None, mla_use_output_gate=False, routed_expert_hidden_size=None
-        )
-        return self._read_layers(fields)
-
-    def _read_layers(self, fields: Fields) -> Raw:
-        fields.expect(mla_use_nope=True)
-        linear, order = fields.section("linear_attn_config"), self._read_order(fields)
-        mixers = {}
-        if "kda" in order:
-            sizes = _KDA_FIELDS.items()
-            mixers["kda"] = {ours: linear.get(a) or fields.need(b) for ours, (a, b) in sizes}
-        if "mla" in order:
-            mixers["mla"] = self._read_mla(fields) | {"rope": None}
-        feed_forwards = self._read_feed_forwards(fields, self._read_dense_layers(fields))
-        return {**as_pattern(order), "mixers": mixers, **feed_forwards}
-
-    def _read_order(self, fields: Fields) -> list[str]:
-        count = fields.size("num_hidden_layers")
-        if types := fields.get("layer_types"):
-            kinds = {"linear_attention": "kda", "full_attention": "mla"}
-            if len(types) != count or set(types) - kinds.keys():
-                fields.refuse("layer_types", f"it must give one of {list(kinds)} for each layer")
-            return [kinds[name] for name in types]
-        linear = fields.section("linear_attn_config")
-        kda, numbers = linear.need("kda_layers"), list(range(1, count + 1))
-        if sorted([*kda, *linear.need("full_attn_layers")]) != numbers:
-            linear.refuse(
-                "kda_layers", f"with full_attn_layers it must list 1 to {count} once each"
-            )
-        return ["kda" if number in kda else "mla" for number in numbers]
-
-    def _read_dense_layers(self, fields: Fields) -> int:
-        types = fields.get("mlp_layer_types")
-        if types is None:
-            return fields.get("first_k_dense_replace", default=1)
-        if types != sorted(types):
-            fields.refuse("mlp_layer_types", "kimijax puts all dense layers first")
-        return types.count("dense")

@@ -1,9 +1,8 @@
 """Dense models with grouped-query attention."""
 
 from kimijax.config.base import Raw
-from kimijax.export.families.base import Family, feed_forwards_of, is_ordinary, mixers_of
-from kimijax.export.fields import Fields
-from kimijax.export.rope import read_rope, write_rope
+from kimijax.export.hf.config import Fields, read_rope, write_rope
+from kimijax.export.hf.families.base import Family, feed_forwards_of, is_ordinary, mixers_of
 from kimijax.layers import GQAConfig, MLPConfig, MoEConfig
 from kimijax.models import ModelConfig
 
@@ -12,7 +11,7 @@ class Llama(Family):
     model_type = "llama"
     architecture = "LlamaForCausalLM"
 
-    def computes(self, config: ModelConfig) -> bool:
+    def supports(self, config: ModelConfig) -> bool:
         if not is_ordinary(config, GQAConfig) or feed_forwards_of(config, MoEConfig):
             return False
         [gqa] = mixers_of(config, GQAConfig)
@@ -53,7 +52,7 @@ class Llama(Family):
 
 
 class Mistral(Llama):
-    """Read only. Without its sliding window, it is Llama."""
+    """Mistral is only read. Without its sliding window, it is Llama."""
 
     model_type = "mistral"
 

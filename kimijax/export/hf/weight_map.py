@@ -1,17 +1,17 @@
-"""The official name and layout of every weight."""
+"""The name and layout of every weight in the released PyTorch models."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from kimijax import layers, params
+from kimijax import params
 from kimijax.config.ffn import FormatName, MixtureConfig
-from kimijax.config.rope import Llama3RoPEConfig, RoPEConfig, YaRNConfig
+from kimijax.config.mixers import KDAConfig, MLAConfig
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
@@ -19,12 +19,12 @@ from kimijax.models.stack import places
 Precision = Literal["float32", "bfloat16"]
 Shape = tuple[int, ...]
 
-BAND_ELEMENTS = 2**24
-"""The most that a conversion holds of any tensor at once."""
+BLOCK_ELEMENTS = 2**24
+"""A conversion holds at most this many elements of a tensor at once."""
 
 _SWIGLU = {"gate": "gate_proj.weight", "up": "up_proj.weight", "down": "down_proj.weight"}
 _PROJECTIONS = {name: f"{name[0]}_proj.weight" for name in ("q", "k", "v", "out")}
-# A kind has only some of the weights that its table names.
+# A variant has only some of the weights that its table names.
 _MLA = {
     "q_down": "q_a_proj.weight",
     "q_norm": "q_a_layernorm.weight",
@@ -57,26 +57,6 @@ _MOE = {
     "experts.latent_up": "routed_expert_up_proj.weight",
     **{f"shared.{ours}": f"shared_experts.{theirs}" for ours, theirs in _SWIGLU.items()},
 }
-_NAMES: dict[type, dict[str, str]] = {
-    layers.GQAConfig: _PROJECTIONS,
-    layers.MLAConfig: _MLA,
-    layers.GatedMLAConfig: _MLA,
-    layers.KDAConfig: _KDA,
-    layers.BoundedKDAConfig: _KDA,
-    layers.FullGateKDAConfig: _KDA,
-    layers.GDNConfig: _KDA,
-    layers.K3KDAConfig: _KDA,
-    layers.NoConvKDAConfig: _KDA,
-    layers.NoGateKDAConfig: _KDA,
-    layers.SiLUGateKDAConfig: _KDA,
-    layers.MLPConfig: _SWIGLU,
-    layers.SiTUMLPConfig: _SWIGLU,
-    layers.MoEConfig: _MOE,
-    layers.SiTUMoEConfig: _MOE,
-    layers.LatentMoEConfig: _MOE,
-    layers.QuantileMoEConfig: _MOE,
-    layers.StableLatentMoEConfig: _MOE,
-}
 _BLOCK = {
     "attention_norm": "norm0",
     "qkv": "wqkv",
@@ -92,15 +72,6 @@ _AROUND_BLOCKS = {
     "projector.up": "mm_projector.proj.0",
     "projector.down": "mm_projector.proj.2",
 }
-_KNOWN = {
-    *_NAMES,
-    layers.PlainResidualConfig,
-    layers.BlockAttnResConfig,
-    layers.FullAttnResConfig,
-    RoPEConfig,
-    YaRNConfig,
-    Llama3RoPEConfig,
-}
 # Axes of size 1 that PyTorch's layouts add, by the end of a name.
 _EXTRA_AXES = {"conv1d.weight": (1,), "A_log": (0, 1, 3), "res_proj.weight": (0,)}
 # Small differences in these matter, and bfloat16 would round them away.
@@ -109,11 +80,11 @@ _ALWAYS_FLOAT32 = ("e_score_correction_bias", "A_log", "dt_bias")
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 VISION = ("vision_tower.", "mm_projector.")
-"""How the names of the tower's and the projector's tensors begin."""
+"""The names of the vision tower's and the projector's tensors begin with these."""
 
 
-class Spelling(NamedTuple):
-    """What a family calls a mixture of experts, and an expert's gate, up and down matrices."""
+class MoENames(NamedTuple):
+    """A family's names for a mixture of experts, and for an expert's gate, up and down matrices."""
 
     moe: str = "mlp"
     expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
@@ -121,10 +92,10 @@ class Spelling(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A PyTorch tensor, which is `weights[path][index]` in kimijax, perhaps transposed.
+    """A PyTorch tensor is `weights[path][index]` in kimijax, perhaps transposed.
 
     `plain_shape` is in PyTorch's order, without the axes of size 1 that `shape` may add.
-    `format` is set on a routed expert's matrix that the model rounds before using it.
+    `format` is set on a routed expert's matrix that the model quantizes before using it.
     """
 
     name: str
@@ -146,35 +117,35 @@ class Tensor:
         return tuple(shape)
 
     @property
-    def sees(self) -> bool:
+    def is_vision(self) -> bool:
         return self.name.startswith(VISION)
 
     def dtype(self, precision: Precision) -> np.dtype:
-        """Unpacked. An INT4 level times a bfloat16 scale can take 11 bits."""
+        """Return the unpacked dtype. An INT4 level times a bfloat16 scale can take 11 bits."""
         is_delicate = self.name.endswith(_ALWAYS_FLOAT32) or self.format == "int4"
         return jnp.dtype("float32" if is_delicate else precision)
 
-    def bands(self) -> list[slice]:
-        """Nearly equal runs of rows, each small enough to hold."""
+    def row_blocks(self) -> list[slice]:
+        """Divide the rows into nearly equal blocks of about `BLOCK_ELEMENTS` at most."""
         rows = self.plain_shape[0]
-        count = math.ceil(math.prod(self.plain_shape) / BAND_ELEMENTS)
+        count = math.ceil(math.prod(self.plain_shape) / BLOCK_ELEMENTS)
         size = math.ceil(rows / count)
         return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
     def region(self, rows: slice) -> tuple[int | slice, ...]:
-        """Where some rows lie in `weights[path]`."""
+        """Return the index of some rows in `weights[path]`."""
         return (*self.index, slice(None), rows) if self.transposed else (*self.index, rows)
 
     def oriented(self, values: np.ndarray) -> np.ndarray:
-        """Turn a band from either side's layout to the other's."""
+        """Convert a block of rows from either layout to the other."""
         return values.T if self.transposed else values
 
 
 def check_known(config: ModelConfig) -> None:
-    """Refuse any part whose class is not exactly one of ours: a subclass may compute anything."""
+    """Refuse any part whose config class is not built in, as a subclass may compute anything."""
     parts = [config.residual, *itertools.chain(*config.layer_specs())]
     for part in parts + [rope for part in parts if (rope := getattr(part, "rope", None))]:
-        if type(part) not in _KNOWN:
+        if not type(part).__module__.startswith("kimijax.config."):
             raise UserError(
                 f"model: {part.kind!r} ({type(part).__name__}) comes from a plugin, and there is "
                 "no PyTorch code that computes it. Use the model in JAX, with kimijax.load."
@@ -186,7 +157,7 @@ def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
 
 
 def formats_of(config: ModelConfig) -> dict[str, FormatName]:
-    """Of the weights that are quantised, by path."""
+    """Return the format of each quantized weight, by its path."""
     return {
         f"{place.path}.ffn.experts.{matrix}": spec.ffn.quantize
         for spec, place in zip(config.layer_specs(), places(config), strict=True)
@@ -195,12 +166,12 @@ def formats_of(config: ModelConfig) -> dict[str, FormatName]:
     }
 
 
-def tensors_of(config: ModelConfig, spelling: Spelling) -> list[Tensor]:
-    """Every tensor of a model, layer by layer."""
+def tensors_of(config: ModelConfig, moe_names: MoENames) -> list[Tensor]:
+    """List every tensor of a model, layer by layer."""
     check_known(config)
     shapes, formats = weight_shapes(config), formats_of(config)
     tensors = []
-    for name, path, index in _names(config, spelling, shapes):
+    for name, path, index in _names(config, moe_names):
         if path in shapes:
             shape = shapes[path][len(index) :]
             transposed = len(shape) == 2 and name != EMBEDDING
@@ -213,10 +184,14 @@ def tensors_of(config: ModelConfig, spelling: Spelling) -> list[Tensor]:
     return tensors
 
 
-def _names(
-    config: ModelConfig, spelling: Spelling, shapes: Mapping[str, Shape]
-) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """The name, path and index of each tensor that such a model may have."""
+def _mixer_names(mixer: object) -> dict[str, str]:
+    if isinstance(mixer, MLAConfig):
+        return _MLA | ({"q": "q_b_proj.weight"} if mixer.q_rank else {})
+    return _KDA if isinstance(mixer, KDAConfig) else _PROJECTIONS
+
+
+def _names(config: ModelConfig, moe_names: MoENames) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    """Yield the name, path and index of each tensor that such a model may have."""
 
     def attention_residual(prefix: str, reader: int) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         yield f"{prefix}_res_proj.weight", "residual.query", (reader,)
@@ -227,17 +202,16 @@ def _names(
         layer, path, index = f"model.layers.{number}", place.path, (place.repeat,)
         yield from attention_residual(f"{layer}.self_attention", 2 * number)
         yield f"{layer}.input_layernorm.weight", f"{path}.mixer_norm", index
-        renamed = {"q": "q_b_proj.weight"} if f"{path}.mixer.q_down" in shapes else {}
-        for ours, theirs in (_NAMES[type(spec.mixer)] | renamed).items():
+        for ours, theirs in _mixer_names(spec.mixer).items():
             yield f"{layer}.self_attn.{theirs}", f"{path}.mixer.{ours}", index
         yield from attention_residual(f"{layer}.mlp", 2 * number + 1)
         yield f"{layer}.post_attention_layernorm.weight", f"{path}.ffn_norm", index
         experts = getattr(spec.ffn, "experts", 0)
-        ffn = f"{layer}.{spelling.moe if experts else 'mlp'}"
-        for ours, theirs in _NAMES[type(spec.ffn)].items():
+        ffn = f"{layer}.{moe_names.moe if experts else 'mlp'}"
+        for ours, theirs in (_MOE if experts else _SWIGLU).items():
             yield f"{ffn}.{theirs}", f"{path}.ffn.{ours}", index
         for expert in range(experts):
-            for ours, theirs in zip(_SWIGLU, spelling.expert, strict=True):
+            for ours, theirs in zip(_SWIGLU, moe_names.expert, strict=True):
                 name = f"{ffn}.experts.{expert}.{theirs}.weight"
                 yield name, f"{path}.ffn.experts.{ours}", (*index, expert)
     yield from attention_residual("model.output_attn", 2 * config.layers)
@@ -253,18 +227,13 @@ def _names(
                 yield name, f"vision.blocks.{ours}.{kind}", (number,)
 
 
-def empty_shared_experts(config: ModelConfig, spelling: Spelling) -> dict[str, Shape]:
-    """Where there are no shared experts, transformers' classes still expect some of width 0."""
+def empty_shared_experts(config: ModelConfig, moe_names: MoENames) -> dict[str, Shape]:
+    """Return the tensors of width 0 that transformers expects where no experts are shared."""
     return {
-        f"model.layers.{number}.{spelling.moe}.shared_experts.{theirs}": (
+        f"model.layers.{number}.{moe_names.moe}.shared_experts.{theirs}": (
             (config.width, 0) if ours == "down" else (0, config.width)
         )
         for number, spec in enumerate(config.layer_specs())
         if getattr(spec.ffn, "shared", None) == 0
         for ours, theirs in _SWIGLU.items()
     }
-
-
-def in_storage_order(tensors: list[Tensor]) -> list[Tensor]:
-    """Neighbours in a checkpoint come one after another, so each chunk is read about once."""
-    return sorted(tensors, key=lambda tensor: (tensor.path, tensor.index))

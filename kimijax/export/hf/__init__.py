@@ -1,0 +1,1 @@
+"""The Hugging Face format: its config.json, its tensors' names, and its safetensors files."""
