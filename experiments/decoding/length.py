@@ -26,8 +26,8 @@ ROUNDS, STEPS = 5, 4
 class Contender:
     def __init__(self, preset: str) -> None:
         config = load_run_config(preset, {"model.mixers.mla.rope": None}).model
-        self.slots = ModelRunner(LanguageModel.create(config), 1, LENGTHS[-1], 128)
-        histories, states = self.slots.pool
+        self.runner = ModelRunner(LanguageModel.create(config), 1, LENGTHS[-1], 128)
+        histories, states = self.runner.cache
         self.per_token = sum(x.nbytes for x in histories) // LENGTHS[-1]
         self.fixed = sum(x.nbytes for x in states)
         self.rng = np.random.default_rng(0)
@@ -37,12 +37,12 @@ class Contender:
 
     def seconds_per_token(self, length: int) -> float:
         tokens = [1] * (length - STEPS + 1)
-        job = ActiveRequest(
-            Completion(Request(tokens)), tokens, self.rng, slot=0, fed=length - STEPS
+        active = ActiveRequest(
+            Completion(Request(tokens)), tokens, self.rng, slot=0, computed=length - STEPS
         )
         began = time.perf_counter()
         for _ in range(STEPS):
-            [(token, logprob)] = self.slots.decode([job])
+            [(token, logprob)] = self.runner.decode([active])
             assert np.isfinite(logprob)
             tokens.append(token)
         return (time.perf_counter() - began) / STEPS

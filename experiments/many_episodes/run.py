@@ -8,7 +8,8 @@ import sys
 import time
 
 from kimijax.data.chat import Message
-from kimijax.rollouts import Dialogue, Environment, Episode, Group, RolloutManager, ScriptedPolicy
+from kimijax.rollouts import Environment, Episode, Group, RolloutManager, ScriptedPolicy
+from kimijax.rollouts.policies.base import Dialogue
 
 GROUP = 10
 

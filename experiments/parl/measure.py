@@ -13,7 +13,7 @@ from kimijax.rollouts import Group, RolloutManager
 from kimijax.storage.files import write_atomic
 from kimijax.swarm import Ledger
 from kimijax.swarm.evaluation import held_out_first, load_evaluation
-from kimijax.swarm.players import Checkpoint, warm_up
+from kimijax.swarm.players import Checkpoint
 
 HERE, OUT = Path(__file__).parent, Path("runs/parl")
 # The searches and budgets at which each model plays. The teacher alone takes 10 steps for 9 cities.
@@ -37,7 +37,8 @@ def player(arm: str, seed: int) -> Checkpoint:
     with (OUT / "study" / "results.csv").open() as file:
         runs = {(r["arm"], int(r["seed"])): OUT / "study" / r["run"] for r in csv.DictReader(file)}
     run = OUT / f"sft-{seed}" if arm == "sft" else runs[arm, seed]
-    warm_up(checkpoint := Checkpoint(path=str(run), max_length=512, slots=32))
+    checkpoint = Checkpoint(path=str(run), max_length=512, slots=32)
+    checkpoint.policy.engine.warm_up()
     return checkpoint
 
 

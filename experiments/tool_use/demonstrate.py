@@ -11,7 +11,8 @@ from trail import Trail
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
 from kimijax.data.tokenizer.bpe import train_bpe
-from kimijax.rollouts import Dialogue, RolloutManager, ScriptedPolicy, Task
+from kimijax.rollouts import RolloutManager, ScriptedPolicy, Task
+from kimijax.rollouts.policies.base import Dialogue
 from kimijax.storage.files import atomic_folder
 
 OUT = Path("runs/tool_use/data")

@@ -21,6 +21,10 @@ def _out(out: str) -> Path:
     return path.resolve() if ".." in path.parts and not path.exists() else path
 
 
+def option(metavar: str, help: str, **settings: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **settings)
+
+
 ConfigArgument = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A preset's name or a YAML file.")
 ]

@@ -5,9 +5,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from kimijax.cli.common import JsonOption, MeshOption, TrustOption, emit, mesh_from
+from kimijax.cli.common import JsonOption, MeshOption, TrustOption, emit, mesh_from, option
 from kimijax.cli.convert import ModelArgument
 from kimijax.errors import Limit, UserError
 from kimijax.storage.text import read_text
@@ -17,31 +15,19 @@ PROMPT_BYTES = Limit("Bytes in a prompt file", 2**23, "Check the path, or shorte
 
 def generate(
     path: ModelArgument,
-    prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Raw text, with no chat template.")
-    ] = None,
-    prompt_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Read the prompt from a text file.")
-    ] = None,
+    prompt: Annotated[str | None, option("TEXT", "Raw text, with no chat template.")] = None,
+    prompt_file: Annotated[Path | None, option("FILE", "Read the prompt from a text file.")] = None,
     media: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="An image, video or PDF before the prompt. Repeatable."),
+        list[Path] | None, option("FILE", "An image, video or PDF before the prompt. Repeatable.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(metavar="N", help="How many to add at most.")] = 100,
-    temperature: Annotated[
-        float, typer.Option(metavar="T", help="0 takes the likeliest token.")
-    ] = 1.0,
-    top_k: Annotated[int | None, typer.Option(metavar="K", help="Keep the K likeliest.")] = None,
-    top_p: Annotated[
-        float, typer.Option(metavar="P", help="Keep the fewest that hold this share.")
-    ] = 1.0,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Fixes the draws.")] = None,
-    stop: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")
-    ] = None,
+    max_tokens: Annotated[int, option("N", "The most tokens to add.")] = 100,
+    temperature: Annotated[float, option("T", "0 is greedy decoding.")] = 1.0,
+    top_k: Annotated[int | None, option("K", "Keep the K likeliest tokens.")] = None,
+    top_p: Annotated[float, option("P", "Keep the fewest tokens with this probability.")] = 1.0,
+    seed: Annotated[int | None, option("N", "Make the sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, option("TEXT", "End before this text. Repeatable.")] = None,
     max_length: Annotated[
-        int | None,
-        typer.Option(min=2, metavar="N", help="The limit for prompt and continuation together."),
+        int | None, option("N", "The limit for prompt and continuation together.", min=2)
     ] = None,
     settings: MeshOption = None,
     trust_plugins: TrustOption = False,

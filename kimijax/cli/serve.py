@@ -1,4 +1,4 @@
-"""`kimijax serve`: any checkpoint behind OpenAI's API."""
+"""`kimijax serve`: serve any checkpoint through OpenAI's API."""
 
 import sys
 from pathlib import Path
@@ -6,40 +6,30 @@ from typing import Annotated
 
 import typer
 
-from kimijax.cli.common import JsonOption, MeshOption, TrustOption, emit, mesh_from
+from kimijax.cli.common import JsonOption, MeshOption, TrustOption, emit, mesh_from, option
 from kimijax.cli.convert import ModelArgument
 from kimijax.storage.files import local_path
 
 
 def serve(
     path: ModelArgument,
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")
-    ] = 8000,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in, with a key.")
-    ] = "127.0.0.1",
+    port: Annotated[int, option("N", "0 takes any free port.", min=0, max=65535)] = 8000,
+    host: Annotated[str, option("ADDRESS", "0.0.0.0 admits others, with a key.")] = "127.0.0.1",
     api_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", envvar="KIMIJAX_API_KEY", help="What clients must send."),
+        str | None, option("KEY", "The key that clients must send.", envvar="KIMIJAX_API_KEY")
     ] = None,
     max_length: Annotated[
-        int | None,
-        typer.Option(min=2, metavar="N", help="The limit for prompt and reply together."),
+        int | None, option("N", "The limit for prompt and reply together.", min=2)
     ] = None,
-    slots: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Requests at a time; the rest wait.")
-    ] = 16,
-    max_bytes: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The largest request.")
-    ] = None,
-    thinking: Annotated[bool, typer.Option(help="For requests that do not say.")] = True,
+    slots: Annotated[int, option("N", "How many requests run at a time.", min=1)] = 16,
+    max_bytes: Annotated[int | None, option("N", "The limit on a request's size.", min=1)] = None,
+    thinking: Annotated[bool, typer.Option(help="The mode of requests that set none.")] = True,
     record: Annotated[
         Path | None,
-        typer.Option(
-            metavar="DIR",
+        option(
+            "DIR",
+            "Keep the episodes that clients play under /episodes/NAME/v1.",
             parser=lambda folder: local_path(folder, "recorded episodes"),
-            help="Keep the episodes that clients play under /episodes/NAME/v1.",
         ),
     ] = None,
     settings: MeshOption = None,

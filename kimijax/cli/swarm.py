@@ -7,29 +7,25 @@ from typing import Annotated, Any
 
 import typer
 
-from kimijax.cli.common import JsonOption, OutOption, SetOption, emit
+from kimijax.cli.common import JsonOption, OutOption, SetOption, emit, option
 from kimijax.errors import UserError
 from kimijax.storage.files import is_vacant
-
-
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
 
 
 def swarm(
     config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="A YAML file.")] = None,
     model: Annotated[
-        str | None, _option("NAME", "The orchestrator: a checkpoint, or a model at --url.")
+        str | None, option("NAME", "The orchestrator: a checkpoint, or a model at --url.")
     ] = None,
-    subagent: Annotated[str | None, _option("NAME", "Likewise. By default, --model.")] = None,
-    url: Annotated[str | None, _option("BASE", "Of an OpenAI-compatible endpoint.")] = None,
+    subagent: Annotated[str | None, option("NAME", "The subagents. By default, --model.")] = None,
+    url: Annotated[str | None, option("BASE", "An OpenAI-compatible endpoint.")] = None,
     key_variable: Annotated[
-        str | None, _option("NAME", "The environment variable that holds its key.")
+        str | None, option("NAME", "The environment variable that holds its key.")
     ] = None,
-    data: Annotated[str | None, _option("PATH", "The documents: a folder, file or glob.")] = None,
-    question: Annotated[str | None, _option("TEXT", "What to ask about them.")] = None,
+    data: Annotated[str | None, option("PATH", "The documents: a folder, file or glob.")] = None,
+    question: Annotated[str | None, option("TEXT", "What to ask about them.")] = None,
     questions: Annotated[
-        str | None, _option("FILE", "Records, each with a prompt and perhaps an answer.")
+        str | None, option("FILE", "Records, each with a prompt and perhaps an answer.")
     ] = None,
     teach: Annotated[
         bool, typer.Option("--teach", help="Write a scripted teacher's files for SFT instead.")
@@ -38,7 +34,7 @@ def swarm(
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Answer questions with a swarm of agents, and count what it took beside a single agent."""
+    """Answer questions with a swarm, and compare its latency and cost with a single agent's."""
     from kimijax.config.loading import parse_overrides
     from kimijax.swarm import evaluation, teacher
 
@@ -69,12 +65,13 @@ def swarm(
     try:
         played = evaluation.evaluate(loaded, out, _seen(loaded.checkpoints))
     except KeyboardInterrupt:
-        print(f"Stopped. Whatever was played is in {out}.", file=sys.stderr)
+        print(f"Stopped. The episodes so far are in {out}.", file=sys.stderr)
         sys.exit(130)
     _show(played, out, as_json)
 
 
 def _seen(paths: set[str]) -> list[Any]:
+    """Return what each of the run folders among the models was trained on."""
     if not paths:  # Endpoints need no JAX.
         return []
     from kimijax.export import open_model

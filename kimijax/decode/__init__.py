@@ -1,4 +1,4 @@
-"""Sampling from a model: many requests at once, each with a cache of its own."""
+"""The decoding engine: continuous batching, the KV cache, the prefix cache and sampling."""
 
 from kimijax.decode.engine import Engine
 from kimijax.decode.requests import Completion, Request

@@ -1,4 +1,4 @@
-"""A model laid out for decoding."""
+"""A model with its layers unstacked for decoding."""
 
 from typing import Any
 
@@ -14,31 +14,33 @@ from kimijax.models.stack import Layer
 
 
 class Decoder(nnx.Module):
-    """Each layer has arrays of its own, already rounded to the dtype that they are used in.
+    """Each layer has arrays of its own, already cast to the dtype that they are used in.
 
     A scan over stacked layers would compile sooner, but copy weights and cache for every token.
     """
 
     def __init__(self, model: LanguageModel) -> None:
         self.layers = nnx.List(
-            _rounded(_layer(stacked, repeat), model.dtype)
+            _cast(_layer(stacked, repeat), model.dtype)
             for span in model.spans
             for repeat in range(span.span.repeats)
             for stacked in span.layers
         )
-        self.ends = _rounded(params.replaced(model, spans=nnx.List()), model.dtype)
+        self.ends = _cast(params.replaced(model, spans=nnx.List()), model.dtype)
 
-    def init_cache(self, rows: int, length: int) -> list[Cache]:
-        return [layer.mixer.init_cache(rows, length, self.ends.dtype) for layer in self.layers]
+    def init_cache(self, batch_size: int, length: int) -> list[Cache]:
+        return [
+            layer.mixer.init_cache(batch_size, length, self.ends.dtype) for layer in self.layers
+        ]
 
     def __call__(
         self, tokens: Int[Array, "B T"], context: Context, caches: list[Cache]
     ) -> tuple[Output, list[Cache]]:
-        carry, advanced = self.ends.embed(tokens), []
+        carry, updated = self.ends.embed(tokens), []
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             carry, cache, _ = layer(self.ends.residual, carry, context, index, cache)
-            advanced.append(cache)
-        return self.ends.unembed(carry, {}), advanced
+            updated.append(cache)
+        return self.ends.unembed(carry, {}), updated
 
 
 def _layer(stacked: Layer, repeat: int) -> Layer:
@@ -47,8 +49,8 @@ def _layer(stacked: Layer, repeat: int) -> Layer:
     return layer
 
 
-def _rounded(module: Any, dtype: jnp.dtype) -> Any:
-    """The large weights only. A router, for one, is used in float32."""
+def _cast(module: Any, dtype: jnp.dtype) -> Any:
+    """Cast the large weights to `dtype`. The others, such as a router's, are used in float32."""
 
     def is_large(role: params.Role) -> bool:
         wide = not {"heads", "hidden"}.isdisjoint(role.layout.split())

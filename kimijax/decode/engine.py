@@ -1,4 +1,4 @@
-"""Continuous batching: at every step, requests join, move on by a token or a chunk, and leave."""
+"""Continuous batching: at each step, requests join, advance by a token or a chunk, and leave."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 from kimijax.decode.kv_cache import KVCache
-from kimijax.decode.media import check_media, keyed
-from kimijax.decode.prefix_cache import Block, PrefixCache
+from kimijax.decode.prefix_cache import Block, PrefixCache, cache_keys
 from kimijax.decode.requests import Completion, Request, check_count, check_type
 from kimijax.decode.runner import ActiveRequest, ModelRunner
 from kimijax.errors import UserError
@@ -19,10 +18,10 @@ class Engine:
     """Decodes on the model's own mesh, from its own copy of the weights. Use it from one thread.
 
     Args:
-        max_length: of a prompt and its completion together.
-        slots: requests at a time. Each has a cache of `max_length`; the others wait.
-        chunk: how many tokens of a prompt are taken in at once, and the prefix cache's grain.
-        prefix_bytes: the limit of the prefix cache. 0 turns it off.
+        max_length: the most tokens in a prompt and its completion together.
+        slots: how many requests run at a time, each with a KV cache of `max_length`.
+        chunk: the tokens of a prompt that one step prefills, and the prefix cache's block size.
+        prefix_bytes: the memory limit of the prefix cache. 0 turns it off.
     """
 
     def __init__(
@@ -39,18 +38,15 @@ class Engine:
         check_count("slots", slots)
         check_count("chunk", chunk)
         check_count("prefix_bytes", prefix_bytes, 0)
-        self.max_length, self._vocabulary = max_length, model.config.vocabulary
+        self.max_length, self._slots, self._vocabulary = max_length, slots, model.config.vocabulary
         self.vision, chunk = model.config.vision, min(chunk, max_length)
-        self._slots = ModelRunner(model, slots, max_length, chunk)
-        self._prefixes = PrefixCache(chunk, prefix_bytes)
-        histories, states = self._slots.pool
+        self._runner = ModelRunner(model, slots, max_length, chunk)
+        self.prefix_cache = PrefixCache(chunk, prefix_bytes)
+        histories, states = self._runner.cache
         self._block_bytes = sum(x.nbytes // len(x) // x.shape[2] * chunk for x in histories)
         self._snapshot_bytes = sum(x.nbytes // len(x) for x in states)
         self._waiting: dict[Completion, None] = {}
         self._running: dict[Completion, ActiveRequest] = {}
-        self._passed: dict[
-            ActiveRequest, Block
-        ] = {}  # the last whole block that each job has in the tree
 
     @property
     def busy(self) -> bool:
@@ -60,42 +56,41 @@ class Engine:
         """Queue a request. One that cannot be served raises UserError, and disturbs nothing."""
         check_type(request, Request, "Request(tokens)")
         request.check(self._vocabulary, self.max_length)
-        check_media(request.media, len(request.prompt), self.vision)
+        request.check_media(self.vision)
         completion = Completion(request)
         self._waiting[completion] = None
         return completion
 
     def step(self) -> list[Completion]:
-        """Give each request a chunk of its prompt or a new token. Returns those that changed.
+        """Prefill a chunk or decode a token for each request, and return those that changed.
 
-        A long prompt thus holds up the others for one chunk at a time.
+        With this chunked prefill, a long prompt holds up the others for one chunk at a time.
         """
         self._admit()
-        for group in self._slots.rounds([job for job in self._running.values() if job.behind]):
-            self._prefill(group)
-        ready = [job for job in self._running.values() if not job.behind]
-        going = [job for job in ready if not job.completion.request.allowed or self._narrow(job)]
-        for job, chosen in zip(going, self._slots.decode(going) if going else (), strict=True):
-            self._extend(job, *chosen)
-        return [job.completion for job in ready]
+        prefilling = [active for active in self._running.values() if active.needs_prefill]
+        for batch in self._runner.prefill_batches(prefilling):
+            self._prefill(batch)
+        ready = [active for active in self._running.values() if not active.needs_prefill]
+        if batch := list(filter(self._constrain, ready)):
+            for active, (token, logprob) in zip(batch, self._runner.decode(batch), strict=True):
+                self._append(active, token, logprob)
+        return [active.completion for active in ready]
 
     def cancel(self, completion: Completion) -> None:
         """End a request now. It keeps the tokens that it has."""
         self._waiting.pop(completion, None)
-        if job := self._running.get(completion):
-            self._release(job, remember=True)
+        if active := self._running.get(completion):
+            self._release(active)
         completion.finish = completion.finish or "cancelled"
 
     def generate(self, requests: Iterable[Request]) -> list[Completion]:
-        """Complete them all, in their order. One that cannot be served ends as an "error"."""
-
-        def submitted(request: Request) -> Completion:
+        """Return the completions in order. A request that cannot be served ends as an "error"."""
+        completions = []
+        for request in requests:
             try:
-                return self.submit(request)
+                completions.append(self.submit(request))
             except UserError as error:
-                return Completion(request, finish="error", error=str(error))
-
-        completions = list(map(submitted, requests))
+                completions.append(Completion(request, finish="error", error=str(error)))
         for completion in completions:
             while not completion.finish:
                 self.step()
@@ -112,100 +107,106 @@ class Engine:
             self.cancel(completion)
 
     def set_model(self, model: LanguageModel) -> None:
-        """Take new weights, and drop every cache. Running requests read their tokens again."""
-        self._slots.set_model(model)
-        self._prefixes.clear()
-        for job in self._running.values():
-            self._restart(job)
+        """Take new weights, and drop every cache. Running requests are prefilled again."""
+        self._runner.set_model(model)
+        self.prefix_cache.clear()
+        for active in self._running.values():
+            self._runner.restart(active, self.prefix_cache.root)
+
+    def warm_up(self) -> None:
+        """Compile the program for every batch size, with requests that end one by one."""
+        self.generate(Request([0, 0], max_tokens=count + 1) for count in range(self._slots))
 
     def _admit(self) -> None:
         if not self._waiting:
             return
-        free = set(range(self._slots.count)) - {job.slot for job in self._running.values()}
+        free = set(range(self._slots)) - {active.slot for active in self._running.values()}
         for slot, completion in list(zip(sorted(free), self._waiting, strict=False)):
             del self._waiting[completion]
             request = completion.request
-            tokens, rng = keyed(request.prompt, request.media), np.random.default_rng(request.seed)
-            self._running[completion] = ActiveRequest(completion, tokens, rng, slot)
-            self._restart(self._running[completion])
+            tokens = cache_keys(request.prompt, request.media)
+            active = ActiveRequest(completion, tokens, np.random.default_rng(request.seed), slot)
+            self._running[completion] = active
+            self._runner.restart(active, self.prefix_cache.root)
 
-    def _restart(self, job: ActiveRequest) -> None:
-        self._slots.restart(job)
-        self._passed[job] = self._prefixes.root
+    def _prefill(self, batch: list[ActiveRequest]) -> None:
+        """Look up prefixes before every chunk, so that prompts that arrive together share work."""
+        for active in batch:
+            self._load_prefix(active)
+        if batch := [active for active in batch if active.needs_prefill]:
+            self._runner.prefill(batch)
+            jax.block_until_ready(self._runner.cache)  # or a long prompt queues all its chunks
+        for active in batch:
+            self._store_prefix(active)
 
-    def _prefill(self, jobs: list[ActiveRequest]) -> None:
-        """Looking before every chunk lets prompts that arrive together share their work too."""
-        for job in jobs:
-            self._recall(job)
-        if jobs := [job for job in jobs if job.behind]:
-            self._slots.prefill(jobs)
-            jax.block_until_ready(self._slots.pool)  # or a long prompt queues all its chunks
-        for job in jobs:
-            self._remember(job)
-
-    def _narrow(self, job: ActiveRequest) -> bool:
-        """Ask a request which tokens it allows next. Gives whether it can go on."""
-        completion, size = job.completion, self._vocabulary
-        assert completion.request.allowed
+    def _constrain(self, active: ActiveRequest) -> bool:
+        """Ask a constrained request which tokens may come next, and return whether it can go on."""
+        completion, size = active.completion, self._vocabulary
+        if not completion.request.allowed:
+            return True
         try:
-            job.allowed = np.asarray(completion.request.allowed(completion.tokens), bool)
-            if job.allowed.shape != (size,) or not job.allowed.any():
+            active.allowed = np.asarray(completion.request.allowed(completion.tokens), bool)
+            if active.allowed.shape != (size,) or not active.allowed.any():
                 raise UserError(f"allowed must give {size:,} flags, of which one or more are true.")
         except Exception as error:  # The caller's code must not stop the other requests.
             completion.finish, completion.error = "error", str(error) or repr(error)
-            self._release(job, remember=True)
+            self._release(active)
         return not completion.finish
 
-    def _extend(self, job: ActiveRequest, token: int, logprob: float) -> None:
-        completion, request = job.completion, job.completion.request
+    def _append(self, active: ActiveRequest, token: int, logprob: float) -> None:
+        completion, request = active.completion, active.completion.request
         if not math.isfinite(logprob):
             completion.finish = "error"
             completion.error = "The model's logits are not finite. Check whether its run diverged."
-            return self._release(job, remember=False)
-        job.tokens.append(token)
+            del self._running[completion]
+            return
+        active.tokens.append(token)
         completion.tokens.append(token)
         completion.logprobs.append(logprob)
         if token in request.stop:
             completion.finish = "stop"
-        elif len(completion.tokens) == request.max_tokens or len(job.tokens) == self.max_length:
+        elif len(completion.tokens) == request.max_tokens or len(active.tokens) == self.max_length:
             completion.finish = "length"
         if completion.finish:
-            self._release(job, remember=True)
+            self._release(active)
 
-    def _release(self, job: ActiveRequest, *, remember: bool) -> None:
-        """What is remembered here serves a dialogue's next turn."""
-        if remember:
-            self._remember(job)
-        del self._running[job.completion], self._passed[job]
+    def _release(self, active: ActiveRequest) -> None:
+        """Free a request's slot, and keep its prefix for the next turn of its dialogue."""
+        self._store_prefix(active)
+        del self._running[active.completion]
 
-    def _recall(self, job: ActiveRequest) -> None:
-        if self._passed[job] not in self._prefixes:
+    def _load_prefix(self, active: ActiveRequest) -> None:
+        """Skip ahead to the end of the longest cached prefix."""
+        if active.block not in self.prefix_cache:
             return
-        blocks = self._prefixes.longest(self._passed[job], job.tokens, len(job.tokens) - 1)
-        if not blocks or blocks[-1].end <= job.fed:
+        blocks = self.prefix_cache.longest(active.block, active.tokens, len(active.tokens) - 1)
+        if not blocks or (last := blocks[-1]).end <= active.computed:
             return
         for block in blocks:
-            self._slots.copy_in(job.slot, block.start, KVCache(block.histories, blocks[-1].states))
-            self._pass(job, block)
-        if not job.completion.tokens:
-            job.completion.cached += blocks[-1].end - job.fed
-        job.fed = blocks[-1].end
+            self._runner.write_block(
+                active.slot, block.start, KVCache(block.histories, last.states)
+            )
+            self._advance_to(active, block)
+        if not active.completion.tokens:
+            active.completion.cached += last.end - active.computed
+        active.computed = last.end
 
-    def _remember(self, job: ActiveRequest) -> None:
-        size, whole = self._prefixes.block_size, self._block_bytes + self._snapshot_bytes
-        for start in range(self._passed[job].end, job.fed, size):
-            parent, end = self._passed[job], min(start + size, job.fed)
-            if not self._prefixes.has_room(parent, whole):
+    def _store_prefix(self, active: ActiveRequest) -> None:
+        """Add a request's new blocks to the prefix cache. Only the last has a snapshot to take."""
+        size, full = self.prefix_cache.block_size, self._block_bytes + self._snapshot_bytes
+        for start in range(active.block.end, active.computed, size):
+            parent, end = active.block, min(start + size, active.computed)
+            if not self.prefix_cache.has_room(parent, full):
                 return
-            tokens = tuple(job.tokens[start:end])
+            tokens = tuple(active.tokens[start:end])
             block = parent.children.get(tokens)
-            snapshot = end == job.fed or not self._snapshot_bytes
+            snapshot = end == active.computed or not self._snapshot_bytes
             if block is None or (snapshot and block.states is None):
-                histories, states = self._slots.copy_out(job.slot, start)
-                kept = (states, whole) if snapshot else (None, self._block_bytes)
-                block = self._prefixes.add(parent, tokens, histories, *kept)
-            self._pass(job, block)
+                histories, states = self._runner.read_block(active.slot, start)
+                kept = (states, full) if snapshot else (None, self._block_bytes)
+                block = self.prefix_cache.add(parent, tokens, histories, *kept)
+            self._advance_to(active, block)
 
-    def _pass(self, job: ActiveRequest, block: Block) -> None:
-        if len(block.tokens) == self._prefixes.block_size:
-            self._passed[job] = block
+    def _advance_to(self, active: ActiveRequest, block: Block) -> None:
+        if len(block.tokens) == self.prefix_cache.block_size:
+            active.block = block

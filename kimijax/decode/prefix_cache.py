@@ -1,26 +1,39 @@
-"""A tree of the prompts seen so far, in blocks, within a memory limit.
+"""The prefix cache: a tree of the prompts seen so far, in blocks, with LRU eviction.
 
-Attention's entries can be cut anywhere, but a recurrent state cannot be rewound. So a prompt can
-be taken up only at the end of a block that has a snapshot of every state.
+Attention's keys and values can be cut anywhere, but a recurrent state cannot be rewound. So a
+prompt can be resumed only at the end of a block that has a snapshot of every state.
 """
 
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Sequence
-from typing import Any, Optional
+from typing import Any
+
+from kimijax.patches import Placed
+
+
+def cache_keys(prompt: Sequence[int], media: Sequence[Placed]) -> list[int]:
+    """Replace the media placeholders, which all look alike, by negative hashes of their items."""
+    tokens = [*map(int, prompt)]
+    for place, item in media:
+        content = hashlib.sha256(repr(item.pixels.shape).encode() + item.pixels.tobytes())
+        first = int.from_bytes(content.digest())
+        tokens[place : place + item.tokens] = [-1 - first - n for n in range(item.tokens)]
+    return tokens
 
 
 @dataclasses.dataclass(eq=False)
 class Block:
-    """Starts at a multiple of the block size. Only one of full size has children."""
+    """A block starts at a multiple of the block size, and only a full one has children."""
 
-    parent: Optional["Block"]
-    tokens: tuple[int, ...]
-    end: int
+    parent: "Block | None" = None
+    tokens: tuple[int, ...] = ()
+    end: int = 0
     histories: Any = None
     states: Any = None
     bytes: int = 0
-    used: int = 0
+    last_used: int = 0
     children: dict[tuple[int, ...], "Block"] = dataclasses.field(default_factory=dict)
     child_lengths: set[int] = dataclasses.field(default_factory=set)
 
@@ -36,17 +49,17 @@ class PrefixCache:
         self.clear()
 
     def clear(self) -> None:
-        self.root, self.bytes = Block(None, (), 0), 0
-        self._blocks: set[Block] = {self.root}
+        self.root, self.bytes = Block(), 0
+        self.blocks: set[Block] = {self.root}
         self._leaves: set[Block] = set()
 
     def __contains__(self, block: Block | None) -> bool:
-        return block in self._blocks
+        return block in self.blocks
 
     def longest(self, after: Block, tokens: Sequence[int], end: int) -> list[Block]:
-        """The blocks that lead from `after` to the last snapshot within `tokens[:end]`."""
+        """Return the blocks that lead from `after` to the last snapshot within `tokens[:end]`."""
 
-        def fitting(parent: Block) -> list[Block]:
+        def matching(parent: Block) -> list[Block]:
             ahead = tuple(tokens[parent.end : min(parent.end + self.block_size, end)])
             found = (parent.children.get(ahead[:n]) for n in parent.child_lengths)
             return [block for block in found if block]
@@ -54,43 +67,43 @@ class PrefixCache:
         best, frontier = after, [after]
         while frontier:
             best = max([best, *(b for b in frontier if b.states is not None)], key=lambda b: b.end)
-            frontier = [child for block in frontier for child in fitting(block)]
-        best.used, path = next(self._clock), []
+            frontier = [child for block in frontier for child in matching(block)]
+        best.last_used, path = next(self._clock), []
         while best is not after and best.parent:
             path.append(best)
             best = best.parent
         return path[::-1]
 
     def has_room(self, parent: Block, size: int) -> bool:
-        """Whether a child would fit, if all but its ancestors were dropped."""
+        """Return whether a child would fit if all but its ancestors were evicted."""
         return parent in self and (parent.end // self.block_size + 1) * size <= self.limit
 
     def add(
         self, parent: Block, tokens: tuple[int, ...], histories: Any, states: Any, size: int
     ) -> Block:
-        """Or renew a block that is there, say with the snapshot that it lacked."""
+        """Add a block, or update one that is there, say with the snapshot that it lacked."""
         block = parent.children.get(tokens) or Block(parent, tokens, parent.end + len(tokens))
         self.bytes += size - block.bytes
         block.histories, block.states, block.bytes = histories, states, size
-        block.used = next(self._clock)
+        block.last_used = next(self._clock)
         parent.children[tokens] = block
         parent.child_lengths.add(len(tokens))
-        self._blocks.add(block)
+        self.blocks.add(block)
         self._leaves.discard(parent)
         if not block.children:
             self._leaves.add(block)
         while self.bytes > self.limit:
-            self._drop(min(self._leaves, key=lambda leaf: leaf.used))
+            self._evict(min(self._leaves, key=lambda leaf: leaf.last_used))
         return block
 
-    def _drop(self, leaf: Block) -> None:
+    def _evict(self, leaf: Block) -> None:
         parent = leaf.parent
         assert parent is not None
         del parent.children[leaf.tokens]
-        self._blocks.remove(leaf)
+        self.blocks.remove(leaf)
         self._leaves.remove(leaf)
         self.bytes -= leaf.bytes
         leaf.histories = leaf.states = None
-        parent.used = max(parent.used, leaf.used)
+        parent.last_used = max(parent.last_used, leaf.last_used)
         if not parent.children and parent is not self.root:
             self._leaves.add(parent)

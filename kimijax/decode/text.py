@@ -1,4 +1,4 @@
-"""From a growing list of tokens to pieces of text that never need taking back."""
+"""Incremental detokenization: a growing list of tokens becomes text that is never taken back."""
 
 from collections.abc import Callable, Sequence
 
@@ -30,7 +30,7 @@ class TextStream:
         return self._before_stops(text)
 
     def end(self) -> str:
-        """What was held back in vain."""
+        """Return the text that was held back because it might have begun a stop text."""
         return self._before_stops(self._new_text()) + self._held
 
     def _new_text(self) -> str:

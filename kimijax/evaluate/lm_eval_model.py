@@ -24,7 +24,7 @@ _SAMPLING = ("temperature", "top_k", "top_p")
 
 
 def generation_settings(asked: Raw, seq_len: int) -> tuple[list[str], Raw]:
-    """The texts that end a task's generation, and the settings of its `Request`."""
+    """Return the texts that end a task's generation, and the settings of its `Request`."""
     given: dict[str, Any] = dict(normalize_gen_kwargs(asked))
     for key in sorted(given.keys() - {"until", "max_gen_toks", "do_sample", *_SAMPLING}):
         raise UserError(f"generation_kwargs: {key} is not supported. Remove it from the task.")
@@ -64,9 +64,8 @@ class HarnessModel(TemplateLM):
         return self._continuations((context, rest) for _, context, rest in requests)
 
     def loglikelihood_rolling(self, requests: Any, disable_tqdm: bool = False) -> list[float]:
-        pairs = (
-            ([self.prefix_token_id], self.tok_encode(each.args[0], False)) for each in requests
-        )
+        start = [self.prefix_token_id]
+        pairs = ((start, self.tok_encode(each.args[0], False)) for each in requests)
         return [logprob for logprob, _ in self._continuations(pairs)]
 
     def generate_until(self, requests: Any, disable_tqdm: bool = False) -> list[str]:
@@ -92,23 +91,23 @@ class HarnessModel(TemplateLM):
     def _continuations(
         self, pairs: Iterable[tuple[list[int], list[int]]]
     ) -> list[tuple[float, bool]]:
-        """The log-probability of each after its context, and whether it is the greedy one."""
-        model, _, rows, seq_len, _ = self._scorer
+        """Return the log-probability of each after its context, and whether it is the greedy one."""
+        model, _, batch_size, seq_len, _ = self._scorer
         groups = []
         for context, continuation in pairs:
             context = context or [self.prefix_token_id]
             tokens = np.array(context + continuation, np.int32)
             groups.append(list(rolling_windows(tokens, seq_len, len(context))))
-        marks = score_windows(model, rows, seq_len, itertools.chain.from_iterable(groups))
-        found = ([*itertools.islice(marks, len(windows))] for windows in groups)
+        scores = score_windows(model, batch_size, seq_len, itertools.chain.from_iterable(groups))
+        found = ([*itertools.islice(scores, len(windows))] for windows in groups)
         return [
-            (-sum(float(m.losses.sum()) for m in own), all(m.right.all() for m in own))
+            (-sum(float(m.losses.sum()) for m in own), all(m.correct.all() for m in own))
             for own in found
         ]
 
 
 def _decodable(model: LanguageModel) -> LanguageModel:
-    """One token cannot be split along time, so those devices take rows of their own."""
+    """Turn the context axis into data parallelism, since one token cannot be split."""
     if sharding.shard_count("time") == 1:
         return model
     sizes = dict(jax.sharding.get_mesh().shape)
@@ -118,8 +117,8 @@ def _decodable(model: LanguageModel) -> LanguageModel:
     return params.with_arrays(outline, jax.device_put(params.arrays(model), placements))
 
 
-class Rehearsal(LM):
-    """Gives every request the same answer, and notes the different settings of generation."""
+class DryRunModel(LM):
+    """Gives every request the same answer, and records the distinct generation settings."""
 
     def __init__(self) -> None:
         super().__init__()

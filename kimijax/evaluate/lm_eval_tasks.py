@@ -29,7 +29,7 @@ from kimijax.data.config import YAML, TextConfig
 from kimijax.data.sources.files import files_fingerprint, list_files
 from kimijax.data.splits.mixture import prepared_folder
 from kimijax.errors import UserError, suggest
-from kimijax.evaluate.lm_eval_model import HarnessModel, Rehearsal, generation_settings
+from kimijax.evaluate.lm_eval_model import DryRunModel, HarnessModel, generation_settings
 from kimijax.evaluate.perplexity import Scorer
 from kimijax.models import ModelConfig, cache_size
 
@@ -49,8 +49,8 @@ class TaskSet:
     def __init__(
         self, config: TaskSetConfig, trained_on: Sequence[TextConfig], seq_len: int
     ) -> None:
-        with _explained(config.task):
-            self._task = _load(config, Path.cwd(), _state(config.task))
+        with _as_user_error(config.task):
+            self._task = _load(config, Path.cwd(), _files_digest(config.task))
         self.contents, self.metrics = self._task.contents, self._task.metrics
         self.fingerprint = digest([_VERSION, self.contents, seq_len])
         for settings in self._task.generations:
@@ -70,7 +70,7 @@ class TaskSet:
 
 
 class _Task:
-    """It is rehearsed without a model, which shows any fault, what it asks and what it reports."""
+    """A loaded task. A dry run without a model shows any fault, its requests and its metrics."""
 
     def __init__(self, config: TaskSetConfig) -> None:
         self._limit = config.limit
@@ -80,8 +80,8 @@ class _Task:
         for task in tasks:
             _adjust(task, config)
         self.files = {file.resolve() for task in tasks for file in _example_files(task)}
-        results = self.run(rehearsal := Rehearsal(), log_samples=True)
-        self.generations = rehearsal.generations
+        results = self.run(dry_run := DryRunModel(), log_samples=True)
+        self.generations = dry_run.generations
         if config.generation_kwargs and not self.generations:
             raise UserError(f"{config.task} generates no text. Remove generation_kwargs.")
 
@@ -91,15 +91,14 @@ class _Task:
             self.keys[name], self.metrics[name] = (task_name, key), higher_is_better
         if not self.metrics:
             raise UserError(f"{config.task} reports no number. Give it a metric_list.")
-        asked = [
+        requests = [
             [(s["arguments"], s["target"], s["doc_hash"]) for s in samples]
             for samples in results["samples"].values()
         ]
         grading = [[task.get_config(key) for key in _GRADING] for task in tasks]
         pooling = [repr(group.aggregate_metric_list) for group in self._loaded["groups"].values()]
-        self.contents = digest(
-            json.dumps([asked, grading, pooling, self.metrics], default=_spelled)
-        )
+        described = json.dumps([requests, grading, pooling, self.metrics], default=_source_of)
+        self.contents = digest(described)
 
     def run(self, model: LM, *, log_samples: bool = False) -> Any:
         for task in self._loaded["tasks"].values():
@@ -127,17 +126,17 @@ def _task_file(spec: str) -> Path | None:
     return path if path.is_file() else None
 
 
-def _state(spec: str) -> str | None:
-    """Changes when a task's file, its data or the code beside it does."""
+def _files_digest(spec: str) -> str | None:
+    """Return a digest that changes when a task's file, its data or the code beside it does."""
     if not (path := _task_file(spec)):
         return None
     settings = _located(load_yaml(path, resolve_func=False), path.parent)
     data = files_fingerprint([Source(path=str(file)) for file in _files(_data_files(settings))])
-    return digest([repr(settings), data, _fresh_code(path.resolve().parent)])
+    return digest([repr(settings), data, _reload_changed_code(path.resolve().parent)])
 
 
-def _fresh_code(folder: Path) -> str:
-    """A digest of the modules in a folder. If it has changed, Python imports them anew."""
+def _reload_changed_code(folder: Path) -> str:
+    """Return a digest of a folder's modules. If it has changed, make Python import them anew."""
     code = {file: Plugin.read(file) for file in sorted(folder.glob("*.py"))}
     state = digest([each.digest for each in code.values()])
     if _code_seen.setdefault(folder, state) != state:
@@ -172,7 +171,7 @@ def _data_files(settings: Raw) -> Any:
 
 
 def _located(settings: Raw, folder: Path) -> Raw:
-    """Data files that are not in the working directory may lie beside the task's file."""
+    """Look beside the task's file for data files that are not in the working directory."""
 
     def locate(files: Any) -> Any:
         if isinstance(files, dict):
@@ -210,7 +209,7 @@ def _adjust(task: Any, config: TaskSetConfig) -> None:
 
 
 def _reported(results: Any) -> Iterator[tuple[str, str, str, bool]]:
-    """Each metric's name, its task and key in the results, and whether higher is better.
+    """Yield each metric's name, its task and key in the results, and whether higher is better.
 
     A group gives its pooled metrics if it has any. Names tell tasks and filters apart if they must.
     """
@@ -227,8 +226,8 @@ def _reported(results: Any) -> Iterator[tuple[str, str, str, bool]]:
                     yield re.sub(r"\W+", "_", name), task, key, higher_is_better
 
 
-def _spelled(value: Any) -> str:
-    """A function by its code, and never by its address. A user's has its modules with it."""
+def _source_of(value: Any) -> str:
+    """Describe a function by its code, never its address, and a user's also by its modules."""
     value = getattr(value, "func", value)
     with contextlib.suppress(TypeError, OSError):
         source, file = inspect.getsource(value), inspect.getfile(value)
@@ -238,7 +237,7 @@ def _spelled(value: Any) -> str:
 
 @contextlib.contextmanager
 def _seeded() -> Iterator[None]:
-    """Some tasks draw from the global generators, which the harness seeds like this."""
+    """Seed the global generators as the harness does, since some tasks draw from them."""
     states = random.getstate(), np.random.get_state()
     random.seed(0)
     np.random.seed(_SEED)
@@ -250,7 +249,7 @@ def _seeded() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained(spec: str) -> Iterator[None]:
+def _as_user_error(spec: str) -> Iterator[None]:
     try:
         yield
     except UserError:

@@ -27,7 +27,7 @@ from kimijax.runtime import distributed
 class Score:
     """`loss` is in nats per target. Bits per byte leave out special tokens, which have no bytes.
 
-    `accuracy`, if it was asked for, is the share of targets that were the model's first choice.
+    `accuracy`, if it was counted for, is the share of targets that were the greedy prediction.
     Where there are media, it is the share of documents in which all were, and `vision_loss` is
     the loss on those documents. In RL it is the share of held-out tasks that were solved, and
     `others` and `transcripts` are of their episodes.
@@ -44,26 +44,25 @@ class Score:
     transcripts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def over(self, size: int) -> Self:
-        """For a text of so many bytes, all of whose tokens were scored."""
+        """Recompute the bits per byte for a text of `size` bytes, all of which was scored."""
         bits = self.loss * self.tokens / math.log(2)
-        return dataclasses.replace(
-            self, bytes=size, bits_per_byte=bits / size if size else math.nan
-        )
+        bits_per_byte = bits / size if size else math.nan
+        return dataclasses.replace(self, bytes=size, bits_per_byte=bits_per_byte)
 
 
-def _first_choices(output: Output) -> Int[Array, "B T"]:
+def _argmax(output: Output) -> Int[Array, "B T"]:
     def local(hidden: Array, head: Array) -> Array:
-        def choose(token: Array) -> Array:
+        def argmax(token: Array) -> Array:
             return jnp.matmul(token, head, preferred_element_type=jnp.float32).argmax(-1)
 
         tokens = hidden.reshape(-1, hidden.shape[-1])
-        return jax.lax.map(choose, tokens, batch_size=512).reshape(hidden.shape[:2])
+        return jax.lax.map(argmax, tokens, batch_size=512).reshape(hidden.shape[:2])
 
     inputs = (output.hidden, "batch time _"), (output.head, "_ _")
     return sharding.on_shards(local, *inputs, out="batch time")
 
 
-@functools.partial(jax.jit, static_argnames="choose")
+@functools.partial(jax.jit, static_argnames="greedy")
 def _predict(
     model: LanguageModel,
     tokens: Array,
@@ -71,26 +70,26 @@ def _predict(
     segment_ids: Array,
     media: Patches | None = None,
     *,
-    choose: bool,
+    greedy: bool,
 ) -> tuple[Float[Array, "B T"], Int[Array, "B T"] | None, Stats]:
     with model.mesh_context():
         output = model(tokens, segment_ids, media=media)
-        choices = _first_choices(output) if choose else None
+        predicted = _argmax(output) if greedy else None
         reported = stats.combinable(stats.for_logs(output.stats), probes=True)
-        return token_losses(output, targets), choices, reported
+        return token_losses(output, targets), predicted, reported
 
 
 def _documents(batch: AnyBatch, marked: Bool[np.ndarray, "B T"]) -> int:
-    """How many have a marked token."""
+    """Count the documents that have a marked token."""
     return len({*zip(np.nonzero(marked)[0], batch.segment_ids[marked], strict=True)})
 
 
-def predict(
-    model: LanguageModel, batch: AnyBatch, *, choose: bool
+def _predict_batch(
+    model: LanguageModel, batch: AnyBatch, *, greedy: bool
 ) -> tuple[Float[np.ndarray, "B T"], Int[np.ndarray, "B T"] | None, Stats]:
-    """Each target's loss and, on request, the model's first choice in its place."""
+    """Return each target's loss and, with `greedy`, the most likely token in its place."""
     inputs = batch.tokens, batch.targets, batch.segment_ids, getattr(batch, "media", None)
-    found = _predict(model, *inputs, choose=choose)
+    found = _predict(model, *inputs, greedy=greedy)
     return jax.device_get(distributed.replicate(found))
 
 
@@ -102,32 +101,32 @@ def evaluate(
     accuracy: bool = False,
 ) -> Score:
     """Score the targets that have weight, in bounded memory. Each process gives whole batches."""
-    nats = text_nats = tokens = size = right = asked = 0.0
+    nats = text_nats = tokens = size = correct = counted = 0.0
     reported: Stats = {}
     for count, batch in enumerate(batches):
-        losses, choices, latest = predict(model, batch, choose=accuracy)
+        losses, predicted, latest = _predict_batch(model, batch, greedy=accuracy)
         weights, sizes = batch.weights.astype(np.float64), token_bytes[batch.targets]
         nats += np.sum(weights * losses)
         text_nats += np.sum(weights * losses * (sizes > 0))
         tokens += weights.sum()
         size += np.sum(weights * sizes)
         if accuracy and hasattr(batch, "media"):
-            asked += (scored := _documents(batch, weights > 0))
-            right += scored - _documents(batch, (weights > 0) & (choices != batch.targets))
+            counted += (scored := _documents(batch, weights > 0))
+            correct += scored - _documents(batch, (weights > 0) & (predicted != batch.targets))
         elif accuracy:
-            asked += weights.sum()
-            right += np.sum(weights * (choices == batch.targets))
+            counted += weights.sum()
+            correct += np.sum(weights * (predicted == batch.targets))
         reported = stats.absorb(reported, latest, count)
     bits_per_byte = text_nats / (math.log(2) * size) if size else math.nan
     loss = nats / tokens if tokens else math.nan
-    share = float(right / asked) if asked else None
+    share = float(correct / counted) if counted else None
     return Score(float(loss), float(bits_per_byte), round(tokens), round(size), reported, share)
 
 
 def with_media_score(
     text: Score | None, model: LanguageModel, batches: Iterable[MediaBatch], tokenizer: Tokenizer
 ) -> Score:
-    """The loss stays that of the held-out text, if there is any."""
+    """Add the accuracy and loss on media. The main loss stays that of the text, if any."""
     media = evaluate(model, batches, tokenizer.token_bytes, accuracy=True)
     return dataclasses.replace(text or media, accuracy=media.accuracy, vision_loss=media.loss)
 
@@ -137,28 +136,33 @@ class Scorer(NamedTuple):
 
     model: LanguageModel
     tokenizer: Tokenizer
-    rows: int
+    batch_size: int
     seq_len: int
     start_token: int | None = None
 
     @property
     def start_id(self) -> int:
-        """The token that comes before a document."""
+        """Return the token that comes before a document."""
         return self.tokenizer.eos_id if self.start_token is None else self.start_token
 
     def score(self, windows: Iterable[Window]) -> Score:
-        batches = pack_windows(windows, self.rows, self.seq_len)
+        batches = pack_windows(windows, self.batch_size, self.seq_len)
         return evaluate(self.model, batches, self.tokenizer.token_bytes)
 
 
 def score_windows(
-    model: LanguageModel, rows: int, seq_len: int, windows: Iterable[Window], *, choose: bool = True
+    model: LanguageModel,
+    batch_size: int,
+    seq_len: int,
+    windows: Iterable[Window],
+    *,
+    greedy: bool = True,
 ) -> Iterator[WindowScore]:
-    """Score window by window. All lengths are packed into rows of one, and so compile once."""
-    for batch in pack_windows(windows, rows, seq_len):
-        losses, choices, _ = predict(model, batch, choose=choose)
-        right = batch.targets == choices
-        for row, ids in enumerate(batch.segment_ids):
+    """Yield each window's score. All are packed to one length, so this compiles once."""
+    for batch in pack_windows(windows, batch_size, seq_len):
+        losses, predicted, _ = _predict_batch(model, batch, greedy=greedy)
+        correct = batch.targets == predicted
+        for index, ids in enumerate(batch.segment_ids):
             for segment in range(1, ids.max() + 1):
-                scored = (ids == segment) & (batch.weights[row] > 0)
-                yield WindowScore(losses[row, scored], right[row, scored])
+                scored = (ids == segment) & (batch.weights[index] > 0)
+                yield WindowScore(losses[index, scored], correct[index, scored])

@@ -1,4 +1,4 @@
-"""Prompts that hide a fact in other text and then ask for it, as in RULER (arXiv 2404.06654)."""
+"""Needle-in-a-haystack recall, with one key and with several, as in RULER (arXiv 2404.06654)."""
 
 import dataclasses
 import itertools
@@ -16,8 +16,7 @@ from kimijax.runs.long_context import Recall
 
 logger = logging.getLogger(__name__)
 
-FACTS = {"needle": 1, "multi_key": 4}
-"""How many each task hides. It asks for one."""
+FACTS = {"needle": 1, "multi_key": 4}  # how many each task hides, of which it asks for one
 
 FILLER = (
     "The tide came in and went out again. A ferry crossed the bay, and the gulls followed it. "
@@ -45,14 +44,14 @@ Tokens = Int[np.ndarray, " length"]
 
 @dataclasses.dataclass(frozen=True)
 class NeedlePrompts:
-    """Each begins with `start`, and is padded out with a stretch of `haystack`."""
+    """Each prompt begins with `start`, and is padded out with a stretch of `haystack`."""
 
     tokenizer: Tokenizer
     start: int
     haystack: Tokens
 
     def draw(self, facts: int, length: int, depth: float, trial: int) -> Window:
-        """`length` inputs, of which the answer is the end. A trial has the same facts everywhere.
+        """Return `length` inputs that end with the answer. A trial always has the same facts.
 
         `depth` is the share of the other text that comes before the fact that is asked for.
         """
@@ -62,14 +61,13 @@ class NeedlePrompts:
         hay = self.haystack.take(rng.integers(len(self.haystack)) + np.arange(room), mode="wrap")
         places = np.round(room * np.append(depth, rng.random(facts - 1))).astype(int)
         order = np.argsort(places, kind="stable")
-        pieces = zip(
-            np.split(hay, places[order]), [*(needles[i] for i in order), ending], strict=True
-        )
+        inserted = [*(needles[i] for i in order), ending]
+        pieces = zip(np.split(hay, places[order]), inserted, strict=True)
         tokens = np.concatenate([[self.start], *itertools.chain(*pieces)], dtype=np.int32)
         return Window(tokens, scored)
 
     def lengths(self, longest: int, trials: int) -> list[int]:
-        """`longest` and its halves, as far as every prompt fits."""
+        """Return `longest` and its halves, as far as every prompt fits."""
         needed = 0
         for facts, trial in itertools.product(FACTS.values(), range(trials)):
             needles, ending, _ = self._parts(np.random.default_rng([facts, trial]), facts)
@@ -82,7 +80,7 @@ class NeedlePrompts:
         return [n for halved in range(_MOST_LENGTHS) if (n := longest >> halved) >= needed][::-1]
 
     def _parts(self, rng: np.random.Generator, facts: int) -> tuple[list[Tokens], Tokens, int]:
-        """The facts, the question for the first with its answer, and that answer's length."""
+        """Return the facts, the question for the first with its answer, and the answer's length."""
         cues = [_CUE.format(key=key) for key in rng.choice(_KEYS, facts, replace=False)]
         codes = 100_000 + rng.choice(900_000, facts, replace=False)
         sentences = [f"{cue}{code}.\n" for cue, code in zip(cues, codes, strict=True)]
@@ -94,12 +92,12 @@ class NeedlePrompts:
 
 
 def measure_recall(
-    mark: Callable[[Iterable[Window]], Iterator[WindowScore]],
+    score: Callable[[Iterable[Window]], Iterator[WindowScore]],
     prompts: NeedlePrompts,
     lengths: list[int],
     trials: int,
 ) -> dict[str, Recall]:
-    """An answer is right if each of its tokens is the first choice, as greedy decoding needs."""
+    """Count an answer as correct if greedy decoding would produce each of its tokens."""
 
     def drawn(task: str, facts: int) -> Iterator[Window]:
         for length in lengths:
@@ -109,11 +107,11 @@ def measure_recall(
 
     found = {}
     for task, facts in FACTS.items():
-        marks = mark(drawn(task, facts))
-        outcomes = np.array([(each.right.all(), each.losses.sum()) for each in marks], float)
-        right, nats = outcomes.T.reshape(2, len(lengths), len(_DEPTHS), trials).mean(-1).tolist()
+        scores = score(drawn(task, facts))
+        outcomes = np.array([(each.correct.all(), each.losses.sum()) for each in scores], float)
+        accuracy, nats = outcomes.T.reshape(2, len(lengths), len(_DEPTHS), trials).mean(-1).tolist()
         loss = [[x if math.isfinite(x) else None for x in row] for row in nats]
         found[task] = Recall(
-            lengths=lengths, depths=list(_DEPTHS), trials=trials, accuracy=right, loss=loss
+            lengths=lengths, depths=list(_DEPTHS), trials=trials, accuracy=accuracy, loss=loss
         )
     return found

@@ -32,31 +32,23 @@ from kimijax.storage.files import is_url
 if TYPE_CHECKING:
     from kimijax.evaluate.perplexity import Score, Scorer
 
-COMMON = "common"
-"""The name of the set that a study adds."""
+COMMON = "common"  # the name of the set that a study adds
 
 # Raise this with any change to how a text is scored.
 _VERSION = 1
 
 
 class EvalSet(Protocol):
-    """
-    Attributes:
-        contents: a digest of the text or the task alone.
-        fingerprint: of that, and of the settings that decide a score.
-        metrics: whether higher is better, for each of them. The main one is first.
-    """
-
-    contents: str
-    fingerprint: str
-    metrics: dict[str, bool]
+    contents: str  # a digest of the text or the task alone
+    fingerprint: str  # a digest of that, and of the settings that decide a score
+    metrics: dict[str, bool]  # whether higher is better, for each; the main one is first
     is_text: bool
 
     def check(self, model: ModelConfig, tokenizer: Tokenizer) -> None:
         """Refuse a model that cannot be scored, before any training is spent."""
 
     def score(self, scorer: "Scorer") -> dict[str, float]:
-        """With several processes, each makes this call and gets the whole result."""
+        """Return the metrics. With several processes, each makes this call and gets them all."""
 
 
 EvalSets = Mapping[str, EvalSet]
@@ -85,7 +77,7 @@ class TextSet:
             yield from rolling_windows(np.append(np.int32(start), ids), seq_len)
 
     def _bits_per_byte(self, score: "Score") -> float:
-        """By the text's own bytes, which not every vocabulary's tokens add up to."""
+        """Divide by the text's own bytes, which not every vocabulary's tokens add up to."""
         size = sum(len(document.encode()) for document in self.documents)
         return score.over(size).bits_per_byte
 
@@ -132,7 +124,7 @@ def columns(scores: Scores) -> dict[str, float]:
 def on_one_yardstick(
     configs: Sequence[RunConfig], *, common: bool = True
 ) -> tuple[list[RunConfig], CommonText | None]:
-    """Runs that are scored on the same text, given with the baseline's first.
+    """Change the configs, of which the baseline's is first, to be scored on the same text.
 
     Their sets of text leave out what any of them trains on. With `common`, they gain a set of
     that name, unless they have one. It is also returned.
@@ -181,7 +173,7 @@ def _stage_datas(config: RunConfig) -> list[DataConfig]:
 
 
 def _pretrained_on(config: RunConfig) -> list[DataConfig]:
-    """The data behind its starting weights, as far back as their runs and text are at hand."""
+    """Return the data behind its starting weights, as far back as their runs are at hand."""
     own = {source.path for data in _stage_datas(config) for source in data.sources}
     found, visited = [], set()
     try:

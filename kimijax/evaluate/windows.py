@@ -1,4 +1,4 @@
-"""Scoring texts of any length, in the windows that lm-evaluation-harness uses."""
+"""The rolling windows of lm-evaluation-harness, in which a text of any length is scored."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -17,10 +17,8 @@ class Window(NamedTuple):
 
 
 class WindowScore(NamedTuple):
-    """For each scored token of a window, its loss and whether it was the model's first choice."""
-
     losses: Float[np.ndarray, " scored"]
-    right: Bool[np.ndarray, " scored"]
+    correct: Bool[np.ndarray, " scored"]  # whether each token was the greedy prediction
 
 
 def rolling_windows(
@@ -33,24 +31,24 @@ def rolling_windows(
         yield Window(tokens[max(end - seq_len, 0) : end + 1], end - done)
 
 
-def pack_windows(windows: Iterable[Window], rows: int, seq_len: int) -> Iterator[Batch]:
-    """Short windows share a row, as separate segments that cannot see each other."""
+def pack_windows(windows: Iterable[Window], batch_size: int, seq_len: int) -> Iterator[Batch]:
+    """Pack short windows into one sequence, as segments that cannot attend to each other."""
 
-    def blank() -> Batch:
-        ids = (np.zeros((rows, seq_len), np.int32) for _ in range(4))
-        return Batch._make([*ids, np.zeros((rows, seq_len), np.float32)])
+    def empty() -> Batch:
+        ids = (np.zeros((batch_size, seq_len), np.int32) for _ in range(4))
+        return Batch._make([*ids, np.zeros((batch_size, seq_len), np.float32)])
 
-    batch, row, end = blank(), 0, 0
+    batch, index, end = empty(), 0, 0
     for tokens, scored in windows:
         length = len(tokens) - 1
         if end + length > seq_len:
-            row, end = row + 1, 0
-        if row == rows:
+            index, end = index + 1, 0
+        if index == batch_size:
             yield batch
-            batch, row = blank(), 0
+            batch, index = empty(), 0
         start, end = end, end + length
-        batch.tokens[row, start:end], batch.targets[row, start:end] = tokens[:-1], tokens[1:]
-        batch.segment_ids[row, start:end] = batch.segment_ids[row].max() + 1
-        batch.positions[row, start:end] = np.arange(length)
-        batch.weights[row, end - scored : end] = 1
+        batch.tokens[index, start:end], batch.targets[index, start:end] = tokens[:-1], tokens[1:]
+        batch.segment_ids[index, start:end] = batch.segment_ids[index].max() + 1
+        batch.positions[index, start:end] = np.arange(length)
+        batch.weights[index, end - scored : end] = 1
     yield batch

@@ -65,7 +65,7 @@ def score_context(
         cache_bytes_fixed=fixed,
     )
     if by_position:
-        scored = score((Window(tokens, setup.seq_len) for tokens in windows), choose=False)
+        scored = score((Window(tokens, setup.seq_len) for tokens in windows), greedy=False)
         scores.by_position = in_bands(np.array([each.losses for each in scored], float))
     if recall:
         scores.recall = measure_recall(score, prompts, lengths, trials)

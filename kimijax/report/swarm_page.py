@@ -92,7 +92,7 @@ def _lanes(episode: Episode, name: str, start: int) -> Iterator[_Lane]:
         name,
         list(zip(places, [*replies, ""], strict=False)),
         f"{episode.error or episode.status}, {episode.state.get('seconds', 0):.1f} s",
-        ledger.delivered(episode),
+        ledger.has_answer(episode),
         [(message["role"], _as_text(message)) for message in messages],
     )
     for child in episode.children:

@@ -1,1 +1,1 @@
-"""Kimi's reinforcement learning: which tasks to play, what each episode earns, and the loss."""
+"""Reinforcement learning: task sampling, advantages and the policy-gradient losses."""

@@ -1,4 +1,7 @@
-"""From a group's rewards to its advantages, by way of Kimi's three means to shorter answers."""
+"""Advantages, and the reward shaping that comes before them: length penalties and token budgets.
+
+In the equations, episode j of a group has the reward r_j and n_j sampled tokens.
+"""
 
 import abc
 import math
@@ -16,57 +19,40 @@ Rewards = Float[np.ndarray, " K"]
 
 
 class Outcomes(NamedTuple):
-    """Of a group's episodes that did not fail, before any shaping.
-
-    Attributes:
-        budget: the task's, from the start of RL.
-        progress: from 0 in the first iteration to 1 in the last.
-    """
+    """The results of those episodes of a group that did not fail, before any shaping."""
 
     rewards: Rewards
     correct: Bool[np.ndarray, " K"]
     lengths: Int[np.ndarray, " K"]
-    cut_short: Bool[np.ndarray, " K"]
+    truncated: Bool[np.ndarray, " K"]
     iteration: int = 0
-    budget: float = math.inf
-    progress: float = 0.0
+    budget: float = math.inf  # the task's, in tokens, as measured at the start of RL
+    progress: float = 0.0  # from 0 in the first iteration to 1 in the last
     episodes: Sequence[Episode] = ()
 
 
 class Shaping(Component):
     @abc.abstractmethod
     def apply(self, rewards: Rewards, group: Outcomes) -> Rewards:
-        """`rewards` are as earlier shapings left them."""
+        """Return new rewards, given those that the earlier shapings left."""
 
 
-class Toggle(Shaping):
-    """Kimi K2.5, equation 2: in every other phase, an answer over its task's budget earns nothing.
-
-    Attributes:
-        period: iterations to a phase. The budget comes first; with null, it holds throughout.
-        threshold: a group whose mean reward is lower is spared.
-        percentile: of the lengths of a task's correct answers, which is its budget.
-    """
-
-    kind: str = "toggle"
-    period: PositiveInt | None = 5
-    threshold: float = 0.5
-    percentile: float = Field(40, ge=0, le=100)
-
-    def apply(self, rewards: Rewards, group: Outcomes) -> Rewards:
-        is_free = self.period is not None and group.iteration // self.period % 2 == 1
-        if is_free or group.rewards.mean() < self.threshold:
-            return rewards
-        return rewards * (group.lengths <= group.budget)
-
-    def budget(self, correct_lengths: Sequence[int]) -> float:
-        return (
-            float(np.percentile(correct_lengths, self.percentile)) if correct_lengths else math.inf
-        )
+def advantages(group: Outcomes, shapings: Sequence[Shaping] = ()) -> Rewards:
+    """Return A_j = r_j - mean(r) of the shaped rewards, not divided by their standard deviation."""
+    rewards = group.rewards
+    for shaping in shapings:
+        rewards = shaping.apply(rewards, group)
+    return rewards - rewards.mean() if np.ptp(rewards) else np.zeros_like(rewards)
 
 
 class LengthReward(Shaping):
-    """Kimi k1.5, section 2.3.3: from 0.5 for the shortest to -0.5, and at most 0 if it is wrong."""
+    """The length penalty of Kimi k1.5 (section 2.3.3), which begins at iteration `after`.
+
+        b_j  = 0.5 - (n_j - min n) / (max n - min n)
+        r_j += weight * (b_j if it is correct, else min(b_j, 0))
+
+    A group whose lengths are all equal is left as it is.
+    """
 
     kind: str = "length"
     weight: NonNegativeFloat = 0.5
@@ -80,18 +66,35 @@ class LengthReward(Shaping):
 
 
 class BudgetControl(Shaping):
-    """Kimi K2, section 3.2.3: an episode that is cut short at its environment's limits pays."""
+    """The budget control of Kimi K2 (section 3.2.3): r_j -= penalty if a limit truncated it."""
 
     kind: str = "budget"
     penalty: NonNegativeFloat = 0.5
 
     def apply(self, rewards: Rewards, group: Outcomes) -> Rewards:
-        return rewards - self.penalty * group.cut_short
+        return rewards - self.penalty * group.truncated
 
 
-def advantages(group: Outcomes, shapings: Sequence[Shaping] = ()) -> Rewards:
-    """Less the group's mean, and not divided by its deviation."""
-    rewards = group.rewards
-    for shaping in shapings:
-        rewards = shaping.apply(rewards, group)
-    return rewards - rewards.mean() if np.ptp(rewards) else np.zeros_like(rewards)
+class Toggle(Shaping):
+    """Toggle (Kimi K2.5, equation 2) applies a token budget in every other phase. At iteration t:
+
+        t // period even:   r_j *= 1[mean(r) < threshold or n_j <= budget]
+        t // period odd:    r_j is unchanged
+
+    The mean is of the rewards before any shaping. A task's budget is a `percentile` of the lengths
+    of its correct answers at the start of RL.
+    """
+
+    kind: str = "toggle"
+    period: PositiveInt | None = 5  # with None, the budget holds throughout
+    threshold: float = 0.5
+    percentile: float = Field(40, ge=0, le=100)
+
+    def apply(self, rewards: Rewards, group: Outcomes) -> Rewards:
+        is_free = self.period is not None and group.iteration // self.period % 2 == 1
+        if is_free or group.rewards.mean() < self.threshold:
+            return rewards
+        return rewards * (group.lengths <= group.budget)
+
+    def budget(self, lengths: Sequence[int]) -> float:
+        return float(np.percentile(lengths, self.percentile)) if lengths else math.inf

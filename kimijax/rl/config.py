@@ -9,7 +9,6 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, Serial
 from kimijax.config.base import Config
 from kimijax.rl.advantages import Shaping, Toggle
 from kimijax.rl.losses import PolicyLoss, TokenClip
-from kimijax.rl.tasks import Curriculum
 from kimijax.rollouts import Environment
 
 
@@ -18,44 +17,41 @@ def _listed(raw: Any) -> Any:
 
 
 def _switched_on(raw: Any) -> Any:
+    """Drop the inherited environments that are set to `false`."""
     return {k: v for k, v in raw.items() if v is not False} if isinstance(raw, Mapping) else raw
 
 
 class Ptx(Config):
-    """Against forgetting: `rows` of each batch come from `data`, and add their cross-entropy."""
+    """The PTX loss against forgetting: `rows` sequences from `data` add their cross-entropy."""
 
     rows: PositiveInt
     weight: PositiveFloat = 0.1
 
 
-class RlConfig(Config):
-    """
-    Attributes:
-        environments: by name. `false` leaves out one that was inherited.
-        group: episodes of each task, which are one another's baseline.
-        updates: steps of an iteration, whose episodes are all sampled before the first.
-        pause_after: the most tokens that an episode gains in one round of sampling.
-        correct_above: a higher reward counts as a success.
-        survey: the most tasks of an environment to play first, for Toggle and the curriculum.
-        slots, concurrency: the engine's, and the rollout manager's.
-    """
+class Curriculum(Config):
+    """Kimi k1.5's curriculum: from iteration `after`, keep only tasks with a low success rate."""
 
+    after: int = Field(ge=0)
+    below: float = Field(0.5, gt=0, le=1)
+
+
+class RlConfig(Config):
     environments: Annotated[
         dict[str, SerializeAsAny[Environment]],
         Field(min_length=1),
         pydantic.BeforeValidator(_switched_on),
     ]
-    group: int = Field(8, ge=2)
-    updates: PositiveInt = 1
+    group: int = Field(8, ge=2)  # episodes of each task, which are one another's baseline
+    updates: PositiveInt = 1  # steps of an iteration, whose episodes are all sampled first
     loss: SerializeAsAny[PolicyLoss] = TokenClip()
     shaping: Annotated[tuple[SerializeAsAny[Shaping], ...], pydantic.BeforeValidator(_listed)] = ()
     temperature: PositiveFloat = 1.0
     final_temperature: PositiveFloat | None = None
-    pause_after: PositiveInt | None = None
+    pause_after: PositiveInt | None = None  # partial rollouts: the most new tokens in a round
     prioritised: bool = False
     curriculum: Curriculum | None = None
-    correct_above: float = 0.5
-    survey: PositiveInt = 1024
+    correct_above: float = 0.5  # a higher reward counts as a success
+    survey: PositiveInt = 1024  # the most tasks to play first, for Toggle and the curriculum
     ptx: Ptx | None = None
     eval_tasks: PositiveInt = 256
     eval_temperature: NonNegativeFloat = 1.0
@@ -79,7 +75,7 @@ class RlConfig(Config):
         return next((shaping for shaping in self.shaping if isinstance(shaping, Toggle)), None)
 
     def episodes(self, batch_size: int) -> int:
-        """Those of one step."""
+        """Return how many episodes one step trains on."""
         return batch_size - (self.ptx.rows if self.ptx else 0)
 
     def batch_fault(self, batch_size: int) -> str | None:
@@ -89,6 +85,6 @@ class RlConfig(Config):
         return f"is {batch_size}. Make it a multiple of rl.group ({self.group}){more}."
 
     def temperature_at(self, progress: float) -> float:
-        """A straight line from the first iteration, 0, to the last, 1."""
+        """Interpolate linearly from the first iteration, at 0, to the last, at 1."""
         final = self.final_temperature or self.temperature
         return self.temperature + progress * (final - self.temperature)

@@ -42,17 +42,6 @@ class PolicyLoss(Component):
         """Mark the tokens that get no policy gradient."""
         return log_ratios.__array_namespace__().zeros_like(log_ratios, dtype=bool)
 
-    def __call__(
-        self,
-        logprobs: Float[Array, "B T"],
-        old_logprobs: Float[Array, "B T"],
-        advantages: Float[Array, " B"],
-        sampled: Bool[Array, "B T"],
-    ) -> Float[Array, ""]:
-        xp = logprobs.__array_namespace__()
-        summed = self.summed(xp.where(sampled, logprobs - old_logprobs, 0), advantages, sampled)
-        return summed / xp.maximum(xp.sum(self.weights(sampled)), 1e-9)
-
 
 class TokenClip(PolicyLoss):
     """The token-level clipped policy gradient of Kimi K2.5 (equation 1).
@@ -86,7 +75,9 @@ class TokenClip(PolicyLoss):
 class MirrorDescent(PolicyLoss):
     """The online policy mirror descent of Kimi k1.5 and K2.
 
-    loss = mean over episodes of (A - tau * sum over tokens of log q)^2
+        loss = mean over episodes of (A - tau * sum over tokens of log q)^2
+
+    It regresses on the policy that maximises E[reward] - tau KL(pi || pi_old).
     """
 
     kind: str = "mirror_descent"

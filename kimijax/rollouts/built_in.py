@@ -1,4 +1,4 @@
-"""Environments that need no code: questions from a file, and reasoning-gym's generated tasks."""
+"""The built-in environments: questions from a file, and reasoning-gym's generated tasks."""
 
 import re
 from collections.abc import Iterator
@@ -14,9 +14,7 @@ from kimijax.data.chat.messages import checked_messages, count_images
 from kimijax.data.sources.files import list_files
 from kimijax.data.sources.readers import from_cell, is_blank, read_records
 from kimijax.errors import UserError, require, suggest
-from kimijax.rollouts.environment import TASKS, Environment
-from kimijax.rollouts.episode import Episode, Task
-from kimijax.rollouts.judge import Judge
+from kimijax.rollouts.environment import TASKS, Environment, Episode, Judge, Task, prompt_messages
 from kimijax.rollouts.judges.verifiers import Exact, Verifier
 
 
@@ -35,13 +33,13 @@ class Questions(Environment):
                 try:
                     task |= {key: from_cell(task[key]) for key in task.keys() & {"messages"}}
                     self._check(task)
-                    task = _located(task, file.parent)
+                    task = _with_image_paths(task, file.parent)
                 except UserError as error:
                     raise UserError(f"{file}, {place}: {error}") from None
                 yield task
 
     def _check(self, task: Task) -> None:
-        if not (task.get("messages") or task.get("prompt")):
+        if not prompt_messages(task):
             filled = ", ".join(key for key, value in task.items() if value) or "empty fields"
             raise UserError(f'has no "prompt" or "messages", only {filled}. Add one.')
         for judge in self.judges:
@@ -49,11 +47,10 @@ class Questions(Environment):
                 raise UserError(f"has no {judge.field!r}. Add it, or set the judge's field.")
 
 
-def _located(task: Task, folder: Path) -> Task:
-    """A task with images has them all in its `messages`, by paths that hold outside its file."""
-    prompt = task.get("messages") or task["prompt"]
-    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not count_images(messages := with_images(checked_messages(given), task, folder)):
+def _with_image_paths(task: Task, folder: Path) -> Task:
+    """Move a task's images into its `messages`, with paths that hold outside its file's folder."""
+    messages = with_images(checked_messages(prompt_messages(task)), task, folder)
+    if not count_images(messages):
         return task
     rest = {key: value for key, value in task.items() if key not in ("prompt", "image", "images")}
     return rest | {"messages": messages}
@@ -68,15 +65,13 @@ class Outside(Environment):
 class ReasoningGym(Environment):
     """An answer is the whole reply, or what its last <answer> tag holds, and must be fully right.
 
-    Attributes:
-        dataset, options: what `reasoning_gym.create_dataset` takes.
-        own_scorer: use the data set's own, which knows other right answers. Some pass the reply to
-            `eval`, so this can run the model's code.
+    `own_scorer` uses the data set's scorer, which knows other right answers. Some pass the reply to
+    `eval`, so this can run the model's code.
     """
 
     kind: str = "reasoning_gym"
     dataset: str
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: dict[str, JsonValue] = Field(default_factory=dict)  # for `create_dataset`
     size: int = Field(10_000, gt=0, le=TASKS.most)
     own_scorer: bool = False
 

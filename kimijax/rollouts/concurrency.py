@@ -1,4 +1,4 @@
-"""Ways to wait that leave nothing running behind them."""
+"""Structured concurrency for asyncio: ways to wait that leave no task running behind them."""
 
 import asyncio
 import concurrent.futures
@@ -12,8 +12,8 @@ T = TypeVar("T")
 _SLICES = 16
 
 
-async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Their results in order, or the first error, raised once the others have been cancelled."""
+async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Return their results in order, or cancel the others and then raise the first error."""
     pending = list(coroutines)
     if len(pending) < 2:
         return [await coroutine for coroutine in pending]
@@ -32,7 +32,7 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 @contextlib.asynccontextmanager
 async def time_limit(seconds: float | None, what: str) -> AsyncIterator[None]:
-    """Counted in slices, each at least one round of the event loop.
+    """Raise TimeoutError after a time counted in slices, each at least a round of the event loop.
 
     With very many episodes a round takes long, and one plain deadline would fail innocent tools.
     """
@@ -61,8 +61,8 @@ async def time_limit(seconds: float | None, what: str) -> AsyncIterator[None]:
         timer.cancel()
 
 
-async def on_a_thread(function: Callable[[], T]) -> T:
-    """Python cannot stop a thread, so one that hangs must hold up neither a pool nor the exit."""
+async def in_thread(function: Callable[[], T]) -> T:
+    """Run it on a daemon thread of its own, so that a hang blocks neither a pool nor the exit."""
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:

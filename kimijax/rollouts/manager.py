@@ -1,4 +1,4 @@
-"""Plays episodes concurrently, each a coroutine that alternates a policy and an environment."""
+"""The rollout manager runs each episode as a coroutine, and pauses them for partial rollouts."""
 
 import asyncio
 import contextlib
@@ -9,20 +9,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from kimijax.data.chat.messages import checked_messages
 from kimijax.data.media.decode import BadMediaError
 from kimijax.errors import UserError, suggest
-from kimijax.rollouts.concurrency import time_limit, together
-from kimijax.rollouts.environment import Environment
-from kimijax.rollouts.episode import Episode, Group, Task, derived_seed
+from kimijax.rollouts.concurrency import gather, time_limit
+from kimijax.rollouts.environment import Environment, Episode, Group, Task, derived_seed
 from kimijax.rollouts.policies.base import Dialogue, Policy, Sampling
 
 logger = logging.getLogger(__name__)
 
 
 class RolloutManager:
-    """A `UserError` ends the whole run. A bad image, another error or a timeout costs an episode.
+    """A `UserError` ends the whole run. A bad image, another error or a timeout fails one episode.
 
-    Args:
-        others: policies that `Episode.spawn` can name, such as frozen subagents.
-        concurrency: the most episodes under way at once, not counting those that they spawn.
+    `others` are policies that `Episode.spawn` can name, such as frozen subagents. `concurrency` is
+    the most episodes that run at once, not counting those that they spawn.
     """
 
     def __init__(
@@ -46,8 +44,8 @@ class RolloutManager:
     async def run(self, groups: Iterable[Group], *, pause_after: int | None = None) -> None:
         """Play each episode to its end, or until it has sampled `pause_after` more tokens.
 
-        A paused one goes on in a later call, under whatever weights the policy has by then. When
-        this returns, raises or is cancelled, nothing that it started is still running.
+        Such a partial rollout continues in a later call, under the weights that the policy has by
+        then. When this returns, raises or is cancelled, nothing that it started is still running.
         """
         if pause_after is not None and pause_after < 1:
             raise UserError(f"pause_after is {pause_after}. Give 1 or more, or None.")
@@ -55,7 +53,7 @@ class RolloutManager:
         playing = [e for group in left for e in group.episodes if e.status == "running"]
         queue = iter([(group, episode) for group in left for episode in group.episodes])
 
-        # Workers on one queue, since cancelling those who wait at a semaphore is quadratic.
+        # Workers share a queue, since cancelling tasks that wait at a semaphore is quadratic.
         async def work() -> None:
             for group, episode in queue:
                 await self._play(episode, self._policy, pause_after)
@@ -64,38 +62,38 @@ class RolloutManager:
                     await _judge(group.episodes, self._policy)
                     group.finished = True
 
-        await together(work() for _ in range(min(self._concurrency, sum(left.values()))))
+        await gather(work() for _ in range(min(self._concurrency, sum(left.values()))))
         if errors := [episode.error for episode in playing if episode.status == "error"]:
             message = "warning: %d of %d episodes failed. The first: %s"
             logger.warning(message, len(errors), len(playing), errors[0])
 
-    async def _spawned(self, episode: Episode, asked: Policy | str | None) -> None:
-        if isinstance(asked, str) and asked not in self._others:
-            advice = suggest(asked, self._others) if self._others else "Give it in `others`."
-            raise UserError(f"The rollout manager has no policy {asked!r}. {advice}")
-        policy = self._others[asked] if isinstance(asked, str) else asked or self._policy
+    async def _play_child(self, episode: Episode, wanted: Policy | str | None) -> None:
+        if isinstance(wanted, str) and wanted not in self._others:
+            advice = suggest(wanted, self._others) if self._others else "Give it in `others`."
+            raise UserError(f"The rollout manager has no policy {wanted!r}. {advice}")
+        policy = self._others[wanted] if isinstance(wanted, str) else wanted or self._policy
         await self._play(episode, policy, None)
         await _judge([episode], policy)
 
     async def _play(self, episode: Episode, policy: Policy, pause_after: int | None) -> None:
         if episode.status != "running":
             return
-        episode.runner = self._spawned
+        episode.runner = self._play_child
         try:
-            with _costing([episode]):
-                await _converse(episode, policy, pause_after)
+            with _isolate_errors([episode]):
+                await _agent_loop(episode, policy, pause_after)
         except BaseException:
             episode.status = "cancelled"
             raise
         finally:
             episode.runner = None
             if episode.status != "running":
-                with _costing([episode]):
+                with _isolate_errors([episode]):
                     async with time_limit(episode.environment.timeout, "close"):
                         await episode.environment.close(episode)
 
 
-async def _converse(episode: Episode, policy: Policy, pause_after: int | None) -> None:
+async def _agent_loop(episode: Episode, policy: Policy, pause_after: int | None) -> None:
     environment, timeout = episode.environment, episode.environment.timeout
     if not episode.messages:
         episode.dialogue = Dialogue([], environment.declarations, environment.thinking)
@@ -121,11 +119,11 @@ async def _converse(episode: Episode, policy: Policy, pause_after: int | None) -
             break
         episode.turns += 1
         async with time_limit(timeout, "a step, with its tools,"):
-            seen = await environment.step(episode, reply.message)
-        episode.messages.extend(checked_messages(seen) if seen else ())
+            observations = await environment.step(episode, reply.message)
+        episode.messages.extend(checked_messages(observations) if observations else ())
         if episode.status != "running":  # The environment has a limit of its own.
             break
-        if not seen:
+        if not observations:
             episode.status = "done"
         elif episode.turns >= environment.max_turns:
             episode.status = "turns"
@@ -139,7 +137,7 @@ async def _converse(episode: Episode, policy: Policy, pause_after: int | None) -
 async def _judge(group: Sequence[Episode], policy: Policy) -> None:
     if not (episodes := [episode for episode in group if not episode.failed]):
         return
-    with _costing(episodes):
+    with _isolate_errors(episodes):
         rewards = [episode.reward for episode in episodes]
         for judge in episodes[0].environment.judges:
             pairs = zip(rewards, await judge.scores(episodes, policy), strict=True)
@@ -155,8 +153,8 @@ def _finite(reward: float) -> float:
 
 
 @contextlib.contextmanager
-def _costing(episodes: Sequence[Episode]) -> Iterator[None]:
-    """An error in the block is theirs alone."""
+def _isolate_errors(episodes: Sequence[Episode]) -> Iterator[None]:
+    """Mark these episodes as failed if the block raises, and let all other episodes continue."""
     try:
         yield
     except (Exception, asyncio.CancelledError) as error:

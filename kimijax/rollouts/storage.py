@@ -1,4 +1,8 @@
-"""Groups as JSON, so that unfinished ones can go on in another process."""
+"""Groups as JSON, so that partial rollouts can continue in another process.
+
+The fields of `Group`, `Episode` and `Dialogue` are the schema. Environments and images are stored
+once, and referred to by their numbers.
+"""
 
 import base64
 import dataclasses
@@ -15,8 +19,7 @@ from kimijax.config.base import Raw, validate
 from kimijax.data.media.decode import FILE_BYTES
 from kimijax.errors import UserError
 from kimijax.patches import Item
-from kimijax.rollouts.environment import Environment
-from kimijax.rollouts.episode import Episode, Group
+from kimijax.rollouts.environment import Environment, Episode, Group
 from kimijax.rollouts.policies.base import Dialogue
 from kimijax.storage.integrity import read_record, write_record
 
@@ -37,7 +40,7 @@ def save_groups(path: str | Path, groups: Iterable[Group]) -> None:
 
 
 def load_groups(path: str | Path) -> list[Group]:
-    """Environments are stored as their settings. Load the plugins that define them first."""
+    """Read saved groups. Load the plugins that define their environments first."""
     record = read_record(Path(path), version=FORMAT_VERSION)
     try:
         return unpack(record)
@@ -49,36 +52,38 @@ def pack(groups: Iterable[Group]) -> Raw:
     environments: dict[int, tuple[int, Raw]] = {}
     images: dict[int, tuple[int, Item]] = {}
 
-    def written(dialogue: Dialogue) -> Raw:
+    def pack_dialogue(dialogue: Dialogue) -> Raw:
         arrays = {name: list(getattr(dialogue, name)) for name in ("ids", "sampled", "logprobs")}
         media = [[at, images.setdefault(id(x), (len(images), x))[0]] for at, x in dialogue.media]
         return _fields(dialogue) | arrays | {"media": media}
 
-    def packed(episode: Episode) -> Raw:
+    def pack_episode(episode: Episode) -> Raw:
         environment = episode.environment
         if id(environment) not in environments:
             environments[id(environment)] = len(environments), environment.to_raw()
         _check_json(episode)
         return _fields(episode) | {
             "environment": environments[id(environment)][0],
-            "dialogue": written(episode.dialogue),
-            "earlier": list(map(written, episode.earlier)),
-            "children": list(map(packed, episode.children)),
+            "dialogue": pack_dialogue(episode.dialogue),
+            "earlier": list(map(pack_dialogue, episode.earlier)),
+            "children": list(map(pack_episode, episode.children)),
         }
 
-    stored = [{"episodes": list(map(packed, g.episodes)), "finished": g.finished} for g in groups]
+    stored = [
+        {"episodes": list(map(pack_episode, g.episodes)), "finished": g.finished} for g in groups
+    ]
     return {
         "environments": [raw for _, raw in environments.values()],
-        "images": [_packed_item(item) for _, item in images.values()],
+        "images": [_pack_image(item) for _, item in images.values()],
         "groups": stored,
     }
 
 
 def unpack(record: Raw) -> list[Group]:
     environments = [validate(Environment, raw, "environment") for raw in record["environments"]]
-    images = [_unpacked_item(raw) for raw in record.get("images", ())]
+    images = [_unpack_image(raw) for raw in record.get("images", ())]
 
-    def read(raw: Raw) -> Dialogue:
+    def unpack_dialogue(raw: Raw) -> Dialogue:
         arrays: Raw = {
             "ids": array("i", raw["ids"]),
             "sampled": bytearray(iter(raw["sampled"])),
@@ -87,28 +92,30 @@ def unpack(record: Raw) -> list[Group]:
         }
         return Dialogue(**raw | arrays)
 
-    def unpacked(raw: Raw) -> Episode:
+    def unpack_episode(raw: Raw) -> Episode:
         parts: Raw = {
             "environment": environments[raw["environment"]],
-            "dialogue": read(raw["dialogue"]),
-            "earlier": list(map(read, raw.get("earlier", ()))),
-            "children": list(map(unpacked, raw["children"])),
+            "dialogue": unpack_dialogue(raw["dialogue"]),
+            "earlier": list(map(unpack_dialogue, raw.get("earlier", ()))),
+            "children": list(map(unpack_episode, raw["children"])),
         }
         return Episode(**raw | parts)
 
-    return [Group(list(map(unpacked, g["episodes"])), g["finished"]) for g in record["groups"]]
+    return [
+        Group(list(map(unpack_episode, g["episodes"])), g["finished"]) for g in record["groups"]
+    ]
 
 
-def _packed_item(item: Item) -> Raw:
-    """The very patches that were seen, since a file may change or go."""
+def _pack_image(item: Item) -> Raw:
+    """Store the patches that the model saw, since their file may change or disappear."""
     content = zstandard.compress(item.pixels.tobytes(), level=1)
     return {"shape": list(item.pixels.shape), "zstd": base64.b64encode(content).decode()}
 
 
-def _unpacked_item(raw: Raw) -> Item:
-    packed = base64.b64decode(raw["zstd"])
-    FILE_BYTES.check(zstandard.frame_content_size(packed), "A stored image")
-    content = zstandard.decompress(packed)
+def _unpack_image(raw: Raw) -> Item:
+    compressed = base64.b64decode(raw["zstd"])
+    FILE_BYTES.check(zstandard.frame_content_size(compressed), "A stored image")
+    content = zstandard.decompress(compressed)
     return Item(np.frombuffer(content, np.uint8).reshape(raw["shape"]))
 
 
@@ -118,7 +125,7 @@ def _fields(value: Any) -> Raw:
 
 
 def _check_json(episode: Episode) -> None:
-    """A tuple or a numbered key would come back as something else, and only after a restart."""
+    """Refuse a tuple or an integer key now, which would otherwise change only after a restart."""
     for name, value in ("task", episode.task), ("state", episode.state):
         try:
             survives = json.loads(json.dumps(value, allow_nan=False)) == value

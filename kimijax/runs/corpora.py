@@ -12,7 +12,7 @@ from kimijax.data.media.corpus import MediaCorpus
 from kimijax.data.splits.decontaminate import TrainedEarlierError
 from kimijax.data.splits.examples import NOTHING, Seen
 from kimijax.errors import UserError
-from kimijax.rl.corpus import RlCorpus
+from kimijax.rl.tasks import RlCorpus
 from kimijax.runs.config import RunConfig
 from kimijax.runs.folder import RunFolder
 from kimijax.runs.inherited import with_start_token

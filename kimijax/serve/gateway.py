@@ -1,4 +1,4 @@
-"""Episodes of an agent that speaks only the API, kept as the ids that were read and sampled."""
+"""The gateway records a black-box agent's episodes, as the ids that were read and sampled."""
 
 import collections
 import dataclasses
@@ -10,10 +10,11 @@ from kimijax.config.base import Raw
 from kimijax.data.chat import Message
 from kimijax.data.chat.messages import checked_messages, count_images
 from kimijax.errors import Limit, UserError
-from kimijax.rollouts import Dialogue, Episode, Group, save_groups
+from kimijax.rollouts import Episode, Group, save_groups
 from kimijax.rollouts.built_in import Outside
-from kimijax.serve.prompts import Prompter
-from kimijax.serve.protocol import ChatBody, RefusalError
+from kimijax.rollouts.policies.base import Dialogue
+from kimijax.serve.prompts import RequestBuilder
+from kimijax.serve.protocol import ChatBody, HttpError
 from kimijax.serve.responses import ChatChoice
 
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
@@ -25,10 +26,10 @@ OPEN_TOKENS = Limit(
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """A request under way. It goes on from the first `known` ids of `context`, if any."""
+    """A request in progress. It continues the first `known` ids of `context`, if it has one."""
 
     name: str
-    asked: Dialogue
+    request: Dialogue
     choice: ChatChoice
     context: Episode | None
     known: int
@@ -37,57 +38,56 @@ class Turn:
 class Gateway:
     """An agent may drop or rewrite its history, so one name has an `Episode` for each context."""
 
-    def __init__(self, folder: Path, prompter: Prompter) -> None:
-        self._folder, self._prompter = folder, prompter
+    def __init__(self, folder: Path, builder: RequestBuilder) -> None:
+        self._folder, self._builder = folder, builder
         self._outside = Outside()
         self._open: dict[str, list[Episode]] = {}
         self._tokens: collections.Counter[str] = collections.Counter()
 
     async def begin(self, name: str, body: ChatBody) -> Turn:
-        self._check_free(name)
+        self._check_name(name)
         OPEN_TOKENS.check(self._tokens.total(), name)
-        prompter, messages = self._prompter, checked_messages(body.messages)
+        builder, messages = self._builder, checked_messages(body.messages)
         if body.n > 1 or count_images(messages):
             raise UserError("An episode records one reply at a time, to text. Remove n or images.")
-        asked = Dialogue(messages, prompter.tools(body), body.thinks(prompter.thinking))
-        fitting = (e for e in self._open.get(name, ()) if self._continues(e, asked, body))
+        request = Dialogue(messages, builder.tools(body), body.thinks(builder.thinking))
+        fitting = (e for e in self._open.get(name, ()) if self._continues(e, request, body))
         context = max(fitting, key=lambda episode: len(episode.messages), default=None)
         known, seen = (list(context.dialogue.ids), len(context.messages)) if context else ([], 0)
 
         def prepare() -> ChatChoice:
             if not known:
-                return prompter.chat_choices(body)[0]
+                return builder.chat_choices(body)[0]
             reply, new = messages[seen - 1], messages[seen:]
-            prompter.check_messages(new)
-            more = prompter.chat.after_reply(reply, new, thinking=asked.thinking)
-            return prompter.chat_choices(body, known + more)[0]
+            builder.check_messages(new)
+            more = builder.chat.after_reply(reply, new, thinking=request.thinking)
+            return builder.chat_choices(body, known + more)[0]
 
-        return Turn(name, asked, await prompter.aside(prepare), context, len(known))
+        return Turn(name, request, await builder.in_pool(prepare), context, len(known))
 
     def record(self, turn: Turn) -> None:
-        """Where another request has gone on from the same place meanwhile, this one branches."""
-        self._check_free(turn.name)
-        choice, asked, episode = turn.choice, turn.asked, turn.context
+        """Append a turn, or branch if another request has continued its context meanwhile."""
+        self._check_name(turn.name)
+        choice, request, episode = turn.choice, turn.request, turn.context
         if episode is None or len(episode.dialogue.ids) != turn.known:
-            episode = Episode(self._outside, {"name": turn.name}, given=len(asked.messages))
+            episode = Episode(self._outside, {"name": turn.name}, given=len(request.messages))
             episode.temperature = choice.request.temperature or 1
-            episode.dialogue = Dialogue([], asked.tools, asked.thinking)
+            episode.dialogue = Dialogue([], request.tools, request.thinking)
             self._open.setdefault(turn.name, []).append(episode)
         dialogue = episode.dialogue
-        self._tokens[turn.name] += (
-            len(choice.request.prompt) + len(choice.tokens) - len(dialogue.ids)
-        )
-        dialogue.extend(choice.request.prompt[len(dialogue.ids) :])
-        dialogue.encoded, dialogue.reply_start = len(asked.messages), len(dialogue.ids)
+        new_prompt = choice.request.prompt[len(dialogue.ids) :]
+        self._tokens[turn.name] += len(new_prompt) + len(choice.tokens)
+        dialogue.extend(new_prompt)
+        dialogue.encoded, dialogue.reply_start = len(request.messages), len(dialogue.ids)
         dialogue.extend(choice.tokens, choice.logprobs)
-        dialogue.messages += [*asked.messages[len(dialogue.messages) :], choice.message]
+        dialogue.messages += [*request.messages[len(dialogue.messages) :], choice.message]
         episode.turns, episode.tokens = episode.turns + 1, episode.tokens + len(choice.tokens)
-        episode.status = "length" if choice.finish == "length" else "done"
+        episode.status = "length" if choice.finish_reason == "length" else "done"
 
     def finish(self, name: str, reward: float) -> Raw:
-        self._check_free(name)
+        self._check_name(name)
         if name not in self._open:
-            raise RefusalError(404, f"Nothing has been recorded for {name}. Check the name.")
+            raise HttpError(404, f"Nothing has been recorded for {name}. Check the name.")
         episodes = self._open[name]
         for episode in episodes:
             episode.reward = reward
@@ -105,32 +105,32 @@ class Gateway:
         save_groups(self._folder / f"{name}.json", [Group(self._open[name], finished=True)])
         del self._open[name], self._tokens[name]
 
-    def _check_free(self, name: str) -> None:
+    def _check_name(self, name: str) -> None:
         if not _NAME.fullmatch(name):
             raise UserError("Name an episode with up to 128 letters, digits, dots and dashes.")
         if (self._folder / f"{name}.json").exists():
-            raise RefusalError(409, f"The episode {name} is finished. Choose another name.")
+            raise HttpError(409, f"The episode {name} is finished. Choose another name.")
 
-    def _continues(self, episode: Episode, asked: Dialogue, body: ChatBody) -> bool:
+    def _continues(self, episode: Episode, request: Dialogue, body: ChatBody) -> bool:
         return (
-            episode.dialogue.ids[-1] in self._prompter.chat.stop_ids
+            episode.dialogue.ids[-1] in self._builder.chat.stop_ids
             and episode.temperature == (body.temperature or 1)
-            and goes_on_from(episode.dialogue, asked)
+            and is_continuation(episode.dialogue, request)
         )
 
 
-def goes_on_from(old: Dialogue, asked: Dialogue) -> bool:
-    """Whether a request only adds messages."""
+def is_continuation(old: Dialogue, request: Dialogue) -> bool:
+    """Return whether a request only adds messages."""
     count = len(old.messages)
     return (
-        (old.tools, old.thinking) == (asked.tools, asked.thinking)
-        and count < len(asked.messages)
-        and [*map(_gist, old.messages)] == [*map(_gist, asked.messages[:count])]
+        (old.tools, old.thinking) == (request.tools, request.thinking)
+        and count < len(request.messages)
+        and [*map(_comparable, old.messages)] == [*map(_comparable, request.messages[:count])]
     )
 
 
-def _gist(message: Message) -> tuple[Any, ...]:
-    """Without the reasoning, which many clients do not send back."""
+def _comparable(message: Message) -> tuple[Any, ...]:
+    """Leave out the reasoning, which many clients do not send back."""
     calls = [(call.get("id") or "", call["function"]) for call in message.get("tool_calls", ())]
     about = (message.get(key) for key in ("role", "name", "tool_call_id", "content"))
     return (*about, calls)

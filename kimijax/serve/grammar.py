@@ -1,4 +1,4 @@
-"""JSON mode and forced tool calls: llguidance says which tokens may come next."""
+"""Constrained decoding for JSON mode and forced tool calls, with llguidance's token masks."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -29,7 +29,7 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 
 class Grammars:
-    """For one vocabulary, and the tokens that end a reply. Rules are in llguidance's Lark."""
+    """Compiles rules in llguidance's Lark, for one vocabulary and one set of stop tokens."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop: Collection[int]) -> None:
         self._ids = {token.content: index for index, token in tokenizer.added_tokens.items()}
@@ -42,7 +42,7 @@ class Grammars:
         self._within_reasoning[[*stop, self._ids.get(_SECTION, min(stop))]] = False
 
     def calls_rule(self, tools: Sequence[Declaration], *, many: bool) -> str:
-        """Kimi's section of tool calls, with arguments that fit each tool's schema."""
+        """Return the rule for Kimi's section of tool calls, whose arguments fit their schemas."""
 
         def token(name: str) -> str:
             return f"<[{self._ids[f'<|tool_{name}|>']}]>"
@@ -57,7 +57,7 @@ class Grammars:
         return f"{token('calls_section_begin')} {calls} {token('calls_section_end')}"
 
     def constraint(self, rule: str, prompt: Sequence[int]) -> "Constraint":
-        """If the prompt opens the reasoning, the rule holds from its end."""
+        """Compile a rule. If the prompt opens the reasoning, the rule holds only after it."""
         SCHEMA_CHARACTERS.check(len(rule), "The request")
         matcher = llguidance.LLMatcher(self._tokenizer, f"start: {rule}", log_level=0)
         if matcher.is_error():
@@ -69,7 +69,7 @@ class Grammars:
 
 
 class Constraint:
-    """The `allowed` of one request. Until `opener` comes, its mask is `before`."""
+    """This is the `allowed` of one request. Until the token `opener`, its mask is `before`."""
 
     def __init__(
         self, matcher: llguidance.LLMatcher, opener: int | None, before: Bool[np.ndarray, " vocab"]
@@ -77,7 +77,7 @@ class Constraint:
         self._matcher, self._opener, self._before, self._read = matcher, opener, before, 0
 
     def copy(self) -> "Constraint":
-        """For another completion of the same prompt, without compiling the rule again."""
+        """Return one for another completion of the prompt, without compiling the rule again."""
         return Constraint(self._matcher.deep_copy(), self._opener, self._before)
 
     def __call__(self, tokens: Sequence[int]) -> Bool[np.ndarray, " vocab"]:

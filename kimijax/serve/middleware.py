@@ -1,13 +1,21 @@
-"""What all clients together may ask of a server, and how long it waits for one of them."""
+"""The HTTP layer under the routes: authentication, limits on load and time, and errors."""
 
 import asyncio
 import collections
+import secrets
+from collections.abc import Sequence
 
-from starlette.requests import Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Lifespan, Message, Receive, Scope, Send
 
-from kimijax.errors import Limit
-from kimijax.serve.protocol import RefusalError
+from kimijax.config.base import Raw
+from kimijax.errors import Limit, UserError
+from kimijax.serve.protocol import BODY_BYTES, HttpError
 
 _LATER = "Try again when some have been answered."
 COMPLETIONS = Limit("Completions that a server has running or waiting", 4096, _LATER)
@@ -19,17 +27,86 @@ SECONDS = Limit(
 )
 
 
-def claim(request: Request, limit: Limit, amount: int) -> None:
-    """Counts against the limit until the request has been answered, or else refuses it."""
-    request.scope["claim"](limit, amount)
+def application(
+    routes: Sequence[Route], key: str | None = None, lifespan: Lifespan[Starlette] | None = None
+) -> Starlette:
+    """Return an application that checks the API key, and gives errors in OpenAI's shape."""
+    errors = UserError, HTTPException, ClientDisconnect, Exception
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(_authenticated, key)],
+        exception_handlers=dict.fromkeys(errors, _handle_error),
+        lifespan=lifespan,
+    )
 
 
-class Metered:
-    """Middleware that keeps the claims, and ends the requests of clients that stall."""
+def _authenticated(app: ASGIApp, key: str | None) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = _check_access(Request(scope), key) if scope["type"] == "http" else None
+        await (error_response(refusal) if refusal else app)(scope, receive, send)
+
+    return guarded
+
+
+def _check_access(request: Request, key: str | None) -> HttpError | None:
+    """With no key, refuse browsers, or any page that the user has open could reach the server."""
+    given = request.headers.get("authorization", "").partition(" ")[2]
+    if key and not secrets.compare_digest(given.encode("latin-1"), key.encode()):
+        return HttpError(401, "The API key is missing or wrong. Send it as a bearer token.")
+    if not key and "origin" in request.headers:
+        return HttpError(403, "A request from a web page needs a server with an API key.")
+    return None
+
+
+async def read_body(request: Request, limit: int, advice: str = BODY_BYTES.advice) -> bytes:
+    """Drain a body that is a little too large, since many clients listen only after sending."""
+    stated, content, size = request.headers.get("content-length", ""), bytearray(), 0
+    drain_limit = 4 * limit
+    too_large = HttpError(413, f"The request is over the limit of {limit:,} bytes. {advice}")
+    if stated.isdecimal() and int(stated) > drain_limit:
+        raise too_large
+    async for piece in request.stream():
+        size += len(piece)
+        if size > drain_limit:
+            break
+        content += piece if size <= limit else b""
+    if size > limit:
+        raise too_large
+    return bytes(content)
+
+
+def describe_error(error: Exception) -> tuple[int, Raw]:
+    """Return a status and a body. The cause of a server error goes only to the log."""
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, f"{error.detail}. The base URL must end in /v1"
+    elif isinstance(error, UserError | ClientDisconnect):
+        status, message = getattr(error, "status", 400), str(error)
+    else:
+        status, message = 500, "The server failed. Its log has the cause."
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe_error(error)
+    return JSONResponse(body, status)
+
+
+async def _handle_error(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+def reserve(request: Request, limit: Limit, amount: int) -> None:
+    """Count an amount against a limit until the request has been answered, or else refuse it."""
+    request.scope["reserve"](limit, amount)
+
+
+class LoadLimiter:
+    """Middleware that adds up the reservations, and ends the requests of clients that stall."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._claimed: collections.Counter[Limit] = collections.Counter()
+        self._reserved: collections.Counter[Limit] = collections.Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -43,7 +120,7 @@ class Metered:
                 async with asyncio.timeout_at(deadline):
                     message = await receive()
             except TimeoutError:
-                raise RefusalError(408, str(SECONDS.refusal("The request"))) from None
+                raise HttpError(408, str(SECONDS.refusal("The request"))) from None
             deadline = deadline if message.get("more_body") else None
             take(HELD_BYTES, len(message.get("body", b"")))
             return message
@@ -57,13 +134,13 @@ class Metered:
 
         def take(limit: Limit, amount: int) -> None:
             # A request on its own is bounded by --max-bytes, which may be higher.
-            is_alone = self._claimed[limit] == own[limit]
-            if amount and self._claimed[limit] + amount > limit.most and not is_alone:
-                raise RefusalError(429, str(limit.refusal("The server is full")))
-            self._claimed[limit] += amount
+            is_alone = self._reserved[limit] == own[limit]
+            if amount and self._reserved[limit] + amount > limit.most and not is_alone:
+                raise HttpError(429, str(limit.refusal("The server is full")))
+            self._reserved[limit] += amount
             own[limit] += amount
 
         try:
-            await self._app({**scope, "claim": take}, timely_receive, timely_send)
+            await self._app({**scope, "reserve": take}, timely_receive, timely_send)
         finally:
-            self._claimed -= own
+            self._reserved -= own

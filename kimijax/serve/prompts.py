@@ -1,4 +1,4 @@
-"""From what a client sends to the engine's requests."""
+"""Turns what a client sends into the engine's requests: tokens, images and constraints."""
 
 import asyncio
 import base64
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from kimijax.config.vision import PatchConfig
 from kimijax.data import Tokenizer
 from kimijax.data.chat import Chat, Message
-from kimijax.data.chat.images import image_parts
+from kimijax.data.chat.images import PAD, image_parts, placed
 from kimijax.data.chat.messages import Declaration, checked_messages, checked_tools
 from kimijax.data.media.decode import Media, decode, pixel_count
 from kimijax.decode import Request
@@ -34,13 +34,10 @@ CHARACTERS = Limit(
 PIXELS = Limit("Pixels in all the images of a request", 2**26, "Shrink them, or send fewer.")
 
 
-class Prompter:
+class RequestBuilder:
     """Its methods take time, and are safe on any thread.
 
-    Args:
-        vocabulary, max_length, vision: the engine's.
-        ends: tokens that end any completion, besides eos.
-        thinking: for a request that does not say.
+    `ends` are tokens that end any completion, besides eos. `thinking` is the default mode.
     """
 
     def __init__(
@@ -87,7 +84,7 @@ class Prompter:
         ]
 
     def chat_choices(self, body: ChatBody, prompt: list[int] | None = None) -> list[ChatChoice]:
-        """`prompt` is given where the ids of the messages are known already."""
+        """Pass `prompt` if the ids of the messages are known already."""
         chat, messages, tools = self.chat, checked_messages(body.messages), self.tools(body)
         self.check_messages(messages, tools)
         items, stop = self._images(messages), self._ends | set(chat.stop_ids)
@@ -96,14 +93,15 @@ class Prompter:
             prompt = chat.encode(
                 messages, tools, prompt=True, thinking=thinking, image_tokens=sizes
             )
-        rule, media = self._rule(body, tools, stop), self._placed(items, prompt)
+        rule = self._rule(body, tools, stop)
+        media = placed(items, prompt, self._tokenizer.control_ids[PAD]) if items else []
         return [
             ChatChoice(each, self._tokenizer, chat.parser(prompt), body.stop, scored=body.logprobs)
             for each in self._requests(body, prompt, stop, rule, media)
         ]
 
     def tools(self, body: ChatBody) -> list[Declaration]:
-        """Those that the model is told of."""
+        """Return the tools that the model is told of."""
         tools = [] if body.tool_choice == "none" else checked_tools(body.tools)
         if tools and not self.chat.parses_calls:
             raise UserError(
@@ -115,12 +113,12 @@ class Prompter:
     def check_messages(self, messages: list[Message], tools: Sequence[Declaration] = ()) -> None:
         self._check_size(sum(map(_characters, [*messages, tools])), "messages and tools")
 
-    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
-        """On two threads, or a crowd of requests would starve the engine and fill the memory."""
+    async def in_pool(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run it on one of two threads, so that many requests exhaust neither CPU nor memory."""
         return await asyncio.wrap_future(self._threads.submit(work, *arguments))
 
     def _check_size(self, characters: int, place: str) -> None:
-        """Before it is tokenized, which takes a hundred times the memory."""
+        """Check a text before it is tokenized, which takes a hundred times its memory."""
         CHARACTERS.check(characters / self.max_length, place)
 
     def _requests(
@@ -139,7 +137,7 @@ class Prompter:
             yield request
 
     def _rule(self, body: ChatBody, tools: list[Declaration], stop: frozenset[int]) -> str | None:
-        """What the reply must be, if it is not free."""
+        """Return the grammar that the reply must follow, or None if it is unconstrained."""
         schema, many = body.json_schema, body.parallel_tool_calls
         if not isinstance(body.tool_choice, str):
             name, named = body.tool_choice.function.name, {t["function"]["name"]: t for t in tools}
@@ -173,17 +171,9 @@ class Prompter:
                 raise UserError(f"The images pass the limit of {self.max_length:,} tokens.")
         return items
 
-    def _placed(self, items: Sequence[Item], prompt: list[int]) -> list[Placed]:
-        placed, end = [], 0
-        for item in items:
-            start = prompt.index(self._tokenizer.control_ids["<|media_pad|>"], end)
-            placed.append((start, item))
-            end = start + item.tokens
-        return placed
-
 
 def _characters(value: Any) -> int:
-    """Of a message without its images, or of any other JSON."""
+    """Count the characters of a message without its images, or of a list of tools."""
     if isinstance(value, dict) and isinstance(value["content"], list):
         value = value | {"content": [part.get("text") for part in value["content"]]}
     return len(json.dumps(value, ensure_ascii=False))

@@ -1,4 +1,4 @@
-"""What clients send. A field is honoured, or would change nothing here, or is refused."""
+"""The request bodies of OpenAI's API. A field is honoured, or has no effect, or is refused."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -16,8 +16,8 @@ STOP_CHARACTERS = Limit("Characters in a stop text", 256, "Shorten it.")
 _OFF = {"best_of": 1, "repetition_penalty": 1, "modalities": ["text"]}
 
 
-class RefusalError(UserError):
-    """Any other `UserError` is answered with 400."""
+class HttpError(UserError):
+    """An error with an HTTP status. Any other `UserError` is answered with 400."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -26,15 +26,14 @@ class RefusalError(UserError):
 
 class Body(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
-    inert: ClassVar[tuple[str, ...]] = ()
-    """The API's fields that have no bearing on the answer."""
+    ignored: ClassVar[tuple[str, ...]] = ()  # the API's fields that have no bearing on the answer
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _known_fields(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
-        known = {*cls.inert, *(field.alias or name for name, field in cls.model_fields.items())}
+        known = {*cls.ignored, *(field.alias or name for name, field in cls.model_fields.items())}
         for name, value in raw.items():
             if value and name not in known and value != _OFF.get(name):
                 advice = suggest(name[:40], known)
@@ -56,7 +55,7 @@ class Body(pydantic.BaseModel):
 
 class _Schema(Body):
     definition: dict[str, Any] = Field(alias="schema")
-    inert = "name", "description", "strict"
+    ignored = "name", "description", "strict"
 
 
 class _Format(Body):
@@ -66,7 +65,7 @@ class _Format(Body):
 
 class _StreamOptions(Body):
     include_usage: bool = False
-    inert = ("include_obfuscation",)
+    ignored = ("include_obfuscation",)
 
 
 class _Switch(Body):
@@ -84,7 +83,7 @@ class _Name(Body):
 
 class _Named(Body):
     function: _Name
-    inert = ("type",)
+    ignored = ("type",)
 
 
 def _listed(raw: Any) -> Any:
@@ -110,7 +109,7 @@ class SamplingBody(Body):
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _Format = _Format(type="text")
 
-    inert: ClassVar[tuple[str, ...]] = (
+    ignored: ClassVar[tuple[str, ...]] = (
         *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
         *("prompt_cache_key", "prompt_cache_retention"),
     )
@@ -135,7 +134,7 @@ class SamplingBody(Body):
         return self.response_format.json_schema.definition
 
     def settings(self, choice: int) -> dict[str, Any]:
-        """Those of the engine's request."""
+        """Return the settings of the engine's request for one choice."""
         return {
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
@@ -177,10 +176,10 @@ class ChatBody(SamplingBody):
     thinking: _Switch | None = None
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
     reasoning_effort: str | None = None
-    inert = *SamplingBody.inert, "max_completion_tokens"  # which is read as `max_tokens`
+    ignored = *SamplingBody.ignored, "max_completion_tokens"  # which is read as `max_tokens`
 
     def thinks(self, default: bool) -> bool:
-        """By Moonshot's switch, or else vLLM's, or else OpenAI's."""
+        """Follow Moonshot's switch for thinking, or else vLLM's, or else OpenAI's."""
         switches = (
             self.thinking.type == "enabled" if self.thinking else None,
             self.chat_template_kwargs.thinking,

@@ -1,28 +1,42 @@
-"""One completion under way, in the shapes that OpenAI's API gives it."""
+"""Completions in the shapes of OpenAI's API, whole or as server-sent events."""
 
 import abc
 import asyncio
 import contextlib
+import functools
+import json
+import logging
+import time
+import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import ClassVar
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
 
 from kimijax.config.base import Raw
 from kimijax.data import Tokenizer
 from kimijax.data.chat import Message, Parser
 from kimijax.decode import Completion, Request
+from kimijax.decode.async_engine import AsyncEngine
 from kimijax.decode.text import TextStream
-from kimijax.rollouts.policies.tokens import Batcher
-from kimijax.serve.protocol import RefusalError
+from kimijax.errors import UserError
+from kimijax.rollouts.concurrency import gather
+from kimijax.serve.middleware import describe_error, error_response
+from kimijax.serve.protocol import HttpError, SamplingBody
+
+logger = logging.getLogger(__name__)
+
+_EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+_Sampled = tuple[int, float, str | None]  # a token, its log-probability, and any finish reason
 
 
 class Choice(abc.ABC):
-    """
-    Attributes:
-        names: what the API calls its id, the whole response, and a chunk of it.
-        finish: as the API's `finish_reason`.
-    """
+    """A choice is one completion of a request, as the API calls it."""
 
-    names: ClassVar[tuple[str, str, str]]
+    names: ClassVar[tuple[str, str, str]]  # its id's prefix, and the `object` of all and of a chunk
+    last_chunk: ClassVar[Raw]
 
     def __init__(
         self, request: Request, tokenizer: Tokenizer, stream: TextStream, *, scored: bool
@@ -31,93 +45,85 @@ class Choice(abc.ABC):
         self._stream, self._scored = stream, scored
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
-        self.finish: str | None = None
-        self.cached = 0
+        self.finish_reason: str | None = None
+        self.text, self.cached = "", 0
 
-    async def run(self, batcher: Batcher, show: Callable[[Raw], Awaitable[None]]) -> None:
-        """`show` gets each piece. However this ends, the engine has let go of the request."""
-        shown = 0
-        async with contextlib.aclosing(self._sampled(batcher)) as sampled:
+    async def run(self, engine: AsyncEngine, send: Callable[[Raw], Awaitable[None]]) -> None:
+        """Send each chunk. However this ends, the engine has released the request by then."""
+        sent = 0
+        async with contextlib.aclosing(self._sample(engine)) as sampled:
             async for token, logprob, finish in sampled:
                 self.tokens.append(token)
                 self.logprobs.append(logprob)
-                for piece in self._read(token, finish):
-                    await show(piece | self._scores(shown) | {"finish_reason": None})
-                    shown = len(self.tokens)
+                for chunk in self._chunks(token, finish):
+                    await send(chunk | self._footer(sent))
+                    sent = len(self.tokens)
                 if self._stream.stopped or finish:
-                    self.finish = self._reason("stop" if self._stream.stopped else str(finish))
+                    self._finish("stop" if self._stream.stopped else str(finish))
                     break
-        await show(self._nothing() | self._scores(shown) | {"finish_reason": self.finish})
+        await send(self.last_chunk | self._footer(sent))
 
-    def whole(self) -> Raw:
-        return self._everything() | self._scores(0) | {"finish_reason": self.finish}
+    @abc.abstractmethod
+    def whole(self) -> Raw: ...
 
-    async def _sampled(
-        self, batcher: Batcher
-    ) -> AsyncGenerator[tuple[int, float, str | None], None]:
-        """The engine does not wait for a slow client, so its tokens queue here."""
-        news: asyncio.Queue[tuple[int, float, str | None] | None] = asyncio.Queue()
+    async def _sample(self, engine: AsyncEngine) -> AsyncGenerator[_Sampled, None]:
+        """Queue the tokens here, since the engine does not wait for a slow client."""
+        queue: asyncio.Queue[_Sampled | None] = asyncio.Queue()
 
-        def moved(completion: Completion) -> None:
+        def on_token(completion: Completion) -> None:
             self.cached = completion.cached
             if not completion.error:
-                news.put_nowait((completion.tokens[-1], completion.logprobs[-1], completion.finish))
+                token, logprob = completion.tokens[-1], completion.logprobs[-1]
+                queue.put_nowait((token, logprob, completion.finish))
 
-        work = asyncio.create_task(batcher.complete(self.request, moved))
-        work.add_done_callback(lambda _: news.put_nowait(None))
+        work = asyncio.create_task(engine.complete(self.request, on_token))
+        work.add_done_callback(lambda _: queue.put_nowait(None))
         try:
-            while new := await news.get():
+            while new := await queue.get():
                 yield new
-            raise RefusalError(500, str(work.result().error))
+            raise HttpError(500, str(work.result().error))
         finally:
             work.cancel()
             await asyncio.wait([work])
 
-    def _scores(self, start: int) -> Raw:
-        if not self._scored:
-            return {"logprobs": None}
-        texts = [self._tokenizer.decode([token]) for token in self.tokens[start:]]
-        return {"logprobs": self._scored_as(texts, self.logprobs[start:])}
+    def _footer(self, start: int) -> Raw:
+        """Return the fields that end a chunk, with the log-probabilities from `start` on."""
+        logprobs = None
+        if self._scored:
+            texts = [self._tokenizer.decode([token]) for token in self.tokens[start:]]
+            logprobs = self._format_logprobs(texts, self.logprobs[start:])
+        return {"logprobs": logprobs, "finish_reason": self.finish_reason}
 
-    def _reason(self, finish: str) -> str:
-        return finish
-
-    @abc.abstractmethod
-    def _read(self, token: int, finish: str | None) -> list[Raw]: ...
-
-    @abc.abstractmethod
-    def _nothing(self) -> Raw: ...
+    def _finish(self, reason: str) -> None:
+        self.finish_reason = reason
 
     @abc.abstractmethod
-    def _everything(self) -> Raw: ...
+    def _chunks(self, token: int, finish: str | None) -> list[Raw]: ...
 
     @abc.abstractmethod
-    def _scored_as(self, texts: list[str], logprobs: list[float]) -> Raw: ...
+    def _format_logprobs(self, texts: list[str], logprobs: list[float]) -> Raw: ...
 
 
 class TextChoice(Choice):
     names = "cmpl", "text_completion", "text_completion"
+    last_chunk: ClassVar = {"text": ""}
 
     def __init__(
         self, request: Request, tokenizer: Tokenizer, stops: Sequence[str], *, scored: bool
     ) -> None:
         stream = TextStream(tokenizer.decode, request.prompt, stops)
         super().__init__(request, tokenizer, stream, scored=scored)
-        self._text = ""
 
-    def _read(self, token: int, finish: str | None) -> list[Raw]:
+    def whole(self) -> Raw:
+        return {"text": self.text} | self._footer(0)
+
+    def _chunks(self, token: int, finish: str | None) -> list[Raw]:
         text = "" if finish == "stop" else self._stream.add(token)
         text += self._stream.end() if finish else ""
-        self._text += text
+        self.text += text
         return [{"text": text}] if text else []
 
-    def _nothing(self) -> Raw:
-        return {"text": ""}
-
-    def _everything(self) -> Raw:
-        return {"text": self._text}
-
-    def _scored_as(self, texts: list[str], logprobs: list[float]) -> Raw:
+    def _format_logprobs(self, texts: list[str], logprobs: list[float]) -> Raw:
         return {"tokens": texts, "token_logprobs": logprobs, "top_logprobs": None}
 
 
@@ -125,6 +131,7 @@ class ChatChoice(Choice):
     """Stop texts are looked for in the content, and not in reasoning or tool calls."""
 
     names = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    last_chunk: ClassVar = {"delta": {}}
 
     def __init__(
         self,
@@ -137,13 +144,16 @@ class ChatChoice(Choice):
     ) -> None:
         characters = TextStream(lambda codes: "".join(map(chr, codes)), stops=stops)
         super().__init__(request, tokenizer, characters, scored=scored)
-        self._parser, self._content = parser, ""
+        self._parser = parser
 
     @property
     def message(self) -> Message:
-        return self._parser.message | {"content": self._content}
+        return self._parser.message | {"content": self.text}
 
-    def _read(self, token: int, finish: str | None) -> list[Raw]:
+    def whole(self) -> Raw:
+        return {"message": api_message(self.message)} | self._footer(0)
+
+    def _chunks(self, token: int, finish: str | None) -> list[Raw]:
         deltas: list[Raw] = [{"role": "assistant", "content": ""}] * (len(self.tokens) == 1)
         text = ""
         for delta in self._parser.feed([token], last=bool(finish)):
@@ -152,20 +162,111 @@ class ChatChoice(Choice):
             else:
                 deltas.append(delta)
         text += self._stream.end() if finish else ""
-        self._content += text
+        self.text += text
         return [{"delta": delta} for delta in deltas + [{"content": text}] * bool(text)]
 
-    def _reason(self, finish: str) -> str:
-        return "tool_calls" if finish == "stop" and "tool_calls" in self.message else finish
+    def _finish(self, reason: str) -> None:
+        has_calls = reason == "stop" and "tool_calls" in self.message
+        self.finish_reason = "tool_calls" if has_calls else reason
 
-    def _nothing(self) -> Raw:
-        return {"delta": {}}
-
-    def _everything(self) -> Raw:
-        only_calls = "tool_calls" in self.message and not self._content
-        return {"message": self.message | ({"content": None} if only_calls else {})}
-
-    def _scored_as(self, texts: list[str], logprobs: list[float]) -> Raw:
+    def _format_logprobs(self, texts: list[str], logprobs: list[float]) -> Raw:
         pairs = zip(texts, logprobs, strict=True)
         rest: Raw = {"bytes": None, "top_logprobs": []}
         return {"content": [{"token": text, "logprob": value, **rest} for text, value in pairs]}
+
+
+def api_message(message: Message) -> Message:
+    """Give a message that has only tool calls a null content, as the API does."""
+    only_calls = message.get("tool_calls") and not message["content"]
+    return message | {"content": None} if only_calls else message
+
+
+def response_head(kind: type[Choice], model: str, stream: bool) -> Raw:
+    prefix, whole, chunk = kind.names
+    return {
+        "id": f"{prefix}-{uuid.uuid4().hex}",
+        "object": chunk if stream else whole,
+        "created": int(time.time()),
+        "model": model,
+    }
+
+
+def token_usage(prompt: int, completion: int) -> Raw:
+    total = prompt + completion
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+
+
+class CompletionResponse(Response):
+    """Samples while it is being sent, and stops as soon as the client has gone.
+
+    A stream's headers wait for its first chunk, so that an early error still gets its status.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        engine: AsyncEngine,
+        body: SamplingBody,
+        choices: Sequence[Choice],
+        done: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__()
+        self._engine, self._body, self._choices, self._done = engine, body, choices, done
+        self._head = response_head(type(choices[0]), model, body.stream)
+        self._is_streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        work = asyncio.create_task(self._work(lambda response: response(scope, receive, send)))
+        gone = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            gone.cancel()
+            await asyncio.wait([work, gone])
+
+    async def _work(self, respond: Callable[[Response], Awaitable[None]]) -> None:
+        try:
+            await gather(
+                choice.run(self._engine, functools.partial(self._send_chunk, index))
+                for index, choice in enumerate(self._choices)
+            )
+        except Exception as error:
+            if not isinstance(error, UserError):
+                logger.exception("A request failed")
+            if not self._is_streaming:
+                return await respond(error_response(error))
+            return await self._event(json.dumps(describe_error(error)[1]), last=True)
+        if not self._body.stream:
+            choices = [{"index": i, **choice.whole()} for i, choice in enumerate(self._choices)]
+            return await respond(JSONResponse(self._head | {"choices": choices} | self._usage()))
+        if self._body.stream_options.include_usage:
+            await self._event(json.dumps(self._head | {"choices": []} | self._usage()))
+        await self._event("[DONE]", last=True)
+
+    async def _send_chunk(self, index: int, chunk: Raw) -> None:
+        if chunk["finish_reason"]:  # before the client hears of it, and asks for the next
+            self._done()
+        if self._body.stream:
+            await self._event(json.dumps(self._head | {"choices": [{"index": index, **chunk}]}))
+
+    async def _event(self, data: str, *, last: bool = False) -> None:
+        if not self._is_streaming:
+            self._is_streaming = True
+            start = {"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM}
+            await self._send(start)
+        body = f"data: {data}\n\n".encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+    def _usage(self) -> Raw:
+        firsts = self._choices[:: self._body.n]
+        prompt = sum(len(choice.request.prompt) for choice in firsts)
+        usage = token_usage(prompt, sum(len(choice.tokens) for choice in self._choices))
+        cached = {"cached_tokens": sum(choice.cached for choice in firsts)}
+        return {"usage": usage | {"prompt_tokens_details": cached}}
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,4 +1,4 @@
-"""A saved model behind a socket."""
+"""Loads a saved model, and serves it with uvicorn."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,14 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kimijax.decode import Engine, Request
+from kimijax.decode.async_engine import AsyncEngine
 from kimijax.errors import UserError
 from kimijax.export.generation import end_tokens
 from kimijax.export.load import SavedModel
-from kimijax.rollouts.policies.tokens import Batcher
 from kimijax.serve.app import make_app
 from kimijax.serve.gateway import Gateway
 from kimijax.serve.middleware import SECONDS
-from kimijax.serve.prompts import Prompter
+from kimijax.serve.prompts import RequestBuilder
 from kimijax.serve.protocol import BODY_BYTES
 from kimijax.storage.files import exclusive
 
@@ -43,11 +43,11 @@ def serve(
     record: Path | None,
     mesh: Mesh | None,
 ) -> None:
-    """Until it is interrupted. `ready` gets the base URL once requests are taken."""
+    """Serve until interrupted. `ready` gets the base URL once requests are accepted."""
     if (tokenizer := saved.tokenizer()) is None:
         raise UserError(f"{saved.name} has no tokenizer. Give kimijax.decode.Engine token ids.")
     length = max_length or min(_LENGTH, saved.origin.max_positions if saved.origin else _LENGTH)
-    prompter = Prompter(
+    builder = RequestBuilder(
         tokenizer,
         vocabulary=saved.config.vocabulary,
         max_length=length,
@@ -56,8 +56,8 @@ def serve(
         thinking=thinking,
     )
     # The port and the folder come first, since the weights can take minutes.
-    with bound(host, port) as door, exclusive(record) if record else contextlib.nullcontext():
-        address, port = door.getsockname()[:2]
+    with bind_socket(host, port) as sock, exclusive(record) if record else contextlib.nullcontext():
+        address, port = sock.getsockname()[:2]
         if not key and not ipaddress.ip_address(address).is_loopback:
             raise UserError(
                 f"--host {host} lets other machines in, so it needs a key. Set KIMIJAX_API_KEY, "
@@ -65,23 +65,23 @@ def serve(
             )
         engine = Engine(saved.for_decoding(mesh), max_length=length, slots=slots)
         engine.generate([Request([tokenizer.eos_id] * min(2, length - 1), max_tokens=1)])
-        gateway = Gateway(record, prompter) if record else None
+        gateway = Gateway(record, builder) if record else None
         app = make_app(
             saved.name,
-            Batcher(engine),
-            prompter,
+            AsyncEngine(engine),
+            builder,
             key=key,
             max_bytes=max_bytes or BODY_BYTES.most,
             gateway=gateway,
         )
-        door.listen()
+        sock.listen()
         ready(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         with contextlib.suppress(KeyboardInterrupt):
-            server_of(app).run([door])
+            make_server(app).run([sock])
 
 
 class _Connection(H11Protocol):
-    """uvicorn would wait for the end of a request's headers for ever."""
+    """Adds a time limit for a request's headers, for which uvicorn would wait for ever."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -105,7 +105,7 @@ class _Connection(H11Protocol):
         self._deadline: asyncio.TimerHandle = self.loop.call_later(SECONDS.most, end)
 
 
-def server_of(app: ASGIApp) -> uvicorn.Server:
+def make_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         log_level="warning",
@@ -116,17 +116,16 @@ def server_of(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def bound(host: str, port: int) -> socket.socket:
-    """It does not listen yet, so a client that waits for the server is refused and not held."""
-    door = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
-    )
+def bind_socket(host: str, port: int) -> socket.socket:
+    """Bind without listening, so a client that polls for the server is refused and not held."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    sock = socket.socket(family, proto=socket.IPPROTO_TCP)
     try:
-        door.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        door.bind((host, port))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind((host, port))
     except OSError as error:
-        door.close()
+        sock.close()
         raise UserError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
         ) from None
-    return door
+    return sock

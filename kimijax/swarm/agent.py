@@ -10,7 +10,8 @@ from pydantic import PositiveFloat, PositiveInt, SerializeAsAny
 
 from kimijax.data.chat import Message
 from kimijax.data.chat.messages import Declaration
-from kimijax.rollouts import Dialogue, Environment, Episode, Task
+from kimijax.rollouts import Environment, Episode, Task
+from kimijax.rollouts.policies.base import Dialogue
 from kimijax.swarm.ledger import critical_steps
 from kimijax.swarm.search import Search
 
@@ -18,24 +19,16 @@ LAST_STEP = "\n[Answer now.]"
 
 
 class Agent(Environment):
-    """At any of its limits it is told to answer, and has one more reply in which to do so.
-
-    Attributes:
-        critical_steps: the budget, the answer included. A task may hold its own.
-        calls: of tools, in one step.
-        context: in characters, so that it is the same for every policy.
-        discard: when the context is full, keep only the task and the latest step, and go on.
-        terse: only the tools' names and no rules, for a small model that has learnt them.
-    """
+    """At any of its limits an agent is told to answer, and has one more reply in which to do so."""
 
     kind: str = "agent"
     search: SerializeAsAny[Search]
-    critical_steps: PositiveInt = 100
-    calls: PositiveInt = 8
-    context: PositiveInt = 100_000
+    critical_steps: PositiveInt = 100  # the budget, with the answer; a task may hold its own
+    calls: PositiveInt = 8  # the most tool calls in one step
+    context: PositiveInt = 100_000  # in characters, so that it is the same for every policy
     seconds: PositiveFloat | None = None
-    discard: bool = False
-    terse: bool = False
+    discard: bool = False  # discard-all: a full context keeps only the task and the latest step
+    terse: bool = False  # only the tools' names and no rules, for a model that has learnt them
     max_turns: PositiveInt = 100
     max_tokens: PositiveInt = 2**20
 
@@ -58,13 +51,12 @@ class Agent(Environment):
     async def reset(self, episode: Episode) -> Sequence[Message]:
         task = episode.task
         episode.state["began"] = time.time()
-        rules = self._hint if self.terse else self._rules(episode)
-        system = "\n\n".join(filter(None, [self.system, task.get("system"), rules]))
+        system = "\n\n".join(filter(None, [self.system, task.get("system"), self._rules(episode)]))
         return [{"role": "system", "content": system}, {"role": "user", "content": task["prompt"]}]
 
     async def step(self, episode: Episode, reply: Message) -> Sequence[Message]:
         state, calls = episode.state, reply.get("tool_calls", ())
-        state["tokens"] = episode.tokens  # Any beyond these are of a reply that was cut short.
+        state["tokens"] = episode.tokens  # Any beyond these are of a reply that was truncated.
         state["steps_left"] = self._steps_left(episode)
         if not calls:
             return ()
@@ -77,9 +69,11 @@ class Agent(Environment):
             _discard(episode)
         is_late = min(self._steps_left(episode), self.max_turns - episode.turns) <= 1
         if is_late or self._seconds_left(episode) <= 0 or (is_full and not self.discard):
-            state["warned"], said = True, results[-1]["content"]
-            warning = LAST_STEP if isinstance(said, str) else [{"type": "text", "text": LAST_STEP}]
-            results[-1]["content"] = said + warning
+            state["warned"], content = True, results[-1]["content"]
+            warning = (
+                LAST_STEP if isinstance(content, str) else [{"type": "text", "text": LAST_STEP}]
+            )
+            results[-1]["content"] = content + warning
         return results
 
     async def score(self, episode: Episode) -> float:
@@ -90,11 +84,9 @@ class Agent(Environment):
     async def close(self, episode: Episode) -> None:
         episode.state["seconds"] = time.time() - episode.state.setdefault("began", time.time())
 
-    @property
-    def _hint(self) -> str:
-        return f"Tools: {', '.join(self.toolbox)}." + " Keep notes." * self.discard
-
     def _rules(self, episode: Episode) -> str:
+        if self.terse:
+            return f"Tools: {', '.join(self.toolbox)}." + " Keep notes." * self.discard
         rules = [
             self.search.instructions,
             f"You have {min(self._steps_left(episode), self.max_turns)} steps, the answer "
@@ -121,6 +113,7 @@ class Agent(Environment):
         ]
 
     def _counts(self, call: dict[str, Any]) -> bool:
+        """Return whether a call counts towards the limit of a step."""
         return True
 
     def _steps_left(self, episode: Episode) -> int:

@@ -1,23 +1,28 @@
-"""A user's files as the documents of a library."""
+"""The search over a user's own files."""
 
 import itertools
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any, ClassVar, Literal
 
+from pydantic import Field
 from xopen import xopen
 
 from kimijax.data import Source
 from kimijax.data.config import ALL
 from kimijax.data.media.decode import Media, page_texts
-from kimijax.data.sources import selection
+from kimijax.data.sources.readers import from_cell
 from kimijax.data.sources.files import list_files
-from kimijax.data.sources.readers import read_records, suffix_of, well_formed
-from kimijax.data.sources.selection import warn_left_out
+from kimijax.data.sources.readers import TABLES, is_blank, read_records, suffix_of, well_formed
+from kimijax.data.sources.selection import is_report, matches, walk, warn_left_out
 from kimijax.errors import Limit, UserError
+from kimijax.rollouts import Task
 from kimijax.storage.files import local_path
 from kimijax.storage.text import FILE_BYTES, NotTextError, read_chunks
+from kimijax.swarm.search import DocumentIndex, Search
 
 FILES = Limit("Files among a swarm's documents", 2**16, "Give a folder with fewer, or a glob.")
 CHARACTERS = Limit("Characters in a swarm's documents", 2**27, "Give fewer, or split the search.")
@@ -29,10 +34,46 @@ _TO_CONVERT = {".doc", ".docx", ".epub", ".msg", ".odp", ".ods", ".odt", ".ppt",
 _TO_CONVERT |= {".xls", ".xlsx", ".7z", ".rar", ".tar", ".tgz", ".zip"}
 
 
+class Documents(Search):
+    kind: str = "documents"
+    path: str = Field(min_length=1)  # a folder, a file or a glob
+    question: str | None = None
+    questions: str | None = None  # a file of records, each with `prompt` and maybe `answer`
+    bad_files: Literal["refuse", "skip"] = "refuse"
+    instructions: ClassVar[str] = "Answer from the documents, which you can search and read."
+
+    def tasks(self) -> Iterator[Task]:
+        if self.question:
+            yield {"prompt": self.question}
+        for file in self._question_files():
+            for place, task in read_records(file, ["prompt", "answer"]):
+                if not isinstance(task.get("prompt"), str) or not task["prompt"].strip():
+                    raise UserError(f'{file}, {place}: has no text under "prompt". Add it.')
+                answer, is_table = task.get("answer"), suffix_of(file) in TABLES
+                if is_table and isinstance(items := from_cell(answer), list | dict):
+                    answer = items
+                yield {"prompt": task["prompt"], "answer": None if is_blank(answer) else answer}
+
+    def tools(self) -> Sequence[Callable[..., Any]]:
+        return self._index.search, self._index.read
+
+    def contents(self) -> str:
+        return self._index.fingerprint
+
+    @cached_property
+    def _index(self) -> DocumentIndex:
+        """Leave out the files of questions, in which an agent could look up their answers."""
+        without, skip = self._question_files(), self.bad_files == "skip"
+        return DocumentIndex(read_documents(self.path, without=without, skip=skip))
+
+    def _question_files(self) -> list[Path]:
+        return list(list_files(Source(path=self.questions))) if self.questions else []
+
+
 def read_documents(
     path: str, *, without: Collection[Path] = (), skip: bool = False
 ) -> dict[str, str]:
-    """By title: a file's path below their common folder, and a record's number if any.
+    """Return texts by title, which is a file's relative path, and a record's number if any.
 
     A document that cannot be read is refused, or with `skip` is listed, as other files are.
     """
@@ -67,19 +108,17 @@ def read_documents(
 
 
 def _files(path: str) -> Iterator[Path]:
-    """Not by the rule for training data: test results and a README are documents too."""
+    """List the files. Unlike in training data, test results and a README are documents too."""
     if (source := Source(path=path, split=ALL)).is_on_hub:
         return list_files(source)
-    matches = selection.matches(Path(), str(local_path(path, "documents")), path)
-    found = (
-        file for each in matches for file in (selection.walk(each) if each.is_dir() else [each])
-    )
+    paths = matches(Path(), str(local_path(path, "documents")), path)
+    found = (file for each in paths for file in (walk(each) if each.is_dir() else [each]))
     # Office marks an open document with a file whose name begins with ~$.
-    return (f for f in found if f.is_file() and not selection.is_report(f) and f.name[:2] != "~$")
+    return (f for f in found if f.is_file() and not is_report(f) and f.name[:2] != "~$")
 
 
 def _texts(file: Path, room: int) -> Iterator[str]:
-    """Reading stops soon after `room` characters."""
+    """Yield the documents of a file, and stop reading soon after `room` characters."""
     if (suffix := suffix_of(file)) in _TO_CONVERT:
         raise UserError(f"{file}: cannot read {suffix}. Unpack it, or save it as text, CSV or PDF.")
     if suffix in _RECORDS:
@@ -99,7 +138,7 @@ def _within(texts: Iterator[str], room: int) -> Iterator[str]:
 
 
 def _text_of(record: dict[str, object]) -> str:
-    """Its other fields come first, since they may say whose the text is."""
+    """Put a record's other fields before its text, since they may say whose the text is."""
     fields = dict(record)
     text = fields.pop("text") if isinstance(fields.get("text"), str) else ""
     about = json.dumps(fields, ensure_ascii=False, default=str) + "\n" if fields else ""

@@ -1,7 +1,8 @@
-"""A swarm on a search's tasks, beside a single agent with and without discard-all."""
+"""Evaluates a swarm on a search, against a single agent with and without discard-all."""
 
 import asyncio
 import dataclasses
+import functools
 import logging
 import math
 import statistics
@@ -17,15 +18,15 @@ from kimijax.config.loading import read_config
 from kimijax.config.plugins import load_plugins
 from kimijax.data.splits.examples import Seen, SplitKeys
 from kimijax.errors import UserError
-from kimijax.rl.tasks import read_tasks, task_marks
+from kimijax.rl.tasks import read_tasks, task_keys
 from kimijax.rollouts import Episode, Group, RolloutManager, Task, save_groups
-from kimijax.rollouts.episode import derived_seed
+from kimijax.rollouts.environment import derived_seed
 from kimijax.storage.files import exclusive, is_vacant
 from kimijax.storage.integrity import write_record
 from kimijax.swarm.agent import Agent
 from kimijax.swarm.ledger import Ledger
 from kimijax.swarm.orchestrator import Swarm
-from kimijax.swarm.players import Checkpoint, Player, make_ready, playing, warm_up
+from kimijax.swarm.players import Checkpoint, Player, check_player, playing
 
 logger = logging.getLogger(__name__)
 
@@ -33,26 +34,16 @@ FORMAT_VERSION = 1
 
 
 class Evaluation(Config):
-    """
-    Attributes:
-        model: the orchestrator.
-        single, discard: the baselines' models. By default, `model` plays `single`, and it both.
-        compare: whether the baselines play. By default, they do if any task has an answer.
-        tasks: how many to play. They are those that SFT and RL would be the first to hold out.
-        concurrency: episodes at a time.
-        delegation: the share of the teacher's episodes in which it starts subagents.
-    """
-
     swarm: Swarm
-    model: Player | None = None
-    single: Player | None = None
-    discard: Player | None = None
-    compare: bool | None = None
-    tasks: PositiveInt | None = None
+    model: Player | None = None  # the orchestrator
+    single: Player | None = None  # the first baseline's model; by default, `model`
+    discard: Player | None = None  # the second baseline's; by default, the first's
+    compare: bool | None = None  # whether the baselines play; by default, if a task has an answer
+    tasks: PositiveInt | None = None  # how many to play, in the order that training holds them out
     temperature: NonNegativeFloat = 1.0
     seed: int = 0
-    concurrency: PositiveInt = 8
-    delegation: float = Field(0.15, ge=0, le=1)
+    concurrency: PositiveInt = 8  # episodes at a time
+    delegation: float = Field(0.15, ge=0, le=1)  # the share of tasks that the teacher delegates
     plugins: tuple[str, ...] = ()
 
     @property
@@ -72,9 +63,9 @@ def load_evaluation(config: str | None, changes: Mapping[str, Any]) -> Evaluatio
 
 
 def evaluate(config: Evaluation, out: Path, seen: Sequence[Seen] = ()) -> dict[str, list[Episode]]:
-    """Each arm's episodes. They are saved even if it is interrupted, since they may cost money.
+    """Return each arm's episodes. They may cost money, so an interrupted run saves them too.
 
-    `seen` is that of each of its checkpoints. No task that one was trained on is scored.
+    `seen` holds what each of the checkpoints was trained on, and no such task is scored.
     """
     if config.model is None:
         raise UserError("Give the orchestrator with --model: a checkpoint, or a name at a --url.")
@@ -82,23 +73,23 @@ def evaluate(config: Evaluation, out: Path, seen: Sequence[Seen] = ()) -> dict[s
         raise UserError(f"{out} already exists and is not empty. Choose another with --out.")
     swarm, played = config.swarm, {}
     swarm.prepare()
-    tasks = held_out_first(_unseen(swarm, seen), config.tasks)
+    tasks = held_out_first(unseen_tasks(swarm, seen), config.tasks)
     arms: dict[str, tuple[Agent, Player]] = {"swarm": (swarm, config.model)}
     if any(map(is_scored, tasks)) if config.compare is None else config.compare:
         single = config.single or config.model
         arms["single"] = swarm.alone(discard=False), single
         arms["discard"] = swarm.alone(discard=True), config.discard or single
     for _, player in arms.values():
-        make_ready(player)
-    if len(arms) > 1:
+        check_player(player)
+    if len(arms) > 1:  # Otherwise the first arm's seconds would include compiling for the others.
         for model in (swarm.subagents.model, *(player for _, player in arms.values())):
-            warm_up(model)
+            if isinstance(model, Checkpoint):
+                model.policy.engine.warm_up()
     with exclusive(out):
         for arm, (agent, player) in arms.items():
             logger.info("Playing %d task(s): %s", len(tasks), arm)
-            seeds, heat = [derived_seed(config.seed, task) for task in tasks], config.temperature
-            pairs = zip(tasks, seeds, strict=True)
-            groups = [Group.of(agent, task, seed=seed, temperature=heat) for task, seed in pairs]
+            group_of = functools.partial(Group.of, agent, temperature=config.temperature)
+            groups = [group_of(task, seed=derived_seed(config.seed, task)) for task in tasks]
             played[arm] = episodes = [group.episodes[0] for group in groups]
             try:
                 asyncio.run(_play(groups, player, config.concurrency))
@@ -106,7 +97,7 @@ def evaluate(config: Evaluation, out: Path, seen: Sequence[Seen] = ()) -> dict[s
                 if any(episode.turns or episode.tokens for episode in episodes):
                     save_groups(out / "episodes" / f"{arm}.json", groups)
             if arm == "swarm" and all(episode.failed for episode in episodes):
-                raise UserError(f"Every episode failed. Mend the cause: {episodes[0].error}")
+                raise UserError(f"Every episode failed. Fix the cause: {episodes[0].error}")
         record: Raw = {"config": config.to_raw(), "arms": {a: means(e) for a, e in played.items()}}
         record["contents"] = digest([tasks, swarm.contents()])
         write_record(out / "swarm.json", record, version=FORMAT_VERSION)
@@ -118,7 +109,7 @@ def is_scored(task: Task) -> bool:
 
 
 def means(episodes: Sequence[Episode]) -> Raw:
-    """Over all episodes, with failed ones at a score of 0. `score_error` is the standard error."""
+    """Average all episodes, with failed ones scoring 0. `score_error` is the standard error."""
     scores = [episode.reward for episode in episodes if is_scored(episode.task)]
     error = statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else None
     ledgers = [dataclasses.asdict(Ledger.of(episode)) for episode in episodes]
@@ -136,14 +127,14 @@ def held_out_first(tasks: list[Task], count: int | None) -> list[Task]:
         raise UserError("There is nothing to ask. Give --question, or a file with --questions.")
     if count is None:
         return tasks
-    tasks.sort(key=lambda task: task_marks(task)[0])
+    tasks.sort(key=lambda task: task_keys(task)[0])
     return tasks[:count]
 
 
-def _unseen(swarm: Swarm, seen: Sequence[Seen]) -> list[Task]:
+def unseen_tasks(swarm: Swarm, seen: Sequence[Seen]) -> list[Task]:
     tasks = read_tasks(swarm, "swarm.search")
-    lots = SplitKeys.of("swarm.search", list(map(task_marks, tasks)))
-    trained = lots.having(np.concatenate([[], *(each.trained for each in seen)]))
+    keys = SplitKeys.of("swarm.search", list(map(task_keys, tasks)))
+    trained = keys.having(np.concatenate([[], *(each.trained for each in seen)]))
     kept = [task for task, old in zip(tasks, trained, strict=True) if not (old and is_scored(task))]
     if tasks and not kept:
         raise UserError("The models were trained on every task. Give questions that are new.")

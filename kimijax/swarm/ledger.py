@@ -1,4 +1,4 @@
-"""What an episode took: how long one had to wait for it, and how much work was done."""
+"""An episode's latency, in critical steps, and its cost, in total steps, tokens and calls."""
 
 import dataclasses
 import json
@@ -10,13 +10,13 @@ from kimijax.rollouts import Episode
 
 
 def own_steps(episode: Episode) -> int:
-    """Its replies, with one that was cut short. A subagent that never replied still took one."""
+    """Count its replies, with a truncated one. A subagent that never replied still took one."""
     steps = episode.turns + (episode.tokens > episode.state.get("tokens", 0))
     return max(steps, episode.parent_turn is not None)
 
 
 def waits(episode: Episode) -> dict[int, int]:
-    """For each step that started subagents, counted from 1: the steps of the slowest."""
+    """Map each step that started subagents, counted from 1, to the steps of the slowest."""
     longest: dict[int, int] = {}
     for child in episode.children:
         step = child.parent_turn or 0
@@ -25,56 +25,55 @@ def waits(episode: Episode) -> dict[int, int]:
 
 
 def critical_steps(episode: Episode) -> int:
-    """Kimi K2.5, section 3: the sum over stages of the orchestrator's step and the longest wait."""
+    """Return the length of the critical path (Kimi K2.5, section 3).
+
+        critical steps = sum over t of (1 + max_i s_ti)
+
+    Here s_ti counts the steps of subagent i among those that the orchestrator's step t started.
+    """
     return own_steps(episode) + sum(waits(episode).values())
 
 
-def delivered(subagent: Episode) -> bool:
+def has_answer(subagent: Episode) -> bool:
     return bool(subagent.answer.strip())
 
 
 def history(episode: Episode) -> list[Message]:
-    """All its messages, with those that were discarded from its context."""
+    """Return all its messages, with those that were discarded from its context."""
     discarded = [m for context in episode.earlier for m in context.messages[episode.given : -1]]
     return [*episode.messages[: episode.given], *discarded, *episode.messages[episode.given :]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """The first two measure latency, and the rest cost, over all agents.
-
-    Attributes:
-        tokens: those that were sampled.
-        failed_subagents, failed_steps: subagents that returned no result, and their steps.
-        repeated_calls: with the tool and arguments of another call, by any agent.
-    """
+    """The first two fields measure latency, and the others measure the cost of all agents."""
 
     critical_steps: int
     seconds: float
     total_steps: int
-    tokens: int
+    tokens: int  # those that were sampled
     tool_calls: int
     subagents: int
-    failed_subagents: int
-    failed_steps: int
+    failed_subagents: int  # those that returned no answer
+    failed_steps: int  # the steps that those took
     failed_calls: int
-    repeated_calls: int
+    repeated_calls: int  # with the tool and arguments of another call, by any agent
 
     @classmethod
     def of(cls, episode: Episode) -> Self:
-        everyone = list(_family(episode))
-        failed = [subagent for subagent in everyone[1:] if not delivered(subagent)]
-        messages = [message for agent in everyone for message in history(agent)]
+        agents = list(_with_descendants(episode))
+        failed = [subagent for subagent in agents[1:] if not has_answer(subagent)]
+        messages = [message for agent in agents for message in history(agent)]
         calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
         distinct = {(call["name"], _canonical(call["arguments"])) for call in calls}
         results = (str(message["content"]) for message in messages if message["role"] == "tool")
         return cls(
             critical_steps=critical_steps(episode),
             seconds=episode.state.get("seconds", 0.0),
-            total_steps=sum(map(own_steps, everyone)),
-            tokens=sum(agent.tokens for agent in everyone),
+            total_steps=sum(map(own_steps, agents)),
+            tokens=sum(agent.tokens for agent in agents),
             tool_calls=len(calls),
-            subagents=len(everyone) - 1,
+            subagents=len(agents) - 1,
             failed_subagents=len(failed),
             failed_steps=sum(map(own_steps, failed)),
             failed_calls=sum(result.startswith("Error: ") for result in results),
@@ -82,10 +81,10 @@ class Ledger:
         )
 
 
-def _family(episode: Episode) -> Iterator[Episode]:
+def _with_descendants(episode: Episode) -> Iterator[Episode]:
     yield episode
     for child in episode.children:
-        yield from _family(child)
+        yield from _with_descendants(child)
 
 
 def _canonical(arguments: str) -> str:

@@ -1,4 +1,4 @@
-"""An agent that can also create subagents and assign them tasks (Kimi K2.5, section 3)."""
+"""The orchestrator is an agent that can also create subagents and assign tasks (Kimi K2.5, section 3)."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -12,8 +12,8 @@ from kimijax.config.base import Config
 from kimijax.rollouts import Episode, Task, ToolError
 from kimijax.rollouts.concurrency import time_limit
 from kimijax.swarm.agent import Agent
-from kimijax.swarm.ledger import delivered
-from kimijax.swarm.players import Player, make_ready, playing
+from kimijax.swarm.ledger import has_answer
+from kimijax.swarm.players import Player, check_player, playing
 
 _NO_RESULT = {
     "done": "it said nothing",
@@ -23,24 +23,17 @@ _NO_RESULT = {
 
 
 class Subagents(Config):
-    """
-    Attributes:
-        model: with null, the orchestrator's own policy plays them, which in RL is not frozen.
-        steps, seconds: the most that one may take.
-        count, concurrency: the most that an episode may start, and that one step may.
-    """
-
-    model: Player | None
-    steps: PositiveInt = 100
+    model: Player | None  # with None, the orchestrator's own policy, which in RL is not frozen
+    steps: PositiveInt = 100  # the most that one subagent may take
     seconds: PositiveFloat = 600
-    count: PositiveInt = 100
-    concurrency: PositiveInt = 8
+    count: PositiveInt = 100  # the most that an episode may start
+    concurrency: PositiveInt = 8  # the most that one step may start
 
 
 class Swarm(Agent):
     """A subagent has the search's tools and a context of its own, and only its answer comes back.
 
-    A task that would have to queue is refused, so the slowest of a step is really all its wait.
+    A task that would have to queue is refused, so a step waits only for its slowest subagent.
     """
 
     kind: str = "swarm"
@@ -54,13 +47,13 @@ class Swarm(Agent):
         return self
 
     def alone(self, **changes: Any) -> Agent:
-        """A single agent with the same tools, context, calls in a step and budget."""
+        """Return a single agent with the same tools, context, calls in a step and budget."""
         shared = {name: getattr(self, name) for name in Agent.model_fields.keys() - {"kind"}}
         return Agent(**shared | {"max_turns": self.critical_steps} | changes)
 
     def prepare(self) -> None:
         super().prepare()
-        make_ready(self.subagents.model)
+        check_player(self.subagents.model)
 
     def tools(self) -> Sequence[Callable[..., Any]]:
         return [*super().tools(), self.create_subagent, self.assign_task]
@@ -86,19 +79,17 @@ class Swarm(Agent):
             raise ToolError("too little is left of the budget.")
         if len(episode.children) >= limits.count:
             raise ToolError(f"an episode takes {limits.count} tasks.")
-        if (
-            sum(child.parent_turn == episode.turns for child in episode.children)
-            >= limits.concurrency
-        ):
+        in_this_step = sum(child.parent_turn == episode.turns for child in episode.children)
+        if in_this_step >= limits.concurrency:
             raise ToolError(f"a step takes {limits.concurrency} tasks.")
         task = {"agent": agent, "system": system, "prompt": prompt, "critical_steps": steps}
         child = await self._run(episode, task | {"shared": episode.task.get("shared")})
-        if not delivered(child):
+        if not has_answer(child):
             raise ToolError(f"the subagent failed: {child.error or _NO_RESULT[child.status]}.")
         return child.answer
 
     async def _run(self, episode: Episode, task: Task) -> Episode:
-        """Nothing waits before `spawn`, so the next call of this step finds the child counted."""
+        """Await nothing before `spawn`, so that the step's next call finds this child counted."""
         model, place = self.subagents.model, len(episode.children)
         seconds = min(self.subagents.seconds, max(self._seconds_left(episode), 0))
         async with playing(model) if model else contextlib.nullcontext() as policy:

@@ -1,4 +1,4 @@
-"""Who plays a role: a checkpoint on an engine of its own, or an endpoint."""
+"""A player is the model behind a role: a checkpoint on an engine of its own, or an endpoint."""
 
 import contextlib
 import weakref
@@ -12,17 +12,10 @@ from pydantic import Field, PositiveInt
 from kimijax.config.base import Config
 from kimijax.data.chat import Chat
 from kimijax.errors import UserError
-from kimijax.rollouts import (
-    Dialogue,
-    Endpoint,
-    EndpointPolicy,
-    EnginePolicy,
-    Policy,
-    Reply,
-    Sampling,
-)
+from kimijax.rollouts import Endpoint, EndpointPolicy, EnginePolicy
+from kimijax.rollouts.policies.base import Dialogue, Policy, Reply, Sampling
 
-_loaded: "weakref.WeakValueDictionary[str, EnginePolicy]" = weakref.WeakValueDictionary()
+_loaded = weakref.WeakValueDictionary[str, EnginePolicy]()
 
 
 class Checkpoint(Config):
@@ -34,6 +27,7 @@ class Checkpoint(Config):
 
     @cached_property
     def policy(self) -> EnginePolicy:
+        # These need JAX, and `export` reads run configs, of which this class is a part.
         from kimijax.decode import Engine
         from kimijax.export import open_model
 
@@ -59,7 +53,7 @@ Player = Annotated[Checkpoint | Endpoint, pydantic.BeforeValidator(_player)]
 
 
 class _Hosted(EndpointPolicy):
-    """What is left of an episode's tokens is far more than an endpoint takes for one reply."""
+    """Sends no token limit, as an episode's is far more than an endpoint takes for one reply."""
 
     async def reply(self, dialogue: Dialogue, sampling: Sampling) -> Reply:
         return await super().reply(dialogue, sampling._replace(max_tokens=cast(int, None)))
@@ -74,17 +68,7 @@ async def playing(player: Player) -> AsyncIterator[Policy]:
             yield policy
 
 
-def make_ready(player: Player | None) -> None:
-    """So that a wrong path or a missing key shows before any work is done."""
+def check_player(player: Player | None) -> None:
+    """Load a checkpoint or read a key, so that a mistake shows before any work is done."""
     if player is not None:
         _ = player.policy if isinstance(player, Checkpoint) else player.key()
-
-
-def warm_up(player: Player | None) -> None:
-    """Compile a checkpoint's programs now, or whoever plays first would pay for them in seconds."""
-    if isinstance(player, Checkpoint):
-        from kimijax.decode import Request
-
-        # They end one by one, which takes the engine through every size of batch.
-        requests = [Request([0, 0], max_tokens=count + 1) for count in range(player.slots)]
-        player.policy.engine.generate(requests)

@@ -1,4 +1,4 @@
-"""A script that plays the searches over facts, and writes its episodes as files for SFT.
+"""A scripted teacher that plays the GeoNames searches, and writes its episodes as data for SFT.
 
 It sees only what a model would see, under the same limits, so a model can learn all that it does.
 """
@@ -17,7 +17,8 @@ from kimijax.config.base import Raw
 from kimijax.data.chat import Message
 from kimijax.data.chat.conversations import SPLIT_BY
 from kimijax.errors import UserError
-from kimijax.rollouts import Dialogue, Episode, Group, Reply, RolloutManager, Sampling
+from kimijax.rollouts import Episode, Group, RolloutManager
+from kimijax.rollouts.policies.base import Dialogue, Reply, Sampling
 from kimijax.storage.files import atomic_folder
 from kimijax.swarm.agent import LAST_STEP, Agent
 from kimijax.swarm.geonames import Wide, question, read_question
@@ -30,26 +31,19 @@ _NAME, _BRIEF = "a", "Find."
 
 @dataclasses.dataclass(frozen=True)
 class Teacher:
-    """
-    Attributes:
-        calls: how many documents it reads in a step.
-        delegation: the share of tasks that it hands out, each to between 1 and `most` subagents.
-        notes: whether it repeats its findings at every step, as it must if they may be discarded.
-    """
-
-    calls: int
-    delegation: float = 0.0
-    most: int = 1
-    notes: bool = False
+    calls: int  # how many documents it reads in a step
+    delegation: float = 0.0  # the share of tasks that it delegates
+    most: int = 1  # the most subagents that it starts
+    notes: bool = False  # whether it repeats its findings at every step, as discard-all needs
 
     async def reply(self, dialogue: Dialogue, sampling: Sampling) -> Reply:
         messages = dialogue.messages
         prompt = next(message["content"] for message in messages if message["role"] == "user")
         path, names = read_question(prompt)
         is_orchestrator = not messages[0]["content"].startswith(_BRIEF)
-        draw = random.Random(sampling.seed)
-        if is_orchestrator and messages[-1]["role"] == "user" and draw.random() < self.delegation:
-            text, calls = "", self._hand_out(path, names, self._shares(names, draw))
+        rng = random.Random(sampling.seed)
+        if is_orchestrator and messages[-1]["role"] == "user" and rng.random() < self.delegation:
+            text, calls = "", self._delegate(path, names, self.subagents(names, rng))
         else:
             text, calls = self._look_up(messages, path, names)
         latest = messages[-1].get("tool_call_id")
@@ -62,18 +56,16 @@ class Teacher:
             }
             for index, (name, arguments) in enumerate(calls)
         ]
-        message = {"role": "assistant", "content": text} | (
-            {"tool_calls": written} if calls else {}
-        )
-        return Reply(message, "stop", 0)
+        message: Message = {"role": "assistant", "content": text}
+        return Reply(message | {"tool_calls": written} if calls else message, "stop", 0)
 
-    def _shares(self, names: list[str], draw: random.Random) -> int:
-        """At times too few, which leaves RL something to find."""
+    def subagents(self, names: list[str], rng: random.Random) -> int:
+        """Choose too few at times, which leaves RL something to improve."""
         enough = min(self.most, math.ceil(len(names) / self.calls))
-        return draw.choice([enough, draw.randint(1, enough)])
+        return rng.choice([enough, rng.randint(1, enough)])
 
-    def _hand_out(self, path: list[str], names: list[str], count: int) -> list[tuple[str, Raw]]:
-        """Each gets as many names as it can read at once, and the last gets the rest."""
+    def _delegate(self, path: list[str], names: list[str], count: int) -> list[tuple[str, Raw]]:
+        """Give each subagent as many names as it can read at once, and the last one the rest."""
         cuts = [*range(0, count * self.calls, self.calls), len(names)]
         prompts = [question(path, names[start:end]) for start, end in itertools.pairwise(cuts)]
         tasks = [("assign_task", {"agent": _NAME, "prompt": prompt}) for prompt in prompts]
@@ -83,17 +75,17 @@ class Teacher:
         self, messages: Sequence[Message], path: list[str], names: list[str]
     ) -> tuple[str, list[tuple[str, Raw]]]:
         trails = _trails(messages, path, names)
-        rows = [f"{trail[0]}: {trail[-1]}" for trail in trails if len(trail) > len(path)]
+        answers = [f"{trail[0]}: {trail[-1]}" for trail in trails if len(trail) > len(path)]
         unfinished = [trail for trail in trails if len(trail) <= len(path)]
         if not unfinished or messages[-1]["content"].endswith(LAST_STEP):
-            return "\n".join(rows), []
+            return "\n".join(answers), []
         titles = list(dict.fromkeys(trail[-1] for trail in unfinished))[: self.calls]
-        notes = rows + [" > ".join(trail) for trail in unfinished if len(trail) > 1]
+        notes = answers + [" > ".join(trail) for trail in unfinished if len(trail) > 1]
         return "\n".join(notes * self.notes), [("read", {"title": title}) for title in titles]
 
 
 def _trails(messages: Sequence[Message], path: list[str], names: list[str]) -> list[list[str]]:
-    """How far each name has been followed, by notes, subagents' answers and the pages in view."""
+    """Follow each name as far as the notes, subagents' answers and pages in view allow."""
     trails, pages = {name: [name] for name in names}, {}
     calls: dict[str | None, dict[str, str]] = {}
     for message in messages:
@@ -112,9 +104,9 @@ def _trails(messages: Sequence[Message], path: list[str], names: list[str]) -> l
 
 
 def teach(swarm: Swarm, out: Path, *, delegation: float) -> dict[str, int]:
-    """Write a file for each role, from all tasks. Gives how many conversations each file has."""
+    """Write a file for each role, from all tasks. Return how many conversations each has."""
     if not isinstance(swarm.search, Wide):
-        raise UserError("The teacher knows only the facts. Set swarm.search to wide or chain.")
+        raise UserError("The teacher knows only GeoNames. Set swarm.search to wide or chain.")
     swarm = swarm.override({"subagents.model": None, "system": None})
     calls, most = swarm.calls, min(swarm.calls, swarm.subagents.concurrency)
     roles = {
@@ -146,7 +138,7 @@ def _played(agent: Agent, teacher: Teacher) -> list[Episode]:
 
 
 def _conversations(episode: Episode) -> Iterator[Raw]:
-    """One for each context. The reply that a context inherits was taught in the one before."""
+    """Yield one for each context. The reply that a context inherits gets no second loss."""
     for number, context in enumerate([*episode.earlier, episode.dialogue]):
         messages = list(context.messages)
         if number:

@@ -17,11 +17,13 @@ from kimijax.data.media.decode import Media, decode, page_texts
 from kimijax.data.media.records import read_records
 from kimijax.errors import UserError
 from kimijax.rl.tasks import task_pools
-from kimijax.rollouts import Group, Tool, ToolError, load_groups, storage
+from kimijax.rollouts import Group, ToolError, load_groups, storage
 from kimijax.rollouts.built_in import Questions
 from kimijax.rollouts.judges import verifiers
+from kimijax.rollouts.tools.base import Tool
 from kimijax.storage.integrity import write_record
-from kimijax.swarm.search import Documents, item_f1
+from kimijax.swarm.documents import Documents
+from kimijax.swarm.search import item_f1
 from tests.data.chat.shapes import FILES, JSON, MESSAGES, PARTS, TEXT, TOOLS, or_any, record, some
 from tests.rollouts.conftest import play
 from tests.vision.files import encoded, picture

@@ -13,10 +13,10 @@ from kimijax.data.batches import pack
 from kimijax.errors import UserError
 from kimijax.rl.batch import episode_metrics, rl_batch
 from kimijax.rl.collector import Collector
-from kimijax.rl.config import RlConfig
-from kimijax.rl.tasks import Curriculum, task_pools
+from kimijax.rl.config import Curriculum, RlConfig
+from kimijax.rl.tasks import task_pools
 from kimijax.rollouts import Environment
-from kimijax.rollouts.policies.base import TokenPolicy
+from kimijax.rollouts.policies.tokens import TokenPolicy
 from tests.rollouts.conftest import CHAT
 
 

@@ -22,12 +22,12 @@ from kimijax.rollouts import (
     Judge,
     RolloutManager,
     ScriptedPolicy,
-    Tool,
     ToolError,
     load_groups,
     save_groups,
 )
 from kimijax.rollouts.storage import pack
+from kimijax.rollouts.tools.base import Tool
 from tests.rollouts.conftest import CHAT, calling, play
 
 TASK = {"prompt": "Count.", "answer": "3"}

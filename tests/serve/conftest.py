@@ -10,11 +10,11 @@ from kimijax.config.vision import PatchConfig
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
 from kimijax.decode import Completion
-from kimijax.rollouts.policies.tokens import Batcher
+from kimijax.decode.async_engine import AsyncEngine
 from kimijax.serve.app import make_app
 from kimijax.serve.gateway import Gateway
-from kimijax.serve.prompts import Prompter
-from kimijax.serve.server import bound, server_of
+from kimijax.serve.prompts import RequestBuilder
+from kimijax.serve.server import bind_socket, make_server
 
 TOKENIZER = load_tokenizer("bytes+chat")
 CHAT = Chat(TOKENIZER)
@@ -71,15 +71,17 @@ class ScriptedEngine:
 def serving(engine, tokenizer=TOKENIZER, record=None, max_length=999, **options):
     """A client of a real server on the loopback."""
     vision = PatchConfig(patch_size=2)
-    prompter = Prompter(
+    builder = RequestBuilder(
         tokenizer, vocabulary=tokenizer.vocab_size, max_length=max_length, vision=vision
     )
-    gateway = record and Gateway(record, prompter)
-    server = server_of(make_app("stand-in", Batcher(engine), prompter, gateway=gateway, **options))
-    with bound("127.0.0.1", 0) as door:
-        door.listen()
-        url = f"http://127.0.0.1:{door.getsockname()[1]}/v1"
-        (thread := threading.Thread(target=server.run, args=([door],))).start()
+    gateway = record and Gateway(record, builder)
+    server = make_server(
+        make_app("stand-in", AsyncEngine(engine), builder, gateway=gateway, **options)
+    )
+    with bind_socket("127.0.0.1", 0) as sock:
+        sock.listen()
+        url = f"http://127.0.0.1:{sock.getsockname()[1]}/v1"
+        (thread := threading.Thread(target=server.run, args=([sock],))).start()
         try:
             with openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=60) as client:
                 yield client

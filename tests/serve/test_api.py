@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from kimijax.data import load_tokenizer
 from kimijax.errors import UserError
-from kimijax.serve.app import content_of
-from kimijax.serve.server import bound
+from kimijax.serve.app import read_body
+from kimijax.serve.server import bind_socket
 from tests.serve.conftest import ADD, CHAT, HI, TOKENIZER, ScriptedEngine, serving, until
 from tests.vision.files import encoded
 
@@ -28,7 +28,7 @@ def ask(client, messages=HI, **options):
 
 
 def streamed(client, **options):
-    """As the client's own accumulator puts the chunks together."""
+    """As the client's own accumulator puts the chunks gather."""
     with client.chat.completions.stream(model="any", messages=HI, **options) as stream:
         return stream.get_final_completion()
 
@@ -197,7 +197,7 @@ def test_an_oversized_body_is_read_to_its_end_unless_it_is_far_too_large(pieces,
             yield left.pop()
 
     with pytest.raises(UserError, match="over the limit of 10 bytes"):
-        asyncio.run(content_of(mock.Mock(headers={}, stream=stream), 10))
+        asyncio.run(read_body(mock.Mock(headers={}, stream=stream), 10))
     assert len(left) == unread
 
 
@@ -230,4 +230,4 @@ def test_a_model_with_no_template_completes_text_for_those_with_the_key():
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="wrong").models.list()
         with pytest.raises(UserError, match="Choose another --port"):
-            bound("127.0.0.1", client.base_url.port)
+            bind_socket("127.0.0.1", client.base_url.port)

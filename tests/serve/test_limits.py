@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 from kimijax.config.vision import PatchConfig
 from kimijax.errors import UserError
 from kimijax.serve import app, gateway, middleware, prompts, server
-from kimijax.serve.prompts import Prompter
+from kimijax.serve.prompts import RequestBuilder
 from kimijax.serve.protocol import ChatBody, FinishBody, TextBody
 from tests.data.chat.shapes import JSON, MESSAGES, SCHEMAS, TOOLS, nested, or_any
 from tests.serve.conftest import ADD, HI, TOKENIZER, ScriptedEngine, serving, until
 from tests.serve.test_api import ask, image, post, refusal, shaped
 from tests.vision.files import encoded
 
-PROMPTER = Prompter(
+PROMPTER = RequestBuilder(
     TOKENIZER, vocabulary=TOKENIZER.vocab_size, max_length=4096, vision=PatchConfig(patch_size=2)
 )
 
@@ -163,9 +163,9 @@ def test_episodes_without_a_reward_cannot_fill_the_memory(tmp_path, monkeypatch)
 
 
 def test_a_port_beyond_the_loopback_needs_a_key(monkeypatch):
-    door = mock.MagicMock()
-    door.__enter__().getsockname.return_value = "0.0.0.0", 8000
-    monkeypatch.setattr(server, "bound", lambda host, port: door)
+    sock = mock.MagicMock()
+    sock.__enter__().getsockname.return_value = "0.0.0.0", 8000
+    monkeypatch.setattr(server, "bind_socket", lambda host, port: sock)
     config = SimpleNamespace(vocabulary=TOKENIZER.vocab_size, vision=None)
     saved = SimpleNamespace(tokenizer=lambda: TOKENIZER, origin=None, config=config)
     unset = dict.fromkeys(["key", "max_length", "max_bytes", "record", "mesh"])

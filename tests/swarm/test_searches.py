@@ -13,17 +13,16 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from kimijax.cli import app
-from kimijax.data.chat.conversations import prompt_keys, split_keys
+from kimijax.data.chat.conversations import split_keys, prompt_keys
 from kimijax.errors import UserError
 from kimijax.rl.tasks import task_pools
 from kimijax.rollouts import Group, ToolError
 from kimijax.swarm import Ledger
 from kimijax.swarm import documents as reading
-from kimijax.swarm.documents import read_documents
-from kimijax.swarm.evaluation import _unseen, load_evaluation
+from kimijax.swarm.documents import Documents, read_documents
+from kimijax.swarm.evaluation import load_evaluation, unseen_tasks
 from kimijax.swarm.geonames import Wide
-from kimijax.swarm.library import Library
-from kimijax.swarm.search import Documents, item_f1
+from kimijax.swarm.search import DocumentIndex, item_f1
 from kimijax.swarm.teacher import Teacher, teach
 from tests.rollouts.conftest import play
 
@@ -50,9 +49,9 @@ def test_item_f1_goes_by_lines_and_not_by_their_decoration():
 
 def test_accents_and_numbers_match_however_they_were_saved(tmp_path):
     assert item_f1("Zo\u00eb\n12", ["Zoe\u0308", 12.0]) == 1
-    library = Library({"Zoe\u0308.txt": "Orl\u00e9ans"})
-    assert "page 1" in library.search("Orle\u0301ans")
-    assert asyncio.run(library.read("Zo\u00eb.txt")) == "Orl\u00e9ans"
+    index = DocumentIndex({"Zoe\u0308.txt": "Orl\u00e9ans"})
+    assert "page 1" in index.search("Orle\u0301ans")
+    assert asyncio.run(index.read("Zo\u00eb.txt")) == "Orl\u00e9ans"
     lines = (json.dumps({"prompt": "?", "answer": each}) for each in (" ", float("nan"), 0))
     (file := tmp_path / "questions.jsonl").write_text("\n".join(lines))
     tasks = Documents(path=".", questions=str(file)).tasks()
@@ -60,7 +59,7 @@ def test_accents_and_numbers_match_however_they_were_saved(tmp_path):
 
 
 def test_documents_are_found_and_read_however_they_were_saved(documents):
-    library = Library(read_documents(str(documents)))
+    index = DocumentIndex(read_documents(str(documents)))
     firsts = {
         "who keeps lighthouses?": "people/ada.md, page 1: Ada keeps the lighthouse.",
         "cafe": "long.txt, page 2:",
@@ -68,11 +67,11 @@ def test_documents_are_found_and_read_however_they_were_saved(documents):
         "rope": "prices.csv",
     }
     for query, first in firsts.items():
-        assert library.search(query).startswith(first)
-    assert asyncio.run(library.read("long.txt", 2)).endswith("six.\n[Page 2 of 2]")
+        assert index.search(query).startswith(first)
+    assert asyncio.run(index.read("long.txt", 2)).endswith("six.\n[Page 2 of 2]")
     for title, page in ("photo.png", 1), ("../documents/long.txt", 1), ("long.txt", 0):
         with pytest.raises(ToolError):
-            asyncio.run(library.read(title, page))
+            asyncio.run(index.read(title, page))
 
 
 def test_a_document_that_cannot_be_read_is_refused_and_other_files_are_listed(documents, caplog):
@@ -120,12 +119,12 @@ def test_no_task_that_a_model_was_trained_on_is_scored():
     swarm = small()
     tasks, seen = list(swarm.tasks()), task_pools({"swarm": swarm}, 0.3)[1]
     held_out = [task for task in tasks if prompt_keys(task["prompt"])[0] in seen.held_out]
-    assert _unseen(swarm, [seen]) == held_out != tasks == _unseen(swarm, [])
+    assert unseen_tasks(swarm, [seen]) == held_out != tasks == unseen_tasks(swarm, [])
 
 
 @hypothesis.given(st.text() | st.text('"*^:()NEAR OR-_'))
 def test_no_query_is_read_as_syntax(query):
-    assert Library({"\0": "."}).search(query) == "Nothing matches."
+    assert DocumentIndex({"\0": "."}).search(query) == "Nothing matches."
 
 
 def test_the_answers_are_geonames_own():
@@ -174,9 +173,9 @@ def test_the_teachers_files_teach_each_reply_once_and_split_as_rl_does(tmp_path)
         ]
         for role in counts
     }
-    tickets = {prompt_keys(task["prompt"])[0] for task in swarm.tasks()}
+    keys = {prompt_keys(task["prompt"])[0] for task in swarm.tasks()}
     for role in "orchestrator", "single", "discard":
-        assert {split_keys(messages)[0] for messages in files[role]} == tickets
+        assert {split_keys(messages)[0] for messages in files[role]} == keys
     assert 0 < sum("'assign_task'" in str(each) for each in files["orchestrator"]) < 8
 
     def taught(role):

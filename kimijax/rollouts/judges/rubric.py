@@ -1,4 +1,4 @@
-"""A model as the judge: it compares a group's responses in pairs (Kimi K2, section 3.2.2)."""
+"""The self-critique rubric reward: a model compares responses in pairs (Kimi K2, section 3.2.2)."""
 
 import itertools
 import json
@@ -10,9 +10,8 @@ from pydantic import Field, PositiveInt, model_validator
 
 from kimijax.data.chat import Message
 from kimijax.data.chat.images import Part
-from kimijax.rollouts.concurrency import together
-from kimijax.rollouts.episode import Episode
-from kimijax.rollouts.judge import Judge
+from kimijax.rollouts.concurrency import gather
+from kimijax.rollouts.environment import Episode, Judge
 from kimijax.rollouts.policies.base import Dialogue, Policy, Sampling
 from kimijax.rollouts.policies.endpoint import Endpoint, EndpointPolicy
 
@@ -31,13 +30,9 @@ _SHARE_OF_FIRST = {"a": 1.0, "b": 0.0, "tie": 0.5}
 class Rubric(Judge):
     """An episode's score is the share of its comparisons that it wins.
 
-    Each pair is shown in both orders, so a liking for one position cancels. An episode that was
-    cut short loses without being shown. A pair that gets no verdict counts in neither order,
-    and an episode that gets none has failed.
-
-    Attributes:
-        rubrics: each group gets one of these, and also its task's `rubric` if it has one.
-        endpoint: the model that judges. By default, the policy itself.
+    Each pair is shown in both orders, so that position bias cancels. A truncated episode loses
+    without being shown. A pair that gets no verdict counts in neither order, and an episode that
+    gets none has failed. Each group gets one of the `rubrics`, and its task's `rubric` if any.
     """
 
     kind: str = "rubric"
@@ -45,7 +40,7 @@ class Rubric(Judge):
         ("The response is correct, clear and relevant, and flatters neither the user nor itself.",),
         min_length=1,
     )
-    endpoint: Endpoint | None = None
+    endpoint: Endpoint | None = None  # the model that judges; by default, the policy itself
     thinking: bool = False
     temperature: float = Field(0.0, ge=0)
     max_tokens: PositiveInt = 1024
@@ -59,27 +54,24 @@ class Rubric(Judge):
 
     async def scores(self, episodes: Sequence[Episode], policy: Policy) -> list[float]:
         if self.endpoint is None:
-            return await self._ranked(episodes, policy)
+            return await self._win_rates(episodes, policy)
         async with EndpointPolicy(self.endpoint) as remote:
-            return await self._ranked(episodes, remote)
+            return await self._win_rates(episodes, remote)
 
-    async def _ranked(self, episodes: Sequence[Episode], judge: Policy) -> list[float]:
+    async def _win_rates(self, episodes: Sequence[Episode], judge: Policy) -> list[float]:
         first = episodes[0]
         rubric = f"{self.rubrics[first.seed % len(self.rubrics)]}\n{first.task.get('rubric') or ''}"
         pairs = list(itertools.permutations(episodes, 2))
-        shares = await together(self._compare(*pair, rubric.strip(), judge) for pair in pairs)
+        shares = await gather(self._compare(*pair, rubric.strip(), judge) for pair in pairs)
         verdicts = dict(zip(pairs, shares, strict=True))
         wins: dict[Episode, list[float]] = {episode: [] for episode in episodes}
         for (a, b), share in verdicts.items():
             if share is not None and (reverse := verdicts[b, a]) is not None:
                 wins[a].append((share + 1 - reverse) / 2)
         done = [episode for episode in episodes if episode.status == "done"]
-        for episode in done if done[1:] else ():
-            rivals = (other for other in done if other is not episode)
-            if all(
-                None in (verdicts[episode, other], verdicts[other, episode]) for other in rivals
-            ):
-                episode.status, episode.error = "error", _NO_VERDICT
+        for a in done if done[1:] else ():
+            if all(None in (verdicts[a, b], verdicts[b, a]) for b in done if b is not a):
+                a.status, a.error = "error", _NO_VERDICT
         return [sum(won) / len(won) if won else 0.5 for won in wins.values()]
 
     async def _compare(self, a: Episode, b: Episode, rubric: str, judge: Policy) -> float | None:
@@ -87,9 +79,9 @@ class Rubric(Judge):
             return 0.5 + ((a.status == "done") - (b.status == "done")) / 2
         images: list[Part] = []
         case = {
-            "conversation": _shown(a.messages[: a.given], images),
-            "A": _shown(a.messages[a.given :], images),
-            "B": _shown(b.messages[b.given :], images),
+            "conversation": _for_judge(a.messages[: a.given], images),
+            "A": _for_judge(a.messages[a.given :], images),
+            "B": _for_judge(b.messages[b.given :], images),
         }
         text = json.dumps(case, ensure_ascii=False)
         content: Any = [*images, {"type": "text", "text": text}] if images else text
@@ -103,10 +95,10 @@ class Rubric(Judge):
         return _SHARE_OF_FIRST[verdicts[-1].lower()] if verdicts else None
 
 
-def _shown(messages: Sequence[Message], images: list[Part]) -> list[Message]:
-    """Without reasoning, which is not rewarded. Images join `images`, and leave their numbers."""
+def _for_judge(messages: Sequence[Message], images: list[Part]) -> list[Message]:
+    """Drop the reasoning, which is not rewarded, and move images to `images`, leaving numbers."""
 
-    def written(part: Part) -> str:
+    def as_text(part: Part) -> str:
         if part["type"] == "text":
             return str(part["text"])
         images.append(part)
@@ -115,7 +107,7 @@ def _shown(messages: Sequence[Message], images: list[Part]) -> list[Message]:
     def shown(message: Message) -> Message:
         content = message["content"]
         if not isinstance(content, str):
-            content = "".join(map(written, content))
+            content = "".join(map(as_text, content))
         calls = [call["function"] for call in message.get("tool_calls", ())]
         return {"role": message["role"], "content": content} | ({"calls": calls} if calls else {})
 

@@ -1,4 +1,4 @@
-"""Judges that score an answer from 0 to 1 against the task's own.
+"""Verifiable rewards: judges that score an answer from 0 to 1 against the ground truth.
 
 Kimi K2.5 names the visual ones (section 4.4.2) and gives no formulas, so those here are ours.
 """
@@ -15,25 +15,18 @@ from pydantic import PositiveFloat, field_validator
 
 from kimijax.data.sources.readers import from_cell, to_nfc
 from kimijax.errors import UserError, require
-from kimijax.rollouts.episode import Episode
-from kimijax.rollouts.judge import Judge
+from kimijax.rollouts.environment import Episode, Judge
 from kimijax.rollouts.policies.base import Policy
 
-# Not the digits of a name, such as x1 or bbox_2d.
+# This skips the digits of a name, such as x1 or bbox_2d.
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?", re.ASCII)
 _LARGEST = 1e15
 _RASTER = 1024
 
 
 class Verifier(Judge):
-    """
-    Attributes:
-        field: the key of the task that holds the truth.
-        pattern: finds the answer in the reply: its last match, or that match's first group.
-    """
-
-    field: str = "answer"
-    pattern: str | None = None
+    field: str = "answer"  # the key of the task that holds the ground truth
+    pattern: str | None = None  # the answer is its last match, or that match's first group
 
     @field_validator("pattern")
     @classmethod
@@ -52,30 +45,30 @@ class Verifier(Judge):
             raise UserError(
                 f"judge {self.kind}: a task has no {self.field!r}. Add it, or set field."
             )
-        answers = (self._found(episode.answer).strip() for episode in episodes)
+        answers = (self._extract(episode.answer).strip() for episode in episodes)
         return [float(self.check(answer, truth)) if answer else 0.0 for answer in answers]
 
-    def _found(self, reply: str) -> str:
+    def _extract(self, reply: str) -> str:
         if self.pattern is None:
             return reply
         matches = list(re.finditer(self.pattern, reply, re.DOTALL))
         return matches[-1][min(matches[-1].re.groups, 1)] or "" if matches else ""
 
-    def _rows(self, truth: Any, width: int) -> Float[np.ndarray, "count width"]:
+    def _truth_items(self, truth: Any, width: int) -> Float[np.ndarray, "count width"]:
         try:
-            rows = np.array(from_cell(truth), float).reshape(-1, width)
-            if not (np.abs(rows) <= _LARGEST).all():
+            items = np.array(from_cell(truth), float).reshape(-1, width)
+            if not (np.abs(items) <= _LARGEST).all():
                 raise ValueError
         except (TypeError, ValueError, OverflowError):
             raise UserError(
                 f"judge {self.kind}: a task's {self.field} is {truth!r}. "
                 f"Give numbers, {width} to an item."
             ) from None
-        return rows
+        return items
 
 
 class Exact(Verifier):
-    """The same words, however they are spaced. A list holds answers that are all right."""
+    """The answer must have the truth's words, however spaced. A list holds several right ones."""
 
     kind: str = "exact"
     ignore_case: bool = False
@@ -91,7 +84,7 @@ class Exact(Verifier):
 
 
 class Maths(Verifier):
-    """The same value, by math-verify: 0.5 is \\frac{1}{2}."""
+    """The answer must have the truth's value, by math-verify: 0.5 is \\frac{1}{2}."""
 
     kind: str = "math"
 
@@ -107,7 +100,7 @@ class Maths(Verifier):
 
 
 class Ocr(Verifier):
-    """1 - edit distance / the longer length."""
+    """The score is 1 - edit distance / the longer length."""
 
     kind: str = "ocr"
 
@@ -119,23 +112,23 @@ class Ocr(Verifier):
 
 
 class Count(Verifier):
-    """1 - |error| / max(1, truth), and at least 0, for the last number in the answer."""
+    """The score is max(0, 1 - |error| / max(1, truth)), for the last number in the answer."""
 
     kind: str = "count"
 
     def check(self, answer: str, truth: Any) -> float:
-        expected = self._rows(truth, 1).sum()
+        expected = self._truth_items(truth, 1).sum()
         found = _numbers(re.sub(r"(?<=\d),(?=\d{3}\b)", "", answer), 1)
         return max(0, 1 - abs(found[-1, 0] - expected) / max(1, expected)) if len(found) else 0
 
 
 class Boxes(Verifier):
-    """F1 of boxes [x1, y1, x2, y2], where a match counts as its intersection over union."""
+    """The score is the F1 of boxes [x1, y1, x2, y2], where a match counts as its IoU."""
 
     kind: str = "boxes"
 
     def check(self, answer: str, truth: Any) -> float:
-        found, expected = _numbers(answer, 4)[:, None], self._rows(truth, 4)[None]
+        found, expected = _numbers(answer, 4)[:, None], self._truth_items(truth, 4)[None]
 
         def area(low: np.ndarray, high: np.ndarray) -> np.ndarray:
             return np.maximum(high - low, 0).prod(-1)
@@ -146,25 +139,25 @@ class Boxes(Verifier):
 
 
 class Points(Verifier):
-    """F1 of points [x, y], where a match at distance d counts as exp(-d^2 / (2 sigma^2))."""
+    """The score is the F1 of points [x, y]. A match at distance d counts exp(-d^2 / 2 sigma^2)."""
 
     kind: str = "points"
     sigma: PositiveFloat
 
     def check(self, answer: str, truth: Any) -> float:
-        offsets = _numbers(answer, 2)[:, None] - self._rows(truth, 2)[None]
+        offsets = _numbers(answer, 2)[:, None] - self._truth_items(truth, 2)[None]
         return _soft_f1(np.exp(-(offsets**2).sum(-1) / (2 * self.sigma**2)), answer)
 
 
 class Polygon(Verifier):
-    """Intersection over union of two polygons [[x, y], ...], drawn on a grid that spans both."""
+    """The score is the IoU of two polygons [[x, y], ...], rasterised on a grid that spans both."""
 
     kind: str = "polygon"
 
     def check(self, answer: str, truth: Any) -> float:
         from PIL import Image, ImageDraw
 
-        shapes = _numbers(answer, 2), self._rows(truth, 2)
+        shapes = _numbers(answer, 2), self._truth_items(truth, 2)
         if min(map(len, shapes)) < 3:
             return 0
         corners, masks = np.concatenate(shapes), []
@@ -177,13 +170,13 @@ class Polygon(Verifier):
 
 
 def _numbers(text: str, width: int) -> Float[np.ndarray, "count width"]:
-    """However they are bracketed. There are none if some are left over."""
+    """Return the numbers in items of `width`, ignoring brackets, or none if some are left over."""
     found = np.clip([float(number) for number in _NUMBER.findall(text)], -_LARGEST, _LARGEST)
     return (found[:0] if len(found) % width else found).reshape(-1, width)
 
 
 def _soft_f1(matches: Float[np.ndarray, "found expected"], answer: str) -> float:
-    """Twice the best one-to-one sum, over the items on both sides."""
+    """Return twice the sum of the best one-to-one matching, over the items on both sides."""
     from scipy.optimize import linear_sum_assignment
 
     if not matches.size:  # Where there is nothing to find, an answer with no numbers is right.

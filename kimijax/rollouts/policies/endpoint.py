@@ -1,4 +1,4 @@
-"""A policy behind any OpenAI-compatible endpoint. It shows no ids, so it cannot be trained."""
+"""A policy behind any OpenAI-compatible endpoint. It reports no ids, so it cannot be trained."""
 
 import os
 import re
@@ -16,19 +16,12 @@ from kimijax.rollouts.policies.base import Dialogue, Reply, Sampling
 
 
 class Endpoint(Config):
-    """
-    Attributes:
-        url: up to the version, as in https://api.moonshot.ai/v1.
-        key_variable: the name of the environment variable that holds the key, if one is needed.
-        extra_body: the provider's own fields, such as its switch for thinking.
-    """
-
-    url: str = Field(pattern="^https?://")
+    url: str = Field(pattern="^https?://")  # up to the version, as in https://api.moonshot.ai/v1
     model: str
-    key_variable: str | None = None
+    key_variable: str | None = None  # the name of the environment variable that holds the key
     retries: NonNegativeInt = 4
     timeout: PositiveFloat = 600
-    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)  # the provider's own fields
 
     def key(self) -> str | None:
         key = os.environ.get(self.key_variable or "", "").strip()
@@ -41,22 +34,20 @@ class Endpoint(Config):
         return key or None
 
 
-def _sendable(message: Message) -> Message:
-    """An endpoint cannot open our files, so it gets their images. A URL is left to it."""
+def _inline_images(message: Message) -> Message:
+    """Replace image files by their content, since an endpoint cannot open them. URLs stay."""
+    if not isinstance(message["content"], list):
+        return message
+    parts = [part if part["type"] == "text" else _inline(part) for part in message["content"]]
+    return message | {"content": parts}
 
-    def sendable(part: Part) -> Part:
-        if part["type"] == "text":
-            return part
-        if isinstance(given := given_in(part), str) and re.match("data:|https?://", given):
-            return part if isinstance(part.get("image_url"), dict) else image_part(given)
-        image = named_media("image", given, "An image for the endpoint")
-        is_usual = mime_type(image) in ("image/jpeg", "image/png")
-        return image_part(content_of(image) if is_usual else pixels_of(image))
 
-    content = message["content"]
-    return (
-        message | {"content": [*map(sendable, content)]} if isinstance(content, list) else message
-    )
+def _inline(part: Part) -> Part:
+    if isinstance(given := given_in(part), str) and re.match("data:|https?://", given):
+        return part if isinstance(part.get("image_url"), dict) else image_part(given)
+    image = named_media("image", given, "An image for the endpoint")
+    is_usual = mime_type(image) in ("image/jpeg", "image/png")
+    return image_part(content_of(image) if is_usual else pixels_of(image))
 
 
 class EndpointPolicy:
@@ -79,24 +70,24 @@ class EndpointPolicy:
         await self._client.close()
 
     async def reply(self, dialogue: Dialogue, sampling: Sampling) -> Reply:
-        response = await self._ask(
-            messages=list(map(_sendable, dialogue.messages)),
+        response = await self._request(
+            messages=list(map(_inline_images, dialogue.messages)),
             max_completion_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
             **{"tools": list(dialogue.tools)} if dialogue.tools else {},
         )
         try:
-            said, finish = response.choices[0].message.to_dict(), response.choices[0].finish_reason
-            reasoning = said.get("reasoning_content") or said.get("reasoning")
-            said |= {"role": "assistant", "reasoning_content": reasoning}
-            (message,) = checked_messages([said])
+            raw, finish = response.choices[0].message.to_dict(), response.choices[0].finish_reason
+            reasoning = raw.get("reasoning_content") or raw.get("reasoning")
+            raw |= {"role": "assistant", "reasoning_content": reasoning}
+            (message,) = checked_messages([raw])
         except (AttributeError, LookupError, TypeError, UserError) as error:
             raise RuntimeError(f"{self._endpoint.url} gave no usable reply ({error})") from None
         tokens = getattr(response.usage, "completion_tokens", None) or 0
         return Reply(message, "length" if finish == "length" else "stop", tokens)
 
-    async def _ask(self, **body: Any) -> Any:
-        """What would fail for every episode is the user's to mend. The rest costs just one."""
+    async def _request(self, **body: Any) -> Any:
+        """Raise a UserError for what would fail every episode. Other errors fail just this one."""
         endpoint = self._endpoint
         try:
             return await self._client.chat.completions.create(

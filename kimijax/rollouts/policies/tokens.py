@@ -1,119 +1,88 @@
-"""A policy that batches all its callers into one decoding engine."""
+"""Token-in, token-out policies, which record the ids and log-probabilities that RL trains on."""
 
-import asyncio
-import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import abc
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from kimijax.data.chat import Chat
+from kimijax.config.vision import PatchConfig
+from kimijax.data import load_tokenizer
+from kimijax.data.chat import Chat, Message
+from kimijax.data.chat.images import PAD, images_of, item_of, placed
 from kimijax.errors import UserError
-from kimijax.rollouts.policies.base import Dialogue, Sampling, TokenPolicy
+from kimijax.patches import Item
+from kimijax.rollouts.policies.base import Dialogue, Reply, Sampling
 
 if TYPE_CHECKING:
-    from kimijax.decode import Completion, Engine, Request
-
-Moved = Callable[["Completion"], object]
+    from kimijax.decode import Engine
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class _Ticket:
-    request: "Request"
-    ended: "asyncio.Future[Completion]"
-    moved: Moved | None
-    completion: "Completion | None" = None
+class TokenPolicy(abc.ABC):
+    """A dialogue's ids only ever grow, so the ids that were sampled are never tokenized again."""
 
+    def __init__(self, chat: Chat, max_length: int, vision: PatchConfig | None = None) -> None:
+        self.chat, self.max_length, self.vision = chat, max_length, vision
 
-class Batcher:
-    """The engine steps on a thread while there are requests, so tools and timeouts go on meanwhile.
+    @abc.abstractmethod
+    async def sample(self, dialogue: Dialogue, sampling: Sampling) -> tuple[list[int], list[float]]:
+        """Return the next ids, up to a stop token or `max_tokens`, and their log-probabilities."""
 
-    Between requests it is left alone, and may be given new weights.
-    """
+    async def reply(self, dialogue: Dialogue, sampling: Sampling) -> Reply:
+        if dialogue.encoded < len(dialogue.messages):
+            items = self._new_items(dialogue)
+            prompt = self._new_prompt(dialogue, [item.tokens for item in items])
+            patches = dialogue.patches + sum(item.patches for item in items)
+            is_full = len(dialogue.ids) + len(prompt) >= self.max_length
+            if is_full or patches > (sampling.max_patches or patches):
+                return Reply({"role": "assistant", "content": ""}, "length", 0)
+            if items:
+                pad = self.chat.tokenizer.control_ids[PAD]
+                dialogue.media += placed(items, prompt, pad, len(dialogue.ids))
+            dialogue.extend(prompt)
+            dialogue.encoded, dialogue.reply_start = len(dialogue.messages), len(dialogue.ids)
+        room = min(sampling.max_tokens, self.max_length - len(dialogue.ids))
+        limit = min(room, sampling.pause_after or room)
+        ids, logprobs = await self.sample(dialogue, sampling._replace(max_tokens=limit))
+        dialogue.extend(ids, logprobs)
+        start = dialogue.reply_start
+        message = self.chat.parse(dialogue.ids[max(start - 2, 0) : start], dialogue.ids[start:])
+        if ids[-1] in self.chat.stop_ids:
+            return Reply(message, "stop", len(ids))
+        return Reply(message, "paused" if len(ids) < room else "length", len(ids))
 
-    def __init__(self, engine: "Engine") -> None:
-        self.engine = engine
-        self._arrived: list[_Ticket] = []
-        self._abandoned: list[_Ticket] = []
-        self._open: dict[Completion, _Ticket] = {}
-        self._pump: asyncio.Task[None] | None = None
+    def _new_items(self, dialogue: Dialogue) -> list[Item]:
+        if not (images := images_of(dialogue.messages[dialogue.encoded :])):
+            return []
+        if self.vision is None:
+            raise UserError(
+                "An episode shows an image, and needs a vision tower. Set model.vision."
+            )
+        return [item_of(image, self.vision) for image in images]
 
-    async def complete(self, request: "Request", moved: Moved | None = None) -> "Completion":
-        """If this is cancelled, it ends only once the engine has let go of the request.
-
-        `moved` is called on the event loop after each step that changes the completion.
-        """
-        ticket = _Ticket(request, asyncio.get_running_loop().create_future(), moved)
-        self._arrived.append(ticket)
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._run())
-            self._pump.add_done_callback(self._fail_the_rest)
-        try:
-            return await asyncio.shield(ticket.ended)
-        except asyncio.CancelledError:
-            if not ticket.ended.done():
-                self._abandoned.append(ticket)
-                await asyncio.wait([ticket.ended])
-            raise
-
-    async def _run(self) -> None:
-        while self._exchange():
-            step = asyncio.get_running_loop().run_in_executor(None, self.engine.step)
-            try:
-                moved = await asyncio.shield(step)
-            except asyncio.CancelledError:
-                await asyncio.wait([step])
-                raise
-            for completion in moved:
-                self._tell(self._open[completion], completion)
-
-    def _tell(self, ticket: _Ticket, completion: "Completion") -> None:
-        try:
-            if ticket.moved:
-                ticket.moved(completion)
-        except Exception as error:  # One caller's fault ends its own request and no other.
-            self.engine.cancel(completion)
-            self._open.pop(completion).ended.set_exception(error)
-        else:
-            if completion.finish:
-                self._open.pop(completion).ended.set_result(completion)
-
-    def _exchange(self) -> bool:
-        """Requests join and leave only between steps. Gives whether any are left."""
-        for ticket in self._arrived:
-            try:
-                ticket.completion = self.engine.submit(ticket.request)
-                self._open[ticket.completion] = ticket
-            except UserError as error:
-                ticket.ended.set_exception(error)
-        for ticket in self._abandoned:
-            if ticket.completion is not None and ticket.completion in self._open:
-                del self._open[ticket.completion]
-                self.engine.cancel(ticket.completion)
-                ticket.ended.set_result(ticket.completion)
-        self._arrived, self._abandoned = [], []
-        return bool(self._open)
-
-    def _fail_the_rest(self, pump: "asyncio.Task[None]") -> None:
-        if not pump.cancelled() and pump.exception() is None:
-            return
-        for completion in self._open:
-            self.engine.cancel(completion)
-        for ticket in (*self._open.values(), *self._arrived):
-            if pump.cancelled():
-                ticket.ended.cancel()
-            elif not ticket.ended.done():
-                ticket.ended.set_exception(pump.exception() or RuntimeError())
-        self._arrived, self._abandoned, self._open = [], [], {}
+    def _new_prompt(self, dialogue: Dialogue, sizes: Sequence[int]) -> list[int]:
+        new = dialogue.messages[dialogue.encoded :]
+        settings: dict[str, Any] = {"thinking": dialogue.thinking, "image_tokens": sizes or None}
+        if dialogue.tools and not self.chat.parses_calls:
+            raise UserError(
+                "Tool calls are read only in Kimi's format, and this model has its own template. "
+                "Train it on Kimi's (add +chat to its tokenizer), or serve it as an endpoint."
+            )
+        if dialogue.ids:
+            return self.chat.after_reply(new[0], new[1:], **settings)
+        return self.chat.encode(new, dialogue.tools, prompt=True, **settings)
 
 
 class EnginePolicy(TokenPolicy):
+    """Samples from a model, and batches all its callers into one decoding engine."""
+
     def __init__(self, engine: "Engine", chat: Chat) -> None:
+        from kimijax.decode.async_engine import AsyncEngine  # Reading a config needs no JAX.
+
         super().__init__(chat, engine.max_length, engine.vision)
-        self.engine, self.batcher = engine, Batcher(engine)
+        self.engine, self.async_engine = engine, AsyncEngine(engine)
 
     async def sample(self, dialogue: Dialogue, sampling: Sampling) -> tuple[list[int], list[float]]:
-        from kimijax.decode import Request
-
-        request = Request(
+        completion = await self.async_engine.generate(
             dialogue.ids,
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -121,7 +90,33 @@ class EnginePolicy(TokenPolicy):
             seed=sampling.seed,
             media=tuple(dialogue.media),
         )
-        completion = await self.batcher.complete(request)
-        if completion.finish == "error":
-            raise RuntimeError(completion.error)
         return completion.tokens, completion.logprobs
+
+
+Script = Callable[[Dialogue], Message | str | Awaitable[Message | str]]
+
+
+class ScriptedPolicy(TokenPolicy):
+    """Replies with what a function of the dialogue returns, in the ids that a model would sample.
+
+    The function is called again after a pause, and must then return the same reply.
+    """
+
+    def __init__(
+        self,
+        script: Script,
+        chat: Chat | None = None,
+        max_length: int = 2**20,
+        vision: PatchConfig | None = None,
+    ) -> None:
+        chat = chat or Chat(load_tokenizer("bytes+chat"))
+        super().__init__(chat, max_length, vision or PatchConfig())
+        self._script = script
+
+    async def sample(self, dialogue: Dialogue, sampling: Sampling) -> tuple[list[int], list[float]]:
+        reply = self._script(dialogue)
+        reply = await reply if inspect.isawaitable(reply) else reply
+        message = {"content": reply} if isinstance(reply, str) else reply
+        whole = self.chat.reply({"role": "assistant", **message}, thinking=dialogue.thinking)
+        ids = whole[len(dialogue.ids) - dialogue.reply_start :][: sampling.max_tokens]
+        return ids, [0.0] * len(ids)

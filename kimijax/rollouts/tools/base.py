@@ -11,14 +11,14 @@ import pydantic_core
 
 from kimijax.data.chat.messages import Declaration
 from kimijax.errors import UserError
-from kimijax.rollouts.concurrency import on_a_thread
+from kimijax.rollouts.concurrency import in_thread
 
 _EPISODE = "episode"
 _PARTS = ("text", "image", "image_url")
 
 
 class ToolError(Exception):
-    """The model's mistake. It reads the message as the tool's result, and the episode goes on."""
+    """The model made a mistake. It reads the message as the tool's result, and continues."""
 
 
 class Tool:
@@ -58,7 +58,7 @@ class Tool:
         }
 
     async def __call__(self, arguments: str, episode: Any = None) -> str | list[dict[str, Any]]:
-        """The content of the result, for arguments as the model wrote them."""
+        """Call the function with arguments as the model wrote them, and return the content."""
         try:
             checked = self._arguments.model_validate_json(arguments.strip() or "{}")
         except pydantic.ValidationError as error:
@@ -69,7 +69,7 @@ class Tool:
         if inspect.iscoroutinefunction(self.function):
             result = await self.function(**values)
         else:
-            result = await on_a_thread(functools.partial(self.function, **values))
+            result = await in_thread(functools.partial(self.function, **values))
         if isinstance(result, str) or _are_parts(result):
             return result
         return pydantic_core.to_json(result).decode()

@@ -23,27 +23,22 @@ for kind, most in zip(("AS", "FSIZE", "CPU", "CORE"), map(int, sys.argv[1:])):
         resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (most, most))
 exec(compile(sys.stdin.buffer.read(), "<code>", "exec"), {"__name__": "__main__"})
 """
-_turns: "weakref.WeakKeyDictionary[object, asyncio.Semaphore]" = weakref.WeakKeyDictionary()
+_semaphores = weakref.WeakKeyDictionary[object, asyncio.Semaphore]()
 
 
 class CodeTool(Config):
-    """
-    Attributes:
-        megabytes: the limit of a process's memory, and of each file that it writes.
-        output: how many bytes of what it prints the model sees.
-        interpreter: the command that starts Python. Put a real sandbox's command in front.
-    """
+    """`interpreter` is the command that starts Python. Put a real sandbox's command in front."""
 
     seconds: PositiveFloat = 10
-    megabytes: PositiveInt = 1024
-    output: int = Field(4096, gt=0, le=OUTPUT.most)
+    megabytes: PositiveInt = 1024  # the limit of a process's memory, and of each file it writes
+    output: int = Field(4096, gt=0, le=OUTPUT.most)  # the bytes of output that the model sees
     interpreter: tuple[str, ...] | None = Field(None, min_length=1)
 
     async def python(self, code: str) -> str:
         """Run a Python script and return what it prints. Nothing is kept between calls."""
-        # With more scripts than processors, sound ones would run out of time, or of memory.
+        # With more scripts than processors, correct ones would run out of time, or of memory.
         processors = asyncio.Semaphore(os.cpu_count() or 1)
-        async with _turns.setdefault(asyncio.get_running_loop(), processors):
+        async with _semaphores.setdefault(asyncio.get_running_loop(), processors):
             return await self._run(code)
 
     async def _run(self, code: str) -> str:

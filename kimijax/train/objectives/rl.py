@@ -1,6 +1,6 @@
 """The RL objective: its batches are rollouts of the model that it trains.
 
-`kimijax.rl.losses` has the policy-gradient losses, and `kimijax.rl.collector` the advantages.
+`kimijax.rl.losses` has the policy-gradient losses, and `kimijax.rl.advantages` the advantages.
 """
 
 import asyncio
@@ -31,11 +31,10 @@ from kimijax.models.loss import token_losses
 from kimijax.rl.batch import ImageCapacity, RlBatch, episode_metrics, rl_batch
 from kimijax.rl.collector import Collector
 from kimijax.rl.config import RlConfig
-from kimijax.rl.corpus import RlCorpus
 from kimijax.rl.losses import PolicyLoss
-from kimijax.rl.tasks import TaskPool
+from kimijax.rl.tasks import RlCorpus, TaskPool
 from kimijax.rollouts import EnginePolicy
-from kimijax.rollouts.episode import derived_seed
+from kimijax.rollouts.environment import derived_seed, prompt_messages
 from kimijax.runtime import distributed
 from kimijax.train.objectives.base import Objective
 from kimijax.train.objectives.next_token import NextTokenObjective
@@ -49,7 +48,7 @@ _TRANSCRIPTS = 8
 def policy_loss(
     loss: PolicyLoss, model: LanguageModel, batch: RlBatch
 ) -> tuple[Float[Array, ""], Stats]:
-    """Log-probabilities are taken at the temperature that each episode was sampled at."""
+    """Sum the RL and PTX losses. Each episode is scored at the temperature it was sampled at."""
     output = model(batch.tokens, batch.segment_ids, media=batch.media)
     hidden = (output.hidden / batch.temperatures[..., None]).astype(output.hidden.dtype)
     logprobs = -token_losses(dataclasses.replace(output, hidden=hidden), jnp.asarray(batch.targets))
@@ -104,25 +103,25 @@ class RlObjective(Objective):
         for ptx in self._ptx_batches(step):
             if self._collector.needs_policy:
                 _run(self._collector.sample(self._policy(self._model())))
-            experiences, by_skill = self._collector.take(), collections.defaultdict(list)
-            for skill, episode, _ in experiences:
-                by_skill[skill].append(episode)
-            self._latest = episode_metrics(by_skill, self._config)
+            experiences, by_environment = self._collector.take(), collections.defaultdict(list)
+            for name, episode, _ in experiences:
+                by_environment[name].append(episode)
+            self._latest = episode_metrics(by_environment, self._config)
             self._latest["informative"] = statistics.fmean(bool(e.advantage) for e in experiences)
             self._latest["temperature"] = experiences[-1].episode.temperature
-            seq_len, sight = self.stage.config.train.seq_len, self._sight(ptx)
-            batch = rl_batch(experiences, self._config, seq_len, ptx, sight)
+            seq_len, capacity = self.stage.config.train.seq_len, self._image_capacity(ptx)
+            batch = rl_batch(experiences, self._config, seq_len, ptx, capacity)
             yield to_devices(batch, microbatches)
 
     def loss(self, model: LanguageModel, batch: RlBatch) -> tuple[Float[Array, ""], Stats]:
         return policy_loss(self._config.loss, model, batch)
 
     def max_loss(self) -> float:
-        """The loss grows with the rewards, whose scale is the user's."""
+        """Set no limit, since the loss grows with the rewards, whose scale is the user's."""
         return math.inf
 
     def metrics(self, stats: Stats) -> Raw:
-        """The gap is in nats a token, between the sampler and the trainer."""
+        """Add the gap between the sampler's and the trainer's log-probabilities, per token."""
         tokens = max(float(stats["rl.tokens"].value), 1)
         return self._latest | {
             "clipped_share": float(stats["rl.clipped"].value) / tokens,
@@ -131,12 +130,12 @@ class RlObjective(Objective):
 
     def evaluate(self, model: LanguageModel, microbatches: int) -> Score:
         score = self.supervised.evaluate(model, microbatches)
-        by_skill = _run(self._collector.evaluate(self._policy(model)))
-        metrics = episode_metrics(by_skill, self._config, alone=True)
+        by_environment = _run(self._collector.evaluate(self._policy(model)))
+        metrics = episode_metrics(by_environment, self._config, alone=True)
         shown = ("task", "status", "error", "reward", "messages")
         transcripts = [
-            {"environment": skill, **{name: abridged(getattr(episode, name)) for name in shown}}
-            for skill, episodes in by_skill.items()
+            {"environment": name, **{key: abridged(getattr(episode, key)) for key in shown}}
+            for name, episodes in by_environment.items()
             for episode in episodes[:_TRANSCRIPTS]
         ]
         accuracy = metrics.pop("accuracy", None)
@@ -147,17 +146,16 @@ class RlObjective(Objective):
     def _patches_needed(self, name: str, pool: TaskPool) -> int:
         """Count the patches that a sequence needs for this environment's episodes."""
         environment, run = pool.environment, self.stage.config
-        prompts = (task.get("messages") or task.get("prompt") for task in pool.training)
-        pictured = (count_images(prompt) for prompt in prompts if isinstance(prompt, list))
-        if not (environment.max_patches or environment.image_tools or any(pictured)):
+        images = (count_images(prompt_messages(task)) for task in pool.training)
+        if not (environment.max_patches or environment.image_tools or any(images)):
             return 0
         if run.model.vision is None:
             raise UserError(f"rl.environments.{name}: its images need a tower. Set model.vision.")
         most = MERGE**2 * run.train.seq_len
         return min(environment.max_patches or most, most) if environment.share else 0
 
-    def _sight(self, ptx: AnyBatch | None) -> ImageCapacity | None:
-        """A stage that trains on no images spends nothing on the tower."""
+    def _image_capacity(self, ptx: AnyBatch | None) -> ImageCapacity | None:
+        """Return None for a stage that trains on no images, which then skips the vision tower."""
         vision = self.stage.config.model.vision
         if vision is None or not (self._patches or isinstance(ptx, MediaBatch)):
             return None
@@ -185,7 +183,7 @@ class RlObjective(Objective):
 
 
 def _run(coroutine: Coroutine[Any, Any, T]) -> T:
-    """A notebook's own event loop leaves no room for another on its thread."""
+    """Run a coroutine, on another thread if this one has an event loop, as a notebook does."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
