@@ -91,7 +91,7 @@ class HarnessModel(TemplateLM):
     def _continuations(
         self, pairs: Iterable[tuple[list[int], list[int]]]
     ) -> list[tuple[float, bool]]:
-        """Return the log-probability of each after its context, and whether it is the greedy one."""
+        """Return the log-probability of each after its context, and whether it is greedy."""
         model, _, batch_size, seq_len, _ = self._scorer
         groups = []
         for context, continuation in pairs:

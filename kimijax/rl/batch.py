@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Int
 
 from kimijax.config.vision import PatchConfig
 from kimijax.data import AnyBatch, MediaBatch
-from kimijax.data.chat.examples import Segment
 from kimijax.data.chat.corpus import Segments, batch_of, patches_of, unscored
+from kimijax.data.chat.examples import Segment
 from kimijax.errors import UserError
 from kimijax.patches import Patches, stacked
 from kimijax.rl.collector import Experience

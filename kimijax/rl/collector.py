@@ -78,7 +78,7 @@ class Collector:
         return not (self._waiting and self._waiting[0].advantages)
 
     async def sample(self, policy: Policy) -> None:
-        """Play an iteration. Partial rollouts, and groups that are not needed, wait for the next."""
+        """Play an iteration. Partial rollouts and surplus groups wait for the next."""
         config, wanted = self._config, self._groups * self._config.updates
         manager = RolloutManager(policy, concurrency=config.concurrency)
         if not self._iteration and (config.toggle or config.curriculum):

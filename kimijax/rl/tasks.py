@@ -9,9 +9,9 @@ from jaxtyping import Float
 
 from kimijax.config.base import digest
 from kimijax.data import Batch, Corpus
-from kimijax.data.chat.messages import check_nesting, checked_messages
 from kimijax.data.chat.conversations import prompt_keys, with_split_by
-from kimijax.data.splits.examples import NOTHING, SplitKeys, Seen, Split, split
+from kimijax.data.chat.messages import check_nesting, checked_messages
+from kimijax.data.splits.examples import NOTHING, Seen, Split, SplitKeys, split
 from kimijax.errors import UserError
 from kimijax.rl.config import Curriculum, RlConfig
 from kimijax.rollouts import Environment, Task

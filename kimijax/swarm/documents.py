@@ -14,9 +14,15 @@ from xopen import xopen
 from kimijax.data import Source
 from kimijax.data.config import ALL
 from kimijax.data.media.decode import Media, page_texts
-from kimijax.data.sources.readers import from_cell
 from kimijax.data.sources.files import list_files
-from kimijax.data.sources.readers import TABLES, is_blank, read_records, suffix_of, well_formed
+from kimijax.data.sources.readers import (
+    TABLES,
+    from_cell,
+    is_blank,
+    read_records,
+    suffix_of,
+    well_formed,
+)
 from kimijax.data.sources.selection import is_report, matches, walk, warn_left_out
 from kimijax.errors import Limit, UserError
 from kimijax.rollouts import Task

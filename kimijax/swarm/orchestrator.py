@@ -1,4 +1,4 @@
-"""The orchestrator is an agent that can also create subagents and assign tasks (Kimi K2.5, section 3)."""
+"""The orchestrator is an agent that creates subagents and assigns tasks (Kimi K2.5, section 3)."""
 
 import contextlib
 from collections.abc import Callable, Sequence

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from kimijax.config.base import Component, digest
-from kimijax.data.sources.readers import to_nfc, cut
+from kimijax.data.sources.readers import cut, to_nfc
 from kimijax.rollouts import Task, ToolError
 from kimijax.storage.integrity import checksum
 

@@ -86,7 +86,7 @@ def test_scores_and_answers_are_those_of_the_harness_on_an_export(config, small_
     reference = HFLM(
         "export", device="cpu", max_length=32, trust_remote_code=True, logits_cache=False
     )
-    ours = HarnessModel(Scorer(small_run.model(), small_run.tokenizer(), rows=8, seq_len=32))
+    ours = HarnessModel(Scorer(small_run.model(), small_run.tokenizer(), batch_size=8, seq_len=32))
     manager = lm_eval.tasks.TaskManager(include_defaults=False)
     monkeypatch.chdir("tasks")
     for name, settings in SETS.items():
@@ -151,19 +151,19 @@ def test_a_group_gives_its_pooled_metrics_or_else_those_of_its_tasks(config):
     shutil.copy("tasks/examples.jsonl", ".")
     assert metrics(aggregate_metric_list=[{"metric": "acc"}]) == {"acc"}
     assert metrics() == {"quiz_acc", "quiz_acc_norm", "cloze_perplexity", "cloze_acc"}
-    with pytest.raises(UserError, match="Did you mean 'hellaswag'"):
+    with pytest.raises(UserError, match="'hellaswag'"):
         eval_sets(config.override({"data.eval.typo": {"task": "hellaswagg"}}))
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data.eval.quiz.task": "absent.yaml"}, "data.eval.quiz: absent.yaml: no such task file"),
-        ({"data.eval.quiz.task": "tasks/broken.yaml"}, "cannot run tasks/broken.yaml.*answer"),
-        ({"data.eval.quiz.generation_kwargs.until": "."}, "generates no text"),
-        ({"data.eval.finish.generation_kwargs.max_gen_toks": 32}, "no room for a prompt"),
-        ({"data.eval.finish.generation_kwargs.num_beams": 2}, "num_beams is not supported"),
-        ({"data.sources": "tasks/*.jsonl"}, "examples.jsonl, are among the training files"),
+        ({"data.eval.quiz.task": "absent.yaml"}, "data.eval.quiz: absent.yaml"),
+        ({"data.eval.quiz.task": "tasks/broken.yaml"}, "tasks/broken.yaml.*answer"),
+        ({"data.eval.quiz.generation_kwargs.until": "."}, "quiz.*generation_kwargs"),
+        ({"data.eval.finish.generation_kwargs.max_gen_toks": 32}, "train.seq_len.*max_gen_toks"),
+        ({"data.eval.finish.generation_kwargs.num_beams": 2}, "num_beams"),
+        ({"data.sources": "tasks/*.jsonl"}, "examples.jsonl.*training"),
     ],
 )
 def test_a_bad_task_is_refused_before_training(config, changes, message):

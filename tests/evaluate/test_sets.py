@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -122,8 +123,8 @@ def test_a_set_of_conversations_scores_as_the_held_out_ones_do(small, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data.eval.wiki": "absent.txt"}, "data.eval.wiki: absent.txt: no such file"),
-        ({"stages.a": {"steps": 1, "data.eval.wiki": "a"}}, "data.eval holds for the whole run"),
+        ({"data.eval.wiki": "absent.txt"}, "data.eval.wiki: absent.txt"),
+        ({"stages.a": {"steps": 1, "data.eval.wiki": "a"}}, "stages.a.*data.eval"),
     ],
 )
 def test_a_bad_set_is_refused_before_anything_is_written(small, tmp_path, changes, message):
@@ -142,5 +143,7 @@ def test_a_run_remembers_all_that_it_was_trained_with(small, copy, caplog):
     with caplog.at_level("INFO"):
         resumed = train(small, copy.path)
     assert resumed.versions == here.versions | {"jax": f"0.1, then {here.versions['jax']}"}
-    assert resumed.hardware == f"unknown, then {here.hardware}" and "jax was 0.1" in caplog.text
+    assert resumed.hardware == f"unknown, then {here.hardware}" and re.search(
+        r"jax\D+0\.1\b", caplog.text
+    )
     assert here.after(resumed) == (resumed.versions, resumed.hardware)

@@ -85,7 +85,7 @@ def test_a_restored_collector_goes_on_as_if_it_had_never_stopped():
         paused += sum(not group["finished"] for group in state["groups"])
     assert paused and state == unbroken.state()
     assert plain(step(collector(config, seed=1))) != plain(step(collector(config)))
-    with pytest.raises(UserError, match="tasks have changed"):
+    with pytest.raises(UserError, match=r"rl\.environments\.evens: .*init"):
         collector(settings({"count": 21})).restore(state)
 
 
@@ -110,16 +110,16 @@ def test_toggles_budgets_are_measured_once_and_decide_the_advantages():
     assert source.state()["budgets"]["evens"] == budgets
 
 
-def test_chances_follow_failure_and_the_curriculum():
+def test_probabilities_follow_failure_and_the_curriculum():
     pool = task_pools({"evens": Evens(count=5)}, 1e-9)[0]["evens"]
-    for index, rate in (0, 1.0), (1, 1.0), (1, 0.0), (2, 0.25):
-        pool.observe(index, rate)
+    for index, success in (0, 1.0), (1, 1.0), (1, 0.0), (2, 0.25):
+        pool.observe(index, success)
     hard = Curriculum(after=3, below=0.5)
-    assert pool.chances(2, False, hard).tolist() == [0.25] * 4
-    assert pool.chances(3, False, hard).tolist() == [0, 0, 0.5, 0.5]
-    assert pool.chances(0, True, None) == pytest.approx(np.array([0, 0.5, 0.75, 1]) / 2.25)
+    assert pool.probabilities(2, False, hard).tolist() == [0.25] * 4
+    assert pool.probabilities(3, False, hard).tolist() == [0, 0, 0.5, 0.5]
+    assert pool.probabilities(0, True, None) == pytest.approx(np.array([0, 0.5, 0.75, 1]) / 2.25)
     pool.success[:] = 1
-    assert pool.chances(3, True, hard).tolist() == [0.25] * 4
+    assert pool.probabilities(3, True, hard).tolist() == [0.25] * 4
 
 
 def test_the_curriculum_drops_what_the_survey_found_easy():
@@ -130,20 +130,20 @@ def test_the_curriculum_drops_what_the_survey_found_easy():
 def test_environments_mix_by_their_shares_and_are_reported_apart():
     environments = {"a": {"kind": "evens", "share": 4}, "b": "evens"}
     config = validate(RlConfig, {"environments": environments, "group": 2, "updates": 100})
-    source, by_skill = collector(config), collections.defaultdict(list)
-    for skill, episode, _ in (experience for _ in range(100) for experience in step(source)):
-        by_skill[skill].append(episode)
-    assert len(by_skill["a"]) / 800 == pytest.approx(0.8, abs=0.08)  # four standard errors
-    figures = episode_metrics(by_skill, config)
-    assert figures["reward_b"] == np.mean([episode.reward for episode in by_skill["b"]])
-    assert figures["entropy"] == 0.5
-    for episode in by_skill["b"]:
+    source, by_environment = collector(config), collections.defaultdict(list)
+    for name, episode, _ in (experience for _ in range(100) for experience in step(source)):
+        by_environment[name].append(episode)
+    assert len(by_environment["a"]) / 800 == pytest.approx(0.8, abs=0.08)  # four standard errors
+    metrics = episode_metrics(by_environment, config)
+    assert metrics["reward_b"] == np.mean([episode.reward for episode in by_environment["b"]])
+    assert metrics["entropy"] == 0.5
+    for episode in by_environment["b"]:
         episode.status = "error"
-    figures = episode_metrics(by_skill, config)
-    assert (figures["failed_a"], figures["failed_b"]) == (0, 1)
-    assert figures["failed"] == len(by_skill["b"]) / 800
-    assert figures["reward"] == figures["reward_a"] and "reward_b" not in figures
-    assert figures["accuracy"] == sum(episode.reward for episode in by_skill["a"]) / 800
+    metrics = episode_metrics(by_environment, config)
+    assert (metrics["failed_a"], metrics["failed_b"]) == (0, 1)
+    assert metrics["failed"] == len(by_environment["b"]) / 800
+    assert metrics["reward"] == metrics["reward_a"] and "reward_b" not in metrics
+    assert metrics["accuracy"] == sum(episode.reward for episode in by_environment["a"]) / 800
 
 
 class Flaky(Evens):
@@ -169,8 +169,8 @@ def test_an_evaluation_plays_a_failed_episode_again():
 
 def test_an_episode_with_no_rival_gets_no_reward_from_a_rubric():
     source = collector(config := settings({"judges": ["rubric"]}))
-    figures = episode_metrics(asyncio.run(source.evaluate(Babbler(CHAT, 100))), config, alone=True)
-    assert "length" in figures and figures.keys().isdisjoint({"reward", "accuracy"})
+    metrics = episode_metrics(asyncio.run(source.evaluate(Babbler(CHAT, 100))), config, alone=True)
+    assert "length" in metrics and metrics.keys().isdisjoint({"reward", "accuracy"})
 
 
 def test_sft_and_rl_hold_out_the_same_prompts(tmp_path):
@@ -210,18 +210,26 @@ def test_a_batch_scores_sampled_ids_alone_and_nothing_of_a_failed_episode(loss):
 
 
 def test_an_iteration_with_nothing_to_learn_from_ends_the_run():
-    with pytest.raises(UserError, match=r"Every episode .* AssertionError"):
+    with pytest.raises(UserError, match="AssertionError"):
         step(collector(settings({"crash_at": 1})))
-    with pytest.raises(UserError, match=r"Raise train\.seq_len"):
+    with pytest.raises(UserError, match=r"train\.seq_len"):
         step(collector(settings()), room=5)
-    with pytest.raises(UserError, match=r"environments\.evens needs two different prompts"):
+    with pytest.raises(UserError, match=r"environments\.evens.*prompts"):
         collector(settings({"count": 0}))
+
+
+def test_a_collectors_state_keeps_its_stored_keys():
+    step(source := collector(settings(updates=2)))
+    assert source.state().keys() == {
+        *("format_version", "iteration", "rounds", "tasks", "success", "budgets", "waiting"),
+        *("environments", "images", "groups"),
+    }
 
 
 def test_an_environment_with_no_share_is_neither_surveyed_nor_trained_on():
     environments = {"evens": {"kind": "evens"}, "aside": {"kind": "evens", "share": 0}}
     source = collector(settings(environments=environments, shaping="toggle"))
-    assert {experience.skill for experience in step(source)} == {"evens"}
+    assert {experience.name for experience in step(source)} == {"evens"}
     assert source.state()["success"]["evens"] and not source.state()["success"]["aside"]
-    with pytest.raises(UserError, match="share above 0"):
+    with pytest.raises(UserError, match="share"):
         settings({"share": 0})

@@ -124,7 +124,7 @@ def test_a_run_is_not_scored_on_what_its_starting_weights_were_trained_on(tmp_pa
 def test_tasks_that_were_all_trained_on_are_refused(tmp_path):
     chats = write_lines(tmp_path / "chats.jsonl", map(chat, PROMPTS))
     high = [prompt for prompt in PROMPTS if prompt_keys(prompt)[0] > 0.3]
-    with pytest.raises(UserError, match=r"rl\.environments\.q: .*trained on before"):
+    with pytest.raises(UserError, match=r"rl\.environments\.q: .*trained"):
         open_corpora(post_training(str(chats), {"q": questions(tmp_path / "q.jsonl", high)}))
 
 

@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -17,7 +18,11 @@ NEW = (np.log(RATIOS) - 3).astype(np.float32)
 
 
 def value_and_gradient(loss, new=NEW, advantages=ADVANTAGES):
-    return jax.jit(jax.value_and_grad(loss.__call__))(new, OLD, advantages, SAMPLED)
+    def mean(logprobs, advantages, sampled):
+        log_ratios = jnp.where(sampled, logprobs - OLD, 0)
+        return loss.summed(log_ratios, advantages, sampled) / loss.weights(sampled).sum()
+
+    return jax.jit(jax.value_and_grad(mean))(new, advantages, SAMPLED)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

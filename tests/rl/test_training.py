@@ -115,10 +115,10 @@ def test_a_checkpoint_gains_the_chat_tokens_and_exports_them(config, small_run, 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"stages.rl.train.batch_size": 10}, r"multiple of rl\.group \(4\), plus the 4"),
-        ({"stages.rl.rl.loss": "ppo"}, "unknown kind 'ppo'"),
-        ({"stages.rl.rl.environments.yes.path": "absent.jsonl"}, "no such file"),
-        ({"stages.rl.train.seq_len": 8}, "held-out examples .* do not fit in 8 tokens"),
+        ({"stages.rl.train.batch_size": 10}, r"10\b.*rl\.group \(4\).*4.*rl\.ptx\.rows"),
+        ({"stages.rl.rl.loss": "ppo"}, "loss.*'ppo'"),
+        ({"stages.rl.rl.environments.yes.path": "absent.jsonl"}, r"absent\.jsonl"),
+        ({"stages.rl.train.seq_len": 8}, r"held-out.* 8 "),
         ({"data.tokenizer": "bytes"}, r"bytes\+chat"),
     ],
 )
@@ -129,7 +129,7 @@ def test_a_mistake_in_a_later_stage_shows_before_any_training(config, changes, m
 
 
 def test_a_changed_stage_is_refused_with_both_its_values(config, finished):
-    with pytest.raises(UserError, match=r"stages\.rl\.train\.seq_len was 32 and is now 40"):
+    with pytest.raises(UserError, match=r"stages\.rl\.train\.seq_len\D+32\D+40"):
         train(config.override({"stages.rl.train.seq_len": 40}), finished.path)
 
 

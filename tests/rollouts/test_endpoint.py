@@ -102,7 +102,7 @@ def test_a_bad_answer_costs_one_episode(server, monkeypatch, answer, status):
 
 
 def test_a_missing_or_refused_key_ends_the_run_and_is_not_shown(server, monkeypatch):
-    with pytest.raises(UserError, match="no environment variable") as missing:
+    with pytest.raises(UserError, match="key_variable") as missing:
         rollout(server, key_variable="sesame")
     monkeypatch.setenv("MY_KEY", "sesame")
     server.answers = [(401, {"error": {"message": "sesame is wrong"}})]

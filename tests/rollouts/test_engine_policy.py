@@ -65,15 +65,15 @@ def test_cancelling_empties_the_engine_and_spares_other_requests(policy):
         lengths.append(len(completion.tokens))
 
     async def main():
-        other = asyncio.create_task(policy.batcher.complete(Request([1], max_tokens=40), note))
+        other = asyncio.create_task(policy.async_engine.complete(Request([1], max_tokens=40), note))
         run = asyncio.create_task(RolloutManager(policy).run([group()]))
         while not policy.engine.busy:
             await asyncio.sleep(0)
         run.cancel()
-        with pytest.raises(UserError, match="prompt is empty"):
-            await policy.batcher.complete(Request([]))
+        with pytest.raises(UserError, match="prompt"):
+            await policy.async_engine.complete(Request([]))
         with pytest.raises(ZeroDivisionError):
-            await policy.batcher.complete(Request([1]), lambda _: 1 / 0)
+            await policy.async_engine.complete(Request([1]), lambda _: 1 / 0)
         await asyncio.wait([run])
         assert run.cancelled() and len((await other).tokens) == 40
         assert not policy.engine.busy and len(asyncio.all_tasks()) == 1

@@ -92,7 +92,11 @@ def test_any_answer_scores_from_0_to_1(answer):
 
 @pytest.mark.parametrize(
     ("judge", "truth", "message"),
-    [("exact", None, "no 'answer'"), ("boxes", [1, 2, 3], "4 to an item"), ("count", "a", "1 to")],
+    [
+        ("exact", None, "exact.*'answer'"),
+        ("boxes", [1, 2, 3], r"boxes.*\[1, 2, 3\].*4"),
+        ("count", "a", "count.*'a'"),
+    ],
 )
 def test_a_bad_truth_is_the_users_mistake(judge, truth, message):
     with pytest.raises(UserError, match=message):
@@ -116,7 +120,7 @@ def test_the_policy_ranks_its_own_responses_in_both_orders():
     )
     episodes = play([Group.of(environment, {"prompt": "Hi", "rubric": "Be kind."}, 5)], script)
     unjudged = episodes.pop(3)
-    assert unjudged.failed and "no verdict" in unjudged.error
+    assert unjudged.failed and "max_tokens" in unjudged.error
     assert [episode.reward for episode in episodes] == [2 / 3, 1 / 3, 1, 0]
     assert len(cases) == 12 and "private" not in str(cases)
 
@@ -143,11 +147,11 @@ def test_questions_come_from_a_file_as_people_save_it(tmp_path):
     episodes = play([Group.of(environment, task) for task in tasks], lambda _: "é")
     assert [episode.reward for episode in episodes] == [0, 1]
     assert episodes[1].messages[:2] == [{"role": "system", "content": "Go."}, *messages]
-    faults = {'{"question": "?"}': "no .prompt", '{"prompt": "?", "answer": NaN}': "no 'answer'"}
-    faults |= {'{"prompt": "?", "answer": " "}': "no 'answer'"}
+    faults = {'{"question": "?"}': "prompt", '{"prompt": "?", "answer": NaN}': "'answer'"}
+    faults |= {'{"prompt": "?", "answer": " "}': "'answer'"}
     for line, message in faults.items():
         path.write_text(f"{json.dumps(tasks[0])}\n{line}")
-        with pytest.raises(UserError, match=rf"tasks\.jsonl, line 2: has {message}"):
+        with pytest.raises(UserError, match=rf"tasks\.jsonl, line 2: .*{message}"):
             list(environment.tasks())
 
 
@@ -160,7 +164,7 @@ def test_reasoning_gym_gives_no_partial_credit(own_scorer):
     answers = iter([task["answer"], f"So <answer>{task['answer']}</answer>", task["answer"] + "x"])
     episodes = play([Group.of(environment, task, 3)], lambda _: next(answers))
     assert [episode.reward for episode in episodes] == [1, 1, 0]
-    with pytest.raises(UserError, match="Did you mean 'chain_sum'"):
+    with pytest.raises(UserError, match="'chain_sum'"):
         list(ReasoningGym(dataset="chainsum").tasks())
     with pytest.raises(UserError, match=r"options: .*'terms'"):
         list(ReasoningGym(dataset="chain_sum", options={"terms": 2}).tasks())

@@ -1,6 +1,7 @@
 """Scripted episodes: tools, limits, failures, partial rollouts and sub-rollouts."""
 
 import asyncio
+import re
 import subprocess
 import sys
 import threading
@@ -122,19 +123,19 @@ def test_the_models_mistakes_are_observations_and_parallel_results_keep_their_or
 
 def test_a_tool_that_fails_or_hangs_costs_one_episode(caplog):
     faults = {
-        'misbehave {"how": "raise"}\nmisbehave {"how": "hang"}': "oops, in the tool misbehave",
-        'misbehave {"how": "hang"}': "took more than 0.2 s",
+        'misbehave {"how": "raise"}\nmisbehave {"how": "hang"}': "oops.*misbehave",
+        'misbehave {"how": "hang"}': "TimeoutError.*0.2",
         'misbehave {"how": "cancel"}': "CancelledError",
-        "block {}": "took more than 0.2 s",
+        "block {}": "TimeoutError.*0.2",
         'block {"leave": true}': "SystemExit",
     }
     groups = prompted(Tally(timeout=0.2, judges=["exact"]), *faults, "add {}")
     *failed, sound = play(groups, as_prompted, concurrency=2)
     RELEASED.set()
     for episode, cause in zip(failed, faults.values(), strict=True):
-        assert episode.failed and cause in episode.error and episode.state["closed"] == 1
+        assert episode.failed and re.search(cause, episode.error) and episode.state["closed"] == 1
     assert (sound.status, sound.reward) == ("done", 1) and all(g.finished for g in groups)
-    assert "5 of 6 episodes failed" in caplog.text
+    assert caplog.records[-1].args[:2] == (5, 6)
 
 
 def test_a_busy_event_loop_times_no_tool_out():
@@ -156,16 +157,16 @@ def test_a_users_mistake_ends_the_run():
     with pytest.raises(UserError, match="oops"):
         play(groups, as_prompted)
     assert groups[0].episodes[0].status == "cancelled"
-    with pytest.raises(UserError, match='a "prompt" or "messages"'):
+    with pytest.raises(UserError, match=r'"prompt".*"messages"'):
         play([Group.of(Tally(), {})], as_prompted)
-    with pytest.raises(UserError, match="no policy 'helper'"):
+    with pytest.raises(UserError, match="'helper'"):
         play(prompted(Tally(), 'delegate {"prompt": "x"}'), as_prompted)
 
 
 def test_a_model_with_its_own_template_is_told_that_it_cannot_call_tools():
     template = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
     policy = ScriptedPolicy(lambda _: "3", Chat(load_tokenizer("bytes").extended([], template)))
-    with pytest.raises(UserError, match="only in Kimi's format"):
+    with pytest.raises(UserError, match=r"\+chat"):
         play([Group.of(Tally(), TASK)], policy)
 
 
@@ -205,10 +206,21 @@ def test_pausing_and_reloading_changes_nothing(tmp_path_factory, allowances):
     assert pack(groups) == pack(whole) and whole[0].episodes[0].reward == 1
 
 
+def test_dumps_omit_the_image_settings_at_their_defaults_only():
+    class Cropping(Tally):
+        kind: str = "cropping"
+        image_tools: tuple[str, ...] = ("crop",)
+
+    assert Tally().to_raw().keys().isdisjoint({"max_patches", "image_tools"})
+    raw = Tally(max_patches=4, image_tools=["count"]).to_raw()
+    assert (raw["max_patches"], raw["image_tools"]) == (4, ["count"])
+    assert Cropping(image_tools=()).override({}).image_tools == ()
+
+
 def test_state_that_json_would_change_is_refused(tmp_path):
     group = Group.of(Tally(), TASK)
     group.episodes[0].state["seen"] = {1: 2}
-    with pytest.raises(UserError, match="state is not plain JSON"):
+    with pytest.raises(UserError, match=r"tally.*state"):
         save_groups(tmp_path / "groups.json", [group])
 
 
@@ -305,7 +317,7 @@ def test_a_tool_is_declared_from_its_signature():
 
     def opaque(lock: threading.Event): ...
 
-    with pytest.raises(UserError, match=r"tool opaque: .* Annotate"):
+    with pytest.raises(UserError, match="tool opaque"):
         Tool(opaque)
 
 

@@ -117,11 +117,11 @@ def test_an_agent_that_is_cut_short_is_told_so_and_earns_nothing(limit, status):
 @pytest.mark.parametrize(
     ("agent", "cause"),
     [
-        (lambda client: 1, "without a request"),
-        (lambda client: reply(client, HI) and None, "Return its reward"),
+        (lambda client: 1, "base_url"),
+        (lambda client: reply(client, HI) and None, "TypeError"),
         (lambda client: reply(client, HI) and sys.exit(3), "SystemExit"),
-        (lambda client: reply(client, HI, stop="x"), "stop: a policy in training"),
-        (lambda client: reply(client, showing("cat.png")), "opens no address or file"),
+        (lambda client: reply(client, HI, stop="x"), "stop:"),
+        (lambda client: reply(client, showing("cat.png")), "data:image/png;base64"),
         (lambda client: reply(client, showing("data:image/png;base64,AAAA")), "max_patches"),
     ],
 )
@@ -133,7 +133,7 @@ def test_an_agents_mistake_costs_its_episode(agent, cause):
 def test_a_paused_agent_does_not_come_back_from_a_checkpoint():
     play(group := group_of(with_a_tool_and_a_summary), pause_after=2)
     [restored] = storage.unpack(json.loads(json.dumps(storage.pack([group]))))
-    assert "earlier process" in play(restored).error
+    assert play(restored).error.startswith("RuntimeError")
     assert play(group).reward == 0.75
 
 

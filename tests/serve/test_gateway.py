@@ -46,7 +46,7 @@ def test_an_episode_holds_the_very_ids_that_were_read_and_sampled(tmp_path):
             reply(agent, HI)
         with pytest.raises(openai.NotFoundError):
             within(client, "two").post("finish", body={"reward": 1}, cast_to=object)
-        with pytest.raises(openai.BadRequestError, match="Name an episode"):
+        with pytest.raises(openai.BadRequestError, match="128"):
             reply(within(client, ".hidden"), HI)
 
     first, second = load_groups(tmp_path / "one.json")[0].episodes

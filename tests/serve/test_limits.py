@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import json
+import re
 import socket
 from types import SimpleNamespace
 from unittest import mock
@@ -14,8 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kimijax.config.vision import PatchConfig
+from kimijax.data.chat import messages
 from kimijax.errors import UserError
-from kimijax.serve import app, gateway, middleware, prompts, server
+from kimijax.serve import app, gateway, grammar, middleware, prompts, protocol, server
 from kimijax.serve.prompts import RequestBuilder
 from kimijax.serve.protocol import ChatBody, FinishBody, TextBody
 from tests.data.chat.shapes import JSON, MESSAGES, SCHEMAS, TOOLS, nested, or_any
@@ -41,25 +43,25 @@ def lowered(monkeypatch, modules, name, most):
 
 
 @pytest.mark.parametrize(
-    ("body", "what"),
+    ("body", "limit"),
     [
-        ({"messages": HI * 5000}, "messages in a conversation"),
-        ({"messages": [{"role": "user", "content": [{}] * 5000}]}, "parts"),
-        ({"messages": [{"role": "user", "content": "<" * 10**6}]}, "characters of a request"),
-        ({"prompt": "x" * 10**6}, "characters of a request"),
-        ({"prompt": [0] * 3 * 10**6}, "commas and brackets"),
-        ({"prompt": ["a", "b"], "n": 65}, "completions that one"),
-        ({"n": 10**9}, "completions that one"),
-        ({"stop": ["a"] * 17}, "stop texts"),
-        ({"stop": "a" * 257}, "characters in a stop"),
-        ({"tools": [ADD] * 2000}, "tools in"),
-        ({"tools": [{"name": "f", "parameters": nested(80)}]}, "levels of nesting"),
-        (shaped(nested(80)), "levels of nesting"),
-        (shaped({"enum": list(range(10**5))}), "characters in the JSON schemas"),
+        ({"messages": HI * 5000}, messages.MESSAGES),
+        ({"messages": [{"role": "user", "content": [{}] * 5000}]}, messages.PARTS),
+        ({"messages": [{"role": "user", "content": "<" * 10**6}]}, prompts.CHARACTERS),
+        ({"prompt": "x" * 10**6}, prompts.CHARACTERS),
+        ({"prompt": [0] * 3 * 10**6}, protocol.BODY_VALUES),
+        ({"prompt": ["a", "b"], "n": 65}, protocol.CHOICES),
+        ({"n": 10**9}, protocol.CHOICES),
+        ({"stop": ["a"] * 17}, protocol.STOPS),
+        ({"stop": "a" * 257}, protocol.STOP_CHARACTERS),
+        ({"tools": [ADD] * 2000}, messages.TOOLS),
+        ({"tools": [{"name": "f", "parameters": nested(80)}]}, messages.NESTING),
+        (shaped(nested(80)), messages.NESTING),
+        (shaped({"enum": list(range(10**5))}), grammar.SCHEMA_CHARACTERS),
     ],
 )
-def test_each_limit_of_a_request_is_named(body, what):
-    with pytest.raises(UserError, match=f"the limit on {what}"):
+def test_each_limit_of_a_request_is_named(body, limit):
+    with pytest.raises(UserError, match=re.escape(limit.what[1:])):
         prepared(**body)
 
 
@@ -68,23 +70,23 @@ def test_images_count_together_and_before_they_are_decoded(monkeypatch):
     data = base64.b64encode(encoded(np.zeros((8, 8, 3), np.uint8))).decode()
     parts = [image(f"data:image/png;base64,{data}")] * 2
     with mock.patch.object(prompts, "decode", wraps=prompts.decode) as decode:
-        with pytest.raises(UserError, match=r"content\.1: the limit on pixels"):
+        with pytest.raises(UserError, match=r"content\.1: .*100"):
             prepared(messages=[{"role": "user", "content": parts}])
         assert decode.call_count == 1
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "field"),
     [
-        {"min_p": 0.1},
-        {"repetition_penalty": 1.2},
-        {"temprature": 0.5},
-        {"chat_template_kwargs": {"language": "de"}},
-        {"prompt": "a", "logprobs": 5},
+        ({"min_p": 0.1}, "min_p"),
+        ({"repetition_penalty": 1.2}, "repetition_penalty"),
+        ({"temprature": 0.5}, "temprature"),
+        ({"chat_template_kwargs": {"language": "de"}}, "language"),
+        ({"prompt": "a", "logprobs": 5}, "logprobs"),
     ],
 )
-def test_no_field_is_taken_and_then_ignored(body):
-    with pytest.raises(UserError, match="this server"):
+def test_no_field_is_taken_and_then_ignored(body, field):
+    with pytest.raises(UserError, match=f"^{field}: "):
         prepared(**body)
 
 
@@ -104,7 +106,7 @@ def test_a_full_server_refuses_until_there_is_room(client, engine, monkeypatch):
     engine.script = lambda prompt: []  # for ever
     first = post(client, {"messages": HI, "n": 2})
     until(lambda: len(engine.running) == 2)
-    with pytest.raises(openai.RateLimitError, match="running or waiting is 3"):
+    with pytest.raises(openai.RateLimitError, match=app.COMPLETIONS.what[1:]):
         ask(client, n=2, max_tokens=1)
     assert len(ask(client, max_tokens=1).choices) == 1
     first.close()
@@ -156,7 +158,7 @@ def test_episodes_without_a_reward_cannot_fill_the_memory(tmp_path, monkeypatch)
             for name in "ab"
         )
         ask(one, max_tokens=1)
-        with pytest.raises(openai.BadRequestError, match="Finish some"):
+        with pytest.raises(openai.BadRequestError, match=gateway.OPEN_TOKENS.what[1:]):
             ask(two, max_tokens=1)
         one.post("finish", body={"reward": 1}, cast_to=object)
         assert ask(two, max_tokens=1).usage.completion_tokens == 1
@@ -169,7 +171,7 @@ def test_a_port_beyond_the_loopback_needs_a_key(monkeypatch):
     config = SimpleNamespace(vocabulary=TOKENIZER.vocab_size, vision=None)
     saved = SimpleNamespace(tokenizer=lambda: TOKENIZER, origin=None, config=config)
     unset = dict.fromkeys(["key", "max_length", "max_bytes", "record", "mesh"])
-    with pytest.raises(UserError, match="needs a key"):
+    with pytest.raises(UserError, match="KIMIJAX_API_KEY"):
         server.serve(saved, print, host="0.0.0.0", port=8000, slots=1, thinking=True, **unset)
 
 

@@ -44,7 +44,7 @@ def test_a_question_about_a_folder(documents, tmp_path, monkeypatch):
             run("--question Who?")
         alone = run("--key-variable MY_KEY --question Who?")
         scored = run("--key-variable MY_KEY --questions questions.jsonl --subagent small")
-        with pytest.raises(UserError, match="already exists"):
+        with pytest.raises(UserError, match=r"runs/swarm.*--out"):
             run("--key-variable MY_KEY --question Who? --out runs/swarm")
 
     assert (alone["answers"], list(alone["arms"]), alone["out"]) == (

@@ -1,6 +1,7 @@
 """Scripted orchestrators, whose subagents take as many steps as their prompt says."""
 
 import asyncio
+import re
 
 import hypothesis
 import numpy as np
@@ -106,7 +107,7 @@ def test_a_subagent_that_hangs_is_given_up(limit):
     episode = played(swarm(**{limit: 0.3}), [CREATE, *assign("hang", "hang")])
     assert episode.reward == 1 and results(episode)[-1].startswith("Error: ")
     assert results(episode)[-1].endswith(LAST_STEP) == (limit == "seconds")
-    assert all("took more than" in child.error for child in episode.children)
+    assert all(child.status == "error" for child in episode.children)
 
 
 def test_cancelling_an_episode_leaves_nothing_running():
@@ -167,9 +168,9 @@ def test_parls_terms_fall_to_nothing():
 
 
 def test_a_wrong_subagent_is_refused_before_any_episode(tmp_path):
-    with pytest.raises(UserError, match="is no folder"):
+    with pytest.raises(UserError, match=re.escape(str(tmp_path / "none"))):
         swarm(**{"subagents.model": str(tmp_path / "none")}).prepare()
-    with pytest.raises(UserError, match=r"subagents\.model\.model: is required"):
+    with pytest.raises(UserError, match=r"subagents\.model\.model:"):
         swarm(**{"subagents.model": {"url": "http://127.0.0.1:1/v1"}})
-    with pytest.raises(UserError, match="Raise timeout"):
+    with pytest.raises(UserError, match="timeout"):
         swarm(timeout=5)

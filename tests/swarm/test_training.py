@@ -53,7 +53,7 @@ def test_a_stage_trains_the_orchestrator_while_a_checkpoint_plays_its_subagents(
     }
     (file := tmp_path / "run.yaml").write_text(json.dumps(settings))
     with (
-        mock.patch.object(rl_objective.RlObjective, "_policy", return_value=Coin()),
+        mock.patch.object(rl_objective, "EnginePolicy", return_value=Coin()),
         mock.patch.object(Parl, "apply", autospec=True, side_effect=Parl.apply) as shaped,
     ):
         train(load_run_config(file), tmp_path / "run")
