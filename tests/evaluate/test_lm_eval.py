@@ -116,6 +116,7 @@ def test_tasks_are_in_the_last_row_alone(config):
         assert not each.is_text and not any(key.startswith(name) for key in first)
 
 
+@pytest.mark.slow
 @pytest.mark.four_devices
 def test_scores_do_not_depend_on_the_mesh(config):
     config = config.override({"train.steps": 60, "mesh.data": 1})

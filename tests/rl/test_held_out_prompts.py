@@ -34,11 +34,11 @@ def post_training(chats, environments, **settings):
 
 
 def sides(corpus):
-    """What the user says, in all the examples that are trained on and in those that are scored."""
+    """Return what the user says in the examples that are trained on, and in the scored ones."""
     found = []
-    for held in False, True:
-        rows = (s.row(row) for s in corpus._sources for row in s.packed(999, seed=0, held=held))
-        texts = (corpus.tokenizer.decode(piece.ids) for row in rows for piece in row)
+    for subsets in corpus._training, corpus._held_out:
+        examples = (example for each in subsets for example in each.read(each.fitting(999)))
+        texts = (corpus.tokenizer.decode(example.ids) for example in examples)
         found.append({word for text in texts for word in text.split("#")[1::2]})
     return found
 

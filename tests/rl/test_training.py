@@ -128,6 +128,7 @@ def test_a_mistake_in_a_later_stage_shows_before_any_training(config, changes, m
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_changed_stage_is_refused_with_both_its_values(config, finished):
     with pytest.raises(UserError, match=r"stages\.rl\.train\.seq_len\D+32\D+40"):
         train(config.override({"stages.rl.train.seq_len": 40}), finished.path)
