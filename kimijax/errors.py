@@ -1,11 +1,12 @@
 """The errors that the command line prints without a traceback, and its warnings."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
 import importlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,15 @@ class UserError(Exception):
 
 class DamagedError(UserError):
     """Something that kimijax stored is no longer as it was written."""
+
+
+@contextlib.contextmanager
+def error_context(where: object) -> Iterator[None]:
+    """Put `where` in front of the message of any `UserError` from the block."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
 
 
 @functools.cache

@@ -5,10 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from simulate import KIMI, simulate
-
 from kimijax.fit import compare, read_table
 from kimijax.report import write_report
+from tests.report.simulate import KIMI, simulate
 
 STUDIES = {
     "8-runs": {"arms": {"baseline": {}, "kimi": KIMI}, "rungs": [32, 48, 64, 96]},

@@ -126,16 +126,17 @@ def _at_long_range(
     path: str, measure: Callable[[str | Path], "ContextScores"], out: Path | None
 ) -> tuple[dict[str, Any], str]:
     """Score a model, or the runs of a study, and draw the results."""
-    from kimijax.report import build, output
+    from kimijax.report import build
+    from kimijax.results.study import score_study
     from kimijax.runtime import distributed
-    from kimijax.sweeps.long_context import score_study
 
     folder = Path(path).expanduser()
     is_study = (folder / "study.json").is_file()
     if place := out or (folder if is_study else None):
-        output.check(place, folder)
+        build.check_destination(place, folder)
     if is_study:
-        runs = {run: scores.model_dump() for run, scores in score_study(folder, measure).items()}
+        scored = score_study(folder, measure, distributed.on_primary)
+        runs = {run: scores.model_dump() for run, scores in scored.items()}
         page = distributed.on_primary(lambda: str(build.build_report(folder, place).path))
         return {"runs": runs, "report": page}, f"Scored {len(runs)} runs. Report: {page}"
     scores = measure(path)

@@ -1,7 +1,5 @@
 """`kimijax fit`: scaling laws and verdicts from any table of results."""
 
-import contextlib
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -32,7 +30,7 @@ def fit(
         ),
     ] = None,
     floor: Annotated[
-        float | None, typer.Option(metavar="E", help="Pin the loss's floor; 0 for none.")
+        float | None, typer.Option(metavar="E", help="Pin the irreducible loss; 0 for none.")
     ] = None,
     least_squares: Annotated[
         bool,
@@ -48,9 +46,7 @@ def fit(
     ] = None,
     best_of: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="COLUMN", help="Keep this setting's best value, as for the rate. Repeatable."
-        ),
+        typer.Option(metavar="COLUMN", help="Keep the best value of a swept setting. Repeatable."),
     ] = None,
     ignore: Annotated[
         list[str] | None,
@@ -70,6 +66,7 @@ def fit(
     as_json: JsonOption = False,
 ) -> None:
     """Fit scaling laws to tables of results, or compare their arms with a baseline."""
+    from kimijax.display.progress import ProgressBar
     from kimijax.fit import read_table
     from kimijax.fit.analysis import analyse, parse_target
 
@@ -80,7 +77,7 @@ def fit(
             raise UserError(f"--column {mapping}: write it as ours=yours, such as loss=val_bpb.")
         columns[ours.strip()] = theirs.strip()
     targets = [parse_target(text) for text in predict or ()]
-    with _progress_bar() as progress:
+    with ProgressBar("Reading") as bar:
         table = read_table(
             *tables,
             columns=columns,
@@ -97,24 +94,6 @@ def fit(
             floor=floor,
             least_squares=least_squares,
             targets=targets,
-            progress=progress,
+            progress=bar.update,
         )
     emit(analysis.to_raw(), analysis.summary(), as_json)
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """Shows the step at hand and the share that is done, on a terminal only."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield lambda step, done: None
-        return
-    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task("Reading", total=None)
-        yield lambda step, done: bar.update(
-            task, description=step, completed=done, total=1, refresh=True
-        )

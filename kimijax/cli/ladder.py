@@ -54,7 +54,7 @@ def ladder(
 
 
 def _print_commands(commands: list[str], outcome: "StudyOutcome", as_json: bool) -> None:
-    """Nothing else goes to standard output, which may be on its way to a shell."""
+    """Print the commands, and nothing else, to standard output, which may be piped to a shell."""
     from kimijax.report import write_report
 
     if as_json:

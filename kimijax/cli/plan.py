@@ -30,19 +30,20 @@ def plan(
     """Count a run's parameters and FLOPs, or a study's runs, tokens and time. Trains nothing."""
     if hardware is not None:
         common.leave_accelerators_alone()
-    from kimijax import sweeps
     from kimijax.config.loading import read_config
     from kimijax.plan import counts
-    from kimijax.runs.config import load_run_config
-    from kimijax.sweeps.grid import Design
+    from kimijax.runs.config import is_study, load_run_config
 
     overrides = common.overrides_from(settings, data)
-    if sweeps.is_study(read_config(config)):
-        study = sweeps.load_study(config, overrides)
-        cost = sweeps.plan_study(study, out)
+    if is_study(read_config(config)):
+        from kimijax.sweeps import load_study, plan_study
+        from kimijax.sweeps.grid import Design
+
+        study = load_study(config, overrides)
+        cost = plan_study(study, out)
         result, summary = cost.to_raw(), cost.summary()
         if hardware is not None:
-            run = max(Design(study).cells.values(), key=lambda cell: cell.params_total).config
+            run = max(Design(study).points.values(), key=lambda point: point.params_total).config
     elif out:
         raise UserError("--out is for a study, whose finished runs plan leaves out. Drop it.")
     else:

@@ -1,17 +1,16 @@
-"""Numbers as the report and the command line write them."""
+"""Formats numbers, durations and lists for the report and the command line."""
 
 import json
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-from kimijax.fit.verdict import Gain, times
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def factor(value: float) -> str:
-    """A short ladder's interval can span many orders, and those digits would mean nothing."""
+    """Format a factor for a page. Extreme values are capped, since their digits mean nothing."""
     if not 0.001 <= value < 999.5:
         return f"under 0.001{TIMES}" if value < 1 else f"over 999{TIMES}"
     return times(value).removesuffix("x") + TIMES
@@ -21,12 +20,17 @@ def interval(low: float, high: float) -> str:
     return f"{factor(low).removesuffix(TIMES)} to {factor(high).removesuffix(TIMES)}"
 
 
-def gain(value: Gain | None) -> str:
-    return f"{factor(value.multiplier)} ({interval(value.low, value.high)})" if value else ""
+def times(value: float) -> str:
+    """Format a factor in ASCII, with enough digits to show which side of 1 it is on."""
+    if not 0.1 <= value < 10:
+        return f"{value:.3g}x"
+    distance = abs(value - 1)
+    digits = 2 if distance >= 0.02 else 4 if 0 < distance < 0.001 else 3
+    return f"{value:.{digits}f}x"
 
 
 def scientific(value: float) -> str:
-    """For an axis: a power of ten, with its coefficient unless that is 1."""
+    """Format an axis label as a power of ten, with its coefficient unless that is 1."""
     digits, _, power = f"{value:.3e}".partition("e")
     coefficient = "" if float(digits) == 1 else f"{float(digits):g}{TIMES}"
     return f"{coefficient}10{str(int(power)).translate(_SUPERSCRIPTS)}"
@@ -37,7 +41,7 @@ def flops(value: float) -> str:
 
 
 def compact(value: float) -> str:
-    """1.25M for 1,250,000."""
+    """Format a count with a suffix, such as 1.25M for 1,250,000."""
     value = float(f"{value:.3g}")
     thousands = min(int(math.log10(max(abs(value), 1))) // 3, 4)
     return f"{value / 1000**thousands:g}{['', 'k', 'M', 'B', 'T'][thousands]}"
@@ -61,10 +65,24 @@ def count(number: int, noun: str) -> str:
 
 
 def setting(value: Any) -> str:
-    """A config's value, as it could be given to `--set`."""
+    """Format a config's value as it could be given to `--set`."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def in_bytes(count: float) -> str:
     unit = min(int(math.log10(max(count, 1))) // 3, 4)
     return f"{count / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+
+
+def abridged(names: Sequence[str], most: int = 10) -> str:
+    """Join the first few names, and count the rest."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def with_warnings(lines: Iterable[str], warnings: Iterable[str]) -> str:
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings)])
+
+
+def shortened(text: str, most: int = 2000) -> str:
+    return text if len(text) <= most else f"{text[:most]} [...]"

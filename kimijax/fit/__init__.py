@@ -1,14 +1,18 @@
-"""Scaling laws, and verdicts with error bars, from any trainer's results."""
+"""Scaling laws, and verdicts with error bars, from any trainer's results.
 
-from kimijax.fit.comparison import Comparison, Prediction, compare
-from kimijax.fit.differences import Differences, DifferenceVerdict
-from kimijax.fit.forecast import Forecast
-from kimijax.fit.isoflop import IsoFlop, fit_isoflop
-from kimijax.fit.laws import Law, fit_params_tokens_law, fit_power_law
-from kimijax.fit.results import Result
-from kimijax.fit.shares import Share
-from kimijax.fit.table import read_table
-from kimijax.fit.verdict import Verdict
+The modules write `import scipy`, which loads a submodule only on first use. A report imports this
+package for its types, and should not wait for SciPy.
+"""
+
+from kimijax.fit.comparison.attribution import Share
+from kimijax.fit.comparison.compare import Comparison, Prediction, compare
+from kimijax.fit.comparison.differences import Differences
+from kimijax.fit.comparison.verdict import DifferenceVerdict, Verdict
+from kimijax.fit.laws.forecast import Forecast
+from kimijax.fit.laws.isoflop import IsoFlop, fit_isoflop
+from kimijax.fit.laws.law import Law, fit_params_tokens_law, fit_power_law
+from kimijax.fit.observations import Result
+from kimijax.fit.tables.table import read_table
 
 __all__ = [
     "Comparison",

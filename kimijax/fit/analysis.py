@@ -1,4 +1,4 @@
-"""What `kimijax fit` does with a table: choose the laws that it supports, and gather them."""
+"""The analysis behind `kimijax fit`: chooses the laws that a table supports, and fits them."""
 
 import contextlib
 import itertools
@@ -8,29 +8,27 @@ from functools import partial
 from typing import Any, Literal
 
 from kimijax.errors import UserError
-from kimijax.fit import checks
-from kimijax.fit.comparison import Comparison, compare
-from kimijax.fit.differences import Differences
-from kimijax.fit.diverged import sound_runs
-from kimijax.fit.entries import needs_sizes, sizes
-from kimijax.fit.frontier import best_sizes
-from kimijax.fit.isoflop import IsoFlop, fit_isoflop
-from kimijax.fit.laws import Law, fit_params_tokens_law, fit_power_law
-from kimijax.fit.layout import grouped
-from kimijax.fit.numbers import number_or_nan
-from kimijax.fit.results import Result, is_positive
-from kimijax.fit.table import Table
+from kimijax.fit.comparison.compare import Comparison, compare
+from kimijax.fit.comparison.differences import Differences
+from kimijax.fit.laws.form import converged_runs
+from kimijax.fit.laws.isoflop import IsoFlop, fit_isoflop
+from kimijax.fit.laws.law import Law, fit_params_tokens_law, fit_power_law
+from kimijax.fit.observations import Result, grouped, is_one_size, is_positive, without_diverged
+from kimijax.fit.optima import best_sizes
+from kimijax.fit.tables.entries import needs_sizes, sizes
+from kimijax.fit.tables.numbers import number_or_nan
+from kimijax.fit.tables.table import Table
 
 LawName = Literal["power", "params-tokens", "same-exponent", "isoflop"]
 Target = dict[str, float]
-"""The size of a run to predict: its flops, or its params and tokens."""
+"""A target is the size of a run to predict: its flops, or its params and tokens."""
 
 _VARIABLES = ("flops", "params", "tokens")
 
 
 @dataclass
 class Analysis:
-    """Laws by arm, verdicts if there is a baseline, and the table as far as it was used."""
+    """An analysis holds laws by arm, verdicts if there is a baseline, and the rows that it used."""
 
     table: Table
     one_arm: bool
@@ -80,7 +78,7 @@ class Analysis:
 
 
 def parse_target(text: str) -> Target:
-    """From `params=13B,tokens=5e12` or `flops=1e21`."""
+    """Parse a target such as `params=13B,tokens=5e12` or `flops=1e21`."""
     pairs = [part.partition("=") for part in text.split(",")]
     target = {name.strip().lower(): number_or_nan(value) for name, _, value in pairs}
     is_valid = target.keys() <= set(_VARIABLES) and all(map(is_positive, target.values()))
@@ -103,7 +101,7 @@ def analyse(
     targets: Sequence[Target] = (),
     progress: Callable[[str, float], None] = lambda step, done: None,
 ) -> Analysis:
-    """Verdicts if there is a `baseline`; a law for each arm if there is none, or one is needed.
+    """Compare the arms if there is a `baseline`, and fit their laws if not, or if one is needed.
 
     `progress` is told of each step as it starts, with the share of the steps that are done.
     """
@@ -142,7 +140,7 @@ def analyse(
 def _default_law(
     arms: dict[str, list[Result]], baseline: str | None, targets: Sequence[Target]
 ) -> LawName | None:
-    """Arms are compared in compute, so they get the richer law only if a prediction needs it."""
+    """Choose a law. Arms get one in params and tokens only if a prediction needs it."""
     is_sized = all(run.params and run.tokens for runs in arms.values() for run in runs)
     if any(target.keys() != {"flops"} for target in targets):
         return "params-tokens"
@@ -157,7 +155,7 @@ def _check_options(
     if (
         baseline is None
         and len({run.arm for run in table.results()}) > 1
-        and checks.is_one_size(table.results())
+        and is_one_size(table.results())
     ):
         raise UserError("Runs of one size fit no law. Compare their arms with --baseline ARM.")
     if baseline is not None and "arm" not in table.columns:
@@ -174,7 +172,7 @@ def _check_options(
 
 
 def _arm_called(name: str, arms: Collection[str]) -> str:
-    """The table's own spelling of a name, in any letter case or as an equal number."""
+    """Return the table's spelling of an arm's name, given in any case or as an equal number."""
     alike = [arm for arm in arms if arm.casefold() == name.casefold()]
     equal = [arm for arm in arms if number_or_nan(arm) == number_or_nan(name)]
     return next(iter(alike + equal), name)
@@ -223,7 +221,7 @@ def _add_laws(
 def _predictions(
     analysis: Analysis, targets: Sequence[Target], by_law: bool
 ) -> Iterator[dict[str, Any]]:
-    """A comparison predicts from flops, unless a law was asked for."""
+    """Predict each target. A comparison predicts from flops, unless a law was asked for."""
     comparison = analysis.comparison
     for target in targets:
         made: dict[str, Any]
@@ -241,7 +239,7 @@ def _predictions(
 
 
 def _as_fitted(table: Table, law: LawName | None, is_compared: bool) -> Table:
-    """The table without the rows that every fit has set aside."""
+    """Return the table without the rows that every fit has left out."""
     table = table.keeping(set(table.results()), "it repeats another row exactly")
     if law in (None, "power"):
 
@@ -252,7 +250,7 @@ def _as_fitted(table: Table, law: LawName | None, is_compared: bool) -> Table:
         table = table.keeping(map(lowest_best, best), "another size does better at its budget")
     if table.higher_is_better:
         return table
-    sound = set(checks.without_diverged(table.results())[0] if is_compared else ())
+    converged = set(without_diverged(table.results())[0] if is_compared else ())
     for runs in grouped(table.results(), lambda result: result.arm).values() if law else ():
-        sound.update(sound_runs(runs)[0])
-    return table.keeping(sound, "it diverged")
+        converged.update(converged_runs(runs)[0])
+    return table.keeping(converged, "it diverged")

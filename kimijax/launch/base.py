@@ -1,49 +1,70 @@
-"""Where a study's runs are trained: the `launch` section, and what each kind of it builds."""
-
-from __future__ import annotations
+"""The `launch` section of a study, and the protocols of the launchers that it builds."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import pydantic
 
 from kimijax.config.base import Component, Config, Raw, validate
 from kimijax.errors import UserError, suggest
 
-if TYPE_CHECKING:  # A design holds a study, which holds a `LaunchConfig`.
-    from kimijax.sweeps.grid import Cell, Design
-
 SPEED_OF_A_CORE = 20e9
 SPEED_OF_AN_ACCELERATOR = 100e12
 
 
+class Clock(Protocol):
+    """The source of time for scheduling. The module `time` is one."""
+
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+class Request(NamedTuple):
+    """The resources that a run asks for: those of its rung, and at least its mesh's devices."""
+
+    rung: str
+    min_devices: int
+
+
+class Allocation(NamedTuple):
+    """The devices that a run would get, if known, and the processes that would share them."""
+
+    devices: int | None
+    processes: int = 1
+
+
 class Job(Protocol):
     def poll(self) -> str | None:
-        """None while it waits or runs. Then the reason to give if its run has not ended too."""
+        """Return None until the job ends, and then the reason to give if its run has not ended."""
 
     def interrupt(self) -> None:
-        """The study is stopping. A job that cannot go on alone is asked to save and end."""
+        """Ask the job to save and end, unless it can go on without the study."""
 
     def close(self) -> None:
         """Return once nothing of the job is left on this machine, by force if need be."""
 
 
 class Launcher(Protocol):
+    """A launcher starts up to `workers` jobs at once. `speed` guesses one job's FLOP/s."""
+
     workers: int
-    """How many jobs may be under way at once."""
     speed: float
-    """A rough guess at one job's FLOP/s, used until some have been measured."""
 
-    def devices(self, cell: Cell) -> int | None:
-        """How many a run of this cell would get, if known. Refuses a request that cannot be met."""
+    def allocation(self, request: Request) -> Allocation:
+        """Return what a run would get, or refuse a request that cannot be met."""
 
-    def start(self, ready: Mapping[Path, Cell], most: int) -> Iterator[tuple[Path, Job]]:
+    def adopt(self, runs: Path) -> AbstractContextManager[Mapping[Path, Job]]:
+        """Take over the live jobs that an earlier command left for the folders in `runs`."""
+
+    def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, Job]]:
         """Start the trainers of the first run folders for which there is room."""
 
 
 class _Choice(Config):
-    """The rungs that an entry of `launch.rungs` is for."""
+    """The keys with which an entry of `launch.rungs` selects its rungs."""
 
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
@@ -56,12 +77,9 @@ class _Choice(Config):
             raise ValueError("say which rungs it is for, with either `name` or `min_params`.")
         return self
 
-    def includes(self, name: str, params: int) -> bool:
-        return params >= self.min_params if self.min_params else name == self.name
-
 
 class LaunchConfig(Component):
-    """How runs are carried out. It never enters their identity, so it may change at any time.
+    """The settings for launching runs. They are no part of a run's identity, so they may change.
 
     Attributes:
         rungs: other settings for some rungs, such as `{min_params: 1e9, gpus: 8}`. Later ones win.
@@ -79,22 +97,21 @@ class LaunchConfig(Component):
                 raise ValueError(f"rungs.{index}: {error}") from None
         return self
 
-    def by_rung(self, design: Design) -> dict[str, Self]:
-        """The settings for each rung. A rung's size is the baseline's active parameters."""
-        configs = dict.fromkeys(design.rungs, self.override({"rungs": []}))
+    def by_rung(self, sizes: Mapping[str, int]) -> dict[str, Self]:
+        """Return the settings for each rung, given the baseline's active parameters at each."""
+        configs = dict.fromkeys(sizes, self.override({"rungs": []}))
         for choice, settings in map(_split, self.rungs):
-            if choice.name and choice.name not in configs:
-                raise UserError(
-                    f"launch.rungs: no rung is called {choice.name}. "
-                    f"{suggest(choice.name, configs)}"
-                )
-            for rung, config in configs.items():
-                if choice.includes(rung, design.cells[design.baseline, rung].params):
-                    configs[rung] = config.override(settings)
+            if (name := choice.name) and name not in sizes:
+                raise UserError(f"launch.rungs: no rung is called {name}. {suggest(name, sizes)}")
+            for rung, params in sizes.items():
+                if params >= choice.min_params if choice.min_params else rung == name:
+                    configs[rung] = configs[rung].override(settings)
         return configs
 
-    def build(self, design: Design, folder: Path) -> Launcher:
-        """A launcher for the study in `folder`. Building it starts nothing and writes nothing."""
+    def build(
+        self, sizes: Mapping[str, int], folder: Path, workers: int | None, clock: Clock
+    ) -> Launcher:
+        """Return a launcher for the study in `folder`. This starts nothing and writes nothing."""
         raise NotImplementedError
 
 

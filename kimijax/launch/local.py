@@ -1,16 +1,16 @@
-"""Runs as subprocesses of this machine, side by side on its cores or its GPUs."""
-
-from __future__ import annotations
+"""Launches runs as subprocesses of this machine, side by side on its cores or its GPUs."""
 
 import collections
 import contextlib
 import math
 import os
+import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import PositiveInt
 
@@ -19,40 +19,77 @@ from kimijax.launch import trainer
 from kimijax.launch.base import (
     SPEED_OF_A_CORE,
     SPEED_OF_AN_ACCELERATOR,
+    Allocation,
+    Clock,
     Job,
     LaunchConfig,
     Launcher,
+    Request,
 )
-from kimijax.launch.machine import Machine, this_machine, usable_cores
+from kimijax.launch.slurm.queue import Queue
 
-if TYPE_CHECKING:
-    from kimijax.sweeps.grid import Cell, Design
-
+# Importing the kernels first keeps JAX from trying a plugin whose hardware is absent.
+_PROBE = "import pallas_kernels, jax; print(jax.default_backend(), jax.local_device_count())"
 _GUARD = Path(__file__).with_name("guard.py")
-_SECONDS_TO_CHECKPOINT = 30
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The platform and devices that JAX finds here. Both are None if it cannot start."""
+
+    platform: str | None
+    devices: int | None
+
+    @property
+    def gpus(self) -> list[str]:
+        """The GPUs as CUDA_VISIBLE_DEVICES names them: by number, or by UUID."""
+        count = self.devices if self.platform == "gpu" and self.devices else 0
+        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            return [name.strip() for name in visible.split(",")][:count]
+        return [str(number) for number in range(count)]
+
+
+def this_machine() -> Machine:
+    """Find the devices from another process, since this one would hold them from then on."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        forced = re.search(r"force_host_platform_device_count=(\d+)", os.getenv("XLA_FLAGS", ""))
+        return Machine("cpu", int(os.getenv("JAX_NUM_CPU_DEVICES") or (forced[1] if forced else 1)))
+    env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    probe = subprocess.run(
+        [sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, env=env
+    )
+    if probe.returncode:
+        return Machine(None, None)
+    platform, devices = probe.stdout.split()[-2:]
+    return Machine(platform, int(devices))
+
+
+def usable_cores() -> list[int]:
+    """Return this process's cores, or as many of them as its container may keep busy."""
+    if sys.platform != "linux":
+        return list(range(os.cpu_count() or 1))
+    cores = sorted(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return cores[: math.ceil(int(quota) / int(period))]
+    return cores
 
 
 class LocalConfig(LaunchConfig):
-    """`gpus` is for one run. By default it gets as many as its `mesh` asks for, or else one."""
+    """The settings for this machine. A run gets `gpus`, or else as many as its `mesh` asks for."""
 
     kind: str = "local"
     gpus: PositiveInt | None = None
 
-    def build(self, design: Design, folder: Path) -> Launcher:
-        machine, workers = this_machine(), design.study.workers
-        asked = {rung: config.gpus for rung, config in self.by_rung(design).items()}
-        if machine.gpus:
-            return GpuLauncher(machine.gpus, asked, workers)
-        if any(asked.values()):
-            raise UserError(
-                "launch.gpus is set, but JAX finds no GPU here. Check CUDA_VISIBLE_DEVICES and "
-                "JAX_PLATFORMS, and that the extra `cuda` is installed."
-            )
-        return CpuLauncher(machine, workers) if machine.platform == "cpu" else SoloLauncher(machine)
+    def build(
+        self, sizes: Mapping[str, int], folder: Path, workers: int | None, clock: Clock
+    ) -> Launcher:
+        gpus = {rung: config.gpus for rung, config in self.by_rung(sizes).items()}
+        return LocalLauncher(gpus, folder, workers, clock)
 
 
 class LocalJob:
-    """A command that cannot outlive this process."""
+    """A local job is a command that cannot outlive this process."""
 
     def __init__(
         self,
@@ -60,8 +97,9 @@ class LocalJob:
         log: Path,
         cores: Sequence[int] = (),
         env: Mapping[str, str] | None = None,
+        seconds_to_save: float = 30,
     ) -> None:
-        self._log = log
+        self._log, self._seconds_to_save = log, seconds_to_save
         guard = [sys.executable, "-I", "-S", str(_GUARD), ",".join(map(str, cores))]
         with log.open("ab") as output:
             # In a group of its own, Ctrl-C reaches the trainer once, through `interrupt`.
@@ -91,103 +129,94 @@ class LocalJob:
     def close(self) -> None:
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._guard.wait(_SECONDS_TO_CHECKPOINT)
+                self._guard.wait(self._seconds_to_save)
         finally:
             self._guard.communicate()
 
 
-def _train(run: Path, cores: Sequence[int] = (), env: Mapping[str, str] | None = None) -> LocalJob:
-    return LocalJob(trainer.command(run), trainer.log_file(run), cores, env)
+class NullLauncher:
+    """A launcher that starts nothing, for runs that another scheduler starts.
 
-
-class CpuLauncher:
-    """Each worker keeps to its own cores.
-
-    Compiling uses one core, and a small model keeps few busy, so runs side by side finish
-    sooner than the same runs in turn.
+    Like every launcher it adopts a study's queued jobs, since a study may move between machines.
     """
-
-    def __init__(self, machine: Machine, workers: int | None) -> None:
-        cores = usable_cores()
-        self._machine = machine
-        self.workers = workers or default_workers(len(cores))
-        each = max(1, len(cores) // self.workers)
-        self.speed = each * SPEED_OF_A_CORE
-        pinned = 1 < self.workers <= len(cores) and sys.platform == "linux"
-        # A quota limits time, not places: the system knows better which cores are free.
-        pinned = pinned and len(cores) == len(os.sched_getaffinity(0))
-        self._cores = [
-            cores[slot * each : (slot + 1) * each] if pinned else [] for slot in range(self.workers)
-        ]
-        self._jobs: list[LocalJob | None] = [None] * self.workers
-
-    def devices(self, cell: Cell) -> int | None:
-        return self._machine.devices
-
-    def start(self, ready: Mapping[Path, Cell], most: int) -> Iterator[tuple[Path, Job]]:
-        free = [slot for slot, job in enumerate(self._jobs) if not (job and job.running)]
-        for run, slot in zip(ready, free[:most], strict=False):
-            job = self._jobs[slot] = _train(run, self._cores[slot])
-            yield run, job
-
-
-def default_workers(cores: int) -> int:
-    """One per core on a laptop. Each takes a gigabyte or more, so larger machines get fewer."""
-    return min(cores, max(4, cores // 4), 8)
-
-
-class GpuLauncher:
-    """Each run sees only its own GPUs. With more workers than GPUs, runs share them."""
-
-    speed = SPEED_OF_AN_ACCELERATOR
-
-    def __init__(
-        self, gpus: Sequence[str], asked: Mapping[str, int | None], workers: int | None
-    ) -> None:
-        self._gpus, self._asked = gpus, asked
-        self.workers = workers or len(gpus)
-        self._runs_per_gpu = math.ceil(self.workers / len(gpus))
-        self._held: dict[LocalJob, list[str]] = {}
-
-    def devices(self, cell: Cell) -> int:
-        if (count := self._asked[cell.rung] or cell.fewest_devices) > len(self._gpus):
-            raise UserError(
-                f"a run asks for {count} GPUs, but {len(self._gpus)} are visible. "
-                "Lower launch.gpus or the mesh, or check CUDA_VISIBLE_DEVICES."
-            )
-        return count
-
-    def start(self, ready: Mapping[Path, Cell], most: int) -> Iterator[tuple[Path, Job]]:
-        self._held = {job: gpus for job, gpus in self._held.items() if job.running}
-        limit = len(self._held) + most
-        for run, cell in ready.items():
-            if len(self._held) < limit and (gpus := self._free(self.devices(cell))):
-                env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-                if self._runs_per_gpu > 1:  # or the first would take most of the memory
-                    env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-                job = _train(run, env=env)
-                self._held[job] = gpus
-                yield run, job
-
-    def _free(self, count: int) -> list[str]:
-        """The least busy GPUs, or none if too few have room."""
-        load = collections.Counter(gpu for gpus in self._held.values() for gpu in gpus)
-        free = [gpu for gpu in self._gpus if load[gpu] < self._runs_per_gpu]
-        return sorted(free, key=load.__getitem__)[:count] if len(free) >= count else []
-
-
-class SoloLauncher:
-    """One run at a time, with every device: a process that starts on a TPU host takes all of it."""
 
     workers = 1
     speed = SPEED_OF_AN_ACCELERATOR
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, folder: Path, clock: Clock = time) -> None:
+        self.adopt = Queue(folder, clock).adopt
 
-    def devices(self, cell: Cell) -> int | None:
-        return self._machine.devices
+    def allocation(self, request: Request) -> Allocation:
+        return Allocation(None)
 
-    def start(self, ready: Mapping[Path, Cell], most: int) -> Iterator[tuple[Path, Job]]:
-        for run in list(ready)[:most]:
-            yield run, _train(run)
+    def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, Job]]:
+        return iter(())
+
+
+class LocalLauncher(NullLauncher):
+    """A pool of slots: one for each GPU, one for each share of the cores, or a whole TPU host.
+
+    With more workers than GPUs, runs share them. On a CPU, runs finish sooner side by side than in
+    turn, since compiling uses one core and a small model keeps few busy.
+    """
+
+    def __init__(
+        self, gpus: Mapping[str, int | None], folder: Path, workers: int | None, clock: Clock
+    ) -> None:
+        super().__init__(folder, clock)
+        machine = this_machine()
+        if any(gpus.values()) and not machine.gpus:
+            raise UserError(
+                "launch.gpus is set, but JAX finds no GPU here. Check CUDA_VISIBLE_DEVICES and "
+                "JAX_PLATFORMS, and that the extra `cuda` is installed."
+            )
+        self._machine, self._asked, self._gpus = machine, gpus, machine.gpus
+        self._slots: list[Sequence[int]] = [()] * max(len(self._gpus), 1)
+        """The cores that each slot is pinned to, if any."""
+        self._held: dict[LocalJob, list[int]] = {}
+        if self._gpus:
+            self.workers = workers or len(self._gpus)
+        elif machine.platform == "cpu":
+            cores = usable_cores()
+            self.workers = workers or default_workers(len(cores))
+            each = max(1, len(cores) // self.workers)
+            self.speed = each * SPEED_OF_A_CORE
+            pinned = 1 < self.workers <= len(cores) and sys.platform == "linux"
+            # A quota limits time, not cores, and the kernel then knows better which are free.
+            if pinned and len(cores) == len(os.sched_getaffinity(0)):
+                self._slots = [cores[i * each : (i + 1) * each] for i in range(self.workers)]
+        self._runs_per_slot = math.ceil(self.workers / len(self._slots))
+
+    def allocation(self, request: Request) -> Allocation:
+        return Allocation(self._slots_for(request) if self._gpus else self._machine.devices)
+
+    def _slots_for(self, request: Request) -> int:
+        count = (self._asked[request.rung] or request.min_devices) if self._gpus else 1
+        if count > len(self._slots):
+            raise UserError(
+                f"a run asks for {count} GPUs, but {len(self._slots)} are visible. "
+                "Lower launch.gpus or the mesh, or check CUDA_VISIBLE_DEVICES."
+            )
+        return count
+
+    def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, Job]]:
+        self._held = {job: slots for job, slots in self._held.items() if job.running}
+        limit = len(self._held) + most
+        for run, request in ready.items():
+            load = collections.Counter(slot for slots in self._held.values() for slot in slots)
+            free = [slot for slot in range(len(self._slots)) if load[slot] < self._runs_per_slot]
+            if len(self._held) >= limit or len(free) < (count := self._slots_for(request)):
+                continue
+            slots, env = sorted(free, key=load.__getitem__)[:count], {}
+            if self._gpus:
+                env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[slot] for slot in slots)
+            if self._gpus and self._runs_per_slot > 1:  # The first would take most of the memory.
+                env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+            job = LocalJob(trainer.command(run), trainer.log_file(run), self._slots[slots[0]], env)
+            self._held[job] = slots
+            yield run, job
+
+
+def default_workers(cores: int) -> int:
+    """Return one worker per core on a laptop. Each takes a gigabyte, so servers get fewer."""
+    return min(cores, max(4, cores // 4), 8)

@@ -1,4 +1,4 @@
-"""The process that trains one run of a study, known by that run's folder."""
+"""The `kimijax train` process of one run of a study: its command, its config and its log."""
 
 import re
 import sys
@@ -20,12 +20,12 @@ def log_file(run: Path, process: int = 0) -> Path:
 def command(run: Path) -> list[str]:
     run = run.absolute()
     # With -P it imports what this process does, and not a stray `random.py` where it runs.
-    verb = [sys.executable, "-P", "-m", "kimijax", "train"]
-    return [*verb, str(config_file(run)), "--out", str(run)]
+    train = [sys.executable, "-P", "-m", "kimijax", "train"]
+    return [*train, str(config_file(run)), "--out", str(run)]
 
 
-def last_words(log: Path) -> str:
-    """The last line, or the whole of an error that ends there."""
+def log_tail(log: Path) -> str:
+    """Return a log's last line, or the whole of an error message that ends there."""
     if not log.exists():
         return "no output"
     with log.open("rb") as file:
@@ -36,7 +36,7 @@ def last_words(log: Path) -> str:
 
 
 def explain(code: int, log: Path, for_more_memory: str) -> str:
-    """Why a trainer ended, if its run has not."""
+    """Say why a trainer ended before its run did."""
     if code == _KILLED:
-        return f"it was killed, perhaps for want of memory; {for_more_memory} (see {log})"
-    return f"{last_words(log)} (exit code {code}, see {log})"
+        return f"it was killed, perhaps for lack of memory; {for_more_memory} (see {log})"
+    return f"{log_tail(log)} (exit code {code}, see {log})"

@@ -1,4 +1,4 @@
-"""Loss by position, recall and the size of the cache, for one model or for the arms of a study."""
+"""The section on long context: loss by position, recall and the size of the cache."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,28 +6,28 @@ from dataclasses import dataclass
 
 import numpy as np
 from matplotlib import ticker
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 
 from kimijax.display import formatting
-from kimijax.report import canvas, depth_charts
-from kimijax.report.law_charts import MOST_ARMS
-from kimijax.report.page import Chart, Section
-from kimijax.report.study import Study
-from kimijax.report.table import Table
+from kimijax.display.table import TextTable
+from kimijax.report.charts import style
+from kimijax.report.charts.style import MOST_ARMS, Pen
+from kimijax.report.charts.training import LOSS, Trace
+from kimijax.report.html import Chart, Section
+from kimijax.results.study import StudyResults
 from kimijax.runs.long_context import ContextScores, PositionLoss, Recall
 
 _TASKS = {"needle": "Needle recall", "multi_key": "Multi-key recall"}
-_FIRST_SHOWN = 16  # the loss of earlier tokens would flatten the rest
+_FIRST_SHOWN = 16  # The loss of earlier tokens would flatten the rest.
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One model, or the seeds of one. Only seeds that were measured as the first was count."""
+class Scored:
+    """The scores of one model's seeds. Only seeds that were measured like the first count."""
 
     name: str
-    look: canvas.Look
+    pen: Pen
     seeds: list[ContextScores]
     loss: float | None = None
     suffix: str = ""
@@ -43,29 +43,23 @@ class Entry:
 
 
 def of_model(scores: ContextScores | None, name: str = "", loss: float | None = None) -> Section:
-    return _section([Entry(name, canvas.Look(canvas.COLOURS[0]), [scores], loss)] if scores else [])
+    return _section([Scored(name, Pen(style.COLOURS[0]), [scores], loss)] if scores else [])
 
 
-def of_study(study: Study) -> Section:
-    """Each arm's largest runs that have been scored."""
-    looks = canvas.looks(study.arms, study.baseline)
+def of_study(study: StudyResults) -> Section:
+    """Return the section for each arm's largest runs that have been scored."""
     scored = study.largest(run for run in study.finished if study.logs[run.folder].long_context)
-    entries = [
-        Entry(
-            arm,
-            looks[arm],
-            [seed for run in runs if (seed := study.logs[run.folder].long_context)],
-            statistics.fmean(run.loss or 0 for run in runs),
-            f"_arm{study.arms.index(arm) + 1}",
-        )
-        for arm, runs in scored.items()
-    ]
+    entries = []
+    for runs in scored.values():
+        arm, loss = Trace.of_arm(study, runs), statistics.fmean(run.loss or 0 for run in runs)
+        seeds = [log.long_context for log in arm.logs if log.long_context]
+        entries.append(Scored(arm.name, arm.pen, seeds, loss, arm.suffix))
     places = {runs[0].rung for runs in scored.values()}
     rungs = ", ".join(rung for rung in study.rungs if rung in places)
     return _section(entries, f"Means over the seeds of each arm's largest scored runs, at {rungs}.")
 
 
-def _section(entries: Sequence[Entry], text: str = "") -> Section:
+def _section(entries: Sequence[Scored], text: str = "") -> Section:
     charts = [
         _by_position(entries),
         *(_by_length(entries, task) for task in _TASKS),
@@ -75,87 +69,81 @@ def _section(entries: Sequence[Entry], text: str = "") -> Section:
     return Section.of("Long context", text=text, charts=charts, tables=tables)
 
 
-def _by_position(entries: Sequence[Entry]) -> Chart | None:
+def _by_position(entries: Sequence[Scored]) -> Chart | None:
     entries = [entry for entry in entries if entry.positions]
     if not entries:
         return None
-    axes = canvas.new_axes(
-        "Loss by position", "Tokens of context", "Loss (nats per token)", canvas.FULL
-    )
+    axes = style.new_axes("Loss by position", "Tokens of context", LOSS, style.FULL)
     for entry in entries:
         bands = entry.positions[0].bands
         shown = np.array([b.last >= min(_FIRST_SHOWN, bands[-1].last / 8) for b in bands])
         middles = np.array([(band.first + band.last) / 2 for band in bands])[shown]
-        seeds = np.array([[b.loss for b in each.bands] for each in entry.positions], float)[
-            :, shown
-        ]
+        seeds = np.array([[b.loss for b in e.bands] for e in entry.positions], float)[:, shown]
         low, high = seeds.min(0), seeds.max(0)
         if len(seeds) == 1:
             errors = np.array([band.error for band in bands], float)[shown]
             low, high = low - errors, high + errors
-        axes.fill_between(middles, low, high, color=entry.look.colour, alpha=0.15, linewidth=0)
-        axes.plot(middles, seeds.mean(0), **entry.look.dotted_line)
+        axes.fill_between(middles, low, high, color=entry.pen.colour, alpha=0.15, linewidth=0)
+        axes.plot(middles, seeds.mean(0), **entry.pen.dotted_line)
     _finish(axes, entries)
     caption = (
         f"On {entries[0].positions[0].windows} windows that each lie inside one document. Shading "
         "is the range of the seeds or, with one, a standard error. Dotted lines mark the lengths "
         "that training ended at."
     )
-    return canvas.chart(axes, "loss_by_position", caption)
+    return style.chart(axes, "loss_by_position", caption)
 
 
-def _by_length(entries: Sequence[Entry], task: str) -> Chart | None:
-    """With one model, its map says it all."""
+def _by_length(entries: Sequence[Scored], task: str) -> Chart | None:
+    """Draw recall against length for several models. For one, its map says the same."""
     entries = [entry for entry in entries if entry.recalls(task)]
     if len(entries) < 2:
         return None
-    axes = canvas.new_axes(_TASKS[task], "Length in tokens", "Exact answers")
+    axes = style.new_axes(_TASKS[task], "Length in tokens", "Exact answers")
     for entry in entries:
         shares = _shares(entry, task)
-        axes.plot(list(shares), list(shares.values()), **entry.look.dotted_line)
-    axes.set_ylim(-0.03, 1.03)
-    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+        axes.plot(list(shares), list(shares.values()), **entry.pen.dotted_line)
+    style.percent_axis(axes, whole=True)
     _finish(axes, entries)
-    return canvas.chart(axes, f"{task}_by_length", "The mean over all depths.")
+    return style.chart(axes, f"{task}_by_length", "The mean over all depths.")
 
 
-def _finish(axes: Axes, entries: Sequence[Entry]) -> None:
+def _finish(axes: Axes, entries: Sequence[Scored]) -> None:
     for length in {entry.seeds[0].trained_length or 0 for entry in entries} - {0}:
-        axes.axvline(length, color=canvas.MUTED, linestyle=":", linewidth=1)
+        axes.axvline(length, color=style.MUTED, linestyle=":", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
     if len(entries) > 1:
-        handles: dict[str, Artist] = {entry.name: entry.look.handle() for entry in entries}
-        canvas.legend(axes, handles)
+        style.legend(axes, {entry.name: entry.pen.handle() for entry in entries})
 
 
-def _recall_map(entry: Entry, task: str) -> Chart | None:
+def _recall_map(entry: Scored, task: str) -> Chart | None:
     if not (seeds := entry.recalls(task)):
         return None
     title = f"{_TASKS[task]}: {entry.name}" if entry.suffix else _TASKS[task]
-    axes = canvas.new_axes(title, "Length in tokens", "Depth of the fact")
+    axes = style.new_axes(title, "Length in tokens", "Depth of the fact")
     shares = 100 * np.mean([seed.accuracy for seed in seeds], axis=0).T
-    depth_charts.heat_map(axes, shares, "viridis", Normalize(0, 100), "Exact answers (%)")
+    style.heat_map(axes, shares, "viridis", Normalize(0, 100), "Exact answers (%)")
     for (row, column), share in np.ndenumerate(shares):
-        ink = canvas.INK if share > 60 else "white"
+        ink = style.INK if share > 60 else "white"
         axes.text(column, row, f"{share:.0f}", color=ink, ha="center", va="center")
     axes.set_xticks(range(shares.shape[1]), [f"{length:,}" for length in seeds[0].lengths])
     axes.set_yticks(range(shares.shape[0]), [f"{depth:.0%}" for depth in seeds[0].depths])
     trials = formatting.count(sum(seed.trials for seed in seeds), "prompt")
     caption = f"Each cell is {trials}. At depth 0 the fact opens the text, far from the question."
-    return canvas.chart(axes, f"{task}_map{entry.suffix}", caption)
+    return style.chart(axes, f"{task}_map{entry.suffix}", caption)
 
 
-def _shares(entry: Entry, task: str) -> dict[int, float]:
+def _shares(entry: Scored, task: str) -> dict[int, float]:
     seeds = [seed.by_length() for seed in entry.recalls(task)]
     return {n: statistics.fmean(seed[n] for seed in seeds) for n in (seeds[0] if seeds else ())}
 
 
-def _losses(entries: Sequence[Entry]) -> Table:
+def _losses(entries: Sequence[Scored]) -> TextTable:
     measured = [entry.positions[0] for entry in entries if entry.positions]
     ranges = max(measured, key=lambda each: each.bands[-1].last).octaves() if measured else []
 
-    def loss(entry: Entry, first: int, last: int) -> str:
+    def loss(entry: Scored, first: int, last: int) -> str:
         seeds = [seed.mean(first, last) for seed in entry.positions]
         known = [value for value in seeds if value is not None]
         if not known or len(known) < len(seeds):
@@ -177,10 +165,10 @@ def _losses(entries: Sequence[Entry]) -> Table:
         "loss is at the trained length. Then comes loss by position, with the standard deviation "
         "of any seeds."
     ]
-    return Table("long_context", "Cache and loss", header, rows, range(1, len(header)), notes)
+    return TextTable("long_context", "Cache and loss", header, rows, range(1, len(header)), notes)
 
 
-def _recalls(entries: Sequence[Entry]) -> Table:
+def _recalls(entries: Sequence[Scored]) -> TextTable:
     found = [(entry.name, task, _shares(entry, task)) for entry in entries for task in _TASKS]
     lengths = sorted({length for _, _, shares in found for length in shares})
     rows = [
@@ -189,4 +177,4 @@ def _recalls(entries: Sequence[Entry]) -> Table:
         if shares
     ]
     header = ["Model", "Task", *(f"{length:,}" for length in lengths)]
-    return Table("recall", "Exact answers by length", header, rows, range(2, len(header)))
+    return TextTable("recall", "Exact answers by length", header, rows, range(2, len(header)))

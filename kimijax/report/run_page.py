@@ -2,20 +2,14 @@
 
 from kimijax.config.base import leaves
 from kimijax.display import formatting
-from kimijax.report import (
-    accuracy,
-    canvas,
-    common_sections,
-    long_context,
-    rl_charts,
-    training_charts,
-    transcripts,
-)
-from kimijax.report.logs import RunLog
-from kimijax.report.page import Page, Point, Section, Stat
-from kimijax.report.progress import Progress
-from kimijax.report.table import Table
-from kimijax.report.training_charts import Trace
+from kimijax.display.table import TextTable
+from kimijax.report import long_context, sections
+from kimijax.report.charts import rl, scores, style, training
+from kimijax.report.charts.style import Pen
+from kimijax.report.charts.training import Trace
+from kimijax.report.html import Highlight, Note, Page, Section
+from kimijax.results.progress import Progress
+from kimijax.results.run_log import RunLog
 from kimijax.runs.folder import RunRecord
 
 _AFTER_RL = (
@@ -25,50 +19,36 @@ _AFTER_RL = (
 
 
 def page(log: RunLog) -> Page:
-    # Read directly, since a page cannot do without it: a damaged record is an error here.
-    record = log.folder.record()
+    record = log.folder.record()  # Unlike the other files, a damaged record is an error.
     assert record is not None
-    name = log.folder.path.resolve().name
-    traces = [Trace("", canvas.Look(canvas.COLOURS[0]), log)]
-    seeds = rl_charts.Seeds("", traces[0].look, [log])
+    name, traces = log.folder.path.resolve().name, [Trace("", Pen(style.COLOURS[0]), [log])]
     caption = "Loss on each logged training batch, and on held-out text at each evaluation."
     charts = [
-        training_charts.losses(
-            traces, "loss", "Loss in the course of training", caption, size=canvas.FULL
-        ),
-        None if log.played else accuracy.over_steps(traces),
-        training_charts.over_steps(training_charts.LEARNING_RATE, traces),
-        training_charts.over_steps(training_charts.SPEED, traces),
+        training.losses(traces, "loss", "Loss in the course of training", caption, size=style.FULL),
+        None if log.rl_evaluations else scores.accuracy_over_steps(traces),
+        *(training.over_steps(key, traces) for key in ("lr", "tokens_per_second")),
     ]
     settings = [[key, formatting.setting(value)] for key, value in leaves(log.config)]
-    sections = [
-        Section.of("Reinforcement learning", charts=rl_charts.charts([seeds])),
+    body = [
+        Section.of("Reinforcement learning", charts=rl.charts(traces)),
         _transcripts(log),
         Section.of("Training", charts=charts),
         long_context.of_model(log.long_context, name, record.loss),
-        common_sections.diagnostics(traces),
-        Section.of("Config", tables=[Table("config", "Settings", ["Key", "Value"], settings)]),
-        common_sections.conventions([record]),
+        sections.diagnostics(traces),
+        Section.of("Config", tables=[TextTable("config", "Settings", ["Key", "Value"], settings)]),
+        sections.conventions([record]),
     ]
-    return Page(
-        kind="Run",
-        name=name,
-        headline=_headline(record, log),
-        progress=Progress.of_run(name, record.status, log),
-        stats=_stats(record, log),
-        opening=Section.of("", points=_concerns(record)),
-        sections=[section for section in sections if section],
-    )
+    progress, highlights = Progress.of_run(name, record.status, log), _highlights(record, log)
+    opening = Section.of("", notes=_concerns(record))
+    return Page("Run", name, _headline(record, log), progress, highlights, opening, body)
 
 
 def _transcripts(log: RunLog) -> Section:
-    steps = [row["step"] for row in log.played]
+    steps = [row["step"] for row in log.rl_evaluations]
     whens = {step: f"Step {step:,}" for step in steps[-1:]} | dict.fromkeys(steps[:1], "Before RL")
-    shown = [
-        each for step, when in whens.items() for each in transcripts.of_run(log, step, when, 4)
-    ]
+    shown = (t for step, when in whens.items() for t in sections.transcripts(log, step, when, 4))
     text = "Held-out episodes. The run's transcripts/ has more, with nothing shortened."
-    return Section("Transcripts", text, transcripts=shown)
+    return Section.of("Transcripts", text, transcripts=shown)
 
 
 def _headline(record: RunRecord, log: RunLog) -> str:
@@ -78,44 +58,41 @@ def _headline(record: RunRecord, log: RunLog) -> str:
         return f"The run diverged at step {record.step:,} of {record.steps:,}."
     if record.status == "imported":
         return "These weights were imported, and not trained here."
-    if log.played and record.accuracy is not None:
+    if log.rl_evaluations and record.accuracy is not None:
         return f"The run finished with a held-out accuracy of {record.accuracy:.1%}."
     return f"The run finished with a held-out loss of {formatting.fixed(record.loss)}."
 
 
-def _stats(record: RunRecord, log: RunLog) -> list[Stat]:
-    stats = []
-    scored = [row for row in log.played if "eval_length" in row]
+def _highlights(record: RunRecord, log: RunLog) -> list[Highlight]:
+    found = []
+    scored = [row for row in log.rl_evaluations if "eval_length" in row]
     if scored and record.accuracy is not None:
         for label, key, form in _AFTER_RL:
             before, after = (format(row[key], form) for row in (scored[0], scored[-1]))
-            stats.append(Stat(label, after, f"{before} at step {scored[0]['step']:,}"))
+            found.append(Highlight(label, after, f"{before} at step {scored[0]['step']:,}"))
     elif record.accuracy is not None:
         detail = f"loss {formatting.fixed(record.loss)}"
-        stats.append(Stat("Held-out accuracy", f"{record.accuracy:.1%}", detail))
+        found.append(Highlight("Held-out accuracy", f"{record.accuracy:.1%}", detail))
     elif record.loss is not None:
         per_byte = record.bits_per_byte
         detail = "" if per_byte is None else f"{per_byte:.3f} bits per byte"
-        stats.append(Stat("Held-out loss", formatting.fixed(record.loss), detail))
+        found.append(Highlight("Held-out loss", formatting.fixed(record.loss), detail))
     active = f"{formatting.compact(record.params_active)} active"
-    stats.append(Stat("Parameters", formatting.compact(record.params), active))
+    found.append(Highlight("Parameters", formatting.compact(record.params), active))
     if record.tokens:
         label = "Tokens" if record.status == "finished" else "Tokens planned"
-        stats.append(
-            Stat(
-                label, formatting.compact(record.tokens), f"{formatting.flops(record.flops)} FLOPs"
-            )
-        )
+        flops = f"{formatting.flops(record.flops)} FLOPs"
+        found.append(Highlight(label, formatting.compact(record.tokens), flops))
     if record.seconds:
-        stats.append(Stat("Wall time", formatting.duration(record.seconds), record.device or ""))
-    return stats
-
-
-def _concerns(record: RunRecord) -> list[Point]:
-    concerns = [Point("Divergence", [record.reason], flagged=True)] if record.reason else []
-    if record.epochs > 1:
-        repeats = (
-            f"The run makes {record.epochs:.3g} passes over a source, which flatters its loss."
+        found.append(
+            Highlight("Wall time", formatting.duration(record.seconds), record.device or "")
         )
-        concerns.append(Point("Repeated data", [repeats], flagged=True))
+    return found
+
+
+def _concerns(record: RunRecord) -> list[Note]:
+    concerns = [Note("Divergence", [record.reason], flagged=True)] if record.reason else []
+    if record.epochs > 1:
+        repeats = f"The run makes {record.epochs:.3g} passes over a source. That flatters its loss."
+        concerns.append(Note("Repeated data", [repeats], flagged=True))
     return concerns

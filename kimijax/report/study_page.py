@@ -1,160 +1,175 @@
-"""The page of a study: its sections in order, and which runs stand for an arm."""
+"""The page of a study: its opening, its sections in order, and which runs stand for an arm."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from kimijax.fit.layout import grouped
-from kimijax.report import (
-    accuracy,
-    canvas,
-    common_sections,
-    differences,
-    law_charts,
-    long_context,
-    opening,
-    rl_charts,
-    standings,
-    study_tables,
-    training_charts,
-    transcripts,
-    tuning,
-    verdict_charts,
+from kimijax.display import formatting
+from kimijax.fit import DifferenceVerdict
+from kimijax.fit.comparison.verdict import Multiplier
+from kimijax.fit.observations import grouped
+from kimijax.report import long_context, sections, tables
+from kimijax.report.charts import laws, rl, scaling, scores, style, training
+from kimijax.report.charts.style import MOST_ARMS
+from kimijax.report.charts.training import Trace
+from kimijax.report.html import Chart, Highlight, Note, Page, Section
+from kimijax.results import standings, summary
+from kimijax.results.progress import Progress
+from kimijax.results.schema import RunEntry, StudyVerdict
+from kimijax.results.study import StudyResults
+
+_LINES = "Lines are training loss, and markers held-out loss."
+_OWN_DATA = (
+    "Each arm's loss and bits per byte here are on its own text, in its own tokens, so they do "
+    "not compare between arms. Only the evaluation sets do."
 )
-from kimijax.report.page import Chart, Page, Point, Section
-from kimijax.report.progress import Progress
-from kimijax.report.study import Run, Study
-from kimijax.report.training_charts import Trace
 
 
-def page(study: Study) -> Page:
-    progress, findings = Progress.of_study(study), study.findings
+def page(study: StudyResults) -> Page:
+    progress, verdict = Progress.of_study(study), study.verdict
     examples = _examples(study)
     largest = list({run.arm: run for run in examples}.values())
-    records = [log.record for log in study.logs.values() if log.record]
-    sections = [
-        *(
-            _after_rl(study, largest)
-            if study.has_rl
-            else [_accuracy(study, largest), differences.section(study), _scaling(study)]
-        ),
-        Section.of("Evaluation sets", tables=[study_tables.metrics(study)]),
+    traces, which = [Trace.of_arm(study, [run]) for run in largest], _which(study, largest)
+    all_rungs = [Trace.of_arm(study, [run]) for run in examples]
+    own_data = _OWN_DATA if verdict.common_text else ""
+    curves = [
+        None if study.has_rl else training.losses_against_compute(all_rungs),
+        training.losses(traces, "loss_largest", "The largest runs", f"{which} {_LINES}"),
+        _divergences(study),
+    ]
+    runs = [
+        tables.left_out(study),
+        tables.runs(study, "runs", "The ladder", study.ladder),
+        tables.runs(study, "tuning_runs", "The search", study.search),
+        tables.config_differences(study),
+    ]
+    body = [
+        *(_after_rl if study.has_rl else _scores)(study, traces, which),
+        Section.of("Evaluation sets", tables=[tables.metrics(study)]),
         long_context.of_study(study),
-        Section.of(
-            "Each change",
-            charts=[verdict_charts.shares(study)],
-            tables=[study_tables.shares(study)],
-        ),
-        Section.of(
-            "IsoFLOP",
-            text=_first_arms(study),
-            charts=[*law_charts.isoflop_profiles(study), law_charts.best_sizes(study)],
-            tables=[study_tables.isoflop(study)],
-            points=[Point("Caveats", study_tables.caveats(findings.isoflop), flagged=True)],
-        ),
-        Section.of(
-            "Size and data",
-            text=_first_arms(study),
-            charts=law_charts.size_and_data(study),
-            tables=[study_tables.laws(study)],
-            points=[Point("Caveats", study_tables.caveats(findings.laws), flagged=True)],
-        ),
-        tuning.section(study),
-        _loss_curves(study, examples, largest),
-        common_sections.diagnostics(_traces(study, largest), _which(study, largest)),
-        _runs(study, progress),
-        common_sections.conventions(records, _method(study)),
+        Section.of("Each change", "", [scaling.shares(study)], [tables.shares(study)]),
+        *_laws(study),
+        Section.of("Loss curves", own_data, curves),
+        sections.diagnostics(traces, which),
+        Section.of("Runs", f"{progress.tally()} {own_data}".strip(), tables=runs),
+        sections.conventions([x.record for x in study.logs.values() if x.record], _method(study)),
     ]
-    return Page(
-        kind="Study",
-        name=study.name,
-        headline=opening.headline(study, progress),
-        progress=progress,
-        stats=opening.stats(study),
-        opening=opening.section(study, progress),
-        sections=[section for section in sections if section],
-    )
+    headline, opening = summary.headline(study, progress.under_way), _opening(study, progress)
+    return Page("Study", study.name, headline, progress, list(_highlights(verdict)), opening, body)
 
 
-def _accuracy(study: Study, largest: list[Run]) -> Section:
-    by_step = accuracy.over_steps(_traces(study, largest), _which(study, largest))
-    charts = [by_step, accuracy.by_size(study)]
-    return Section.of("Accuracy", charts=charts, tables=[accuracy.table(study)])
+def _highlights(verdict: StudyVerdict) -> Iterator[Highlight]:
+    """Yield the numbers of a single comparison. Those of several go into a table instead."""
+    if len(after_rl := [each.differences for each in verdict.standings if each.differences]) == 1:
+        for name in ("accuracy", "length"):
+            gap, label = after_rl[0][name], f"Difference in {standings.MAIN_SCORES[name].lower()}"
+            value, _, interval = standings.format_mean(name, gap, signed=True).partition(" (")
+            detail = f"95%: {interval[:-1]}" if interval else "one seed, so no interval"
+            yield Highlight(label, value, detail, standings.outcome(name, gap))
+    if len(verdict.verdicts) != 1:
+        return
+    [only] = verdict.verdicts.values()
+    if isinstance(only, DifferenceVerdict):
+        gap, label = only.difference, f"Difference in {verdict.metric}"
+        detail = "no interval" if gap.low is None else f"95%: {gap.low:+.3g} to {gap.high:+.3g}"
+        yield Highlight(label, f"{gap.value:+.3g}", detail, only.outcome)
+        return
+    yield _highlight("Compute multiplier, in FLOPs", only, only.outcome)
+    if timed := only.wall_time:
+        yield _highlight("In wall time", timed, timed.classify())
+    if trend := only.trend:
+        yield _highlight("Trend, per tenfold compute", trend.change, trend.direction)
 
 
-def _after_rl(study: Study, largest: list[Run]) -> list[Section]:
-    looks, found = canvas.looks(study.arms, study.baseline), study.findings.standings
-    begun, finished = (
-        study.largest(run for run in study.ladder if run.status == status)
-        for status in ("running", "finished")
-    )
-    arms = [
-        rl_charts.Seeds(arm, looks[arm], [study.logs[run.folder] for run in runs])
-        for arm in study.arms
-        if (runs := finished.get(arm) or begun.get(arm))
+def _highlight(label: str, value: Multiplier, outcome: str) -> Highlight:
+    detail = f"95%: {formatting.interval(value.low, value.high)}"
+    return Highlight(label, formatting.factor(value.multiplier), detail, outcome)
+
+
+def _opening(study: StudyResults, progress: Progress) -> Section:
+    verdict = study.verdict
+    missed = any(check.inside is False for check in verdict.held_out)
+    fairness = verdict.findings or ["Nothing to flag."] * bool(verdict.fairness)
+    paragraphs = (study.notes or "").strip().split("\n\n")
+    notes = [
+        Note("With scale", summary.trends(verdict.multipliers)),
+        Note("Next step", summary.advice(verdict.multipliers)),
+        Note("Held-out rung", summary.held_out(verdict.held_out), flagged=missed),
+        Note("Fairness", fairness, flagged=bool(verdict.findings)),
+        Note("Warnings" if study.has_rl else "The fit warns", verdict.warnings, flagged=True),
+        Note("Scored on", summary.scored_on(verdict)),
+        Note("Design", [f"{summary.design(study)} {verdict.tuning.sentence}"]),
+        Note("Notes", [" ".join(paragraph.split()) for paragraph in paragraphs if paragraph]),
     ]
-    curves = Section.of(
-        "Reinforcement learning",
-        text="Each line is the mean of an arm's seeds, at its largest rung and budget.",
-        charts=[*rl_charts.charts(arms), accuracy.by_size(study)],
-        tables=[standings.gains_table(found), standings.details_table(found)],
-    )
-    shown = [
+    shown = [tables.multipliers(study), tables.differences(study)] * (len(verdict.verdicts) > 1)
+    shown.append(standings.final_table(verdict.standings))
+    shown.append(standings.differences_table(verdict.standings, study.baseline))
+    return Section.of("", summary.lead(study, progress.under_way), tables=shown, notes=notes)
+
+
+def _scores(study: StudyResults, traces: list[Trace], which: str) -> Iterator[Section]:
+    charts = [scores.accuracy_over_steps(traces, which), scores.accuracy_by_size(study)]
+    yield Section.of("Accuracy", "", charts, [scores.accuracy_table(study)])
+    is_single = len(study.verdict.verdicts) == 1  # The table of several is in the opening.
+    charts = [scores.seeds(study), scores.intervals(study)]
+    yield Section.of("Differences", "", charts, [tables.differences(study)] * is_single)
+    if not (study.verdict.differences and len(study.rungs) == len(study.budgets) == 1):
+        charts = [scaling.loss_against_compute(study), scaling.multipliers(study)]
+        charts.append(scaling.multiplier_against_compute(study))
+        shown = [tables.multipliers(study)] * is_single + [tables.held_out(study)]
+        yield Section.of("Scaling", "", charts, shown)
+
+
+def _laws(study: StudyResults) -> Iterator[Section]:
+    verdict, tuning = study.verdict, study.verdict.tuning
+    text = f"The first {MOST_ARMS} arms have a chart of their own." * (len(study.arms) > MOST_ARMS)
+    charts = [*laws.isoflop_profiles(study), laws.best_sizes(study)]
+    caveats = [Note("Caveats", tables.caveats(verdict.isoflop), flagged=True)]
+    yield Section.of("IsoFLOP", text, charts, [tables.isoflop(study)], caveats)
+    caveats = [Note("Caveats", tables.caveats(verdict.laws), flagged=True)]
+    charts = [*laws.size_and_data(study)]
+    yield Section.of("Size and data", text, charts, [tables.laws(study)], caveats)
+    origins, charts = [Note("Fitted or assumed", tuning.origins)], [*laws.searches(study)]
+    yield Section.of("Tuning", tuning.sentence, charts, [tables.rules(study)], origins)
+
+
+def _after_rl(study: StudyResults, traces: list[Trace], which: str) -> Iterator[Section]:
+    runs = study.largest(run for run in study.ladder if run.status == "running")
+    runs |= study.largest(run for run in study.ladder if run.status == "finished")
+    arms = [Trace.of_arm(study, runs[arm]) for arm in study.arms if arm in runs]
+    text = "Each line is the mean of an arm's seeds, at its largest rung and budget."
+    charts, found = [*rl.charts(arms), scores.accuracy_by_size(study)], study.verdict.standings
+    shown = [standings.gains_table(found), standings.details_table(found)]
+    yield Section.of("Reinforcement learning", text, charts, shown)
+    episodes = [
         transcript
-        for run in largest
-        for row in study.logs[run.folder].played[-1:]
-        for transcript in transcripts.of_run(study.logs[run.folder], row["step"], run.arm, 2)
+        for trace in traces
+        for row in trace.log.rl_evaluations[-1:]
+        for transcript in sections.transcripts(trace.log, row["step"], trace.name, 2)
     ]
-    text = f"Held-out episodes of the last evaluation. {_which(study, largest)}"
-    return [curves, Section("Transcripts", text, transcripts=shown)]
+    text = f"Held-out episodes of the last evaluation. {which}"
+    yield Section.of("Transcripts", text, transcripts=episodes)
 
 
-def _scaling(study: Study) -> Section:
-    if study.findings.differences and len(study.rungs) == len(study.budgets) == 1:
-        return Section("Scaling")
-    charts = [
-        verdict_charts.loss_against_compute(study),
-        verdict_charts.multipliers(study),
-        verdict_charts.multiplier_against_compute(study),
-    ]
-    # The table of several verdicts is in the opening.
-    verdict = [opening.verdict_table(study)] if len(study.findings.verdicts) == 1 else []
-    return Section.of("Scaling", charts=charts, tables=[*verdict, study_tables.held_out(study)])
-
-
-def _first_arms(study: Study) -> str:
-    many = len(study.arms) > law_charts.MOST_ARMS
-    return f"The first {law_charts.MOST_ARMS} arms have a chart of their own." if many else ""
-
-
-def _examples(study: Study) -> list[Run]:
-    """For each arm and rung, smallest first, the longest run of the first seed that has a log.
+def _examples(study: StudyResults) -> list[RunEntry]:
+    """Return the longest logged run of the first seed, for each arm and rung, smallest first.
 
     Only these runs' metrics are read, which keeps a large study's report quick and small.
     """
     begun = [run for run in study.runs if run.status in ("finished", "running")]
     # Until the ladder begins, the search is all there is to see.
     started = [run for run in begun if run.purpose != "tuning"] or begun
-    cells = grouped(started, lambda run: (study.arms.index(run.arm), study.rungs.index(run.rung)))
+    points = grouped(started, lambda run: (study.arms.index(run.arm), study.rungs.index(run.rung)))
     examples = []
-    for _, runs in sorted(cells.items()):
+    for _, runs in sorted(points.items()):
         runs.sort(key=lambda run: (run.status != "finished", -run.steps, run.seed, run.loss or 0))
         if example := next((run for run in runs if study.logs[run.folder].rows), None):
             examples.append(example)
     return examples
 
 
-def _traces(study: Study, runs: list[Run]) -> list[Trace]:
-    looks = canvas.looks(study.arms, study.baseline)
-    return [
-        Trace(
-            run.arm, looks[run.arm], study.logs[run.folder], f"_arm{study.arms.index(run.arm) + 1}"
-        )
-        for run in runs
-    ]
-
-
-def _which(study: Study, runs: list[Run]) -> str:
+def _which(study: StudyResults, runs: list[RunEntry]) -> str:
     if any(run.purpose == "tuning" for run in runs):
         return f"From the search so far: {'; '.join(map(study.label, runs))}."
     places = grouped(runs, lambda run: f"{run.rung}, seed {run.seed}")
@@ -164,67 +179,36 @@ def _which(study: Study, runs: list[Run]) -> str:
     return f"From each arm's largest run: {'; '.join(each)}."
 
 
-def _loss_curves(study: Study, examples: list[Run], largest: list[Run]) -> Section:
-    caption = f"{_which(study, largest)} Lines are training loss, and markers held-out loss."
-    charts = [
-        None if study.has_rl else training_charts.losses_against_compute(_traces(study, examples)),
-        training_charts.losses(
-            _traces(study, largest), "loss_largest", "The largest runs", caption
-        ),
-        _divergences(study),
-    ]
-    return Section.of("Loss curves", text=_own_text(study), charts=charts)
-
-
-def _own_text(study: Study) -> str:
-    caveat = (
-        "Each arm's loss and bits per byte here are on its own text, in its own tokens, so they do "
-        "not compare between arms. Only the evaluation sets do."
-    )
-    return caveat if study.findings.common_text else ""
-
-
-def _divergences(study: Study) -> Chart | None:
+def _divergences(study: StudyResults) -> Chart | None:
     diverged = [run for run in study.distinct if run.status == "diverged"]
     diverged.sort(key=lambda run: run.purpose == "tuning")
-    looks = canvas.looks(study.arms, study.baseline)
+    pens = style.arm_pens(study.arms)
     traces = [
-        Trace(study.label(run), replace(looks[run.arm], dashes=dashes), study.logs[run.folder])
-        for run, dashes in zip(diverged, canvas.DASHES, strict=False)
+        Trace(study.label(run), replace(pens[run.arm], dashes=dashes), [study.logs[run.folder]])
+        for run, dashes in zip(diverged, style.DASHES, strict=False)
     ]
     caption = "Training loss until each was stopped."
     if len(diverged) > len(traces):
         caption += f" These are {len(traces)} of {len(diverged)}."
-    return training_charts.losses(traces, "loss_diverged", "Diverged runs", caption, pool=np.max)
+    return training.losses(traces, "loss_diverged", "Diverged runs", caption, pool=np.max)
 
 
-def _runs(study: Study, progress: Progress) -> Section:
-    tables = [
-        study_tables.casualties(study),
-        study_tables.ladder(study),
-        study_tables.search(study),
-        study_tables.differences(study),
-    ]
-    return Section.of("Runs", text=f"{progress.tally()} {_own_text(study)}".strip(), tables=tables)
-
-
-def _method(study: Study) -> list[Point]:
-    if study.findings.differences:
+def _method(study: StudyResults) -> list[Note]:
+    if study.verdict.differences:
         method = (
             "An arm's score less the baseline's, seed by seed, with Student's interval; Welch's if "
             "the seeds are not shared. It holds for this size and this text."
         )
-        return [Point("Difference", [method])]
-    if not (curve := study.findings.curve):
+        return [Note("Difference", [method])]
+    if not (curve := study.verdict.curve):
         return []
-    floor = "no floor that the data resolve" if curve.floor is None else f"floor {curve.floor:.4g}"
-    fitted = "error rate" if study.findings.higher_is_better else "loss"
+    floor = "no resolved floor" if curve["floor"] is None else f"floor {curve['floor']:.4g}"
+    fitted = "error rate" if study.verdict.higher_is_better else "loss"
     method = (
-        f"All arms share one curve of {fitted} against compute (exponent {curve.exponent:.3g}, "
+        f"All arms share one curve of {fitted} against compute (exponent {curve['exponent']:.3g}, "
         f"{floor}), shifted along the compute axis. An arm's shift is its multiplier, averaged "
-        "over the ladder, where a rung counts for less if its rate is in doubt. The drawn laws go "
-        "through the runs as they were, and let the shift change with scale. Intervals allow for "
-        "paired seeds, shared trunks, and luck or misfit in one arm alone. They hold for these "
-        "sizes and this text."
+        "over the ladder; a rung counts for less if its tuning is uncertain. The drawn laws let "
+        "the shift change with scale. Intervals come from a random-effects model of seeds, trunks "
+        "and their interactions with the arm. They hold for these sizes and this text."
     )
-    return [Point("Multiplier", [method])]
+    return [Note("Multiplier", [method])]

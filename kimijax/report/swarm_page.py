@@ -6,8 +6,8 @@ from pathlib import Path
 
 from kimijax.config.base import Raw
 from kimijax.data.chat import Message
-from kimijax.report.output import templates
-from kimijax.report.transcripts import shortened
+from kimijax.display.formatting import shortened
+from kimijax.report.html import render
 from kimijax.rollouts import Episode
 from kimijax.storage.files import write_atomic
 from kimijax.swarm import ledger
@@ -57,12 +57,8 @@ def table(played: Mapping[str, Sequence[Episode]]) -> list[list[str]]:
 def write(played: Mapping[str, Sequence[Episode]], out: Path) -> Path:
     by_task = list(zip(*played.values(), strict=True))
     tasks = [_task(dict(zip(played, episodes, strict=True))) for episodes in by_task[:_TASKS]]
-    html = (
-        templates()
-        .get_template("swarm.html")
-        .render(name=out.resolve().name, table=table(played), tasks=tasks, count=len(by_task))
-    )
-    write_atomic(path := out / "report.html", html.encode(errors="replace"))
+    values = {"name": out.resolve().name, "table": table(played), "count": len(by_task)}
+    write_atomic(path := out / "report.html", render("swarm.html", tasks=tasks, **values))
     return path
 
 

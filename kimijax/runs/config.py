@@ -270,3 +270,8 @@ def load_run_config(name: str | Path, overrides: Mapping[str, Any] | None = None
     if isinstance(raw.get("plugins"), list):
         load_plugins(map(str, raw["plugins"]))
     return validate(RunConfig, raw, name)
+
+
+def is_study(raw: Mapping[str, Any]) -> bool:
+    """Return whether a config, as read from its file, describes a study rather than one run."""
+    return any(key in raw for key in ("rungs", "arms", "changes", "grid", "base"))

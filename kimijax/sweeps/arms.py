@@ -1,4 +1,4 @@
-"""The arms of a study: those listed, those that follow from its changes, and its grid."""
+"""The arms of a study (listed, generated from changes, or from a grid), and their plugins."""
 
 import collections
 import dataclasses
@@ -7,27 +7,33 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kimijax.config.base import Raw, leaves, merge
+from kimijax.config.base import Component, Raw, leaves, merge, parts
+from kimijax.config.plugins import Plugin, plugin_at
 from kimijax.errors import UserError, suggest
+from kimijax.runs.config import RunConfig
 from kimijax.sweeps.config import Study
 from kimijax.sweeps.rules import SETTINGS, Rule, Setting
 
 
 @dataclass(frozen=True)
 class Arm:
+    """An arm is one variant of a study. Its `overrides` are laid over the base config in order.
+
+    Attributes:
+        changes: which of the study's `changes` it has, if it was generated from them.
+        rules: the rules for its hyperparameters that were given beforehand.
+    """
+
     name: str
     overrides: tuple[Raw, ...] = ()
-    """Laid over the base config in this order."""
     seeds: tuple[int, ...] | None = None
     seed_offset: int = 0
     changes: frozenset[str] | None = None
-    """Which of the study's `changes` it has, if it was generated from them."""
     rules: dict[Setting, Rule] = dataclasses.field(default_factory=dict)
-    """Those that were given beforehand."""
 
 
 def expand_arms(study: Study) -> list[Arm]:
-    """Every arm of the study, the baseline first."""
+    """Return every arm of the study, the baseline first."""
     listed = [
         Arm(name, (spec.overrides,), spec.seeds, spec.seed_offset)
         for name, spec in study.arms.items()
@@ -52,7 +58,7 @@ def expand_arms(study: Study) -> list[Arm]:
 
 
 def _with_rules(arm: Arm, parent: Arm, study: Study) -> Arm:
-    """A point of a grid takes its arm's rule, unless it has its own or the study sets the value."""
+    """Give an arm its rules. One from a grid takes its parent's, unless it has its own."""
     rules = {}
     for setting in SETTINGS:
         given = getattr(study, setting.section)
@@ -69,7 +75,7 @@ def _with_rules(arm: Arm, parent: Arm, study: Study) -> Arm:
 
 
 def _from_changes(study: Study) -> list[Arm]:
-    """No change, each alone, all together, and all but each; every combination only once."""
+    """Return arms with no change, each alone, all together, and all but each, without repeats."""
     if not study.changes:
         return []
     everything = frozenset(study.changes)
@@ -97,7 +103,7 @@ def _across_grid(arm: Arm, grid: dict[str, tuple[Any, ...]]) -> Iterator[Arm]:
 
 
 def _short(key: str, grid: dict[str, Any]) -> str:
-    """The end of a dotted key, unless that alone would be ambiguous."""
+    """Return the end of a dotted key, unless that alone would be ambiguous."""
     last = key.rpartition(".")[2]
     shared = sum(other.rpartition(".")[2] == last for other in grid) > 1
     return key if shared or last == "kind" or last.isdigit() else last
@@ -107,3 +113,27 @@ def _label(value: Any) -> str:
     if isinstance(value, dict):
         value = list(value.values())
     return "+".join(map(_label, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def without_unused_plugins(config: RunConfig) -> RunConfig:
+    """Drop each plugin whose kinds the config does not use, so that editing it redoes no run."""
+    plugins = {file: plugin_at(file) for file in config.plugins}
+    if not plugins:
+        return config
+    # Classes are matched by name, since a plugin that is also imported defines each twice.
+    in_use = parts([config, config.stage_configs()])
+    used = {cls.__qualname__ for part in in_use for cls in type(part).__mro__}
+    used_from_modules = used.difference(*(_classes(each.module) for each in plugins.values()))
+
+    def is_needed(plugin: Plugin) -> bool:
+        own = _classes(plugin.module)
+        return not own or bool(own & used or _classes(plugin.package) & used_from_modules)
+
+    return config.override({"plugins": [file for file in plugins if is_needed(plugins[file])]})
+
+
+def _classes(module: str, base: type[Component] = Component) -> set[str]:
+    """Return the names of the subclasses of `base` that a module or package defines."""
+    children = base.__subclasses__()
+    own = {cls.__qualname__ for cls in children if cls.__module__.startswith(module)}
+    return own.union(*(_classes(module, child) for child in children))

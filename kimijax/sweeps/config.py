@@ -1,4 +1,4 @@
-"""A study as its YAML file states it."""
+"""The config of a study, as its YAML file states it."""
 
 import math
 import re
@@ -11,13 +11,14 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, Serializ
 
 from kimijax.config.base import Config, Raw, is_off, leaves, merge, validate
 from kimijax.config.loading import locate, pinned, read_config
-from kimijax.errors import Limit, UserError, suggest
+from kimijax.errors import Limit, UserError, error_context, suggest
 from kimijax.launch.base import LaunchConfig
 from kimijax.launch.local import LocalConfig
-from kimijax.runs.config import RunConfig
+from kimijax.launch.slurm import submit  # noqa: F401 (it registers the kind `slurm`)
+from kimijax.runs.config import RunConfig, is_study
 from kimijax.runs.stage_config import as_overrides
 from kimijax.storage.files import is_url
-from kimijax.sweeps.rules import SETTINGS, BatchRule, DecayRule, RateRule, Setting
+from kimijax.sweeps.rules import SETTINGS, BatchRule, DecayRule, LearningRateRule, Setting
 
 SEEDS = Limit("Seeds in a study", 1000, "To name one seed, write it in brackets: seeds: [N].")
 RUNS = Limit("Runs in a study, without tuning", 20_000, "Shrink its grid, or split it in several.")
@@ -99,7 +100,7 @@ class ArmSpec(WithOverrides):
 
 
 class Rung(WithOverrides):
-    """One size. `width` and `layers` turn the model's size dial; overrides do the rest."""
+    """A rung is one model size. `width` and `layers` scale the model, and overrides do the rest."""
 
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
@@ -110,8 +111,11 @@ class Rung(WithOverrides):
     seeds: Seeds | None = None
 
 
+Rungs = Annotated[tuple[Rung, ...], pydantic.BeforeValidator(_as_rungs), Field(min_length=1)]
+
+
 class Tuning(Config):
-    """The search that every arm gets, on its lowest `rungs`."""
+    """The hyperparameter search that every arm gets, on its lowest `rungs`."""
 
     rates: Amounts | None = None
     batch_sizes: tuple[PositiveInt, ...] | None = None
@@ -135,9 +139,7 @@ class Tuning(Config):
     @pydantic.model_validator(mode="after")
     def _check_grids(self) -> Self:
         if not self.grids:
-            raise ValueError(
-                "there is nothing to search. List rates, such as [0.002, 0.004, 0.008]."
-            )
+            raise ValueError("there is nothing to search. List rates, such as [0.002, 0.004].")
         for setting, grid in self.grids.items():
             if len(grid) < 2:
                 raise ValueError(f"a search needs two {setting.section} or more. Add one.")
@@ -145,7 +147,7 @@ class Tuning(Config):
 
 
 class Study(WithOverrides):
-    """Arms x rungs x budgets x seeds. The study's own overrides apply to every run, last."""
+    """A study crosses arms, rungs, budgets and seeds. Its own overrides apply last."""
 
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
@@ -157,16 +159,14 @@ class Study(WithOverrides):
     changes: dict[str, WithOverrides] = Field(default_factory=dict)
     grid: dict[str, tuple[Any, ...]] = Field(default_factory=dict)
     baseline: str | None = None
-    rungs: Annotated[tuple[Rung, ...], pydantic.BeforeValidator(_as_rungs), Field(min_length=1)] = (
-        Rung(),
-    )
+    rungs: Rungs = (Rung(),)
     hold_out: bool = False
     tokens_per_param: Amounts = (20.0,)
     flops: Amounts | None = None
     seeds: Seeds = (0,)
     warmup: float = Field(0.05, ge=0, lt=1)
     tuning: Tuning | None = None
-    rates: dict[str, RateRule] = Field(default_factory=dict)
+    rates: dict[str, LearningRateRule] = Field(default_factory=dict)
     batch_sizes: dict[str, BatchRule] = Field(default_factory=dict)
     weight_decays: dict[str, DecayRule] = Field(default_factory=dict)
     metric: str | None = None
@@ -234,7 +234,7 @@ class Study(WithOverrides):
         )
 
     def sets(self, setting: Setting) -> bool:
-        """Whether it gives this setting to every run, outright or in its grid."""
+        """Return whether the study gives this setting to every run, outright or in its grid."""
         return setting.key in {*dict(leaves(self.overrides)), *self.grid}
 
     @pydantic.model_validator(mode="after")
@@ -245,9 +245,7 @@ class Study(WithOverrides):
             if self.sets(setting):
                 raise ValueError(f"{setting.key} is set, but `tuning` searches it. Remove one.")
         if self.hold_out and len(self.rungs) < 4:
-            raise ValueError(
-                "hold_out needs three rungs below the top. Add rungs, or set it false."
-            )
+            raise ValueError("hold_out needs three rungs below the top. Add rungs, or remove it.")
         if self.hold_out and self.flops:
             raise ValueError("hold_out: an IsoFLOP study has no top rung in compute. Remove it.")
         if self.flops and any(rung.tokens for rung in self.rungs):
@@ -255,22 +253,11 @@ class Study(WithOverrides):
         return self
 
 
-def is_study(raw: Mapping[str, Any]) -> bool:
-    """Whether a config, as read from its file, describes a study rather than one run."""
-    return any(key in raw for key in ("rungs", "arms", "changes", "grid", "base"))
-
-
 class Cluster(Config):
-    """A file that says where runs are trained, for use with any study."""
+    """A cluster file says where runs are trained, for use with any study."""
 
     launch: SerializeAsAny[LaunchConfig]
     workers: PositiveInt | None = None
-
-
-def load_cluster(file: str | Path) -> Cluster:
-    if not Path(file).expanduser().is_file():
-        raise UserError(f"--cluster {file}: no such file. configs/clusters/ has some to copy.")
-    return validate(Cluster, read_config(file), file)
 
 
 def load_study(
@@ -288,13 +275,12 @@ def load_study(
             "of a file with `arms` and `rungs`."
         )
     if cluster:
-        raw |= load_cluster(cluster).to_raw()
+        if not Path(cluster).expanduser().is_file():
+            raise UserError(f"--cluster {cluster}: no such file. Copy one from configs/clusters/.")
+        raw |= validate(Cluster, read_config(cluster), cluster).to_raw()
     raw["rungs"] = _as_rungs(raw.get("rungs") or [{}])
-    try:
-        raw = _pin_paths(raw, path.parent)
-        raw = _pin_paths(merge(raw, overrides or {}), Path())
-    except UserError as error:
-        raise UserError(f"{name}: {error}") from None
+    with error_context(name):
+        raw = _pin_paths(merge(_pin_paths(raw, path.parent), overrides or {}), Path())
     if "seed" in raw:
         raw["seeds"] = [raw.pop("seed")]
     if isinstance(raw.get("arms"), Mapping):
@@ -331,8 +317,6 @@ def _pin_base(base: Any, near: Path) -> Any:
     if "kind" in base:  # `merge` takes a bare name for a kind when keys are laid over it
         base.setdefault("extends", base.pop("kind"))
     if "extends" in base:
-        try:
+        with error_context("base"):
             base["extends"] = str(locate(str(base["extends"]), near).resolve())
-        except UserError as error:
-            raise UserError(f"base: {error}") from None
     return base

@@ -1,35 +1,30 @@
-"""What differs between arms, and what would make their comparison unfair."""
+"""The fairness check: what differs between arms, and what would make their comparison unfair."""
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from kimijax.config.base import leaves
+from kimijax.config.base import Raw, leaves
+from kimijax.display.formatting import abridged
 from kimijax.evaluate.sets import COMMON
-from kimijax.fit.layout import grouped
-from kimijax.sweeps.grid import WARMUP_KEY, Cell, Design
-from kimijax.sweeps.rules import RateRule
-from kimijax.sweeps.runs import Ledger
+from kimijax.fit.observations import grouped
+from kimijax.results.schema import Finding, Status
+from kimijax.sweeps.grid import WARMUP_KEY, Design, GridPoint
+from kimijax.sweeps.rules import LearningRateRule
+from kimijax.sweeps.state import StudyState
 
 _FLOPS_TOLERANCE = 0.02
 _SET_BY_THE_STUDY = ("seed", "plugins", "train.steps", "optimizer.lr", WARMUP_KEY)
 _FOR_SCORING = ("data.eval.", "data.also_held_out")
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    message: str
-
-
-def differences(design: Design) -> dict[str, dict[str, dict[str, Any]]]:
-    """For each arm, the settings in which it differs from the baseline on the lowest rung."""
+def config_differences(design: Design) -> dict[str, Raw]:
+    """Return the settings in which each arm differs from the baseline, on the lowest rung."""
     rung = design.rungs[0]
-    baseline = _settings(design.cells[design.baseline, rung])
+    baseline = _settings(design.points[design.baseline, rung])
     found = {}
     for arm in design.arms[1:]:
-        own = _settings(design.cells[arm.name, rung])
+        own = _settings(design.points[arm.name, rung])
         # A setting that only one side has comes with a change of kind, which is listed.
         changed = [key for key in own if key in baseline and own[key] != baseline[key]]
         stated = {key for overrides in arm.overrides for key, _ in leaves(overrides)}
@@ -38,70 +33,72 @@ def differences(design: Design) -> dict[str, dict[str, dict[str, Any]]]:
     return found
 
 
-def _settings(cell: Cell) -> dict[str, Any]:
-    settings = leaves(cell.config.to_raw())
+def _settings(point: GridPoint) -> dict[str, Any]:
+    settings = leaves(point.config.to_raw())
     own = ((key, value) for key, value in settings if not key.startswith(_FOR_SCORING))
     return {key: value for key, value in own if key not in _SET_BY_THE_STUDY}
 
 
-def findings(ledger: Ledger) -> list[Finding]:
-    """Every reason to distrust the comparison. Most are known before anything runs."""
-    design = ledger.design
+def findings(state: StudyState) -> list[Finding]:
+    """Return every reason to distrust the comparison. Most are known before anything runs."""
+    design = state.design
     checks = {
-        "unequal_tuning": itertools.chain(_unequal_search(ledger), _unequal_rates(ledger)),
-        "rate_on_edge": _edges(ledger),
-        "unmatched_flops": _unmatched_flops(ledger),
+        "unequal_tuning": itertools.chain(_unequal_search(state), _unequal_learning_rates(state)),
+        "rate_on_edge": _edges(state),
+        "unmatched_flops": _unmatched_flops(state),
         "different_data": _different_data(design),
         "different_tasks": _different_tasks(design),
-        "different_software": _different_software(ledger),
+        "different_software": _different_software(state),
         "unpaired_seeds": _unpaired_seeds(design),
-        "identical_arms": _identical_arms(ledger),
-        "repeated_data": _repeated_data(ledger),
+        "identical_arms": _identical_arms(state),
+        "repeated_data": _repeated_data(state),
         "uncooled": _uncooled(design),
-        "diverged": _lost_runs(ledger, "diverged"),
-        "failed": _lost_runs(ledger, "failed"),
+        "diverged": _lost_runs(state, "diverged"),
+        "failed": _lost_runs(state, "failed"),
     }
-    return [Finding(kind, message) for kind, messages in checks.items() for message in messages]
+    return [Finding(kind=kind, message=each) for kind, found in checks.items() for each in found]
 
 
-def _pairs(design: Design, arm: str) -> list[tuple[Cell, Cell]]:
-    return [(design.cells[arm, rung], design.cells[design.baseline, rung]) for rung in design.rungs]
+def _pairs(design: Design, arm: str) -> list[tuple[GridPoint, GridPoint]]:
+    return [
+        (design.points[arm, rung], design.points[design.baseline, rung]) for rung in design.rungs
+    ]
 
 
 def _variants(design: Design) -> list[str]:
     return [arm.name for arm in design.arms[1:]]
 
 
-def _unequal_search(ledger: Ledger) -> Iterator[str]:
-    failed = [run for run in ledger.runs if ledger.status(run) == "failed"]
-    for arm, search in ledger.searches.items():
-        if lost := sum(run.purpose == "tuning" and run.cell.arm.name == arm for run in failed):
+def _unequal_search(state: StudyState) -> Iterator[str]:
+    failed = state.with_status("failed", state.runs)
+    for arm, search in state.searches.items():
+        if lost := sum(run.purpose == "tuning" and run.point.arm.name == arm for run in failed):
             yield f"{lost} of {arm}'s tuning runs failed, so its search is not the others' equal."
         if search.complete and not search.rules:
-            yield f"No tuning run of {arm} finished, so it has no rate and was not trained."
+            yield f"No tuning run of {arm} finished, so it was not trained."
 
 
-def _unequal_rates(ledger: Ledger) -> Iterator[str]:
-    design = ledger.design
-    if RateRule in design.study.searched:
+def _unequal_learning_rates(state: StudyState) -> Iterator[str]:
+    design = state.design
+    if LearningRateRule in design.study.searched:
         return
-    rates = {(run.cell.arm.name, run.cell.rung): run.lr for run in ledger.endpoints}
+    lrs = {(run.point.arm.name, run.point.rung): run.lr for run in state.endpoints}
     for arm in _variants(design):
         own, baseline = _pairs(design, arm)[0]
-        # QK-Clip changes no step size, so one rate suits an optimizer with and without it.
-        kinds = {cell.config.optimizer.kind.removesuffix("_clip") for cell in (own, baseline)}
-        same_rates = all(rates[arm, rung] == rates[design.baseline, rung] for rung in design.rungs)
-        if (RateRule in own.arm.rules) != (RateRule in baseline.arm.rules):
+        # QK-Clip changes no step size, so one learning rate suits Muon with and without it.
+        kinds = {point.config.optimizer.kind.removesuffix("_clip") for point in (own, baseline)}
+        same_lrs = all(lrs[arm, rung] == lrs[design.baseline, rung] for rung in design.rungs)
+        if (LearningRateRule in own.arm.rules) != (LearningRateRule in baseline.arm.rules):
             yield f"Only one of {arm} and {design.baseline} has a rule under `rates`."
-        elif RateRule not in own.arm.rules and same_rates and len(kinds) > 1:
+        elif LearningRateRule not in own.arm.rules and same_lrs and len(kinds) > 1:
             yield (
                 f"{arm} and {design.baseline} use different optimizers at one learning rate, "
                 "which may suit only one of them. Add `tuning`."
             )
 
 
-def _edges(ledger: Ledger) -> Iterator[str]:
-    for arm, search in ledger.searches.items():
+def _edges(state: StudyState) -> Iterator[str]:
+    for arm, search in state.searches.items():
         for rung, curves in search.curves.items():
             for setting, curve in curves.items():
                 if curve.complete and curve.on_edge:
@@ -109,7 +106,7 @@ def _edges(ledger: Ledger) -> Iterator[str]:
                         f"The best {setting.noun} of {arm} at {rung}, {curve.best:g}, is on the "
                         f"edge of its search. Raise tuning.widen, or move tuning.{setting.section}."
                     )
-    for each in ledger.design.arms:
+    for each in state.design.arms:
         for rule in each.rules.values():
             if rule.search and rule.search.on_edge:
                 yield (
@@ -118,10 +115,10 @@ def _edges(ledger: Ledger) -> Iterator[str]:
                 )
 
 
-def _unmatched_flops(ledger: Ledger) -> Iterator[str]:
-    design, cells = ledger.design, ledger.cells
+def _unmatched_flops(state: StudyState) -> Iterator[str]:
+    design, points = state.design, state.points
     for arm in _variants(design):
-        pairs = [(cells[arm, rung], cells[design.baseline, rung]) for rung in design.rungs]
+        pairs = [(points[arm, rung], points[design.baseline, rung]) for rung in design.rungs]
         ratios = [
             own.flops(steps) / baseline.flops(baseline.stage_steps[budget])
             for own, baseline in pairs
@@ -136,8 +133,8 @@ def _unmatched_flops(ledger: Ledger) -> Iterator[str]:
 
 
 def _different_data(design: Design) -> Iterator[str]:
-    """Arms may train on what they like, once they are scored on the same text."""
-    is_common = COMMON in next(iter(design.cells.values())).sets
+    """Flag differences in scoring. Arms may train on any data, if they are scored on the same."""
+    is_common = COMMON in next(iter(design.points.values())).sets
     if design.common and design.common.favours_baseline:
         yield (
             f"The arms share no text, so they are scored on that of {design.baseline}, which "
@@ -160,16 +157,15 @@ def _different_data(design: Design) -> Iterator[str]:
 
 def _different_tasks(design: Design) -> Iterator[str]:
     for arm in _variants(design):
-        own, baseline = (_examination(cell) for cell in _pairs(design, arm)[0])
+        own, baseline = (_rl_evaluation(point) for point in _pairs(design, arm)[0])
         keys = sorted(key for key in own | baseline if own.get(key) != baseline.get(key))
         if own and baseline and keys:
-            more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-            yield f"{arm} is evaluated differently: see {', '.join(keys[:3])}{more}."
+            yield f"{arm} is evaluated differently: see {abridged(keys, 3)}."
 
 
-def _examination(cell: Cell) -> dict[str, Any]:
-    """The settings that decide which episodes it is scored on in the end, and how."""
-    config = cell.stages[-1].config
+def _rl_evaluation(point: GridPoint) -> dict[str, Any]:
+    """Return the settings that decide which episodes a point is scored on in the end, and how."""
+    config = point.stages[-1].config
     if not config.rl:
         return {}
     kept = {"environments", "correct_above", "eval_tasks", "eval_temperature"}
@@ -178,15 +174,15 @@ def _examination(cell: Cell) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.endswith(".share")}
 
 
-def _fingerprints(cell: Cell) -> set[str]:
-    return {corpus.contents for corpus in cell.corpora}
+def _fingerprints(point: GridPoint) -> set[str]:
+    return {corpus.contents for corpus in point.corpora}
 
 
-def _different_software(ledger: Ledger) -> Iterator[str]:
-    """Rungs may differ from each other, as when the largest needs other chips."""
-    design = ledger.design
-    records = [(run.cell, record) for run in ledger.endpoints if (record := ledger.record(run))]
-    facts = [(cell, {"hardware": r.hardware, **r.versions}) for cell, r in records]
+def _different_software(state: StudyState) -> Iterator[str]:
+    """Flag arms that differ within a rung. Rungs may differ, since large ones need other chips."""
+    design = state.design
+    records = [(run.point, record) for run in state.endpoints if (record := state.record(run))]
+    facts = [(point, {"hardware": r.hardware, **r.versions}) for point, r in records]
     names = list(dict.fromkeys(name for _, each in facts for name in each))
     places = grouped(facts, lambda pair: (pair[0].arm.name, pair[0].rung))
     for arm in _variants(design):
@@ -197,9 +193,8 @@ def _different_software(ledger: Ledger) -> Iterator[str]:
                 for who in (arm, design.baseline)
             )
             if ours and theirs and ours != theirs:
-                found.setdefault(
-                    name, f"{name} ({' and '.join(ours)} against {' and '.join(theirs)})"
-                )
+                versions = " against ".join(map(" and ".join, (ours, theirs)))
+                found.setdefault(name, f"{name} ({versions})")
         if found:
             listed = ", ".join(found.values())
             yield f"{arm} ran on other software or hardware than {design.baseline}: {listed}."
@@ -214,12 +209,12 @@ def _unpaired_seeds(design: Design) -> Iterator[str]:
             yield f"{arm} and {design.baseline} share only some seeds, so the rest are not paired."
 
 
-def _identical_arms(ledger: Ledger) -> Iterator[str]:
+def _identical_arms(state: StudyState) -> Iterator[str]:
     names: dict[str, set[str | None]] = {}
-    for run in ledger.endpoints:
-        names.setdefault(run.cell.arm.name, set()).add(run.name)
-    baseline = ledger.design.baseline
-    for arm in _variants(ledger.design):
+    for run in state.endpoints:
+        names.setdefault(run.point.arm.name, set()).add(run.name)
+    baseline = state.design.baseline
+    for arm in _variants(state.design):
         if names[arm] == names[baseline] and None not in names[arm]:
             yield (
                 f"{arm} consists of the very runs of {baseline}. Check its overrides; for an A/A "
@@ -227,11 +222,11 @@ def _identical_arms(ledger: Ledger) -> Iterator[str]:
             )
 
 
-def _repeated_data(ledger: Ledger) -> Iterator[str]:
-    if repeating := [run for run in ledger.endpoints if run.epochs > 1]:
+def _repeated_data(state: StudyState) -> Iterator[str]:
+    if repeating := [run for run in state.endpoints if run.epochs > 1]:
         worst = max(repeating, key=lambda run: run.epochs)
         yield (
-            f"{len(repeating)} of {len(ledger.endpoints)} runs repeat their data, up to "
+            f"{len(repeating)} of {len(state.endpoints)} runs repeat their data, up to "
             f"{worst.epochs:.2f} passes ({worst.label}). Add text with --data."
         )
 
@@ -243,6 +238,6 @@ def _uncooled(design: Design) -> Iterator[str]:
             yield f"{arm} ends at its peak learning rate, so its losses overstate the real ones."
 
 
-def _lost_runs(ledger: Ledger, status: str) -> Iterator[str]:
-    if lost := [run.label for run in ledger.endpoints if ledger.status(run) == status]:
+def _lost_runs(state: StudyState, status: Status) -> Iterator[str]:
+    if lost := [run.label for run in state.with_status(status, state.endpoints)]:
         yield f"Left out of the fit because they {status}: {'; '.join(lost)}."

@@ -1,4 +1,4 @@
-"""A study's folder: the manifest, the table of results and the verdict."""
+"""Locks a study's folder, sets aside what is damaged, and writes its manifest and its table."""
 
 import contextlib
 import csv
@@ -6,11 +6,12 @@ import io
 import itertools
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
 from kimijax.errors import DamagedError, UserError
+from kimijax.results.schema import FORMAT_VERSION, Manifest, Predictions, StudyVerdict
 from kimijax.runs import inputs
 from kimijax.storage.files import exclusive, is_vacant, local_path, write_atomic
 from kimijax.storage.integrity import (
@@ -19,17 +20,13 @@ from kimijax.storage.integrity import (
     read_record,
     seal,
     sealed,
-    write_record,
 )
-from kimijax.sweeps import held_out
-from kimijax.sweeps.runs import Ledger, Run
+from kimijax.sweeps.config import Study
+from kimijax.sweeps.state import StudyState
 
 logger = logging.getLogger(__name__)
 
-MANIFEST = "study.json"
 RESULTS = "results.csv"
-VERDICT = "verdict.json"
-_VERSION = 1
 _COLUMNS = [
     *("arm", "rung", "seed", "params", "tokens", "flops", "loss", "bits_per_byte", "seconds"),
     *("trunk", "status", "lr", "budget", "steps", "params_total", "run", "accuracy"),
@@ -37,30 +34,37 @@ _COLUMNS = [
 ]
 
 
-def check(folder: Path) -> None:
-    """Refuse a folder that holds anything but a study. One with runs may have lost its manifest."""
-    real = local_path(folder, "a study's folder").resolve()  # `absent/..` may hold anything
+def checked(study: Study, out: Path | None) -> Path:
+    """Return a study's folder, refusing one that holds anything else. Runs alone are enough."""
+    folder = out or Path("runs", study.name)
+    real = local_path(folder, "a study's folder").resolve()  # `absent/..` may hold anything.
     has_runs = any(real.glob("runs/*x*-seed*-????????????.yaml"))
-    if _read_rows(real) is None and not has_runs and not is_vacant(real):
+    if not (_stored_manifest(real) or has_runs or is_vacant(real)):
         raise UserError(f"{folder} is not empty and holds no study. Choose another with --out.")
+    return folder
 
 
 @contextlib.contextmanager
-def claim(folder: Path) -> Iterator[None]:
+def locked(study: Study, folder: Path) -> Iterator[None]:
     """Hold a study's folder, or an empty one, against other processes."""
-    check(folder)
-    with exclusive(folder):
+    with exclusive(checked(study, folder)):
         _clear_damage(folder)
         yield
 
 
 def _clear_damage(folder: Path) -> None:
-    """All of these can be written again from the runs. What is left of them is kept."""
-    records = (MANIFEST, VERDICT, held_out.FILE, inputs.FILE, CHECKSUMS)
-    altered = [name for name in records if _read(folder / name) is None]
-    if CHECKSUMS not in altered:
-        altered += [name for name, was in sealed(folder).items() if _differs(folder / name, was)]
-    if altered := [name for name in altered if (folder / name).exists()]:
+    """Move aside the study's damaged files, all of which can be written again from the runs."""
+    altered = []
+    for name in (Manifest.FILE, StudyVerdict.FILE, Predictions.FILE, inputs.FILE, CHECKSUMS):
+        try:
+            if (folder / name).exists():
+                read_record(folder / name, version=FORMAT_VERSION)
+        except DamagedError:
+            altered.append(name)
+    for name, checksum in sealed(folder).items() if CHECKSUMS not in altered else ():
+        if (folder / name).exists() and file_checksum(folder / name) != checksum:
+            altered.append(name)
+    if altered:
         place = _set_aside(folder)
         for name in altered:
             (folder / name).replace(place / name)
@@ -71,85 +75,35 @@ def _clear_damage(folder: Path) -> None:
         )
 
 
-def _differs(file: Path, checksum: str) -> bool:
-    return file.exists() and file_checksum(file) != checksum
-
-
-def write_runs(ledger: Ledger) -> None:
+def write_runs(state: StudyState) -> None:
     """Write the manifest and the table, first setting aside results that they would not list."""
-    design = ledger.design
-    rows = [_row(ledger, run) for run in ledger.runs]
-    if _results(_read_rows(ledger.folder) or []) - _results(rows):
-        place = _set_aside(ledger.folder)
+    manifest, stored = state.manifest(), _stored_manifest(state.folder)
+    if stored and _ended(stored) - _ended(manifest):
+        place = _set_aside(state.folder)
         logger.info("Some finished runs no longer count. The earlier results are in %s.", place)
-    _note_inputs(ledger)
-    manifest = {
-        "name": design.study.name,
-        "notes": design.study.notes,
-        "baseline": design.baseline,
-        "arms": [arm.name for arm in design.arms],
-        "rungs": design.rungs,
-        "held_out": design.held_out,
-        "has_rl": design.has_rl,
-        "runs": rows,
-        "config": design.study.to_raw(),
-    }
-    write_record(ledger.folder / MANIFEST, manifest, version=_VERSION)
+    _record_inputs(state)
+    manifest.write(state.folder)
 
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    columns = list(dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row["scores"])]))
+    columns = dict.fromkeys([*_COLUMNS, *(name for run in manifest.runs for name in run.scores)])
     writer.writerow(columns)
-    for row in rows:
-        if row["purpose"] != "tuning" and row["status"] != "waiting":
-            cells = row["scores"] | row | {"run": row["folder"]}
+    for run in manifest.runs:
+        if run.purpose != "tuning" and run.status != "waiting":
+            cells = run.scores | dict(run) | {"run": run.folder}
             writer.writerow(_as_text(cells.get(column)) for column in columns)
-    (ledger.folder / CHECKSUMS).unlink(missing_ok=True)  # so that a kill leaves no false alarm
-    write_atomic(ledger.folder / RESULTS, table.getvalue())
-    seal(ledger.folder, [RESULTS])
+    (state.folder / CHECKSUMS).unlink(missing_ok=True)  # A kill must not look like damage.
+    write_atomic(state.folder / RESULTS, table.getvalue())
+    seal(state.folder, [RESULTS])
 
 
-def _note_inputs(ledger: Ledger) -> None:
-    """A run of the first release is taken to have had today's, so that later changes show."""
-    if ledger.design.known_weights:
-        inputs.write_inputs(ledger.folder, ledger.design.known_weights)
-    for run in ledger.runs:
-        if run.inputs and ledger.record(run) and not (ledger.path(run) / inputs.FILE).exists():
-            inputs.write_inputs(ledger.path(run), run.inputs)
-
-
-def write_verdict(folder: Path, verdict: dict[str, Any]) -> None:
-    write_record(folder / VERDICT, verdict, version=_VERSION)
-
-
-def _row(ledger: Ledger, run: Run) -> dict[str, Any]:
-    record, status = ledger.record(run), ledger.status(run)
-    finished = record if status == "finished" else None
-    return {
-        "arm": run.cell.arm.name,
-        "rung": run.cell.rung,
-        "seed": run.seed,
-        "budget": run.budget,
-        "purpose": run.purpose,
-        "folder": f"runs/{run.name}" if run.name else None,
-        "status": status,
-        "reason": ledger.failures[run.name] if status == "failed" else record and record.reason,
-        "steps": run.steps,
-        "tokens": run.tokens,
-        "flops": run.flops,
-        "params": run.cell.params,
-        "params_total": run.cell.params_total,
-        **run.settings,
-        "searches": run.searches and run.searches.field(),
-        "tuning_regret": None if run.searches else ledger.regret(run),
-        "eval_set": ledger.metrics[0].contents(run.cell),
-        "trunk": run.trunk,
-        "loss": finished.loss if finished else None,
-        "bits_per_byte": finished.bits_per_byte if finished else None,
-        "accuracy": finished.accuracy if finished else None,
-        "scores": ledger.scores(run),
-        "seconds": record.seconds if record else None,
-    }
+def _record_inputs(state: StudyState) -> None:
+    """Record the digests of the inputs. A run of the first release is given today's."""
+    if state.design.known_weights:
+        inputs.write_inputs(state.folder, state.design.known_weights)
+    for run in state.runs:
+        if run.inputs and state.record(run) and not (state.path(run) / inputs.FILE).exists():
+            inputs.write_inputs(state.path(run), run.inputs)
 
 
 def _as_text(value: Any) -> Any:
@@ -158,30 +112,22 @@ def _as_text(value: Any) -> Any:
     return f"'{value}" if formula else value
 
 
-def _read(file: Path) -> dict[str, Any] | None:
-    """None if it is absent or damaged."""
+def _stored_manifest(folder: Path) -> Manifest | None:
     with contextlib.suppress(DamagedError):
-        return read_record(file, version=_VERSION) if file.is_file() else None
+        return Manifest.read(folder) if (folder / Manifest.FILE).is_file() else None
     return None
 
 
-def _read_rows(folder: Path) -> list[dict[str, Any]] | None:
-    return (_read(folder / MANIFEST) or {}).get("runs")
-
-
-def _results(rows: list[dict[str, Any]]) -> set[tuple[Any, ...]]:
-    return {
-        (row["arm"], row["rung"], row["folder"], row["purpose"] == "tuning")
-        for row in rows
-        if row["status"] in ("finished", "diverged")
-    }
+def _ended(manifest: Manifest) -> set[Hashable]:
+    ended = (run for run in manifest.runs if run.status in ("finished", "diverged"))
+    return {(run.arm, run.rung, run.folder, run.purpose == "tuning") for run in ended}
 
 
 def _set_aside(folder: Path) -> Path:
     places = (folder / "earlier" / str(number) for number in itertools.count(1))
     place = next(path for path in places if not path.exists())
     place.mkdir(parents=True)
-    for name in (MANIFEST, RESULTS, VERDICT, "report.html"):
+    for name in (Manifest.FILE, RESULTS, StudyVerdict.FILE, "report.html"):
         if (folder / name).exists():
             shutil.copy2(folder / name, place)
     return place

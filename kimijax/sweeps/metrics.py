@@ -1,18 +1,18 @@
-"""What a study measures its runs by, and which of those measures its verdict is about."""
+"""The metrics by which a study measures its runs, and the one that its verdict is about."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kimijax.errors import UserError, suggest
 from kimijax.evaluate.sets import COMMON
-from kimijax.sweeps.grid import Cell, Design
+from kimijax.sweeps.grid import Design, GridPoint
 
 _OF_TEXT = ("loss", "bits_per_byte")
 
 
 @dataclass(frozen=True)
 class Metric:
-    """`of_set` names an evaluation set. Without one, it is of each run's own held-out data."""
+    """A metric is measured on the evaluation set `of_set`, or else on a run's own held-out data."""
 
     name: str
     of_set: str | None = None
@@ -22,27 +22,24 @@ class Metric:
     def column(self) -> str:
         return f"{self.of_set}_{self.name}" if self.of_set else self.name
 
-    def contents(self, cell: Cell) -> str:
-        """A digest of what the cell's runs are scored on."""
-        return cell.sets[self.of_set].contents if self.of_set else cell.corpus.contents
-
-
-ACCURACY = Metric("accuracy", higher_is_better=True)
+    def contents(self, point: GridPoint) -> str:
+        """Return a digest of what the point's runs are scored on."""
+        return point.sets[self.of_set].contents if self.of_set else point.corpus.contents
 
 
 def metrics_of(design: Design) -> list[Metric]:
-    """The verdict's own, then the main one of each other set."""
-    cells = list(design.cells.values())
-    _check_alike(cells)
-    sets = cells[0].sets
+    """Return the metric of the verdict, and then the main metric of each other evaluation set."""
+    points = list(design.points.values())
+    _check_alike(points)
+    sets = points[0].sets
     every = [Metric(name) for name in _OF_TEXT]
-    if all(cell.corpus.task or cell.stages[-1].config.data.vision for cell in cells):
-        every.append(ACCURACY)
+    if all(point.corpus.task or point.stages[-1].config.data.vision for point in points):
+        every.append(Metric("accuracy", higher_is_better=True))
     every += [Metric(key, name, up) for name in sets for key, up in sets[name].metrics.items()]
     named = {metric.column: metric for metric in every}
 
     # Losses per token mean nothing across tokenizers.
-    one_tokenizer = len({cell.corpus.tokenizer.fingerprint for cell in cells}) == 1
+    one_tokenizer = len({point.corpus.tokenizer.fingerprint for point in points}) == 1
     unit = "loss" if one_tokenizer else "bits_per_byte"
     for name, each in sets.items():
         named[name] = named[f"{name}_{unit if each.is_text else next(iter(each.metrics))}"]
@@ -60,12 +57,12 @@ def metrics_of(design: Design) -> list[Metric]:
     return list(dict.fromkeys([named[asked], *(named[name] for name in sets)]))
 
 
-def _check_alike(cells: Sequence[Cell]) -> None:
-    first = cells[0]
-    for cell in cells[1:]:
-        ours, theirs = ({n: s.contents for n, s in c.sets.items()}.items() for c in (cell, first))
+def _check_alike(points: Sequence[GridPoint]) -> None:
+    first = points[0]
+    for point in points[1:]:
+        ours, theirs = ({n: s.contents for n, s in c.sets.items()}.items() for c in (point, first))
         for name, _ in sorted(ours ^ theirs):
             raise UserError(
-                f"data.eval.{name} is not the same for arm {cell.arm.name} at {cell.rung} as for "
+                f"data.eval.{name} is not the same for arm {point.arm.name} at {point.rung} as for "
                 f"{first.arm.name} at {first.rung}. State it once, in `base`."
             )

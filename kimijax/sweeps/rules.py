@@ -1,4 +1,4 @@
-"""The settings that a study can tune, each as a rule that carries it up the ladder."""
+"""The hyperparameters that a study can tune, each with a power law that scales it up the ladder."""
 
 import math
 from typing import ClassVar, Self
@@ -10,7 +10,7 @@ from kimijax.config.base import Config, Raw
 
 
 class Provenance(Config):
-    """What the search behind a rule knew. It is pasted with the rule, so the doubt is kept.
+    """The uncertainty of the search behind a rule. It is pasted with the rule, and so is kept.
 
     Attributes:
         fitted: the share of the exponent that the search decided. The rest is assumed.
@@ -27,7 +27,7 @@ class Provenance(Config):
 
 
 class Rule(Config):
-    """A value at `params` active parameters, and a power law from there.
+    """A rule gives a setting's value at `params` active parameters, and a power law from there.
 
     Attributes:
         key: the setting in a run's config. Its last part names the field that holds the value.
@@ -48,9 +48,7 @@ class Rule(Config):
     @pydantic.model_validator(mode="after")
     def _check_reference(self) -> Self:
         if self.exponent and self.params == 1.0:
-            raise ValueError(
-                "an exponent needs `params`, the size at which the value holds. Add it."
-            )
+            raise ValueError("an exponent needs `params`, the size where the value holds. Add it.")
         return self
 
     @classmethod
@@ -59,7 +57,7 @@ class Rule(Config):
 
     @staticmethod
     def rounded(value: float) -> float:
-        """Three digits, so that a value names the same run on every machine."""
+        """Round to three digits, so that a value names the same run on every machine."""
         return float(f"{value:.3g}")
 
     @property
@@ -70,7 +68,7 @@ class Rule(Config):
         return self.rounded(self.value * (params / self.params) ** self.exponent)
 
     def regret(self, params: float, used: float) -> float:
-        """The share of the loss that the best value would be expected to save over `used`."""
+        """Return the expected share of the loss that the best value would save over `used`."""
         if not (search := self.search):
             return 0.0
         distance = math.log(params / self.params)
@@ -81,19 +79,18 @@ class Rule(Config):
         return {self.field(): self.value} | self.model_dump(mode="json", exclude_none=True)
 
     def origin(self) -> str:
-        """Where it comes from, in words."""
+        """Say where the rule comes from."""
         if not self.search:
             return f"its {self.noun} was given, with no search behind it"
         share = round(100 * self.search.fitted)
         how = f"{share}% fitted and {100 - share}% assumed" if share else "assumed, not fitted"
         edge = ", and ended on the edge of its range" if self.search.on_edge else ""
-        return (
-            f"its {self.noun} was searched{edge}; the exponent of size, {self.exponent:g}, is {how}"
-        )
+        exponent = f"the exponent of size, {self.exponent:g}, is {how}"
+        return f"its {self.noun} was searched{edge}; {exponent}"
 
 
-class RateRule(Rule):
-    """It never rises with size: a rate that is too low costs a little, one too high the run."""
+class LearningRateRule(Rule):
+    """The learning rate never rises with size, since one that is too high can lose the run."""
 
     key = "optimizer.lr"
     section = "rates"
@@ -129,5 +126,5 @@ class DecayRule(Rule):
 
 
 Setting = type[Rule]
-SETTINGS: tuple[Setting, ...] = (RateRule, BatchRule, DecayRule)
-"""In the order in which they are searched."""
+SETTINGS: tuple[Setting, ...] = (LearningRateRule, BatchRule, DecayRule)
+"""The settings are searched in this order."""

@@ -1,155 +1,213 @@
-"""Running a study: start what is ready, note what ends, and write the verdict."""
+"""The scheduler of a study: it starts the runs that are ready, and records those that end."""
 
 import contextlib
+import functools
 import logging
+import math
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from kimijax.display import formatting
+from kimijax.config.base import Raw
+from kimijax.config.loading import to_yaml
+from kimijax.display.formatting import count
+from kimijax.errors import UserError, error_context
 from kimijax.launch import trainer
-from kimijax.launch.base import Job, Launcher
-from kimijax.launch.slurm.queue import Queue
-from kimijax.launch.slurm.watch import Watch, left_behind, naming_what_goes_on
-from kimijax.plan.mesh_search import mesh_for
+from kimijax.launch.base import Allocation, Clock, Job, Launcher
+from kimijax.launch.local import NullLauncher
+from kimijax.runs.folder import RunFolder
+from kimijax.storage.files import write_atomic
 from kimijax.sweeps import folder
+from kimijax.sweeps.analysis import StudyOutcome, conclude
 from kimijax.sweeps.config import Study
-from kimijax.sweeps.cost import cost_of, default_folder
-from kimijax.sweeps.grid import Cell, Design, blame
-from kimijax.sweeps.outcome import StudyOutcome, conclude
-from kimijax.sweeps.progress import StudyProgress
-from kimijax.sweeps.ready import Frontier, waiting
-from kimijax.sweeps.runs import Ledger, Run
+from kimijax.sweeps.cost import StudyProgress, cost_of
+from kimijax.sweeps.forecast import write_predictions
+from kimijax.sweeps.grid import Design, GridPoint
+from kimijax.sweeps.runs import Run
+from kimijax.sweeps.state import StudyState
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_POLLS = 0.1
-
 
 def run_study(
-    study: Study, out: Path | None = None, launcher: Launcher | None = None
+    study: Study,
+    out: Path | None = None,
+    launcher: Launcher | None = None,
+    *,
+    clock: Clock = time,
+    poll_seconds: float = 0.1,
 ) -> StudyOutcome:
-    """Train whatever the study still lacks, then fit it. Safe to kill and repeat.
+    """Train whatever the study still lacks, and then fit it. It is safe to kill and repeat.
 
     A run that fails does not stop the others; it is listed in the outcome's `failures`.
     """
-    out = out or default_folder(study)
-    folder.check(out)
+    out = folder.checked(study, out)
     design = Design(study, out)
-    launcher = launcher or study.launch.build(design, out)
-    _check_meshes(Ledger(design, out), launcher.devices)
-    queue = Queue(out)
-    with folder.claim(out), naming_what_goes_on(queue):
-        # The queue comes first, so that a job which ends in between is not started again.
-        in_queue = left_behind(queue)
-        ledger = Ledger(design, out)
-        folder.write_runs(ledger)
-        if waiting(ledger):
-            logger.info("%s\n", cost_of(ledger, launcher).summary())
-            folder.write_verdict(out, conclude(ledger).to_raw())
-        _Dispatcher(ledger, launcher).run(_adopt(ledger, queue, in_queue))
-        return _conclude(ledger)
+    launcher = launcher or design.launcher(out, clock)
+    with _opened(design, out, launcher) as (state, live):
+        if _waiting(state):
+            logger.info("%s\n", cost_of(state, launcher).summary())
+            conclude(state)
+        _Scheduler(state, launcher, clock, poll_seconds).run(live)
+        return conclude(state)
 
 
 def next_commands(study: Study, out: Path | None = None) -> tuple[list[str], StudyOutcome]:
-    """Shell commands for the runs that can start now, and the outcome so far. Trains nothing.
+    """Return shell commands for the runs that can start now, and the outcome so far.
 
     The commands are independent of each other. Once they have run, ask again for the next.
     """
-    out = out or default_folder(study)
-    folder.check(out)
-    design = Design(study, out)
-    _check_meshes(Ledger(design, out), lambda cell: None)
-    with folder.claim(out):
-        if in_queue := left_behind(Queue(out)):
-            logger.info("Left out: %s in Slurm's queue.", formatting.count(len(in_queue), "run"))
-        ledger = Ledger(design, out)
-        folder.write_runs(ledger)
-        ready = Frontier(ledger).ready(in_queue)
-        return [shlex.join(trainer.command(run)) for run in ready], _conclude(ledger)
+    out = folder.checked(study, out)
+    with _opened(Design(study, out), out, NullLauncher(out)) as (state, live):
+        if live:
+            logger.info("Left out: %s in the cluster's queue.", count(len(live), "run"))
+        ready = _ReadyRuns(state).find({path.name for path in live})
+        return [shlex.join(trainer.command(run)) for run in ready], conclude(state)
 
 
-def _check_meshes(ledger: Ledger, devices: Callable[[Cell], int | None]) -> None:
-    """Refuse now what would otherwise fail only when its turn comes."""
-    for cell in dict.fromkeys(run.cell for run in ledger.runs if ledger.status(run) == "waiting"):
-        with blame(f"arm {cell.arm.name}, rung {cell.rung}"):
-            count = devices(cell) or cell.fewest_devices
-            if max(count, cell.fewest_devices) > 1:
-                mesh_for(cell.config, count)
+@contextlib.contextmanager
+def _opened(
+    design: Design, out: Path, launcher: Launcher
+) -> Iterator[tuple[StudyState, Mapping[Path, Job]]]:
+    """Check the meshes, lock the folder, and yield its state and the jobs that are still live."""
+    state = StudyState(design, out)
+    for point in dict.fromkeys(run.point for run in state.with_status("waiting", state.runs)):
+        with error_context(point.label):
+            _check_mesh(point, launcher.allocation(point.request))
+    # The jobs are listed before the runs, so that one which ends in between is not started again.
+    with folder.locked(design.study, out), launcher.adopt(out / "runs") as live:
+        state = StudyState(design, out)
+        folder.write_runs(state)
+        yield state, live
 
 
-def _adopt(ledger: Ledger, queue: Queue, in_queue: set[str]) -> dict[Run, Job]:
-    watch = Watch(queue)
-    runs = [run for run in waiting(ledger) if run.name in in_queue]
-    if runs:
-        logger.info("Following %s already in Slurm's queue.", formatting.count(len(runs), "run"))
-    return {run: watch.job(ledger.path(run)) for run in runs}
+def _check_mesh(point: GridPoint, allocation: Allocation) -> None:
+    """Refuse now a mesh that would otherwise fail only when its run starts."""
+    devices = allocation.devices or point.request.min_devices
+    if max(devices, point.request.min_devices) == 1:
+        return
+    from kimijax.plan.mesh_search import mesh_for  # It imports JAX, which planning does without.
+
+    used = math.prod(mesh_for(point.config, devices).sizes(devices).values())
+    if used <= devices - devices // allocation.processes:
+        raise UserError(
+            f"the mesh takes {used} of {devices} devices, which leaves a process with none. "
+            "Lower launch.nodes, raise train.batch_size, or state a mesh that fills them."
+        )
 
 
-def _conclude(ledger: Ledger) -> StudyOutcome:
-    outcome = conclude(ledger)
-    folder.write_verdict(ledger.folder, outcome.to_raw())
-    return outcome
+def _waiting(state: StudyState) -> list[Run]:
+    """Return the runs that have not ended, except those whose settings are yet to be chosen."""
+    return [run for run in state.with_status("waiting", state.distinct()) if run.name]
 
 
-class _Dispatcher:
-    def __init__(self, ledger: Ledger, launcher: Launcher) -> None:
-        self._ledger = ledger
-        self._launcher = launcher
-        self._frontier = Frontier(ledger)
-        self._progress = StudyProgress(ledger, launcher)
+class _Scheduler:
+    def __init__(
+        self, state: StudyState, launcher: Launcher, clock: Clock, poll_seconds: float
+    ) -> None:
+        self._state, self._launcher = state, launcher
+        self._sleep = functools.partial(clock.sleep, poll_seconds)
+        self._ready = _ReadyRuns(state)
+        self._progress = StudyProgress(state, launcher, clock)
         self._jobs: dict[Run, Job] = {}
 
-    def run(self, adopted: dict[Run, Job]) -> None:
-        with self._progress:
+    def run(self, live: Mapping[Path, Job]) -> None:
+        with self._progress.bar, contextlib.ExitStack() as stack:
+            if adopted := [run for run in _waiting(self._state) if self._state.path(run) in live]:
+                logger.info("Following %s already in the queue.", count(len(adopted), "run"))
+            for run in adopted:
+                self._follow(run, live[self._state.path(run)])
             try:
-                for run, job in adopted.items():
-                    self._follow(run, job)
-                self._start_what_is_ready()
+                self._start_ready_runs()
                 while self._jobs:
-                    self._await_an_end()
-                    self._start_what_is_ready()
-            finally:
-                self._stop()
-
-    def _stop(self) -> None:
-        with contextlib.ExitStack() as closing:
-            for job in self._jobs.values():
-                closing.callback(job.close)
-                job.interrupt()
+                    self._wait_for_an_end()
+                    self._start_ready_runs()
+            finally:  # All jobs are interrupted before any is waited for.
+                for job in self._jobs.values():
+                    stack.callback(job.close)
+                    job.interrupt()
 
     def _follow(self, run: Run, job: Job) -> None:
         self._jobs[run] = job
         self._progress.started(run)
 
-    def _start_what_is_ready(self) -> None:
-        ready = self._frontier.ready({run.name for run in self._jobs})
-        cells = {path: run.cell for path, run in ready.items()}
+    def _start_ready_runs(self) -> None:
+        ready = self._ready.find({run.name for run in self._jobs})
+        requests = {path: run.point.request for path, run in ready.items()}
         room = max(self._launcher.workers - len(self._jobs), 0)
-        with self._progress.paused():
-            for path, job in self._launcher.start(cells, room):
+        with self._progress.bar.paused():
+            for path, job in self._launcher.start(requests, room):
                 self._follow(ready[path], job)
 
-    def _await_an_end(self) -> None:
+    def _wait_for_an_end(self) -> None:
         while True:
             polls = {run: job.poll() for run, job in self._jobs.items()}
             if ended := {run: reason for run, reason in polls.items() if reason is not None}:
                 break
             self._progress.update()
-            time.sleep(_SECONDS_BETWEEN_POLLS)
-        self._ledger.refresh()
+            self._sleep()
+        self._state.refresh()
         for run, reason in ended.items():
             self._jobs.pop(run).close()
-            self._progress.ended(run, self._settle(run, reason))
-        self._ledger.refresh()
-        folder.write_runs(self._ledger)
+            self._progress.ended(run, self._record_end(run, reason))
+        self._state.refresh()
+        folder.write_runs(self._state)
 
-    def _settle(self, run: Run, reason: str) -> str:
+    def _record_end(self, run: Run, reason: str) -> str:
         """Record a failure, if it is one, and say how the run ended."""
-        record = self._ledger.record(run)
-        if record and self._ledger.status(run) == "finished":
+        record = self._state.record(run)
+        if record and self._state.status(run) == "finished":
             return record.scores()
         if record and record.status != "finished":
             return f"diverged at step {record.step} ({record.reason})"
-        return f"failed: {self._ledger.failures.setdefault(run.name, reason)}"
+        return f"failed: {self._state.failures.setdefault(run.name, reason)}"
+
+
+class _ReadyRuns:
+    """Finds the runs that wait for no search, trunk or prediction, and writes their configs."""
+
+    def __init__(self, state: StudyState) -> None:
+        self._state = state
+        self._predicted = False
+        self._written: set[Run] = set()
+
+    def find(self, under_way: Collection[str | None]) -> dict[Path, Run]:
+        """Return the runs by folder, the most urgent first."""
+        runs = _waiting(self._state)
+        if lower := [run for run in runs if run.purpose != "held_out"]:
+            runs = lower
+        elif not self._predicted:
+            write_predictions(self._state)
+            self._predicted = True
+        unfinished = {*under_way, *(run.name for run in runs)}
+        runs = [run for run in runs if not (run.parent and run.parent.name in unfinished)]
+        runs = [run for run in runs if run.name not in under_way]
+        # Tuning holds up the rest. After it the longest go first, so that workers end together.
+        runs.sort(key=lambda run: (run.purpose != "tuning", -_critical_path_flops(run)))
+        for run in set(runs) - self._written:
+            self._write_config(run)
+        self._written.update(runs)
+        return {self._state.path(run): run for run in runs}
+
+    def _write_config(self, run: Run) -> None:
+        copies = (self._state.folder / "plugins").resolve()
+        plugins = [str(copies / each.copy_to(copies, each.digest)) for each in run.point.plugins]
+        config = run.config.override({"plugins": plugins, "train.fork": self._fork(run)})
+        write_atomic(trainer.config_file(self._state.path(run)), to_yaml(config.to_raw()))
+
+    def _fork(self, run: Run) -> Raw | None:
+        """Return the latest checkpoint that a shorter budget or a leader has left to start from."""
+        if not (parent := run.parent):
+            return None
+        path = self._state.path(parent)
+        steps = [step for step in RunFolder(path).checkpoint_steps() if step <= parent.branch_step]
+        return {"run": str(path.resolve()), "step": max(steps)} if steps else self._fork(parent)
+
+
+def _critical_path_flops(run: Run) -> float:
+    """Return the work that must follow in order, from this run to the end of its longest budget."""
+    if run.purpose == "tuning" or not run.trunk:
+        return run.flops
+    inherited = run.steps - run.own_steps
+    return (max(run.point.steps.values()) - inherited) * run.point.flops_per_step

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from kimijax.errors import UserError
 from kimijax.fit import Result, compare
-from kimijax.fit.layout import place
+from kimijax.fit.grouping import place
+from tests.fit.simulate import FULL, PLAIN
 
 
 def ladder(gains, *, rungs=5, seeds=1, noise=0.002, stream=0):
@@ -71,8 +72,8 @@ def test_offsets_that_the_arms_share_do_not_hide_a_small_gain():
     assert compare(results, "base").verdicts["new"].outcome == "better"
 
 
-def test_branches_of_a_trunk_are_not_independent_evidence(simulate):
-    world = replace(simulate.PLAIN, run=0.0002, trunk=0.01, budgets=(1, 1.2, 1.4, 1.6))
+def test_branches_of_a_trunk_are_not_independent_evidence():
+    world = replace(PLAIN, run=0.0002, trunk=0.01, budgets=(1, 1.2, 1.4, 1.6))
     results = world.study(1, np.random.default_rng(0))
     branched = compare(results, "baseline").verdicts["variant"]
     single = compare(results[::4], "baseline").verdicts["variant"]
@@ -108,8 +109,8 @@ def test_budgets_off_the_compute_curve_do_not_bias_the_gain():
     assert ahead.loss == pytest.approx(loss(6e8, 5 * 6e8), abs=0.02)
 
 
-def test_unnamed_rungs_and_trunks_are_inferred(simulate):
-    named = simulate.FULL.study(2, np.random.default_rng(0))
+def test_unnamed_rungs_and_trunks_are_inferred():
+    named = FULL.study(2, np.random.default_rng(0))
     bare = [replace(each, rung=None, trunk=None) for each in named]
 
     def places(results):
@@ -148,7 +149,7 @@ def test_wall_time_charges_for_a_slower_step():
     ]
     verdict = compare(results, "base").verdicts["new"]
     assert verdict.wall_time.multiplier == pytest.approx(verdict.multiplier / 2, rel=2e-3)
-    assert verdict.wall_time.judged() == "worse"
+    assert verdict.wall_time.classify() == "worse"
     partly = compare([replace(results[0], seconds=None), *results[1:]], "base")
     assert partly.verdicts["new"].wall_time is None
     assert "no verdict in wall time" in partly.summary()

@@ -8,7 +8,7 @@ import pytest
 
 from kimijax.errors import UserError
 from kimijax.fit import Result, fit_isoflop, fit_params_tokens_law, fit_power_law
-from kimijax.fit.forecast import FORM_DOUBT, form_allowance
+from kimijax.fit.intervals import EXTRAPOLATION_ERROR, extrapolation_margin
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 COST = 7.5  # FLOPs per parameter and token
@@ -90,14 +90,14 @@ def test_among_exact_runs_there_is_no_doubt_and_beyond_them_only_the_forms():
     among, beyond = law.predict(params=2e8, tokens=4e9), law.predict(params=1e9, tokens=8e11)
     assert among.high / among.low == pytest.approx(1, abs=1e-5)
     promised = truth(1e9, 8e10) / truth(1e9, 8e11)
-    assert beyond.high / beyond.loss == pytest.approx(promised**FORM_DOUBT, rel=1e-5)
+    assert beyond.high / beyond.loss == pytest.approx(promised**EXTRAPOLATION_ERROR, rel=1e-5)
 
 
 def test_a_shape_unlike_the_runs_is_beyond_them_though_each_variable_is_in_range():
     seen = np.log([(run.params, run.tokens) for run in grid()])
 
     def allowance(*shape):
-        return form_allowance(lambda logs: truth(*np.exp(logs).T), seen, np.log(shape))
+        return extrapolation_margin(lambda logs: truth(*np.exp(logs).T), seen, np.log(shape))
 
     assert allowance(2e8, 4e9) == 0
     assert allowance(1e9, 1e8) > 0.1

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from kimijax.errors import UserError
 from kimijax.fit import Result, read_table
-from kimijax.fit.numbers import parse_number
+from kimijax.fit.tables.numbers import parse_number
 
 PLAIN = "arm,params,flops,loss\nbase,1200000000,3e18,2.51\nnew,1234567,6e18,2.125\n"
 RECORDS = [

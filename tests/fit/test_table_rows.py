@@ -6,7 +6,8 @@ import math
 import pytest
 
 from kimijax.errors import UserError
-from kimijax.fit import cells, read_table
+from kimijax.fit import read_table
+from kimijax.fit.tables.reader import ROWS
 from tests.fit.tables import SIZES, fit, holds, ladder, renamed, shifted, surface, write
 
 EQUAL = ladder({"base": 1, "new": 1})
@@ -55,7 +56,7 @@ def test_rows_that_the_fit_sets_aside_are_not_counted_as_used(path, options):
 
 
 def test_too_many_rows_are_refused(path):
-    path.write_text("flops,loss\n" + "1e18,3\n" * (cells.ROWS.most + 1))
+    path.write_text("flops,loss\n" + "1e18,3\n" * (ROWS.most + 1))
     with pytest.raises(UserError, match="rows in a fit is 100,000"):
         read_table(path)
 

@@ -1,16 +1,14 @@
-import importlib.util
 import json
 import shutil
-import sys
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 
-from kimijax.report import build_report, canvas
-from kimijax.report.page import Chart
+from kimijax.report import build_report
+from kimijax.report.charts import style
+from kimijax.report.html import Chart
+from tests.report.simulate import KIMI, simulate
 
-ROOT = Path(__file__).parents[2]
 ODD_NAME = "_k<b>$\\frac{$ 5%|é注"
 
 
@@ -40,22 +38,12 @@ def html():
 
 
 @pytest.fixture(scope="session")
-def simulator():
-    """The simulator of the timing experiment."""
-    path = ROOT / "experiments/report_time/simulate.py"
-    spec = importlib.util.spec_from_file_location("report_simulate", path)
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@pytest.fixture(scope="session")
 def odd_name():
     return ODD_NAME
 
 
 @pytest.fixture(scope="session")
-def study(simulator, tmp_path_factory):
+def study(tmp_path_factory):
     """Two arms, with a search in which one rate diverges, a failed run and a held-out rung."""
 
     def fate(config):
@@ -67,13 +55,13 @@ def study(simulator, tmp_path_factory):
 
     settings = {
         "notes": "<script>alert(1)</script> & {{ 1 + 1 }}",
-        "arms": {"plain": {}, ODD_NAME: simulator.KIMI},
+        "arms": {"plain": {}, ODD_NAME: KIMI},
         "rungs": [32, 48, 64, 96],
         "seeds": 2,
         "tuning": {"rates": [0.002, 0.004, 0.03], "rungs": 1},
         "hold_out": True,
     }
-    return simulator.simulate(tmp_path_factory.mktemp("report") / "study", settings, fate)
+    return simulate(tmp_path_factory.mktemp("report") / "study", settings, fate)
 
 
 @pytest.fixture(scope="session")
@@ -92,11 +80,11 @@ def drawn(monkeypatch):
     """Each chart's axes by name. Skipping the rendering saves most of a report's time."""
     charts = {}
 
-    def chart(axes, name, caption):
+    def chart(axes, name, caption, entries=()):
         charts[name] = axes
         return Chart(name, caption, "<svg></svg>", b"")
 
-    monkeypatch.setattr(canvas, "chart", chart)
+    monkeypatch.setattr(style, "chart", chart)
     return charts
 
 

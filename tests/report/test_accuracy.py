@@ -3,7 +3,9 @@ import csv
 import pytest
 
 from kimijax.config.loading import to_yaml
+from kimijax.data import open_corpus
 from kimijax.launch import trainer
+from kimijax.launch.local import NullLauncher
 from kimijax.report import build_report
 from kimijax.storage.files import to_json
 from kimijax.sweeps import load_study, plan_study, run_study
@@ -17,21 +19,21 @@ STUDY = {
 }
 
 
-class Launcher:
+class Launcher(NullLauncher):
     """Trains nothing. KDA is always right, and attention's accuracy follows width and seed."""
 
     workers, speed = 100, 1e9
 
-    def devices(self, cell): ...
-
     def start(self, ready, most):
-        for path, cell in ready.items():
+        for path in ready:
             config, folder = load_run_config(trainer.config_file(path)), RunFolder(path)
             accuracy = (
-                1 if cell.arm.name == "kda" else (config.model.width + 10 * config.seed) / 100
+                1
+                if "kda" in config.model.pattern
+                else (config.model.width + 10 * config.seed) / 100
             )
             scores = {"loss": 1.0 - accuracy, "bits_per_byte": 1.0 - accuracy, "accuracy": accuracy}
-            fingerprint = cell.corpus.fingerprint
+            fingerprint = open_corpus(config.data).fingerprint
             folder.write_record(
                 RunRecord("finished", 1, 1, 1.0, data_fingerprint=fingerprint, **scores)
             )
@@ -49,7 +51,7 @@ def test_a_study_on_a_task_shows_accuracy_everywhere(tmp_path, drawn, html):
     (tmp_path / "study.yaml").write_text(to_yaml(STUDY))
     study, out = load_study(tmp_path / "study.yaml"), tmp_path / "out"
     assert "all generated" in plan_study(study, out).summary()
-    summary = run_study(study, out, Launcher()).summary()
+    summary = run_study(study, out, Launcher(out)).summary()
     assert "0.2100  0.3700  0.6900" in summary.partition("held-out accuracy")[2]
     with (out / "results.csv").open(newline="") as file:
         accuracies = [float(row["accuracy"]) for row in csv.DictReader(file)]

@@ -3,8 +3,8 @@ import pytest
 
 from kimijax.export.long_context import in_bands
 from kimijax.report import build_report
+from kimijax.results.study import score_study
 from kimijax.runs.long_context import FILE, ContextScores, Recall
-from kimijax.sweeps.long_context import score_study
 from kimijax.train import RunFolder
 
 SIZES = {"trained_length": 64, "cache_bytes_per_token": 1280, "cache_bytes_fixed": 0}

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from kimijax.report import build_report
+from tests.report.simulate import KIMI, simulate
 
 
 def verdict_of(study):
@@ -109,25 +110,25 @@ def test_a_study_without_its_run_folders_keeps_its_verdict(copy, drawn, html):
     assert page.headings == ["Scaling", "Tuning", "Runs", "Conventions"]
 
 
-def test_one_arm_has_no_verdict_and_says_why(simulator, tmp_path, drawn, html):
-    study = simulator.simulate(tmp_path / "one", {"arms": {"only": {}}, "rungs": [32]})
+def test_one_arm_has_no_verdict_and_says_why(tmp_path, drawn, html):
+    study = simulate(tmp_path / "one", {"arms": {"only": {}}, "rungs": [32]})
     report = build_report(study)
     assert report.headline == "No verdict."
     assert verdict_of(study)["no_fit"] in html(report.path).texts
     assert len(drawn["loss_vs_compute"].lines) == 1
 
 
-def test_a_study_in_which_every_run_failed(simulator, tmp_path, drawn, html):
-    settings = {"arms": {"a": {}, "b": simulator.KIMI}, "rungs": [32, 48]}
-    study = simulator.simulate(tmp_path / "wreck", settings, lambda _: "failed")
+def test_a_study_in_which_every_run_failed(tmp_path, drawn, html):
+    settings = {"arms": {"a": {}, "b": KIMI}, "rungs": [32, 48]}
+    study = simulate(tmp_path / "wreck", settings, lambda _: "failed")
     page = html(build_report(study).path)
     assert page.headings == ["Runs", "Conventions"]
     assert "4 runs: 4 failed." in page.texts
 
 
-def test_cannot_tell_comes_with_what_would_settle_it(simulator, tmp_path, drawn, html):
+def test_cannot_tell_comes_with_what_would_settle_it(tmp_path, drawn, html):
     settings = {"arms": {"a": {}, "b": {"seed_offset": 100}}, "rungs": [32, 48, 64]}
-    study = simulator.simulate(tmp_path / "same", settings)
+    study = simulate(tmp_path / "same", settings)
     report = build_report(study)
     assert report.headline == "Cannot tell whether b is better than a."
     assert verdict_of(study)["verdicts"]["b"]["extra_runs"]["sentence"] in html(report.path).texts
@@ -135,9 +136,9 @@ def test_cannot_tell_comes_with_what_would_settle_it(simulator, tmp_path, drawn,
 
 
 @pytest.mark.slow
-def test_changes_get_their_shares(simulator, tmp_path, html):
-    changes = {key.split(".")[1]: {key: value} for key, value in simulator.KIMI.items()}
-    study = simulator.simulate(tmp_path / "changes", {"changes": changes, "rungs": [32, 48, 64]})
+def test_changes_get_their_shares(tmp_path, html):
+    changes = {key.split(".")[1]: {key: value} for key, value in KIMI.items()}
+    study = simulate(tmp_path / "changes", {"changes": changes, "rungs": [32, 48, 64]})
     report = build_report(study)
     assert " of 7 arms are better than baseline" in report.headline
     assert {"figure-shares", "figure-multipliers"} <= set(html(report.path).ids)
@@ -146,13 +147,13 @@ def test_changes_get_their_shares(simulator, tmp_path, html):
 
 
 @pytest.mark.slow
-def test_isoflop_and_size_and_data_laws_pass_through_their_runs(simulator, tmp_path, drawn):
+def test_isoflop_and_size_and_data_laws_pass_through_their_runs(tmp_path, drawn):
     settings = {
-        "arms": {"plain": {}, "kimi": simulator.KIMI},
+        "arms": {"plain": {}, "kimi": KIMI},
         "rungs": [16, 32, 48, 64, 128],
         "flops": [1e11, 3e11, 1e12, 3e12],
     }
-    build_report(simulator.simulate(tmp_path / "isoflop", settings))
+    build_report(simulate(tmp_path / "isoflop", settings))
     assert len(drawn["loss_vs_compute"].lines[0].get_xdata()) == 4
     *profiles, optima = drawn["isoflop_arm2"].lines
     bottoms = [parabola.get_ydata().min() for parabola in profiles[1::2]]
@@ -164,9 +165,9 @@ def test_isoflop_and_size_and_data_laws_pass_through_their_runs(simulator, tmp_p
 
 
 @pytest.mark.slow
-def test_twenty_arms_all_get_a_verdict_on_a_small_page(simulator, tmp_path, html):
+def test_twenty_arms_all_get_a_verdict_on_a_small_page(tmp_path, html):
     arms = {f"decay {n}": {"optimizer.weight_decay": n / 50} for n in range(1, 21)}
-    study = simulator.simulate(tmp_path / "many", {"arms": arms, "rungs": [32, 48, 64]})
+    study = simulate(tmp_path / "many", {"arms": arms, "rungs": [32, 48, 64]})
     report = build_report(study)
     assert len((study / "report/verdicts.md").read_text(encoding="utf-8").splitlines()) == 2 + 19
     assert report.path.stat().st_size < 2e6

@@ -11,6 +11,7 @@ import pytest
 from kimijax.config.base import digest
 from kimijax.config.loading import to_yaml
 from kimijax.launch import trainer
+from kimijax.launch.local import NullLauncher
 from kimijax.runs.corpora import fingerprint, open_corpora
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunFolder, RunRecord, eval_sets, load_run_config, plan
@@ -50,13 +51,27 @@ def _size(config):
     return plan(config)
 
 
-class Lab:
+class FakeClock:
+    """Time passes only in `sleep`, which then calls `on_sleep`."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+        self.on_sleep()
+
+    def on_sleep(self): ...
+
+
+class Lab(NullLauncher):
     """A launcher, and the study that it serves. Muon is worth `gain` times the compute."""
 
     workers = 2
     gain = 1.3
     speed = 1e9
-    device_count = None
 
     def __init__(self, study_file, out):
         self.study_file, self.out = study_file, out
@@ -66,6 +81,7 @@ class Lab:
         self.penalty = lambda config, size: 0
         self.versions = lambda config: {"jax": "1.0"}
         self.size_matters = False
+        self.clock = FakeClock()
         self.started, self.running, self.flops_spent = [], [], 0.0
 
     def study(self, **overrides):
@@ -73,7 +89,7 @@ class Lab:
 
     def run(self, **overrides):
         self.started, self.flops_spent = [], 0.0
-        return run_study(self.study(**overrides), self.out, self)
+        return run_study(self.study(**overrides), self.out, self, clock=self.clock, poll_seconds=10)
 
     def read(self, name):
         return json.loads((self.out / name).read_text())
@@ -82,8 +98,8 @@ class Lab:
         with (self.out / "results.csv").open(newline="") as file:
             return list(csv.DictReader(file))
 
-    def devices(self, cell):
-        return self.device_count
+    def adopt(self, runs):
+        return NullLauncher(self.out, self.clock).adopt(runs)
 
     def start(self, ready, most):
         for run in list(ready)[:most]:

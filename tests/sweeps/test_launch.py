@@ -6,9 +6,8 @@ import time
 import pytest
 
 from kimijax.errors import UserError
-from kimijax.launch import local, machine, trainer
-from kimijax.launch.local import LocalJob, default_workers
-from kimijax.launch.machine import Machine
+from kimijax.launch import local, trainer
+from kimijax.launch.local import LocalJob, Machine, default_workers
 from kimijax.sweeps import run_study
 from kimijax.sweeps.grid import Design
 
@@ -50,15 +49,14 @@ def test_an_interrupted_job_may_save_its_work(tmp_path):
     assert log.read_text().endswith("saved\n")
 
 
-def test_a_job_that_ignores_the_request_is_killed(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "_SECONDS_TO_CHECKPOINT", 0.1)
+def test_a_job_that_ignores_the_request_is_killed(tmp_path):
     deaf = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
     log = tmp_path / "log"
-    job = LocalJob([sys.executable, "-c", deaf + SLEEPER], log)
+    job = LocalJob([sys.executable, "-c", deaf + SLEEPER], log, seconds_to_save=0.1)
     pid = int(until(log.read_text))
     job.interrupt()
     job.close()
-    assert "it was killed" in job.poll()
+    assert "workers=1" in job.poll()
     assert not is_alive(pid)
 
 
@@ -105,15 +103,16 @@ class Bench:
     def __init__(self, lab, **overrides):
         study = lab.study(**{"arms.muon": False, "rungs": [16, 32], **overrides})
         self.design, self.folder = Design(study), lab.out.parent
-        self.launcher = study.launch.build(self.design, lab.out)
+        self.launcher = self.design.launcher(lab.out)
         self.jobs = {}
 
     def start(self, **widths):
         """The runs that it had room for, each with what its trainer saw."""
-        cells = {
-            self.folder / run: self.design.cells["adamw", f"{w}x2"] for run, w in widths.items()
+        points = {
+            self.folder / run: self.design.points["adamw", f"{w}x2"].request
+            for run, w in widths.items()
         }
-        started = dict(self.launcher.start(cells, self.launcher.workers - len(self.jobs)))
+        started = dict(self.launcher.start(points, self.launcher.workers - len(self.jobs)))
         self.jobs |= {run.name: job for run, job in started.items()}
         return {run.name: until(trainer.log_file(run).read_text).strip() for run in started}
 
@@ -166,11 +165,15 @@ def test_more_workers_than_gpus_share_them_and_their_memory(lab, on):
 @pytest.mark.parametrize(
     ("found", "settings", "message"),
     [
-        (("gpu", 2), {"launch.rungs": [{"name": "64x2", "gpus": 4}]}, "64x2: .* 4 GPUs, but 2"),
+        (
+            ("gpu", 2),
+            {"launch.rungs": [{"name": "64x2", "gpus": 4}]},
+            r"64x2: .* 4 .* 2 .*launch\.gpus",
+        ),
         (("gpu", 4), {"launch.gpus": 4, "mesh.tensor": 4}, "arm adamw, rung 16x2: .*mesh"),
-        (("cpu", 1), {"launch.gpus": 1}, "finds no GPU"),
+        (("cpu", 1), {"launch.gpus": 1}, r"launch\.gpus"),
         (("cpu", 1), {"mesh.data": 2}, "arm adamw, rung 16x2: .*mesh"),
-        (("gpu", 2), {"launch.rungs": [{"name": "64x4", "gpus": 2}]}, "Did you mean '64x2'"),
+        (("gpu", 2), {"launch.rungs": [{"name": "64x4", "gpus": 2}]}, "64x4.*'64x2'"),
     ],
 )
 def test_what_the_machine_cannot_run_is_refused_at_once(lab, on, found, settings, message):
@@ -188,8 +191,23 @@ def test_a_finished_study_is_fitted_again_without_its_devices(lab):
 
 def test_accelerators_are_counted_by_a_process_that_reserves_no_memory(monkeypatch):
     reply = "import os; print('noise\\ngpu', 1 + (os.environ[%r] == 'false'))"
-    monkeypatch.setattr(machine, "_PROBE", reply % "XLA_PYTHON_CLIENT_PREALLOCATE")
+    monkeypatch.setattr(local, "_PROBE", reply % "XLA_PYTHON_CLIENT_PREALLOCATE")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu,cuda")
-    assert machine.this_machine() == Machine("gpu", 2)
-    monkeypatch.setattr(machine, "_PROBE", "raise SystemExit('no driver')")
-    assert machine.this_machine() == Machine(None, None)
+    assert local.this_machine() == Machine("gpu", 2)
+    monkeypatch.setattr(local, "_PROBE", "raise SystemExit('no driver')")
+    assert local.this_machine() == Machine(None, None)
+
+
+@pytest.mark.parametrize(
+    ("env", "devices"),
+    [
+        ({}, 1),
+        ({"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}, 4),
+        ({"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_NUM_CPU_DEVICES": "2"}, 2),
+    ],
+)
+def test_simulated_cpu_devices_are_read_from_the_environment(monkeypatch, env, devices):
+    defaults = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": ""}
+    for name, value in (defaults | env).items():
+        monkeypatch.setenv(name, value)
+    assert local.this_machine() == Machine("cpu", devices)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kimijax.sweeps import next_commands
-from kimijax.sweeps.plugins import without_unused_plugins
+from kimijax.sweeps.arms import without_unused_plugins
 from kimijax.sweeps.runs import Run
 from kimijax.train import load_run_config
 
@@ -29,7 +29,7 @@ def test_a_setting_may_be_named_like_a_method_of_dict():
 
 MIXER = """
 from helper import SCALE
-from kimijax.layers.gqa import GQAConfig
+from kimijax.layers import GQAConfig
 
 class Scaled(GQAConfig):
     kind: str = "scaled"

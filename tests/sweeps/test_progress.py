@@ -3,27 +3,27 @@ import logging
 
 import pytest
 
-from kimijax.sweeps import progress
+from kimijax.sweeps.cost import StudyProgress
 from kimijax.sweeps.grid import Design
-from kimijax.sweeps.runs import Ledger
+from kimijax.sweeps.state import StudyState
 
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_time_left_comes_from_the_running_job(lab, terminal, monkeypatch, caplog, capsys):
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress.Console, "is_terminal", terminal)
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_REDRAWS", 0)
-    monkeypatch.setattr(logging.getLogger("kimijax"), "propagate", True)
-    caplog.set_level(logging.INFO, progress.__name__)
-    ledger = Ledger(Design(lab.study(**{"rungs": [16], "arms.muon": False})), lab.out)
-    [run] = ledger.runs
-    a_step_a_second = {"step": run.steps - 42, "flops_per_second": run.cell.flops_per_step}
-    ledger.path(run).mkdir(parents=True)
-    (ledger.path(run) / "metrics.jsonl").write_text(json.dumps(a_step_a_second) + "\n")
+    monkeypatch.setenv("FORCE_COLOR", "1" * terminal)
+    monkeypatch.setenv("COLUMNS", "120")
+    caplog.set_level(logging.INFO, "kimijax")
+    state = StudyState(Design(lab.study(**{"rungs": [16], "arms.muon": False})), lab.out)
+    [run] = state.runs
+    a_step_a_second = {"step": run.steps - 42, "flops_per_second": run.point.flops_per_step}
+    state.path(run).mkdir(parents=True)
+    (state.path(run) / "metrics.jsonl").write_text(json.dumps(a_step_a_second) + "\n")
 
-    with progress.StudyProgress(ledger, lab) as display:
-        display.started(run)
-        display.update()
+    progress = StudyProgress(state, lab, lab.clock)
+    with progress.bar:
+        progress.started(run)
+        lab.clock.sleep(60)
+        progress.update()
     shown = capsys.readouterr().err if terminal else caplog.text
-    assert "0 of 1 runs done, about 42 s left" in shown
+    assert "0 of 1" in shown and "42 s" in shown

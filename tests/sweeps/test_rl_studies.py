@@ -6,10 +6,11 @@ import pytest
 from scipy import stats
 
 from kimijax.errors import UserError
-from kimijax.fit.scores import difference
+from kimijax.fit.intervals import difference
 from kimijax.launch import trainer
-from kimijax.report import build_report, canvas
-from kimijax.report.page import Chart
+from kimijax.report import build_report
+from kimijax.report.charts import style
+from kimijax.report.html import Chart
 from kimijax.sweeps import plan_study
 from kimijax.sweeps.grid import Design, _load_base
 from kimijax.train import RunFolder, load_run_config, plan
@@ -106,11 +107,11 @@ def test_other_answers_in_the_tasks_make_other_runs(rl_lab, tmp_path):
 def test_the_pages_chart_rl_and_keep_transcripts_as_text(rl_lab, monkeypatch):
     drawn = {}
 
-    def chart(axes, name, caption):
+    def chart(axes, name, caption, entries=()):
         drawn[name] = axes
         return Chart(name, caption, "<svg></svg>", b"")
 
-    monkeypatch.setattr(canvas, "chart", chart)
+    monkeypatch.setattr(style, "chart", chart)
     rl_lab.run(**STUDY)
     report = build_report(rl_lab.out)
     assert report.headline == "toggle is more accurate and shorter than adamw."
@@ -138,7 +139,7 @@ def test_the_pages_chart_rl_and_keep_transcripts_as_text(rl_lab, monkeypatch):
 def test_the_plan_counts_sampling_and_the_engine(lab):
     study = lab.study(**STUDY, **{"stages.rl.rl": {"eval_tasks": 10, "survey": 4, "slots": 3}})
     cost = plan_study(study, lab.out)
-    size = plan(Design(study).cells["adamw", "32x2"].config)
+    size = plan(Design(study).points["adamw", "32x2"].config)
     row = 16 * size.flops_per_token / 3
     assert size.sampling_flops == pytest.approx((5 * 2 + 2 * 10) * row)
     assert cost.sampling_flops == pytest.approx(6 * size.sampling_flops + 3 * 4 * 2 * row)

@@ -2,21 +2,24 @@
 
 import json
 import logging
+import os
 import re
 import shlex
 import subprocess
+import sys
 import types
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from submitit.core.utils import DelayedSubmission
 
 from kimijax.errors import UserError
-from kimijax.launch.slurm import queue, watch
-from kimijax.report.progress import Progress
-from kimijax.report.study import read_study
+from kimijax.launch.slurm import queue
+from kimijax.results.progress import Progress
+from kimijax.results.study import read_study
 from kimijax.storage.integrity import read_record, write_record
-from kimijax.sweeps import load_study, next_commands, plan_study, run_study, scheduler
+from kimijax.sweeps import load_study, next_commands, plan_study, run_study
 from kimijax.sweeps.grid import Design
 
 CLUSTERS = Path(__file__).parents[2] / "configs/clusters"
@@ -40,7 +43,8 @@ class Slurm:
 
     def run(self, **overrides):
         settings = {"rungs": [16, 32], "launch.kind": "slurm", **overrides}
-        return run_study(self.lab.study(**settings), self.lab.out)
+        study = self.lab.study(**settings)
+        return run_study(study, self.lab.out, clock=self.lab.clock, poll_seconds=10)
 
     def run_until_ctrl_c(self, **overrides):
         def press(job):
@@ -93,8 +97,6 @@ def slurm(lab, tmp_path, monkeypatch, caplog):
     stand_in = types.SimpleNamespace(run=slurm.answer, TimeoutExpired=subprocess.TimeoutExpired)
     monkeypatch.setenv("PATH", str(home), prepend=":")
     monkeypatch.setattr(queue, "subprocess", stand_in)
-    monkeypatch.setattr(watch, "_SECONDS_BETWEEN_LOOKS", 0)
-    monkeypatch.setattr(scheduler, "_SECONDS_BETWEEN_POLLS", 0)
     monkeypatch.setattr(logging.getLogger("kimijax"), "propagate", True)
     caplog.set_level(logging.INFO, "kimijax")
     return slurm
@@ -130,23 +132,21 @@ def test_a_study_in_phases_ends_as_it_does_locally(slurm, lab, tmp_path):
 
 def test_ctrl_c_leaves_the_jobs_and_the_next_command_adopts_them(slurm, lab, caplog):
     slurm.run_until_ctrl_c()
-    assert "4 queued or running jobs" in caplog.text and "scancel 1\n" in caplog.text
+    assert re.search(r" 4 .* scancel 1\n", caplog.text)
     assert next_commands(lab.study(rungs=[16, 32]), lab.out)[0] == []
 
-    slurm.fate = lambda job: slurm.train(job) if "Following 4" in caplog.text else "RUNNING"
+    slurm.fate = lambda job: slurm.train(job) if lab.clock.now else "RUNNING"
     assert slurm.run(seeds=2).to_raw()["complete"]
     assert [options["array"] for options in slurm.arrays().values()] == ["0-3%4"] * 2
     assert len(slurm.trained) == len(set(slurm.trained)) == 8
 
 
-def test_a_local_command_follows_the_jobs_too_even_if_their_ids_were_never_noted(
-    slurm, lab, caplog
-):
+def test_a_local_command_follows_the_jobs_too_even_if_their_ids_were_never_noted(slurm, lab):
     slurm.run_until_ctrl_c()
     note = lab.out / "slurm/jobs.json"
     jobs = json.dumps(read_record(note, version=1))
     write_record(note, json.loads(re.sub(r'"1_\d"', "null", jobs)), version=1)
-    slurm.fate = lambda job: slurm.train(job) if "Following 4" in caplog.text else "PENDING"
+    slurm.fate = lambda job: slurm.train(job) if lab.clock.now else "PENDING"
     assert lab.run(rungs=[16, 32]).to_raw()["complete"]
     assert not lab.started
 
@@ -163,9 +163,7 @@ def test_workers_limit_the_jobs_in_the_queue(slurm):
     assert [options["array"] for options in slurm.arrays().values()] == ["0-2%3"]
 
 
-def test_a_failed_job_gives_its_cause_and_its_log(slurm, lab, monkeypatch):
-    monkeypatch.setattr(watch, "_SECONDS_STALE", 0)
-
+def test_a_failed_job_gives_its_cause_and_its_log(slurm, lab):
     def fate(job):
         (lab.out / "slurm/1_0_failure.txt").write_text("out of luck (see its.log)")
         (lab.out / "slurm/1_1_0_log.out").write_text("oom-kill event\n")
@@ -173,14 +171,39 @@ def test_a_failed_job_gives_its_cause_and_its_log(slurm, lab, monkeypatch):
         return ["FAILED", "OUT_OF_MEMORY", queue.FORGOTTEN, "CANCELLED"][int(job[-1])]
 
     slurm.fate, logs = fate, lab.out / "slurm"
-    assert {failure.partition(": ")[2] for failure in slurm.run().failures} == {
-        "out of luck (see its.log)",
-        f"it ran out of memory; raise launch.memory_gb (job 1_1, see {logs}/1_1_0_log.out)",
-        f"python: not found (job 1_2, see {logs}/1_2_0_log.out)",
-        "it was cancelled (job 1_3, which left no log)",
-    }
+    failures = slurm.run().failures
+    expected = [
+        ["out of luck (see its.log)"],
+        ["launch.memory_gb", f"{logs}/1_1_0_log.out"],
+        ["python: not found", f"{logs}/1_2_0_log.out"],
+        ["cancelled", "1_3"],
+    ]
+    assert len(failures) == len(expected)
+    assert all(any(all(part in each for part in parts) for each in failures) for parts in expected)
     slurm.fate = slurm.train
     assert slurm.run().to_raw()["complete"]
+
+
+def test_a_job_that_the_first_release_queued_fails_cleanly_and_is_submitted_again(slurm, lab):
+    slurm.run_until_ctrl_c(rungs=[16], **{"arms.muon": False})
+    [config] = (lab.out / "runs").iterdir()
+    (saved := config.with_suffix("") / "checkpoints/7").mkdir(parents=True)
+    # This is the start of that release's pickle: the function that its jobs call.
+    (lab.out / "slurm/1_submitted.pkl").write_bytes(b"ckimijax.jobs.task\ntrain\n.")
+
+    def run_for_real(job):
+        command = [sys.executable, "-m", "submitit.core._submit", lab.out / "slurm"]
+        env = os.environ | {"SUBMITIT_EXECUTOR": "slurm", "SLURM_JOB_ID": job}
+        with (lab.out / f"slurm/{job}_0_log.out").open("w") as log:
+            assert subprocess.run(command, env=env, stdout=log, stderr=log).returncode
+        return "FAILED"
+
+    slurm.fate = lambda job: run_for_real(job) if lab.clock.now else "PENDING"
+    [failure] = slurm.run(rungs=[16], **{"arms.muon": False}).failures
+    assert "kimijax.jobs" in failure and list(saved.parents[1].rglob("*")) == [saved.parent, saved]
+    slurm.fate = slurm.train
+    assert slurm.run(rungs=[16], **{"arms.muon": False}).to_raw()["complete"]
+    assert slurm.trained == [config.stem]
 
 
 def test_a_job_that_preemption_cancelled_is_requeued(slurm):
@@ -189,22 +212,20 @@ def test_a_job_that_preemption_cancelled_is_requeued(slurm):
     assert len(slurm.arrays()) == 1
 
 
-def test_a_result_may_show_later_than_its_jobs_end(slurm, monkeypatch):
+def test_a_result_may_show_later_than_its_jobs_end(slurm, lab):
     slurm.fate = lambda job: "COMPLETED"
-    monkeypatch.setattr(scheduler.StudyProgress, "update", lambda self: slurm.train("1"))
+    lab.clock.on_sleep = lambda: slurm.train("1")
     assert slurm.run(rungs=[16], **{"arms.muon": False}).to_raw()["complete"]
 
 
-def test_an_outage_is_waited_out_but_nothing_is_submitted_blind(slurm, monkeypatch, caplog):
-    monkeypatch.setattr(
-        scheduler.StudyProgress, "update", lambda self: setattr(slurm, "outage", "")
-    )
+def test_an_outage_is_waited_out_but_nothing_is_submitted_blind(slurm, lab, caplog):
+    lab.clock.on_sleep = lambda: setattr(slurm, "outage", "")
     slurm.outage = "Unable to contact slurm controller"
     assert slurm.run(rungs=[16]).to_raw()["complete"]
     assert caplog.text.count("Unable to contact") == 1
 
     slurm.outage = "Unable to contact slurm controller"
-    with pytest.raises(UserError, match="may have jobs in the queue"):
+    with pytest.raises(UserError, match=slurm.outage):
         slurm.run()
     assert len(slurm.arrays()) == 1
 
@@ -213,13 +234,15 @@ def test_the_report_tells_queued_from_running_and_failed(slurm, lab):
     slurm.run_until_ctrl_c(seeds=2, workers=6)
     states = {"1_0": "RUNNING", "1_1": "TIMEOUT", "1_2": slurm.train("1_2")}
     slurm.fate = lambda job: states.get(job, "PENDING")
-    tally, running, queued, failed = Progress.of_study(read_study(lab.out)).lines()
-    assert tally == "8 runs: 1 finished, 1 failed, 1 running, 3 queued, 2 waiting."
-    assert running.endswith(": starting.") and queued == "  Queued in Slurm: Priority (3)."
-    assert "time limit" in failed and "job 1_1" in failed
+    progress = Progress.of_study(read_study(lab.out))
+    assert Counter(progress.runs) == Counter(finished=1, failed=1, running=1, queued=3, waiting=2)
+    [running], [failure] = progress.running, progress.failures
+    assert (running.steps, progress.queued) == (0, {"Priority": 3})
+    assert "launch.notice_seconds" in failure and "1_1" in failure
+    assert len(progress.lines()) == 4
 
     slurm.outage = "Unable to contact slurm controller"
-    assert Progress.of_study(read_study(lab.out)).tally() == "8 runs: 1 finished, 7 waiting."
+    assert Counter(Progress.of_study(read_study(lab.out)).runs) == Counter(finished=1, waiting=7)
 
 
 def test_a_folders_name_stays_text_in_the_script(slurm, lab):
@@ -236,10 +259,10 @@ def test_what_slurm_cannot_run_is_refused_before_anything_is_submitted(slurm, la
     with pytest.raises(UserError, match=r"--partition=gpuu .*invalid partition"):
         slurm.run(**{"launch.partition": "gpuu"})
     lab.out = lab.out.with_name("100%j")
-    with pytest.raises(UserError, match="Choose another folder"):
+    with pytest.raises(UserError, match=r"100%j.*--out"):
         slurm.run()
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(UserError, match="no `sbatch` here"):
+    with pytest.raises(UserError, match=r"`sbatch`.*--cluster"):
         slurm.run()
     assert plan_study(lab.study(launch="slurm"), lab.out).runs_left == 8
     assert not lab.out.exists() and not slurm.arrays()
@@ -256,29 +279,30 @@ def test_a_refused_submission_can_be_repeated(slurm):
 @pytest.mark.parametrize(
     ("launch", "message"),
     [
-        ({"kind": "slrum"}, "Did you mean 'slurm'"),
-        ({"rungs": [{"gpus": 2}]}, "rungs.0: say which rungs"),
-        ({"rungs": [{"name": 64, "gpu": 2}]}, "rungs.0: gpu: unknown key. Did you mean 'gpus'"),
-        ({"tasks_per_node": 2}, "multiple of `tasks_per_node`"),
-        ({"minutes": 4}, "told to stop as it starts"),
-        ({"sbatch": {"job_name": "mine"}}, "sets --job-name itself"),
-        ({"sbatch": {"ntasks-per-node": 2}}, "set launch.tasks_per_node"),
-        ({"sbatch": {"comment": "a\nb"}}, "line break"),
+        ({"kind": "slrum"}, "'slurm'"),
+        ({"rungs": [{"gpus": 2}]}, "rungs.0: .*`min_params`"),
+        ({"rungs": [{"name": 64, "gpu": 2}]}, "rungs.0: gpu: .*'gpus'"),
+        ({"tasks_per_node": 2}, "`gpus`.*`tasks_per_node`"),
+        ({"minutes": 4}, "`minutes`.*`notice_seconds`"),
+        ({"sbatch": {"job_name": "mine"}}, "--job-name"),
+        ({"sbatch": {"ntasks-per-node": 2}}, "launch.tasks_per_node"),
+        ({"sbatch": {"comment": "a\nb"}}, "sbatch: comment"),
     ],
 )
 def test_a_mistaken_launch_section_is_explained(lab, launch, message):
-    with pytest.raises(UserError, match=re.escape(message)):
+    with pytest.raises(UserError, match=message):
         lab.study(launch={"kind": "slurm", **launch})
 
 
 def test_a_cluster_file_replaces_the_studys_launch_and_yields_to_overrides(lab):
     overrides = {"launch.rungs.0.min_params": 20_000, "launch.partition": "a100"}
     study = load_study(lab.study_file, overrides, CLUSTERS / "slurm.yaml")
-    by_rung = study.launch.by_rung(Design(study))
+    sizes = {point.rung: point.params for point in Design(study).points.values()}
+    by_rung = study.launch.by_rung(sizes)
     assert [(each.gpus, each.partition) for each in by_rung.values()] == [
         (gpus, "a100") for gpus in (1, 8, 8, 8)
     ]
-    with pytest.raises(UserError, match="unknown key"):
+    with pytest.raises(UserError, match="arms: "):
         load_study(lab.study_file, {}, lab.study_file)
-    with pytest.raises(UserError, match="no such file"):
+    with pytest.raises(UserError, match="--cluster slurm"):
         load_study(lab.study_file, {}, "slurm")

@@ -14,7 +14,7 @@ from kimijax import checkpoint, params
 from kimijax.config.loading import parse_overrides, to_yaml
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, score_model
-from kimijax.report.logs import RunLog
+from kimijax.results.run_log import RunLog
 from kimijax.runs.corpora import open_corpora
 from kimijax.runs.stage_config import share_out
 from kimijax.runs.stages import stages_of

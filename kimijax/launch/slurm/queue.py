@@ -1,25 +1,38 @@
-"""A study's Slurm jobs: its own note of what it submitted, joined with what `squeue` says.
+"""A study's Slurm jobs: its own record of what it submitted, joined with what `squeue` says.
 
 `sacct` needs an accounting database, which a cluster may lack, so it is never asked.
 """
 
+import contextlib
+import logging
+import math
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import pydantic
 
+from kimijax.display import formatting
 from kimijax.errors import UserError
 from kimijax.launch import trainer
+from kimijax.launch.base import Clock, Job
+from kimijax.runs.folder import RunFolder
 from kimijax.storage.integrity import damaged, read_record, write_record
 from kimijax.storage.text import read_text
+
+logger = logging.getLogger(__name__)
 
 _VERSION = 1
 _REMEDY = "Once the study's jobs have ended, remove it."
 _SECONDS_TO_ANSWER = 120
+_SECONDS_BETWEEN_QUERIES = 10.0
+_SECONDS_TO_COMPLETE = 60
+# NFS may go on showing the old content of a file that another machine has replaced, for this long.
+_SECONDS_STALE = 60.0
 
 FORGOTTEN = "FORGOTTEN"
 """The state of a job that is no longer listed. Slurm drops one minutes after its end."""
@@ -39,11 +52,11 @@ _ENDINGS = {
 _ENDED = {*_ENDINGS, "COMPLETED", "FAILED", FORGOTTEN}
 
 
-class Ticket(pydantic.BaseModel, frozen=True):
-    """A run's place in a job array.
+class Submission(pydantic.BaseModel, frozen=True):
+    """A submission is a run's position in a job array.
 
-    It is written down before `sbatch` is called, so a study that is killed before it learns the
-    `id` still finds the job, by the array's name.
+    It is stored before `sbatch` is called, so that a study that is killed before it learns the `id`
+    still finds the job, by the array's name.
     """
 
     array: str
@@ -51,25 +64,16 @@ class Ticket(pydantic.BaseModel, frozen=True):
     id: str | None = pydantic.Field(None, pattern=r"^\d+(_\d+)?$")
 
 
-@dataclass(frozen=True)
-class Entry:
+class QueuedJob(NamedTuple):
     """A submitted job, with Slurm's words for its state and for why it waits."""
 
-    ticket: Ticket
+    id: str
     state: str
     reason: str = ""
 
-    @property
-    def id(self) -> str:
-        return str(self.ticket.id)
-
-    @property
-    def ended(self) -> bool:
-        return self.state in _ENDED
-
 
 def ask_slurm(*command: str) -> str:
-    """The output of one of Slurm's commands, without the user's own filters and defaults."""
+    """Return the output of a Slurm command, run without the user's own filters and defaults."""
     env = {k: value for k, value in os.environ.items() if not k.startswith(("SQUEUE_", "SBATCH_"))}
     try:
         done = subprocess.run(
@@ -83,7 +87,7 @@ def ask_slurm(*command: str) -> str:
 
 
 def failure_file(folder: Path, job: str, requeues: int = 0) -> Path:
-    """Where the first task of a job to fail says why. A requeued job keeps its id."""
+    """Return the file in which a job's first failing task says why. A requeued job keeps its id."""
     return folder / f"{job}_failure{requeues or ''}.txt"
 
 
@@ -92,60 +96,143 @@ def failure_files(folder: Path, job: str) -> list[Path]:
 
 
 class Queue:
-    """Anyone may read it. Only the process that holds the study's folder may write."""
+    """A study's jobs. Anyone may read them, but only the holder of the study's folder may write."""
 
-    def __init__(self, study: Path) -> None:
-        self.folder = study / "slurm"
+    def __init__(self, study: Path, clock: Clock = time) -> None:
+        self.folder, self.clock = study.absolute() / "slurm", clock
         self._file = self.folder / "jobs.json"
+        self._recent: dict[str, QueuedJob] = {}
+        self._queried = -math.inf
+        self._outage: str | None = None
 
-    def entries(self) -> dict[str, Entry]:
-        """By the name of the run. On a machine without Slurm there are none."""
-        tickets = self._tickets()
-        if not tickets or not shutil.which("squeue"):
+    def jobs(self) -> dict[str, QueuedJob]:
+        """Return the jobs by the name of their run. On a machine without Slurm there are none."""
+        submissions = self._submissions()
+        if not submissions or not shutil.which("squeue"):
             return {}
-        arrays = ",".join(sorted({ticket.array for ticket in tickets.values()}))
+        arrays = ",".join(sorted({each.array for each in submissions.values()}))
         options = ["--noheader", "--all", "--array", "--states=all", "--format=%j|%K|%i|%T|%r"]
         listed = {}
         for line in ask_slurm("squeue", *options, f"--name={arrays}").splitlines():
-            if line.count("|") >= 4:  # and not a heading, such as a cluster's name
-                array, index, job, state, reason = line.strip().split("|", 4)
-                listed[array, int(index) if index.isdecimal() else 0] = job, state, reason
+            if line.count("|") >= 4:  # A heading, such as a cluster's name, has fewer.
+                array, index, *job = line.strip().split("|", 4)
+                listed[array, int(index) if index.isdecimal() else 0] = QueuedJob(*job)
+        return {
+            run: listed.get((each.array, each.index)) or QueuedJob(str(each.id), FORGOTTEN)
+            for run, each in submissions.items()
+            if each.id or (each.array, each.index) in listed
+        }
 
-        entries = {}
-        for run, ticket in tickets.items():
-            unlisted = ticket.id, FORGOTTEN, ""
-            known, state, reason = listed.get((ticket.array, ticket.index), unlisted)
-            if known:
-                entries[run] = Entry(ticket.model_copy(update={"id": known}), state, reason)
-        return entries
+    def recent(self, run: str) -> QueuedJob | None:
+        """Return a run's job as of the last `squeue`, which is called every few seconds at most."""
+        if self.clock.monotonic() - self._queried >= _SECONDS_BETWEEN_QUERIES:
+            try:
+                self._recent = {name: _requeue_preempted(job) for name, job in self.jobs().items()}
+                self._outage = None
+            except UserError as error:  # Jobs go on while the controller is away.
+                if str(error) != self._outage:
+                    logger.warning("warning: %s Still waiting for the study's jobs.", error)
+                self._outage = str(error)
+            self._queried = self.clock.monotonic()
+        return self._recent.get(run)
 
-    def live(self) -> dict[str, Entry]:
-        return {run: entry for run, entry in self.entries().items() if not entry.ended}
+    def status(self, job: QueuedJob) -> tuple[Literal["queued", "running", "failed"], str | None]:
+        """Return the status of a job's run, which has not ended, and the reason for it."""
+        if job.state in _ENDED:
+            return "failed", self.explain(job)
+        if job.state in (*RUNNING, "COMPLETING"):
+            return "running", None
+        has_reason = job.state == "PENDING" and job.reason != "None"
+        return "queued", job.reason if has_reason else job.state.lower()
 
-    def explain(self, entry: Entry) -> str:
-        """Why a job ended, if its run has not."""
-        if failures := failure_files(self.folder, entry.id):
+    def explain(self, job: QueuedJob) -> str:
+        """Say why a job ended before its run did."""
+        if failures := failure_files(self.folder, job.id):
             return read_text(failures[0])
-        log = self.folder / f"{entry.id}_0_log.out"
-        cause = _ENDINGS.get(entry.state) or trainer.last_words(log)
-        return f"{cause} (job {entry.id}, {f'see {log}' if log.exists() else 'which left no log'})"
+        log = self.folder / f"{job.id}_0_log.out"
+        cause = _ENDINGS.get(job.state) or trainer.log_tail(log)
+        return f"{cause} (job {job.id}, {f'see {log}' if log.exists() else 'which left no log'})"
 
-    def add(self, tickets: Mapping[str, Ticket]) -> None:
-        self._write(self._tickets() | dict(tickets))
+    @contextlib.contextmanager
+    def adopt(self, runs: Path) -> Iterator[Mapping[Path, Job]]:
+        """Take over the live jobs. If the block is cut short, say how to cancel those it leaves."""
+        try:
+            yield {runs / name: SlurmJob(self, runs / name) for name in self._forget_ended()}
+        except BaseException:
+            with contextlib.suppress(UserError):
+                if live := self._live().values():
+                    logger.warning(
+                        "Slurm goes on with %s. To cancel: scancel %s\n"
+                        "The study's later runs are submitted only while this command is running.",
+                        formatting.count(len(live), "queued or running job"),
+                        " ".join(sorted({job.id.partition("_")[0] for job in live}, key=int)),
+                    )
+            raise
 
-    def keep_only(self, entries: Mapping[str, Entry]) -> None:
-        if self._file.exists() and shutil.which("squeue"):
-            self._write({run: entry.ticket for run, entry in entries.items()})
+    def _live(self) -> dict[str, QueuedJob]:
+        return {run: job for run, job in self.jobs().items() if job.state not in _ENDED}
 
-    def _write(self, tickets: Mapping[str, Ticket]) -> None:
-        jobs = {run: ticket.model_dump() for run, ticket in tickets.items()}
+    def _forget_ended(self) -> dict[str, QueuedJob]:
+        """Drop the record of every job that has ended, and return the others."""
+        for _ in range(_SECONDS_TO_COMPLETE):
+            try:
+                live = self._live()
+            except UserError as error:
+                advice = "This study may have jobs in the queue, so try again once Slurm answers."
+                raise UserError(f"{error} {advice}") from None
+            # A job that has just been cancelled is to be submitted again, not adopted.
+            if all(job.state != "COMPLETING" for job in live.values()):
+                break
+            self.clock.sleep(1)
+        if (stored := self._submissions()) and shutil.which("squeue"):
+            self._write({run: stored[run].model_copy(update={"id": live[run].id}) for run in live})
+        return live
+
+    def add(self, submissions: Mapping[str, Submission]) -> None:
+        self._write(self._submissions() | dict(submissions))
+
+    def _write(self, submissions: Mapping[str, Submission]) -> None:
+        jobs = {run: each.model_dump() for run, each in submissions.items()}
         write_record(self._file, {"jobs": jobs}, version=_VERSION)
 
-    def _tickets(self) -> dict[str, Ticket]:
+    def _submissions(self) -> dict[str, Submission]:
         if not self._file.exists():
             return {}
         jobs = read_record(self._file, version=_VERSION, remedy=_REMEDY).get("jobs")
         try:
-            return pydantic.TypeAdapter(dict[str, Ticket]).validate_python(jobs)
+            return pydantic.TypeAdapter(dict[str, Submission]).validate_python(jobs)
         except pydantic.ValidationError:
             raise damaged(self._file, _REMEDY) from None
+
+
+def _requeue_preempted(job: QueuedJob) -> QueuedJob:
+    """Requeue a preempted job, which some partitions cancel instead."""
+    if job.state == "PREEMPTED":
+        with contextlib.suppress(UserError):
+            ask_slurm("scontrol", "requeue", job.id)
+            return QueuedJob(job.id, "PENDING")
+    return job
+
+
+class SlurmJob:
+    """A job in the queue. It outlives the study's process, so stopping leaves it alone."""
+
+    def __init__(self, queue: Queue, run: Path) -> None:
+        self._queue, self._run = queue, run
+        self._stale_until: float | None = None
+
+    def poll(self) -> str | None:
+        job, now = self._queue.recent(self._run.name), self._queue.clock.monotonic()
+        if not job or job.state not in _ENDED:
+            return None
+        if job.state in ("COMPLETED", FORGOTTEN):
+            self._stale_until = self._stale_until or now + _SECONDS_STALE
+            with contextlib.suppress(UserError):  # The study reports any damage.
+                record = RunFolder(self._run).record()
+                if (not record or record.status == "running") and now < self._stale_until:
+                    return None
+        return self._queue.explain(job)
+
+    def interrupt(self) -> None: ...
+
+    def close(self) -> None: ...

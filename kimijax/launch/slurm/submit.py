@@ -1,18 +1,15 @@
-"""Runs as Slurm job arrays, submitted through submitit. They outlive the study's process."""
-
-from __future__ import annotations
+"""Submits runs as Slurm job arrays, through submitit. They outlive the study's process."""
 
 import functools
 import logging
-import math
 import os
 import shlex
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -22,16 +19,14 @@ from kimijax.errors import UserError
 from kimijax.launch.base import (
     SPEED_OF_A_CORE,
     SPEED_OF_AN_ACCELERATOR,
+    Allocation,
+    Clock,
     Job,
     LaunchConfig,
     Launcher,
+    Request,
 )
-from kimijax.launch.slurm.queue import Queue, Ticket, ask_slurm
-from kimijax.launch.slurm.watch import Watch
-from kimijax.plan.mesh_search import mesh_for
-
-if TYPE_CHECKING:
-    from kimijax.sweeps.grid import Cell, Design
+from kimijax.launch.slurm.queue import Queue, SlurmJob, Submission, ask_slurm
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +41,7 @@ _KEYS = {"nodes": "nodes", "ntasks": "tasks_per_node", "time": "minutes"}
 
 
 class SlurmConfig(LaunchConfig):
-    """What one run asks of the cluster.
+    """The resources that one run asks of the cluster.
 
     Attributes:
         gpus, memory_gb: of each node.
@@ -97,7 +92,7 @@ class SlurmConfig(LaunchConfig):
         return self
 
     def options(self) -> dict[str, bool | int | str]:
-        """For `sbatch`, by their long names."""
+        """Return the options for `sbatch`, by their long names."""
         options = {
             "partition": self.partition,
             "nodes": self.nodes,
@@ -109,43 +104,33 @@ class SlurmConfig(LaunchConfig):
             "requeue": True,
             **self.sbatch,
         }
-        return {
-            k: value for k, value in options.items() if value is not None and value is not False
-        }
+        return {k: v for k, v in options.items() if v is not None and v is not False}
 
-    def build(self, design: Design, folder: Path) -> Launcher:
-        return SlurmLauncher(self.by_rung(design), folder, design.study.workers)
+    def build(
+        self, sizes: Mapping[str, int], folder: Path, workers: int | None, clock: Clock
+    ) -> Launcher:
+        return SlurmLauncher(Queue(folder, clock), self.by_rung(sizes), workers)
 
 
 class SlurmLauncher:
-    """The runs that are ready and ask for the same resources go out as one array."""
+    """Submits the runs that are ready and ask for the same resources as one array."""
 
     def __init__(
-        self, configs: Mapping[str, SlurmConfig], study: Path, workers: int | None
+        self, queue: Queue, configs: Mapping[str, SlurmConfig], workers: int | None
     ) -> None:
-        self._configs = configs
-        self._queue = Queue(study.absolute())
-        self._watch = Watch(self._queue)
-        self._rehearse = functools.cache(self._check_request)
+        self._queue, self._configs, self.adopt = queue, configs, queue.adopt
+        self._check_once = functools.cache(self._check_request)
         self.workers = workers or _MOST_JOBS
         on_gpus = any(config.gpus for config in configs.values())
         self.speed = SPEED_OF_AN_ACCELERATOR if on_gpus else SPEED_OF_A_CORE
 
-    def devices(self, cell: Cell) -> int:
-        config = self._configs[cell.rung]
-        self._rehearse(config)
-        count = config.nodes * (config.gpus or config.tasks_per_node)
-        if (tasks := config.nodes * config.tasks_per_node) > 1:
-            used = math.prod(mesh_for(cell.config, count).sizes(count).values())
-            if used <= count - count // tasks:
-                raise UserError(
-                    f"the mesh takes {used} of {count} devices, which leaves a task with none. "
-                    "Lower launch.nodes, raise train.batch_size, or state a mesh that fills them."
-                )
-        return count
+    def allocation(self, request: Request) -> Allocation:
+        self._check_once(config := self._configs[request.rung])
+        devices = config.nodes * (config.gpus or config.tasks_per_node)
+        return Allocation(devices, config.nodes * config.tasks_per_node)
 
     def _check_request(self, config: SlurmConfig) -> None:
-        """Have Slurm judge it now, since the top rung may be submitted only days from now."""
+        """Have Slurm check a request now, since the top rung may be submitted days from now."""
         if not shutil.which("sbatch"):
             raise UserError(
                 "launch.kind is slurm, but there is no `sbatch` here. Run this on a login node, "
@@ -164,14 +149,14 @@ class SlurmLauncher:
                 f"Slurm refuses {shlex.join(flags)}: {error} Change `launch` to suit the cluster."
             ) from None
 
-    def start(self, ready: Mapping[Path, Cell], most: int) -> Iterator[tuple[Path, Job]]:
+    def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, Job]]:
         arrays: dict[SlurmConfig, list[Path]] = {}
-        for run, cell in list(ready.items())[:most]:
-            arrays.setdefault(self._configs[cell.rung], []).append(run)
+        for run, request in list(ready.items())[:most]:
+            arrays.setdefault(self._configs[request.rung], []).append(run)
         for config, runs in arrays.items():
             for first in range(0, len(runs), _MOST_JOBS):
                 self._submit(config, runs[first : first + _MOST_JOBS])
-            yield from ((run, self._watch.job(run)) for run in runs)
+            yield from ((run, SlurmJob(self._queue, run)) for run in runs)
 
     def _submit(self, config: SlurmConfig, runs: list[Path]) -> None:
         import submitit
@@ -181,21 +166,30 @@ class SlurmLauncher:
 
         name = f"kimijax-{uuid.uuid4().hex[:8]}"
         python = shlex.join([sys.executable, "-P"])
+        # Naming the platforms makes a missing CUDA plugin an error, where JAX would take the CPU.
+        platforms = "cuda,cpu" if config.gpus else "cpu"
+        env = {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": platforms}
+        cpus = config.options().get("cpus-per-task")
         executor = submitit.SlurmExecutor(self._queue.folder, python=python)
         executor.update_parameters(
             job_name=name,
             time=config.minutes,
             signal_delay_s=config.notice_seconds,
             additional_parameters=config.options(),
-            setup=[*_exports(config), *config.setup],
-            srun_args=_srun_options(config),
+            setup=[*(f"export {k}={shlex.quote(v)}" for k, v in env.items()), *config.setup],
+            # One failed task ends the rest. Some releases of `srun` do not inherit the job's cores.
+            srun_args=["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],
             stderr_to_stdout=True,
             wckey=None,
         )
         gpus = config.gpus // config.tasks_per_node
         tasks = [functools.partial(task.train, run.absolute(), gpus) for run in runs]
 
-        self._queue.add({run.name: Ticket(array=name, index=i) for i, run in enumerate(runs)})
+        def record(ids: Iterable[str | None]) -> None:
+            pairs = enumerate(zip(runs, ids, strict=True))
+            self._queue.add({r.name: Submission(array=name, index=i, id=j) for i, (r, j) in pairs})
+
+        record([None] * len(runs))
         # The study may itself be a job, whose variables must not reach those that it submits.
         site = {key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF")}
         try:
@@ -206,26 +200,6 @@ class SlurmLauncher:
                 f"Slurm refused {formatting.count(len(runs), 'job')}: {str(error).strip()}\n"
                 "If it limits the jobs that you may queue, --set workers=N keeps to N."
             ) from None
-        self._queue.add(
-            {
-                run.name: Ticket(array=name, index=index, id=job.job_id)
-                for index, (run, job) in enumerate(zip(runs, jobs, strict=True))
-            }
-        )
+        record(job.job_id for job in jobs)
         array = jobs[0].job_id.partition("_")[0]
         logger.info("Submitted %s as Slurm job %s.", formatting.count(len(runs), "run"), array)
-
-
-def _exports(config: SlurmConfig) -> list[str]:
-    """Named platforms make a missing CUDA plugin an error, where JAX would take the CPU."""
-    env = {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "JAX_PLATFORMS": "cuda,cpu" if config.gpus else "cpu",
-    }
-    return [f"export {key}={shlex.quote(value)}" for key, value in env.items()]
-
-
-def _srun_options(config: SlurmConfig) -> list[str]:
-    """One failed task ends the rest. Some releases of `srun` do not inherit the job's cores."""
-    cpus = config.options().get("cpus-per-task")
-    return ["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])]

@@ -1,4 +1,4 @@
-"""What each task of a Slurm job does: run a trainer, let it save when told to stop, and requeue."""
+"""Each task of a Slurm job runs a trainer, lets it save when told to stop, and requeues the job."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _PORTS = range(20_000, 30_000)
 
 
 def train(run: Path, gpus_per_task: int) -> None:
-    """Slurm warns of the time limit with SIGUSR2, and of preemption or `scancel` with SIGTERM."""
+    """Run a task. Slurm sends SIGUSR2 before the time limit, and SIGTERM to preempt or cancel."""
     job = submitit.JobEnvironment()
     for stale in set(failure_files(job.paths.folder, job.job_id)) - {_failure_file(job)}:
         stale.unlink(missing_ok=True)
@@ -43,7 +43,7 @@ def train(run: Path, gpus_per_task: int) -> None:
 
 
 def _peers(job: submitit.JobEnvironment, gpus_per_task: int) -> dict[str, str]:
-    """The environment in which the trainers of one job find each other, and share out its GPUs."""
+    """Return the environment in which a job's trainers find each other and divide its GPUs."""
     if job.num_tasks == 1:
         return {}
     port = _PORTS[int(job.raw_job_id) % len(_PORTS)]
@@ -59,7 +59,7 @@ def _peers(job: submitit.JobEnvironment, gpus_per_task: int) -> dict[str, str]:
 
 
 def _supervise(command: list[str], log: Path, env: dict[str, str]) -> tuple[int, set[int]]:
-    """Run a command to its end. Returns its exit code and the stop signals that came meanwhile."""
+    """Run a command to its end, and return its exit code and the stop signals that came."""
     signals: set[int] = set()
     with log.open("ab") as output:
         child = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | env)
@@ -81,13 +81,13 @@ def _checkpoints(run: Path) -> set[str]:
 
 
 def _failure_file(job: submitit.JobEnvironment) -> Path:
-    """Of this attempt."""
+    """Return the failure file of this attempt."""
     requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     return failure_file(job.paths.folder, job.job_id, requeues)
 
 
 def _fail(job: submitit.JobEnvironment, reason: str) -> None:
-    """The first task to fail has the cause; the others fail because of it."""
+    """Exit, and record the reason unless another task failed first, and so caused this."""
     with contextlib.suppress(OSError), _failure_file(job).open("x", encoding="utf-8") as note:
         note.write(reason)
     sys.exit(reason)

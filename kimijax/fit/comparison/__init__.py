@@ -1,0 +1,1 @@
+"""Compares arms by their compute multipliers, under a random-effects model."""

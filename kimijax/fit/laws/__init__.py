@@ -1,0 +1,1 @@
+"""Fits scaling laws, and predicts from them."""

@@ -1,0 +1,1 @@
+"""Reads tables of runs from any trainer."""
