@@ -1,5 +1,6 @@
 """`kimijax report`: rebuild a study's or a run's report, and show how far it has got."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -13,7 +14,12 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Rebuild a study's or a run's report; show progress while it is running."""
-    from kimijax.report import build_report
+    gc.disable()  # Collecting takes a sixth of this command's time, and frees next to nothing.
+    try:
+        from kimijax.report import build_report
 
-    built = build_report(folder, out)
+        built = build_report(folder, out)
+    finally:
+        gc.freeze()
+        gc.enable()
     emit(built.to_raw(), built.summary(), as_json)

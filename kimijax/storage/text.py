@@ -25,10 +25,10 @@ class NotTextError(UserError):
 
 def decode(content: bytes, source: object) -> str:
     """Decode as UTF-8 if that is valid, or by a byte-order mark, or else by a detected encoding."""
+    if content.isascii():
+        return content.decode()
     from bs4.dammit import UnicodeDammit  # slow to import
 
-    if not content:
-        return ""
     found = UnicodeDammit(content, user_encodings=["utf-8"])
     if found.unicode_markup and not str(found.original_encoding).startswith("utf"):
         warn_once(f"{source} is not all UTF-8, and is read as {found.original_encoding}.")

@@ -1,13 +1,10 @@
 """The style that all charts share, and their rendering as SVG and PDF."""
 
-import atexit
 import contextlib
 import functools
 import io
 import math
-import os
 import string
-import tempfile
 import textwrap
 import unicodedata
 import warnings
@@ -31,10 +28,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
+from kimijax.config.base import digest
 from kimijax.display import formatting
 from kimijax.errors import warn_once
 from kimijax.report.html import Chart
 from kimijax.results.study import StudyResults
+from kimijax.storage.files import write_atomic
 
 INK, MUTED, FAINT = "#1f2933", "#5f6b78", "#e6e9ed"
 HALF, FULL = (4.7, 3.2), (6.8, 4.1)
@@ -45,7 +44,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8
 _MARKERS = "osD^vPX<>"
 DASHES = ("-", "--", "-.", ":")
 _FONT = "DejaVu Sans"
-_COMMON_CHARACTERS = frozenset(f"{string.printable}{formatting.TIMES}\N{MINUS SIGN}⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_COMMON_CHARACTERS = f"{string.printable}{formatting.TIMES}\N{MINUS SIGN}⁻⁰¹²³⁴⁵⁶⁷⁸⁹"
 _STYLE = Path(__file__).parents[1] / "templates/charts.mplstyle"
 _METRICS = {
     "loss": "Held-out loss (nats per token)",
@@ -202,7 +201,9 @@ def chart(axes: Axes, name: str, caption: str, entries: Mapping[str, Artist] = {
     figure = axes.figure
     assert isinstance(figure, Figure)
     for text in figure.findobj(Text):
-        if fallbacks := {_font_with(c) for c in text.get_text() if not c.isascii()} - {_FONT}:
+        if text.get_fontweight() == "normal" and not text.get_text().strip(_COMMON_CHARACTERS):
+            text.get_fontproperties().set_file(_small_font())
+        elif fallbacks := {_font_with(c) for c in text.get_text() if not c.isascii()} - {_FONT}:
             text.set_fontfamily(["sans-serif", *sorted(fallbacks)])
     if engine := figure.get_layout_engine():
         engine.execute(figure)
@@ -211,25 +212,25 @@ def chart(axes: Axes, name: str, caption: str, entries: Mapping[str, Artist] = {
     with mpl.rc_context({"svg.hashsalt": name}):
         undated = dict.fromkeys(["Date", "Creator", "Format", "Type"])
         figure.savefig(svg, format="svg", metadata=undated)
-    for text in figure.findobj(Text):
-        if text.get_fontweight() == "normal" and set(text.get_text()) <= _COMMON_CHARACTERS:
-            text.get_fontproperties().set_file(_small_font())
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Chart(name, caption, svg.getvalue(), pdf.getvalue(), figure.get_figwidth() > HALF[0])
 
 
 @functools.cache
 def _small_font() -> str:
-    """Return a file with the font's common characters, which a PDF embeds many times faster."""
-    options = subset.Options(drop_tables=["FFTM", "GDEF", "GPOS", "GSUB", "MATH"], legacy_kern=True)
-    subsetter = subset.Subsetter(options)
-    subsetter.populate(text="".join(_COMMON_CHARACTERS))
-    descriptor, path = tempfile.mkstemp(".ttf")
-    atexit.register(os.unlink, path)
-    with TTFont(str(font_manager.findfont(_FONT))) as font, os.fdopen(descriptor, "wb") as file:
-        subsetter.subset(font)
-        font.save(file)
-    return path
+    """Return a cached subset of the font, which is several times faster to lay out and embed."""
+    path = Path(mpl.get_cachedir(), f"kimijax-{digest([mpl.__version__, _COMMON_CHARACTERS])}.ttf")
+    try:
+        font_manager.get_font(path)
+    except (OSError, RuntimeError):
+        dropped = ["FFTM", "GDEF", "GPOS", "GSUB", "MATH"]
+        subsetter = subset.Subsetter(subset.Options(drop_tables=dropped, legacy_kern=True))
+        subsetter.populate(text=_COMMON_CHARACTERS)
+        with TTFont(str(font_manager.findfont(_FONT))) as font:
+            subsetter.subset(font)
+            font.save(content := io.BytesIO())
+        write_atomic(path, content.getvalue())
+    return str(path)
 
 
 @functools.cache
