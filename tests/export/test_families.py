@@ -167,3 +167,9 @@ def test_full_size_tensors_match_transformers(preset, pytorch, tmp_path):
         for name, shape in pytorch("meta_shapes", tmp_path).items()
     }
     assert {tensor.name: tensor.shape for tensor in family.tensors(config)} == theirs
+
+
+@pytest.mark.parametrize("name", zoo.CASES)
+def test_a_huge_count_of_layers_is_refused_before_any_is_listed(name):
+    with pytest.raises(UserError, match=r"num_hidden_layers: .*4,096"):
+        read(written(name) | {"num_hidden_layers": 10**30})

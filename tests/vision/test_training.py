@@ -35,7 +35,7 @@ def test_a_resumed_run_ends_with_the_same_weights(config, seeing, tmp_path):
     folder.write_record(dataclasses.replace(RunFolder(seeing).record(), status="running"))
     train(config, folder.path)
     jax.tree.map(np.testing.assert_array_equal, last(folder.path), last(seeing))
-    with pytest.raises(UserError, match=r"(?s)data\.vision\.start"):
+    with pytest.raises(UserError, match=f"^{folder.path} .*--out"):
         train(config.override({"data.vision.start": 0}), folder.path)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from kimijax.config.base import Raw, validate
+from kimijax.config.model import LAYERS
 from kimijax.errors import UserError
 from kimijax.export.hf.config import Fields
 from kimijax.export.hf.weight_map import MoENames, Shape, Tensor, empty_shared_experts, tensors_of
@@ -62,6 +63,7 @@ class Family(abc.ABC):
             "init_std": fields.get("initializer_range") or 0.02,
             "tie_embeddings": fields.get("tie_word_embeddings", default=False),
         }
+        LAYERS.check(common["layers"], f"{fields.source}: num_hidden_layers")
         try:
             own = self._read(fields)
         except (TypeError, ValueError, LookupError, AttributeError) as error:
