@@ -46,6 +46,9 @@ def test_a_mistake_is_one_line_and_no_traceback():
     [
         ("kimijax.cli", {"jax", "numpy", "torch", "matplotlib"}),
         ("kimijax.models", {"grain", "torch", "matplotlib", "orbax", "tokenizers"}),
+        ("kimijax.fit", {"jax", "scipy.special", "pydantic"}),
+        ("kimijax.report", {"jax", "flax", "grain", "scipy.special", "matplotlib"}),
+        ("kimijax.sweeps", {"jax", "flax", "optax", "orbax", "grain", "matplotlib"}),
         ("pallas_kernels", {"kimijax", "flax", "optax"}),
     ],
 )

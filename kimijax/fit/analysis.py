@@ -82,11 +82,8 @@ def parse_target(text: str) -> Target:
     pairs = [part.partition("=") for part in text.split(",")]
     target = {name.strip().lower(): number_or_nan(value) for name, _, value in pairs}
     is_valid = target.keys() <= set(_VARIABLES) and all(map(is_positive, target.values()))
-    if (
-        not is_valid
-        or len(target) < len(pairs)
-        or not (len(target) == 2 or target.keys() == {"flops"})
-    ):
+    is_complete = len(target) == 2 or target.keys() == {"flops"}
+    if not (is_valid and is_complete and len(target) == len(pairs)):
         raise UserError(f"--predict {text}: write it like params=13B,tokens=5e12 or flops=1e21.")
     return target
 
@@ -152,11 +149,8 @@ def _default_law(
 def _check_options(
     table: Table, baseline: str | None, law: LawName | None, floor: float | None, squares: bool
 ) -> None:
-    if (
-        baseline is None
-        and len({run.arm for run in table.results()}) > 1
-        and is_one_size(table.results())
-    ):
+    runs = table.results()
+    if baseline is None and len({run.arm for run in runs}) > 1 and is_one_size(runs):
         raise UserError("Runs of one size fit no law. Compare their arms with --baseline ARM.")
     if baseline is not None and "arm" not in table.columns:
         raise UserError("--baseline needs an arm column. Name it with --column arm=NAME.")
@@ -204,9 +198,7 @@ def _add_laws(
         try:
             analysis.laws[arm] = fitters[name](own)
         except UserError as error:
-            hint = " For a law in compute alone, use --law power." * (
-                name != "power" and not is_named
-            )
+            hint = "" if is_named or name == "power" else " For a law in FLOPs, use --law power."
             refusal = f"{error}{hint}"
             refusals.append(refusal if analysis.one_arm else f"No law for {arm}: {refusal}")
             continue

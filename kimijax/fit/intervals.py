@@ -18,6 +18,7 @@ It is calibrated on the Chinchilla runs; see experiments/predictions.
 """
 
 
+Vector = Float[np.ndarray, " n"]
 BySeed = Mapping[Any, float]
 
 
@@ -64,7 +65,7 @@ class Mean:
 
 
 def mean_of(values: Sequence[float]) -> Mean:
-    return _mean(float(np.mean(values)), [values], len(values), 0.0, discrete=True)
+    return _mean(float(np.mean(values)), [list(values)], len(values), 0.0, discrete=True)
 
 
 def difference(
@@ -84,11 +85,7 @@ def difference(
 
 
 def _mean(
-    value: float,
-    samples: Sequence[Sequence[float]],
-    seeds: int,
-    shared_error: float,
-    discrete: bool,
+    value: float, samples: list[list[float]], seeds: int, shared_error: float, discrete: bool
 ) -> Mean:
     """Return the interval of a value whose variance is the sum of those of the samples' means."""
     agree = all(np.allclose(each, each[0], rtol=1e-9, atol=1e-12) for each in samples)
@@ -102,9 +99,9 @@ def _mean(
 
 
 def extrapolation_margin(
-    law: Callable[[Float[np.ndarray, "points variables"]], Float[np.ndarray, " points"]],
+    law: Callable[[Float[np.ndarray, "points variables"]], Vector],
     seen: Float[np.ndarray, "runs variables"],
-    wanted: Float[np.ndarray, " variables"],
+    wanted: Vector,
 ) -> float:
     """Return the 95% margin for misspecification of a `law` at `wanted`, beyond the runs `seen`.
 

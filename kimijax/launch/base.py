@@ -10,8 +10,8 @@ import pydantic
 from kimijax.config.base import Component, Config, Raw, validate
 from kimijax.errors import UserError, suggest
 
-SPEED_OF_A_CORE = 20e9
-SPEED_OF_AN_ACCELERATOR = 100e12
+CORE_FLOPS = 20e9
+ACCELERATOR_FLOPS = 100e12
 
 
 class Clock(Protocol):

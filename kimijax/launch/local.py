@@ -17,8 +17,8 @@ from pydantic import PositiveInt
 from kimijax.errors import UserError
 from kimijax.launch import trainer
 from kimijax.launch.base import (
-    SPEED_OF_A_CORE,
-    SPEED_OF_AN_ACCELERATOR,
+    ACCELERATOR_FLOPS,
+    CORE_FLOPS,
     Allocation,
     Clock,
     Job,
@@ -141,7 +141,7 @@ class NullLauncher:
     """
 
     workers = 1
-    speed = SPEED_OF_AN_ACCELERATOR
+    speed = ACCELERATOR_FLOPS
 
     def __init__(self, folder: Path, clock: Clock = time) -> None:
         self.adopt = Queue(folder, clock).adopt
@@ -180,7 +180,7 @@ class LocalLauncher(NullLauncher):
             cores = usable_cores()
             self.workers = workers or default_workers(len(cores))
             each = max(1, len(cores) // self.workers)
-            self.speed = each * SPEED_OF_A_CORE
+            self.speed = each * CORE_FLOPS
             pinned = 1 < self.workers <= len(cores) and sys.platform == "linux"
             # A quota limits time, not cores, and the kernel then knows better which are free.
             if pinned and len(cores) == len(os.sched_getaffinity(0)):

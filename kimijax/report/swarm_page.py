@@ -44,7 +44,7 @@ class _Lane:
 
 
 def table(played: Mapping[str, Sequence[Episode]]) -> list[list[str]]:
-    """A header, and a row for each mean that any arm has."""
+    """Return a header, and a row for each mean that any arm has."""
     arms = [means(episodes) for episodes in played.values()]
     rows = [
         [label, *(f"{arm[key]:,.2f}" for arm in arms)]

@@ -19,9 +19,8 @@ def shares(study: StudyResults) -> TextTable:
         rows.append([each.change, _multiplier(each.alone), _multiplier(each.last), part])
     header = ["Change", "Alone", "On top of the others", "Share of the whole"]
     note = "Shares are of the log multiplier, and need not sum to 100% when changes interact."
-    return TextTable(
-        "shares", "Multipliers by change, with 95% intervals", header, rows, range(1, 4), [note]
-    )
+    title = "Multipliers by change, with 95% intervals"
+    return TextTable("shares", title, header, rows, range(1, 4), [note])
 
 
 def held_out(study: StudyResults) -> TextTable:
@@ -38,9 +37,8 @@ def held_out(study: StudyResults) -> TextTable:
         for check in study.verdict.held_out
     ]
     header = ["Arm", "Rung", "Predicted", "95% interval", "Reached", "Result"]
-    return TextTable(
-        "held_out", "The top rung, predicted from the others", header, rows, range(2, 5)
-    )
+    title = "The top rung, predicted from the others"
+    return TextTable("held_out", title, header, rows, range(2, 5))
 
 
 def laws(study: StudyResults) -> TextTable:
@@ -92,12 +90,7 @@ def metrics(study: StudyResults) -> TextTable:
 def config_differences(study: StudyResults) -> TextTable:
     fairness = study.verdict.fairness
     rows = [
-        [
-            arm,
-            key,
-            formatting.setting(difference["baseline"]),
-            formatting.setting(difference["arm"]),
-        ]
+        [arm, key, *(formatting.setting(difference[side]) for side in ("baseline", "arm"))]
         for arm, keys in (fairness.differences if fairness else {}).items()
         for key, difference in keys.items()
     ]

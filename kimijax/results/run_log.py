@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from jaxtyping import Float
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from kimijax.errors import UserError
+from kimijax.fit.intervals import Vector
 from kimijax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
 from kimijax.runs.long_context import ContextScores
 from kimijax.storage.integrity import read_record
@@ -20,7 +20,6 @@ from kimijax.storage.integrity import read_record
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Vector = Float[np.ndarray, " n"]
 
 
 class StoredEpisode(BaseModel):

@@ -85,11 +85,8 @@ def final_table(standings: Sequence[Standing]) -> TextTable:
         ]
         for label, s in zip(labels(standings), standings, strict=True)
     ]
-    header = [
-        "Arm",
-        "Seeds",
-        *(h for name in MAIN_SCORES.values() for h in (f"{name} before", "after")),
-    ]
+    header = ["Arm", "Seeds"]
+    header += (cell for name in MAIN_SCORES.values() for cell in (f"{name} before", "after"))
     return TextTable("scores", "Held-out means, before and after RL", header, rows, range(1, 8))
 
 

@@ -53,16 +53,9 @@ def _count_from_zero(value: Any) -> Any:
     return value
 
 
-Amounts = Annotated[
-    tuple[PositiveFloat, ...],
-    pydantic.BeforeValidator(_as_list),
-    pydantic.AfterValidator(_without_repeats),
-]
-Seeds = Annotated[
-    tuple[NonNegativeInt, ...],
-    pydantic.BeforeValidator(_count_from_zero),
-    pydantic.AfterValidator(_without_repeats),
-]
+_DISTINCT = pydantic.AfterValidator(_without_repeats)
+Amounts = Annotated[tuple[PositiveFloat, ...], pydantic.BeforeValidator(_as_list), _DISTINCT]
+Seeds = Annotated[tuple[NonNegativeInt, ...], pydantic.BeforeValidator(_count_from_zero), _DISTINCT]
 
 
 class WithOverrides(Config):

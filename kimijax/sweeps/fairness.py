@@ -60,9 +60,7 @@ def findings(state: StudyState) -> list[Finding]:
 
 
 def _pairs(design: Design, arm: str) -> list[tuple[GridPoint, GridPoint]]:
-    return [
-        (design.points[arm, rung], design.points[design.baseline, rung]) for rung in design.rungs
-    ]
+    return [(design.points[arm, r], design.points[design.baseline, r]) for r in design.rungs]
 
 
 def _variants(design: Design) -> list[str]:

@@ -14,13 +14,7 @@ from kimijax.errors import DamagedError, UserError
 from kimijax.results.schema import FORMAT_VERSION, Manifest, Predictions, StudyVerdict
 from kimijax.runs import inputs
 from kimijax.storage.files import exclusive, is_vacant, local_path, write_atomic
-from kimijax.storage.integrity import (
-    CHECKSUMS,
-    file_checksum,
-    read_record,
-    seal,
-    sealed,
-)
+from kimijax.storage.integrity import CHECKSUMS, file_checksum, read_record, seal, sealed
 from kimijax.sweeps.config import Study
 from kimijax.sweeps.state import StudyState
 

@@ -164,9 +164,8 @@ class Design:
         """Whether the arms' own held-out losses are not measured alike."""
         self.common: CommonText | None = None
         if self.scored_differently or any(config.data.eval for config in configs.values()):
-            shared, self.common = on_one_yardstick(
-                list(configs.values()), common=self.scored_differently
-            )
+            own = list(configs.values())
+            shared, self.common = on_one_yardstick(own, common=self.scored_differently)
             configs = dict(zip(configs, shared, strict=True))
         baselines = [config for (arm, _), config in configs.items() if arm == self.baseline]
         names = _name_rungs(study.rungs, baselines)
@@ -206,9 +205,7 @@ class Design:
 
     def tuned(self, point: GridPoint, values: Values) -> GridPoint:
         """Return the point at another batch size or weight decay, matched in FLOPs again."""
-        changes = [
-            (each.key, value) for each, value in values.items() if each is not LearningRateRule
-        ]
+        changes = [(each.key, values[each]) for each in values if each is not LearningRateRule]
         return self._tuned(point, *changes) if changes else point
 
     def _with_settings(self, point: GridPoint, *changes: tuple[str, float]) -> GridPoint:

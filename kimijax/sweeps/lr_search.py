@@ -1,8 +1,9 @@
 """The search for the best learning rate, batch size and weight decay, and rules fitted to it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -113,20 +114,16 @@ class ArmSearch:
     complete: bool
     rules: dict[Setting, Rule]
 
-    @staticmethod
-    def of(
-        curves: dict[str, dict[Setting, SearchCurve]], assumed: Mapping[Setting, float]
-    ) -> "ArmSearch":
-        """Fit the rules. `assumed` holds exponents to start from, in place of the settings' own."""
-        if not all(curve.complete for own in curves.values() for curve in own.values()):
-            return ArmSearch(curves, False, {})
-        rules = {
-            setting: fit_rule(
-                [own[setting] for own in curves.values()], setting, assumed.get(setting)
-            )
-            for setting in next(iter(curves.values()))
-        }
-        return ArmSearch(curves, True, {setting: rule for setting, rule in rules.items() if rule})
+    @classmethod
+    def of(cls, curves: dict[str, dict[Setting, SearchCurve]], uses_mup: bool) -> Self:
+        """Fit the rules. With muP, the learning rate is assumed not to change with size."""
+        complete = all(curve.complete for own in curves.values() for curve in own.values())
+        rules = {}
+        for setting in next(iter(curves.values())) if complete else ():
+            assumed = 0.0 if uses_mup and setting is LearningRateRule else None
+            if rule := fit_rule([own[setting] for own in curves.values()], setting, assumed):
+                rules[setting] = rule
+        return cls(curves, complete, rules)
 
     def settled(self, rung: str) -> dict[Setting, SearchCurve]:
         """Return a rung's curves if its search has ended with a best run, which is then reused."""

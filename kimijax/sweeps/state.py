@@ -83,9 +83,7 @@ class StudyState:
             point.rung: search_in_turn(tuning, point.params, functools.partial(self._trial, point))
             for point in points
         }
-        return ArmSearch.of(
-            curves, {LearningRateRule: 0.0} if points[0].config.model.uses_mup else {}
-        )
+        return ArmSearch.of(curves, points[0].config.model.uses_mup)
 
     def _trial(self, point: GridPoint, setting: Setting, values: Values) -> float | None:
         values = _following(point.arm.rules, point) | values
@@ -116,16 +114,12 @@ class StudyState:
         point, rules = run.point, self.rules(run.point.arm)
         curves = self.searches[point.arm.name].settled(point.rung) if self.searches else {}
         longer = math.log(run.steps / point.steps[point.first_budget])
-        regrets = [
-            (
-                curves[s].regret
-                if s in curves
-                else rule.regret(point.params, run.settings[s.field()])
-            )
-            + rule.search.curvature * (_BUDGET_SPREAD * longer) ** 2
-            for s, rule in rules.items()
-            if rule.search and run.lr
-        ]
+        regrets = []
+        for setting, rule in rules.items():
+            if rule.search and run.lr:
+                curve, used = curves.get(setting), run.settings[setting.field()]
+                own = curve.regret if curve else rule.regret(point.params, used)
+                regrets.append(own + rule.search.curvature * (_BUDGET_SPREAD * longer) ** 2)
         return float(f"{sum(regrets):.3g}") if regrets else None
 
     @property

@@ -43,7 +43,9 @@ def test_law_from_params_and_flops(kimijax_fit):
 def test_one_token_ratio_is_refused_with_a_way_on(kimijax_fit):
     refusal = kimijax_fit("params,flops,loss", sized([20]))
     assert "--law power" in str(refusal.exception)
-    assert "With no floor" in kimijax_fit("params,flops,loss", sized([20]), "--law", "power").stdout
+    outcome = kimijax_fit("params,flops,loss", sized([20]), "--law", "power", "--json")
+    plain = json.loads(outcome.stdout)["law"]["without_floor"]
+    assert plain["E"] == 0 and f"{plain['alpha']:.6g}" in outcome.stderr
 
 
 def test_verdicts_and_left_out_rows(kimijax_fit):
@@ -53,7 +55,7 @@ def test_verdicts_and_left_out_rows(kimijax_fit):
     verdict = raw["verdicts"]["new"]
     assert [verdict[key] for key in ("multiplier", "low", "high")] == pytest.approx([1.3] * 3, 1e-3)
     assert raw["left_out"] == ["line 12 (new): its loss is nan"]
-    assert "new is better than base" in outcome.stderr
+    assert verdict["outcome"] == "better" and verdict["sentence"] in outcome.stderr
 
 
 def test_each_arm_gets_its_own_law_or_a_reason(kimijax_fit):
@@ -62,7 +64,7 @@ def test_each_arm_gets_its_own_law_or_a_reason(kimijax_fit):
     assert {arm: law["alpha"] for arm, law in raw["laws"].items()} == pytest.approx(
         {"base": 0.094, "new": 0.094}, rel=1e-4
     )
-    assert raw["warnings"][0].startswith("No law for lone")
+    assert "lone" in raw["warnings"][0]
 
 
 def test_one_prediction(kimijax_fit):
@@ -73,7 +75,7 @@ def test_one_prediction(kimijax_fit):
     assert made == raw["prediction"] and (made["params"], made["tokens"]) == (13e9, 5e12)
     assert made["loss"] == pytest.approx(surface(13e9, 5e12), rel=1e-4)
     assert made["low"] < made["loss"] < made["high"]
-    assert f"the predicted loss is {made['loss']:.4f}" in outcome.stderr
+    assert f"{made['loss']:.4f}" in outcome.stderr
 
 
 @pytest.mark.parametrize("options", [(), ("--baseline", "base")])
@@ -107,16 +109,16 @@ def test_a_power_law_follows_the_best_sizes_of_a_grid(kimijax_fit):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--predict params=1B", "write it like params=13B"),
-        ("--predict flops=many", "write it like params=13B"),
-        ("--predict flops=1e20,flops=1e21", "write it like params=13B"),
-        ("--predict params=1B,tokens=1T", "needs every run's params"),
-        ("--baseline base --least-squares", "--least-squares is for"),
-        ("--law isoflop --floor 1", "Leave out --floor"),
-        ("--baseline base --where flops=1e17 --floor 1", "Leave out --floor"),
+        ("--predict params=1B", "--predict params=1B:"),
+        ("--predict flops=many", "--predict flops=many:"),
+        ("--predict flops=1e20,flops=1e21", "--predict flops=1e20,flops=1e21:"),
+        ("--predict params=1B,tokens=1T", "params and tokens"),
+        ("--baseline base --least-squares", "--least-squares"),
+        ("--law isoflop --floor 1", "--floor"),
+        ("--baseline base --where flops=1e17 --floor 1", "--floor"),
         ("--baseline base --where flops=1e17 --predict flops=1e20", "one size"),
         ("--ignore seed", "--column seed="),
-        ("--best-of lr", "no column 'lr'"),
+        ("--best-of lr", "'lr'"),
     ],
 )
 def test_no_option_is_ignored(kimijax_fit, options, message):

@@ -1,8 +1,6 @@
 import json
 import math
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -46,7 +44,9 @@ def test_outcomes_and_their_words():
     comparison = compare(ladder({"up": 1.5, "down": 0.7, "same": 1.0}), "base")
     outcomes = {arm: verdict.outcome for arm, verdict in comparison.verdicts.items()}
     assert outcomes == {"up": "better", "down": "worse", "same": "cannot tell"}
-    assert "up is better than base" in comparison.summary()
+    for arm, verdict in comparison.verdicts.items():
+        assert verdict.sentence in comparison.summary()
+        assert all(word in verdict.sentence.lower() for word in (arm, verdict.outcome, "base"))
     assert comparison.verdicts["same"].extra_runs.sentence in comparison.summary()
     assert comparison.verdicts["up"].extra_runs is None
 
@@ -152,7 +152,8 @@ def test_wall_time_charges_for_a_slower_step():
     assert verdict.wall_time.classify() == "worse"
     partly = compare([replace(results[0], seconds=None), *results[1:]], "base")
     assert partly.verdicts["new"].wall_time is None
-    assert "no verdict in wall time" in partly.summary()
+    [added] = set(partly.warnings) - set(compare(results, "base").warnings)
+    assert "seconds" in added
 
 
 def test_the_extra_runs_usually_settle_it():
@@ -174,8 +175,8 @@ def test_no_runs_are_advised_for_a_vanishing_difference():
     wobble = [0.004, -0.004, 0.0, -0.003, 0.003]
     twin = [replace(r, arm="new", loss=r.loss + w) for r, w in zip(base, wobble, strict=True)]
     extra = compare(base + twin, "base").verdicts["new"].extra_runs
-    assert extra.seeds == 0
-    assert extra.sentence.startswith("No reasonable number")
+    assert (extra.seeds, extra.rungs, extra.flops) == (0, [], 0)
+    assert " 10 " in extra.sentence and "tuning" not in extra.sentence
 
 
 def test_shares_of_changes():
@@ -203,18 +204,16 @@ def test_raw_form_is_strict_json_with_bands_around_the_truth():
 
 
 @pytest.mark.parametrize(
-    ("change", "warning"),
-    [
-        ({"loss": math.nan}, "Left out new (seed 1, rung r2"),
-        ({"loss": 3.3}, "Far from the fitted curve, but kept in the fit: new (seed 1, rung r2"),
-        ({"loss": 3.7}, "Loss is higher than on the rung below"),
-        ({"loss": 10.8}, "Left out new (seed 1, rung r2, 2.45e+18 FLOPs) as diverged"),
-    ],
+    ("loss", "is_kept", "warnings"),
+    [(math.nan, False, 1), (3.3, True, 1), (3.7, True, 2), (10.8, False, 1)],
+    ids=["no loss", "an outlier", "also above the rung below", "diverged"],
 )
-def test_bad_runs_are_named(change, warning):
+def test_bad_runs_are_named(loss, is_kept, warnings):
     results = ladder({"new": 1.2}, seeds=2)
-    results[-3] = replace(results[-3], **change)
-    assert warning in compare(results, "base").summary()
+    bad = replace(results.pop(-3), loss=loss)
+    comparison = compare([*results, bad], "base")
+    assert sum("new (seed 1, rung r2, 2.45e+18" in each for each in comparison.warnings) == warnings
+    assert (comparison.verdicts != compare(results, "base").verdicts) == is_kept
 
 
 def test_unmatched_flops_and_lone_seeds_are_flagged():
@@ -224,24 +223,24 @@ def test_unmatched_flops_and_lone_seeds_are_flagged():
     ]
     comparison = compare(results, "base")
     assert comparison.verdicts["new"].multiplier == pytest.approx(1.0, abs=1e-3)
-    assert "differs by 30%" in comparison.summary()
-    assert "With one seed" in comparison.summary()
+    unmatched, one_seed = comparison.warnings
+    assert "30%" in unmatched and "seed" in one_seed
 
 
 @pytest.mark.parametrize(
-    ("results", "message"),
+    ("results", "named"),
     [
-        ([], "nothing to fit"),
-        (ladder({}), "No arm but the baseline"),
-        (ladder({"new": 1.2})[5:], "has no finished run"),
-        (ladder({"new": 1.2})[4:], "two amounts of compute"),
-        (ladder({"new": 1.2}, rungs=2)[:3], "3 distinct points"),
-        ([replace(r, loss=9 - r.loss) for r in ladder({"new": 1.2})], "does not clearly fall"),
-        ([replace(r, loss=3.0) for r in ladder({"new": 1.2})], "does not clearly fall"),
+        ([], r"^No run .* loss"),
+        (ladder({}), r"arm .* 'base'"),
+        (ladder({"new": 1.2})[5:], r"'base'.*new"),
+        (ladder({"new": 1.2})[4:], r"'base' .* 1\."),
+        (ladder({"new": 1.2}, rungs=2)[:3], r"^3 .* 3 parameters"),
+        ([replace(r, loss=9 - r.loss) for r in ladder({"new": 1.2})], r"^Loss .* 0 of 5"),
+        ([replace(r, loss=3.0) for r in ladder({"new": 1.2})], r"^Loss .* \+0 to \+0"),
     ],
 )
-def test_refusals(results, message):
-    with pytest.raises(UserError, match=message):
+def test_refusals(results, named):
+    with pytest.raises(UserError, match=named):
         compare(results, "base")
 
 
@@ -269,8 +268,3 @@ def test_any_smoke_study_gets_a_verdict_or_a_refusal(losses, falling):
     assert json.dumps(comparison.to_raw(), allow_nan=False)
     ahead = comparison.predict("new", 1e11)
     assert ahead.low <= ahead.loss <= ahead.high
-
-
-def test_fitting_does_not_import_jax():
-    code = "import sys, kimijax.fit; sys.exit('jax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

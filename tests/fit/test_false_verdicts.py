@@ -55,10 +55,10 @@ def test_a_seed_that_stalls_counts_against_its_arm():
     assert (verdict.difference.seeds, verdict.outcome) == (3, "cannot tell")
 
 
-def test_one_size_allows_for_a_rate_that_may_be_poor():
+def test_one_size_allows_for_a_learning_rate_that_may_be_poor():
     results = one_size(base=[3.0, 3.2, 2.9], new=[2.9, 3.09, 2.81])
-    doubtful = [replace(run, tuning_regret=0.02 * (run.arm == "base")) for run in results]
-    outcomes = [compare(each, "base").verdicts["new"].outcome for each in (results, doubtful)]
+    uncertain = [replace(run, tuning_regret=0.02 * (run.arm == "base")) for run in results]
+    outcomes = [compare(each, "base").verdicts["new"].outcome for each in (results, uncertain)]
     assert outcomes == ["better", "cannot tell"]
 
 
@@ -86,13 +86,19 @@ def test_accuracies_that_do_not_rise_are_compared_at_the_largest_size():
     assert verdict.outcome == "better" and verdict.difference.low < 0.2 < verdict.difference.high
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [1, 3])
-def test_luck_that_follows_an_arm_seldom_gets_a_verdict(seeds):
+@pytest.mark.parametrize(
+    ("count", "least"),
+    [
+        pytest.param(150, 136, marks=pytest.mark.slow),
+        pytest.param(1000, 930, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_seed_by_arm_interaction_seldom_gets_a_verdict(seeds, count, least):
     rng = np.random.default_rng(0)
-    tables = (table(rng, seeds=seeds, luck=0.004) for _ in range(1000))
+    tables = (table(rng, seeds=seeds, luck=0.004) for _ in range(count))
     outcomes = [compare(each, "base").verdicts["new"].outcome for each in tables]
-    assert outcomes.count("cannot tell") >= 930
+    assert outcomes.count("cannot tell") >= least
 
 
 def test_repeats_without_seeds_are_not_paired_by_their_rank():
@@ -102,7 +108,7 @@ def test_repeats_without_seeds_are_not_paired_by_their_rank():
     assert outcomes.count("cannot tell") >= 36
 
 
-def test_a_rate_that_is_extrapolated_badly_is_no_trend():
+def test_a_learning_rate_that_is_extrapolated_badly_is_no_trend():
     def mistuned(run):
         miss = 0.25 * math.log(run.flops / 1e17) / 2
         loss = run.loss * (1 + 0.04 * miss**2 * (run.arm == "new"))
@@ -117,17 +123,17 @@ def test_a_rate_that_is_extrapolated_badly_is_no_trend():
 
 
 @pytest.mark.parametrize("regret", [0.02, 0.05])
-def test_doubt_that_proves_groundless_moves_no_estimate(regret):
+def test_a_regret_that_proves_groundless_moves_no_estimate(regret):
     results = table(np.random.default_rng(0), gain=1.3)
-    doubted = [
+    uncertain = [
         replace(run, tuning_regret=regret * math.log10(run.flops / 1e17) / 2) for run in results
     ]
-    verdict = compare(doubted, "base").verdicts["new"]
+    verdict = compare(uncertain, "base").verdicts["new"]
     assert verdict.low < 1.3 < verdict.high
     assert verdict.multiplier == pytest.approx(1.3, rel=0.05)
 
 
-def test_doubt_that_hides_the_curve_is_named_as_the_cause():
+def test_a_regret_that_hides_the_curve_is_named_as_the_cause():
     results = table(np.random.default_rng(0), gain=1.3)
     with pytest.raises(UserError, match="tuning_regret"):
         compare([replace(run, tuning_regret=0.2 * (run.flops > 2e17)) for run in results], "base")
@@ -195,9 +201,11 @@ def test_the_cheapest_run_can_be_seen_to_diverge():
 def test_noisy_seconds_are_not_blamed_on_the_loss():
     rng = np.random.default_rng(0)
     results = [replace(run, seconds=rng.uniform(5, 9)) for run in table(rng, gain=1.5)]
+    without_seconds = [replace(run, seconds=None) for run in results]
     comparison = compare(results, "base")
     assert comparison.verdicts["new"].wall_time is None
-    assert "seconds" in comparison.summary() and "clearly fall" not in comparison.summary()
+    [added] = set(comparison.warnings) - set(compare(without_seconds, "base").warnings)
+    assert "seconds" in added and "loss" not in added.lower()
 
 
 def test_ten_thousand_rows_give_a_narrow_interval_around_the_truth():
@@ -211,7 +219,7 @@ def test_a_refusal_still_says_which_arm_is_lower():
     results = [
         Result(arm, 10.0**rung, loss) for arm, own in flat.items() for rung, loss in enumerate(own)
     ]
-    with pytest.raises(UserError, match=r"lower loss at 4 of 4 points .* from -0\.3 to -0\.2"):
+    with pytest.raises(UserError, match=r"new .* 4 of 4 .* -0\.3 to -0\.2"):
         compare(results, "base")
 
 

@@ -63,7 +63,7 @@ def test_one_bad_run_barely_moves_the_law_and_is_reported():
     runs[5] = replace(runs[5], loss=1.5 * runs[5].loss)
     law = fit_power_law(runs)
     assert law.values["alpha"] == pytest.approx(0.1, rel=0.02)
-    assert any("misses 1 of 12 runs" in warning for warning in law.warnings)
+    assert any("1 of 12" in warning for warning in law.warnings)
 
 
 @pytest.mark.slow
@@ -87,18 +87,18 @@ def test_near_copies_on_one_trunk_do_not_shrink_the_error(rungs):
 
 def test_a_floor_that_is_not_there_is_flagged():
     law = fit_power_law(power_runs(floor=0, exponent=0.02, rungs=5, noise=0.003))
-    assert any("floor is weakly determined" in warning for warning in law.warnings)
+    assert any("--floor" in warning for warning in law.warnings)
 
 
 @pytest.mark.parametrize(
     ("fit", "runs", "message"),
     [
-        (fit_power_law, power_runs(rungs=3), "3 distinct points"),
-        (fit_power_law, power_runs(exponent=-0.1), "does not fall"),
-        (fit_power_law, power_runs(exponent=0.0), "does not fall"),
-        (lambda runs: fit_power_law(runs, floor=9), power_runs(), "below the lowest loss"),
-        (fit_params_tokens_law, grid(ratios=[20]), "lockstep"),
-        (fit_params_tokens_law, grid()[:6], "3 distinct values of params"),
+        (fit_power_law, power_runs(rungs=3), r"^3 .* 3 parameters"),
+        (fit_power_law, power_runs(exponent=-0.1), r"flops .*--law power"),
+        (fit_power_law, power_runs(exponent=0.0), r"flops .*--law power"),
+        (lambda runs: fit_power_law(runs, floor=9), power_runs(), "--floor is 9"),
+        (fit_params_tokens_law, grid(ratios=[20]), r"^Tokens .* params"),
+        (fit_params_tokens_law, grid()[:6], r"3 .* params .* 2\."),
         (fit_params_tokens_law, power_runs(), "params and tokens"),
         (fit_isoflop, grid(), "3 budgets"),
     ],
@@ -124,7 +124,7 @@ def test_isoflop_finds_the_analytic_optimum_and_lists_a_budget_that_misses_it():
     assert [fit.params.exponent, fit.tokens.exponent] == pytest.approx([0.37 / 0.71, 0.34 / 0.71])
     [warning] = fit.warnings
     assert "1e+22" in warning
-    assert "Add a larger model" in warning
+    assert "larger" in warning
 
 
 def isoflop_grid():
@@ -149,7 +149,7 @@ def test_a_diverged_run_is_left_out_and_listed(fit, runs, index):
     found = fit([*sound, replace(runs[index], loss=3 * runs[index].loss)]).to_raw()
     expected = fit(sound).to_raw()
     listed, *others = found.pop("warnings")
-    assert f"{runs[index].flops:.3g} FLOPs) as diverged" in listed
+    assert f"{runs[index].flops:.3g} FLOPs" in listed and f"{3 * runs[index].loss:.4g}" in listed
     assert others == expected.pop("warnings")
     assert found == expected
 

@@ -1,4 +1,3 @@
-import importlib.util
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +8,8 @@ import pytest
 from kimijax.errors import UserError
 from kimijax.fit import Result, fit_isoflop, fit_params_tokens_law, fit_power_law
 from kimijax.fit.intervals import EXTRAPOLATION_ERROR, extrapolation_margin
+from tests.fit.backtest import LAWS, backtest, read
+from tests.fit.simulate_laws import WORLDS
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 COST = 7.5  # FLOPs per parameter and token
@@ -41,13 +42,6 @@ def isoflop_grid(budgets, noise=0.002):
         for factor in np.geomspace(0.4, 2.5, 5)
     ]
     return runs_at([(params, flops / COST / params) for flops, params in sizes], noise)
-
-
-def experiment(name):
-    spec = importlib.util.spec_from_file_location(name, EXPERIMENTS / f"predictions/{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 @pytest.fixture(scope="module")
@@ -142,20 +136,20 @@ def test_an_unusable_variable_is_named(law, bad):
 
 @pytest.mark.parametrize("given", [{}, {"params": 1e9}, {"tokens": 1e9}])
 def test_missing_variables_are_refused(law, given):
-    with pytest.raises(UserError, match="needs flops, or both params and tokens"):
+    with pytest.raises(UserError, match=r"flops.*params.*tokens"):
         law.predict(**given)
 
 
 def test_a_table_of_flops_alone_cannot_price_params_and_tokens():
     law = fit_power_law([replace(run, params=None, tokens=None) for run in grid([20])])
-    with pytest.raises(UserError, match="Give flops alone"):
+    with pytest.raises(UserError, match=r"FLOPs.*params and tokens"):
         law.predict(params=1e10, tokens=2e11)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", experiment("simulate").WORLDS)
+@pytest.mark.parametrize("name", WORLDS)
 def test_simulated_runs_are_held_up_to_tenfold_compute(name):
-    held, _ = experiment("simulate").WORLDS[name].measure(tables=60)
+    held, _ = WORLDS[name].measure(tables=60)
     assert held[:2].min() >= 0.85
 
 
@@ -171,8 +165,7 @@ def test_simulated_runs_are_held_up_to_tenfold_compute(name):
 )
 def test_the_left_out_top_of_a_real_ladder_is_held(request, table):
     folder = EXPERIMENTS if "/" in table else request.getfixturevalue("published")
-    run = experiment("run")
-    for arms in run.read(folder / table).values():
-        by_law = [run.backtest(law, arms) for law in [*run.LAWS, "isoflop"]]
+    for arms in read(folder / table).values():
+        by_law = [backtest(law, arms) for law in [*LAWS, "isoflop"]]
         held = [np.mean([trial.held for fit in fits for trial in fit]) for fits in by_law if fits]
         assert min(held) >= 0.85

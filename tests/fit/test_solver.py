@@ -7,6 +7,9 @@ from scipy import optimize
 from kimijax.errors import UserError
 from kimijax.fit import Result, fit_params_tokens_law, fit_power_law
 
+TIERS = [()] * 6 + [pytest.mark.slow] * 10 + [pytest.mark.exhaustive] * 34
+STREAMS = [pytest.param(stream, marks=tier) for stream, tier in enumerate(TIERS)]
+
 
 def hard_table(stream):
     """A few noisy runs over a short range, with shallow exponents and a weak floor or none."""
@@ -46,9 +49,7 @@ def scipy_optimum(sizes, losses, least_squares):
 
 
 @pytest.mark.parametrize("least_squares", [False, True], ids=["huber", "squares"])
-@pytest.mark.parametrize(
-    "stream", [n if n < 6 else pytest.param(n, marks=pytest.mark.slow) for n in range(50)]
-)
+@pytest.mark.parametrize("stream", STREAMS)
 def test_a_flat_valley_is_followed_to_the_optimum(stream, least_squares):
     sizes, losses = hard_table(stream)
     names = ["flops"] if len(sizes) == 1 else ["params", "tokens"]
@@ -59,7 +60,7 @@ def test_a_flat_valley_is_followed_to_the_optimum(stream, least_squares):
     ]
     best, cost = scipy_optimum(sizes, losses, least_squares)
     if best[-len(sizes) :].min() <= 0:
-        with pytest.raises(UserError, match="does not fall"):
+        with pytest.raises(UserError, match=r"(flops|params|tokens) .*--law power"):
             fit(runs, least_squares=least_squares)
         return
     ours = fit(runs, least_squares=least_squares)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import pytest
 
@@ -42,7 +43,7 @@ def test_the_text_stays_short_and_the_json_is_complete(path):
     raw = fit(write(path, EQUAL + crashed), "--baseline", "base")
     assert (raw["rows"], raw["rows_used"], len(raw["left_out"])) == (330, 30, 300)
     [line] = [line for line in raw["text"].splitlines() if line.startswith("Left out")]
-    assert line.endswith("and 295 more, which --json lists: its status is 'crashed'.")
+    assert all(part in line for part in ("295", "--json", "'crashed'"))
 
 
 @pytest.mark.parametrize("options", [(), ("--baseline", "base")])
@@ -57,7 +58,7 @@ def test_rows_that_the_fit_sets_aside_are_not_counted_as_used(path, options):
 
 def test_too_many_rows_are_refused(path):
     path.write_text("flops,loss\n" + "1e18,3\n" * (ROWS.most + 1))
-    with pytest.raises(UserError, match="rows in a fit is 100,000"):
+    with pytest.raises(UserError, match="100,000"):
         read_table(path)
 
 
@@ -84,7 +85,7 @@ def test_a_column_that_splits_an_arm_is_named_and_the_advice_works(path, column,
 @pytest.mark.parametrize("extra", [shifted(NEW[:1], -1, seed=9), ladder({"new": 9}, sizes=[5e9])])
 def test_a_second_data_set_is_found_where_no_rows_coincide(path, extra):
     rows = shifted(EQUAL, 0, dataset="c4") + shifted(extra, 0, dataset="stories")
-    with pytest.raises(UserError, match="the runs of new differ in the column 'dataset'"):
+    with pytest.raises(UserError, match=r"new .* 'dataset'"):
         read_table(write(path, rows))
 
 
@@ -94,7 +95,7 @@ def test_an_arm_on_its_own_data_set_is_refused_unless_the_measure_names_its_text
         read_table(write(path, rows))
     assert len(read_table(path, ignore=["dataset"]).results()) == 30
     write(path, renamed(rows, loss="c4_val_loss"))
-    assert "arms differ in 'dataset' (c4, pile)" in fit(path, "--baseline", "base")["warnings"][0]
+    assert "'dataset' (c4, pile)" in fit(path, "--baseline", "base")["warnings"][0]
 
 
 @pytest.mark.parametrize("seed", ["seed", None])
@@ -167,7 +168,7 @@ def test_a_sweep_does_not_choose_between_optimizers(path):
 
 def test_unequal_tuning_is_warned_of(path):
     [warning] = read_table(write(path, [*BASE, *swept(NEW)])).warnings
-    assert "favours new" in warning
+    assert re.search(r"lr and bs .* new, .* base, .* 1\.", warning)
 
 
 def history(rows, shares, named=True, grows=True):
@@ -196,7 +197,7 @@ def history(rows, shares, named=True, grows=True):
 def test_only_the_last_checkpoint_of_a_run_counts(path, shares, options):
     table = read_table(write(path, list(history(EQUAL, shares, **options))))
     assert holds(table, EQUAL)
-    assert "its run goes on to a later step" in table.left_out[0]
+    assert "--ignore step" in table.left_out[0]
 
 
 def test_a_run_that_ends_in_nan_is_not_saved_by_its_checkpoints(path):
@@ -208,7 +209,7 @@ def test_a_run_that_ends_in_nan_is_not_saved_by_its_checkpoints(path):
 def test_runs_of_several_lengths_are_not_checkpoints(path):
     rows = list(history(EQUAL, (0.125, 0.25, 0.5, 1), named=False))
     table = read_table(write(path, rows))
-    assert holds(table, rows) and "If they are checkpoints" in table.warnings[0]
+    assert holds(table, rows) and "'step'" in table.warnings[0]
 
 
 def test_one_size_needs_no_compute(path):
@@ -217,9 +218,9 @@ def test_one_size_needs_no_compute(path):
     )
     raw = fit(write(path, rows), "--baseline", "base")
     assert raw["verdicts"]["new"]["difference"]["value"] == pytest.approx(0.1)
-    with pytest.raises(UserError, match=r"needs a flops column.*--baseline"):
+    with pytest.raises(UserError, match=r"--baseline.*--column flops="):
         fit(path)
-    with pytest.raises(UserError, match=r"needs a flops column.*one row for each arm and seed"):
+    with pytest.raises(UserError, match=r"seed.*--column flops="):
         read_table(write(path, renamed(EQUAL, flops=None, tokens=None, params=None)))
 
 
@@ -287,7 +288,7 @@ def test_a_sweep_that_stops_short_of_its_best_rate_makes_no_arm_better(path):
     rows = swept(BASE, [1e-4, 2e-4, 4e-4]) + swept(NEW, [1e-3, 2e-3, 4e-3])
     raw = fit(write(path, rows), "--baseline", "base")
     assert raw["verdicts"]["new"]["outcome"] == "cannot tell"
-    assert any("lowest or highest tried" in warning for warning in raw["warnings"])
+    assert any(re.search("lr .* 5 of base", warning) for warning in raw["warnings"])
 
 
 @pytest.mark.parametrize("name", ["val_file", "input_val_bin", "n_vocab", "eval_set"])
@@ -337,7 +338,7 @@ def test_a_table_without_compute_must_be_of_one_size(path):
 
 def test_an_arm_that_loses_seeds_is_said_to_be_flattered(path):
     write(path, EQUAL + shifted(NEW[:2], math.nan, seed=9))
-    assert "2 of the 17 runs of new diverged" in read_table(path).warnings[0]
+    assert re.search(r"^2 .* 17 .* new", read_table(path).warnings[0])
 
 
 def test_a_spreadsheets_total_is_no_run(tmp_path):

@@ -119,6 +119,6 @@ def test_a_failure_counts_only_for_its_own_attempt(node):
     ],
     ids=["empty", "long", "list", "earlier"],
 )
-def test_a_log_gives_its_last_words(log, words, tmp_path):
+def test_a_log_gives_its_tail(log, words, tmp_path):
     (tmp_path / "log").write_text(log)
     assert trainer.log_tail(tmp_path / "log") == words

@@ -54,12 +54,14 @@ def test_progress_shows_while_a_study_runs_and_disturbs_nothing(copy, run, runni
 def test_a_run_that_has_gone_silent_is_pointed_out(run, running, drawn):
     for name in ("run.json", "metrics.jsonl"):
         os.utime(run / name, (0, 0))
-    assert "silent for" in build_report(run).summary()
+    [active] = (report := build_report(run)).progress.running
+    assert active.seconds_silent > 1e9 and "days" in report.summary()
 
 
 def test_a_study_with_no_verdict_yet_shows_its_finished_runs(copy, running, drawn):
     (copy / "verdict.json").unlink()
-    assert build_report(copy).headline.startswith("No verdict yet")
+    report = build_report(copy)
+    assert report.progress.under_way and "plain" not in report.headline
     assert len(drawn["loss_vs_compute"].lines) == 2
 
 
@@ -67,7 +69,7 @@ def test_a_run_that_has_only_just_started(run, running, drawn, html):
     for name in ("metrics.jsonl", "diagnostics.json", "config.yaml"):
         (run / name).unlink()
     report = build_report(run)
-    assert report.headline.startswith("The run is at step 0 of")
+    assert report.progress.running[0].step == 0 and " 0 " in report.headline
     assert html(report.path).headings == ["Conventions"]
 
 
@@ -104,13 +106,13 @@ def test_a_damaged_log_costs_only_its_plots(run, drawn, caplog):
 
 
 def test_bad_folders_are_explained(copy, edit, tmp_path):
-    with pytest.raises(UserError, match="neither a study"):
+    with pytest.raises(UserError, match=r"absent .*study\.json.*run\.json"):
         build_report(tmp_path / "absent")
     edit(copy / "verdict.json", lambda verdict: verdict.update(bands=3))
     with pytest.raises(UserError, match=r"verdict\.json: bands"):
         build_report(copy)
     edit(copy / "study.json", lambda study: study.update(format_version=99))
-    with pytest.raises(UserError, match="Upgrade"):
+    with pytest.raises(UserError, match=r"study\.json .* 99"):
         build_report(copy)
 
 
@@ -133,13 +135,13 @@ def test_rebuilding_drops_stale_figures_and_keeps_the_users_files(run, drawn):
     assert (run / "report/mine.svg").read_text() == "mine"
 
 
-def test_the_verb_writes_to_out_and_prints_json(run, running, drawn, tmp_path):
+def test_the_subcommand_writes_to_out_and_prints_json(run, running, drawn, tmp_path):
     before = snapshot(run)
     result = CliRunner().invoke(app, ["report", str(run), "--out", str(tmp_path / "o"), "--json"])
     printed = json.loads(result.stdout)
     assert printed["report"] == str(tmp_path / "o/report.html")
     assert printed["under_way"] and printed["running"][0]["step"] == running["step"]
-    assert "Report:" in result.stderr
+    assert printed["report"] in result.stderr
     assert snapshot(run) == before
 
 
@@ -151,7 +153,7 @@ def test_a_search_can_be_watched_before_the_ladder_begins(copy, edit, drawn, htm
 
     edit(copy / "study.json", rewind)
     (copy / "verdict.json").unlink()
-    assert "From the search so far" in html(build_report(copy).path).text
+    assert "seed 0, lr 0.004" in html(build_report(copy).path).text
     assert {"tuning_rung1", "loss_curves"} <= drawn.keys() and "loss_vs_compute" not in drawn
 
 

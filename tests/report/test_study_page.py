@@ -20,7 +20,8 @@ def test_the_page_opens_with_the_verdict_and_its_qualifications(study, report, h
     found = verdict_of(study)
     verdict = found["verdicts"][odd_name]
     opening = html(report.path).text.partition("Loss against compute")[0]
-    assert f"{odd_name} is better than plain at equal compute." in opening
+    assert report.headline.startswith(verdict["sentence"].partition(":")[0])
+    assert verdict["outcome"] == "better" and report.headline in opening
     for gain in (verdict, verdict["wall_time"]):
         assert f"{gain['multiplier']:.2f}" in opening
         assert f"{gain['low']:.2f} to {gain['high']:.2f}" in opening
@@ -113,7 +114,7 @@ def test_a_study_without_its_run_folders_keeps_its_verdict(copy, drawn, html):
 def test_one_arm_has_no_verdict_and_says_why(tmp_path, drawn, html):
     study = simulate(tmp_path / "one", {"arms": {"only": {}}, "rungs": [32]})
     report = build_report(study)
-    assert report.headline == "No verdict."
+    assert "only" not in report.headline and report.lead == verdict_of(study)["no_fit"]
     assert verdict_of(study)["no_fit"] in html(report.path).texts
     assert len(drawn["loss_vs_compute"].lines) == 1
 
@@ -121,18 +122,21 @@ def test_one_arm_has_no_verdict_and_says_why(tmp_path, drawn, html):
 def test_a_study_in_which_every_run_failed(tmp_path, drawn, html):
     settings = {"arms": {"a": {}, "b": KIMI}, "rungs": [32, 48]}
     study = simulate(tmp_path / "wreck", settings, lambda _: "failed")
-    page = html(build_report(study).path)
+    page = html((report := build_report(study)).path)
     assert page.headings == ["Runs", "Conventions"]
-    assert "4 runs: 4 failed." in page.texts
+    assert report.progress.runs["failed"] == report.progress.total == 4
+    assert report.progress.tally() in page.texts
 
 
 def test_cannot_tell_comes_with_what_would_settle_it(tmp_path, drawn, html):
     settings = {"arms": {"a": {}, "b": {"seed_offset": 100}}, "rungs": [32, 48, 64]}
     study = simulate(tmp_path / "same", settings)
     report = build_report(study)
-    assert report.headline == "Cannot tell whether b is better than a."
+    assert verdict_of(study)["verdicts"]["b"]["outcome"] == "cannot tell"
+    assert verdict_of(study)["verdicts"]["b"]["sentence"].startswith(report.headline[:-1])
     assert verdict_of(study)["verdicts"]["b"]["extra_runs"]["sentence"] in html(report.path).texts
-    assert "With one seed" in html(report.path).text
+    assert set(verdict_of(study)["warnings"]) <= set(html(report.path).texts)
+    assert any("seed" in warning for warning in verdict_of(study)["warnings"])
 
 
 @pytest.mark.slow
@@ -140,7 +144,10 @@ def test_changes_get_their_shares(tmp_path, html):
     changes = {key.split(".")[1]: {key: value} for key, value in KIMI.items()}
     study = simulate(tmp_path / "changes", {"changes": changes, "rungs": [32, 48, 64]})
     report = build_report(study)
-    assert " of 7 arms are better than baseline" in report.headline
+    assert (
+        f"{[v['outcome'] for v in verdict_of(study)['verdicts'].values()].count('better')} of 7"
+        in report.headline
+    )
     assert {"figure-shares", "figure-multipliers"} <= set(html(report.path).ids)
     table = (study / "report/shares.md").read_text(encoding="utf-8")
     assert all(f"{each['share']['value']:.0%} (" in table for each in verdict_of(study)["shares"])

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -66,3 +69,21 @@ def test_a_spike_survives_the_thinning_of_a_long_run():
 )
 def test_numbers_in_words(write, value, text):
     assert write(value) == text
+
+
+@pytest.mark.slow
+def test_the_cached_font_is_rebuilt_if_damaged(tmp_path):
+    def draw():
+        script = (
+            "import sys; from kimijax.report.charts import style\n"
+            "with style.house_style():\n"
+            "    chart = style.chart(style.new_axes('Loss', 'x', 'y'), 'loss', '')\n"
+            "sys.stdout.buffer.write(chart.pdf)"
+        )
+        env = os.environ | {"MPLCONFIGDIR": str(tmp_path)}
+        return subprocess.check_output([sys.executable, "-c", script], env=env)
+
+    first = draw()
+    [font] = tmp_path.glob("kimijax-*.ttf")
+    font.write_bytes(font.read_bytes()[:100])
+    assert draw() == first and b"DejaVuSans" in first

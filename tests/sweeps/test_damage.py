@@ -30,7 +30,7 @@ def test_a_damaged_run_fails_alone(lab, damage):
     assert plan_study(lab.study(rungs=[16, 32]), lab.out).runs_left == 2
 
     [failure] = lab.run(rungs=[16, 32]).failures
-    assert str(file.parent) in failure and "is damaged" in failure and file.read_bytes() == left
+    assert str(file.parent) in failure and ".json" in failure and file.read_bytes() == left
     assert [row["status"] for row in lab.table()] == ["failed", *["finished"] * 3]
 
     file.parent.rename(lab.out / "aside")
@@ -42,7 +42,7 @@ def test_a_run_on_text_that_changed_is_not_fitted(lab):
     run = RunFolder(lab.out / lab.table()[0]["run"])
     run.write_record(dataclasses.replace(run.record(), data_fingerprint="other"))
     [failure] = lab.run(rungs=[16]).failures
-    assert "The text changed" in failure and not lab.table()[0]["loss"]
+    assert str(run.path) in failure and "text" in failure and not lab.table()[0]["loss"]
 
 
 def test_the_files_of_a_study_are_written_again(lab, caplog):
@@ -53,7 +53,8 @@ def test_the_files_of_a_study_are_written_again(lab, caplog):
         caplog.clear()
         outcome = lab.run(hold_out=True).to_raw()
         assert (outcome["verdicts"], lab.table(), lab.started) == (verdicts, table, [])
-        assert caplog.text.count("was damaged or edited") == 1
+        [warning] = [each.message for each in caplog.records if each.levelname == "WARNING"]
+        assert str(lab.out / name) in warning
         assert (lab.out / f"earlier/{number}/{name}").read_bytes() == left
     assert [each["blind"] for each in outcome["held_out"]] == [False, False]
 
@@ -75,7 +76,7 @@ def test_the_files_for_a_trainer_are_written_again(lab, tmp_path):
 
 @pytest.mark.parametrize("name", ["..", ".", "", "a/../..", "a\0", "x" * 300])
 def test_a_name_stays_inside_runs(lab, name):
-    with pytest.raises(UserError, match=r"name: .* cannot be the name of a folder"):
+    with pytest.raises(UserError, match=r"name: .*runs/"):
         lab.study(name=name)
 
 
@@ -85,9 +86,9 @@ def test_no_out_reaches_the_files_of_the_user(lab, tmp_path, monkeypatch, out):
     mine = {"results.csv": "a,b\n", "study.json": '{"runs": []}', "config.yaml": "a: 1"}
     for name, text in mine.items():
         Path(name).write_text(text)
-    with pytest.raises(UserError, match="holds no study"):
+    with pytest.raises(UserError, match=r"study.*--out"):
         run_study(lab.study(), Path(out), lab)
     text = lab.study_file.with_name("text.jsonl")
     error = CliRunner().invoke(app, ["train", "tiny", f"--data={text}", f"--out={out}"]).exception
-    assert "is not a run folder" in str(error)
+    assert isinstance(error, UserError) and "--out" in str(error)
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == mine

@@ -61,7 +61,7 @@ def test_one_size_gives_a_paired_difference_and_a_report_of_it(lab):
     assert (gap["low"], gap["value"], gap["high"]) == pytest.approx((low, (low + high) / 2, high))
     assert lab.read("verdict.json")["verdicts"] == verdict["verdicts"]
     page = write_report(lab.out).read_text()
-    assert "muon is better than adamw" in page and f"{low:+.3g} to {high:+.3g}" in page
+    assert verdict["verdicts"]["muon"]["sentence"] in page and f"{low:+.3g} to {high:+.3g}" in page
     assert (lab.out / "report/seeds.svg").exists() and "multiplier" not in page
 
 
@@ -89,7 +89,7 @@ def test_arms_on_different_tasks_get_no_verdict(lab):
     tasks = {"adamw": {"data.task": "palindrome"}, "muon": {"data.task": "stack"}}
     settings = {"base.data.sources": ["python"], "base.train.seq_len": 64, "arms": tasks}
     assert not lab.run(rungs=[16], **settings).to_raw()["verdicts"]
-    assert "different data" in lab.read("verdict.json")["no_fit"]
+    assert "`metric`" in lab.read("verdict.json")["no_fit"]
 
 
 def test_a_set_that_is_added_later_is_scored_without_training(lab, other_text):
@@ -108,7 +108,7 @@ def test_a_set_that_is_added_later_is_scored_without_training(lab, other_text):
 
 
 def test_a_set_must_be_the_same_for_all_arms(lab, other_text):
-    with pytest.raises(UserError, match=r"data\.eval\.other is not the same"):
+    with pytest.raises(UserError, match=r"data\.eval\.other .* muon .* adamw"):
         lab.run(**{"arms.muon.data.eval.other": other_text})
 
 
@@ -134,12 +134,13 @@ def test_arms_that_ran_on_other_software_are_flagged(lab):
     assert message in write_report(lab.out).read_text()
 
 
-@pytest.mark.parametrize(("seeds", "words"), [([0, 1], "only some"), ([7], "another data order")])
-def test_seeds_that_differ_are_described_truly(lab, seeds, words):
-    study = lab.study(**{"seeds": 3, "arms.muon.seeds": seeds})
-    findings = plan_study(study, lab.out).findings
-    [message] = [each.message for each in findings if each.kind == "unpaired_seeds"]
-    assert words in message
+def test_partly_shared_seeds_are_told_from_unshared_ones(lab):
+    messages = set()
+    for seeds in ([0, 1], [7]):
+        findings = plan_study(lab.study(**{"seeds": 3, "arms.muon.seeds": seeds}), lab.out).findings
+        [message] = [each.message for each in findings if each.kind == "unpaired_seeds"]
+        messages.add(message)
+    assert len(messages) == 2 and all("muon" in each and "adamw" in each for each in messages)
 
 
 @pytest.mark.slow

@@ -70,6 +70,6 @@ def test_a_failed_run_is_named_and_the_exit_code_says_so(study_file, tmp_path):
     command = [*LADDER, study_file, "--out", tmp_path, *(f"--set={each}" for each in settings)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
-    assert "is not a run folder" in done.stdout
+    assert "nowhere" in done.stdout
     assert "Traceback" not in done.stderr
     assert [row["status"] for row in table(tmp_path)] == ["finished", "failed"]

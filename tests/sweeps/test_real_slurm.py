@@ -6,6 +6,7 @@ apt-get install slurmctld slurmd slurm-client munge iproute2
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -18,8 +19,6 @@ import pytest
 
 from kimijax.config.loading import to_yaml
 from kimijax.train import RunFolder, train
-
-pytestmark = pytest.mark.slow
 
 PROGRAMS = ["slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter"]
 UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -80,6 +79,18 @@ def cluster():
                 process.wait()
 
 
+@pytest.mark.slow
+def test_a_job_of_two_tasks_trains_a_run(cluster, study_file, tmp_path):
+    settings = ["arms.muon=false", "rungs=[16]", "model.layers=1", "train.steps=3"]
+    settings += ["train.eval_tokens=64", "launch={kind: slurm, gpus: 0, tasks_per_node: 2}"]
+    options = [f"--set={setting}" for setting in settings]
+    printed = cluster(*KIMIJAX, "ladder", study_file, "--out", tmp_path, "--json", *options)
+    [record] = (RunFolder(file.parent).record() for file in tmp_path.glob("runs/*/run.json"))
+    assert json.loads(printed)["complete"]
+    assert (record.status, record.device) == ("finished", "2 x cpu")
+
+
+@pytest.mark.exhaustive
 def test_preemption_a_time_limit_and_two_tasks_change_no_result(cluster, study_file, tmp_path):
     steps, tokens_per_step = 2000, 2 * 16
     study = {
@@ -116,7 +127,7 @@ def test_preemption_a_time_limit_and_two_tasks_change_no_result(cluster, study_f
     preempted = freeze_in_mid_run(0, ladder)
     ladder.send_signal(signal.SIGINT)
     assert ladder.wait() == 130
-    assert "3 queued or running jobs" in (tmp_path / "first.log").read_text()
+    assert re.search(r" 3 .* scancel \d", (tmp_path / "first.log").read_text())
     runs = json.loads(cluster(*KIMIJAX, "report", out, "--json"))["runs"]
     assert (runs["running"], runs["queued"]) == (1, 2)
 

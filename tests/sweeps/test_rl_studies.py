@@ -1,6 +1,7 @@
 """Studies with RL. The lab writes their evaluations, from a rule that the verdict must recover."""
 
 import json
+import re
 
 import pytest
 from scipy import stats
@@ -114,7 +115,7 @@ def test_the_pages_chart_rl_and_keep_transcripts_as_text(rl_lab, monkeypatch):
     monkeypatch.setattr(style, "chart", chart)
     rl_lab.run(**STUDY)
     report = build_report(rl_lab.out)
-    assert report.headline == "toggle is more accurate and shorter than adamw."
+    assert re.fullmatch("toggle .*more accurate.*shorter.* adamw.", report.headline)
     assert "loss_vs_compute" not in drawn
     assert [list(line.get_ydata()) for line in drawn["length"].lines] == [[40, 50], [40, 29]]
     path = drawn["accuracy_vs_length"].lines[0].get_xydata()
@@ -148,7 +149,7 @@ def test_the_plan_counts_sampling_and_the_engine(lab):
         2 * size.params_total,
         3 * 16 * keys_and_values,
     )
-    assert "at most" in size.summary() and "at most" in cost.summary()
+    assert f"{cost.sampling_flops:.2e}" in cost.summary() and "at most" in size.summary()
 
 
 def test_an_arm_without_rl_is_named_and_one_seed_gives_no_interval(rl_lab):
@@ -161,17 +162,17 @@ def test_an_arm_without_rl_is_named_and_one_seed_gives_no_interval(rl_lab):
 def test_each_seed_starts_from_its_own_checkpoint(rl_lab, tmp_path):
     study = STUDY | {"init": str(tmp_path / "start-{seed}")}
     for seed in range(3):
-        with pytest.raises(UserError, match=f"init: .*start-{seed} has no checkpoint"):
+        with pytest.raises(UserError, match=f"init: .*start-{seed} .*checkpoint"):
             plan_study(rl_lab.study(**study), rl_lab.out)
         (tmp_path / f"start-{seed}" / "checkpoints" / "1").mkdir(parents=True)
     rl_lab.run(**study)
     assert [run.init[-1] for run in rl_lab.started] == [str(run.seed) for run in rl_lab.started]
 
 
-def test_another_examination_is_flagged_and_tuning_is_refused(lab):
+def test_another_evaluation_is_flagged_and_tuning_is_refused(lab):
     cost = plan_study(lab.study(**STUDY, **{"arms.toggle.stages.rl.rl.eval_tasks": 3}), lab.out)
     assert [finding.kind for finding in cost.findings] == ["different_tasks"]
-    with pytest.raises(UserError, match="under `grid`"):
+    with pytest.raises(UserError, match=r"`tuning`.*`grid`"):
         plan_study(lab.study(**STUDY, tuning={"rates": [0.1, 0.2]}), lab.out)
 
 

@@ -30,8 +30,8 @@ def test_a_known_gain_is_recovered(lab):
     assert verdict["fairness"]["differences"] == {
         "muon": {"optimizer.kind": {"baseline": "adamw", "arm": "muon"}}
     }
-    assert "muon is better than adamw" in outcome.summary()
-    assert "given beforehand" in outcome.summary()
+    assert gain["outcome"] == "better" and gain["sentence"] in outcome.summary()
+    assert not verdict["tuning"]["searched"] and verdict["tuning"]["sentence"] in outcome.summary()
 
     rows = lab.table()
     assert len(rows) == len(lab.started) == 2 * 4 * 2
@@ -131,16 +131,16 @@ def test_an_interruption_stops_the_jobs_and_the_same_call_resumes(lab):
 
 
 def test_a_folder_in_use_or_with_other_content_is_refused(lab):
-    with exclusive(lab.out), pytest.raises(UserError, match="in use"):
+    with exclusive(lab.out), pytest.raises(UserError, match=str(lab.out)):
         lab.run()
     (lab.out / "results.csv").write_text("mine")
-    with pytest.raises(UserError, match="holds no study"):
+    with pytest.raises(UserError, match=f"{lab.out} .*--out"):
         lab.run()
     assert (lab.out / "results.csv").read_text() == "mine"
 
 
 def test_a_bad_arm_is_found_before_anything_is_written(lab):
-    with pytest.raises(UserError, match=r"arm typo: optimizer.weight_decy: unknown key"):
+    with pytest.raises(UserError, match=r"arm typo: optimizer.weight_decy: "):
         lab.run(**{"arms.typo.optimizer.weight_decy": 0.1})
     assert not lab.started and not lab.out.exists()
 
@@ -148,8 +148,8 @@ def test_a_bad_arm_is_found_before_anything_is_written(lab):
 def test_too_few_results_give_the_reason_for_no_verdict(lab):
     outcome = lab.run(**{"rungs": [16], "arms.muon": False})
     assert outcome.to_raw()["verdicts"] == {}
-    assert "No arm but the baseline" in lab.read("verdict.json")["no_fit"]
-    assert "No verdict." in outcome.summary()
+    reason = lab.read("verdict.json")["no_fit"]
+    assert "'adamw'" in reason and reason in outcome.summary()
     assert f"{float(lab.table()[0]['loss']):.4f}" in outcome.summary()
 
 
@@ -179,7 +179,7 @@ def test_tuning_finds_each_arms_own_rate(lab):
     assert not lab.started
     pasted = lab.run(rates=tuning["rates"])
     assert {config.model.width for config in lab.started} <= {16, 32}, "the rule is the same"
-    assert "given beforehand" in pasted.summary()
+    assert not pasted.to_raw()["tuning"]["searched"]
 
 
 def test_a_search_that_ends_on_an_edge_is_flagged(lab):
@@ -191,7 +191,9 @@ def test_an_arm_that_always_diverges_does_not_hold_up_the_others(lab):
     lab.fate = lambda config: "diverged" if config.optimizer.kind == "muon" else None
     outcome = lab.run(**TUNING)
     assert [row["arm"] for row in lab.table()] == ["adamw"] * 4
-    assert "No tuning run of muon finished" in outcome.summary()
+    assert "unequal_tuning" in kinds(outcome) and list(outcome.to_raw()["tuning"]["rates"]) == [
+        "adamw"
+    ]
 
 
 def test_budgets_branch_off_one_trunk(lab):
@@ -266,7 +268,7 @@ def test_a_prediction_made_afterwards_says_so(lab):
     lab.run()
     outcome = lab.run(hold_out=True)
     assert [check["blind"] for check in outcome.to_raw()["held_out"]] == [False, False]
-    assert "after it had run" in outcome.summary()
+    assert all(check["sentence"] in outcome.summary() for check in outcome.to_raw()["held_out"])
 
 
 def test_each_change_gets_its_share(lab):
@@ -295,7 +297,8 @@ def test_a_plan_spends_nothing_and_learns_the_speed(lab):
     plan = plan_study(lab.study(**TUNING), lab.out)
     assert not lab.out.exists()
     assert (plan.runs, plan.tuning_runs, plan.runs_left) == (16, 12, 16)
-    assert "rough guess" in plan.summary()
+    guessed = plan.time_basis
+    assert "FLOP/s" in guessed and guessed in plan.summary()
 
     lab.run()
     plan = plan_study(lab.study(seeds=2, workers=1), lab.out)
@@ -303,4 +306,4 @@ def test_a_plan_spends_nothing_and_learns_the_speed(lab):
     assert plan.flops_left == pytest.approx(lab.flops_spent)
     assert plan.tokens_needed == max(int(row["tokens"]) for row in lab.table())
     assert plan.seconds_left == pytest.approx(lab.flops_spent / lab.speed + 8 * START_SECONDS)
-    assert "finished runs" in plan.summary()
+    assert plan.time_basis != guessed

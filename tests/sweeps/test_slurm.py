@@ -97,7 +97,6 @@ def slurm(lab, tmp_path, monkeypatch, caplog):
     stand_in = types.SimpleNamespace(run=slurm.answer, TimeoutExpired=subprocess.TimeoutExpired)
     monkeypatch.setenv("PATH", str(home), prepend=":")
     monkeypatch.setattr(queue, "subprocess", stand_in)
-    monkeypatch.setattr(logging.getLogger("kimijax"), "propagate", True)
     caplog.set_level(logging.INFO, "kimijax")
     return slurm
 

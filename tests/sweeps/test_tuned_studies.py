@@ -1,4 +1,4 @@
-"""What a search chooses, and what its doubt does to the verdict."""
+"""What a search chooses, and what its uncertainty does to the verdict."""
 
 import math
 
@@ -22,30 +22,30 @@ def as_pasted(outcome):
 
 
 @pytest.fixture
-def diverging_rates(lab):
+def parting_optima(lab):
     """The arms' best rates agree on the lowest rung, and part from there."""
     exponents = {"adamw": -0.25, "muon": -0.75}
     lab.best_rate = lambda kind, params: 0.004 * (params / 13_000) ** exponents[kind]
     return lab
 
 
-def test_a_rate_that_is_extrapolated_badly_gives_no_trend(diverging_rates):
-    lab = diverging_rates
+def test_a_rate_that_is_extrapolated_badly_gives_no_trend(parting_optima):
+    lab = parting_optima
     verdict = lab.run(seeds=3, tuning={"rates": RATES, "rungs": 1}).to_raw()
     muon = verdict["verdicts"]["muon"]
     assert muon["low"] < lab.gain < muon["high"] and muon["trend"]["direction"] == "cannot tell"
-    assert all("assumed, not fitted" in origin for origin in verdict["tuning"]["origins"])
+    assert {rule["search"]["fitted"] for rule in verdict["tuning"]["rates"].values()} == {0}
 
     def refitted(**columns):
         return compare(read_table(lab.out, columns=columns).results(), "adamw").verdicts["muon"]
 
     assert refitted().trend.low == pytest.approx(muon["trend"]["low"])
-    assert refitted(tuning_regret="").trend.direction == "shrinks", "as it would without the doubt"
+    assert refitted(tuning_regret="").trend.direction == "shrinks", "as it would without the regret"
 
 
-def test_a_search_on_every_rung_removes_the_doubt(diverging_rates):
+def test_a_search_on_every_rung_removes_the_uncertainty(parting_optima):
     def width(rungs):
-        outcome = diverging_rates.run(seeds=3, tuning={"rates": RATES, "rungs": rungs})
+        outcome = parting_optima.run(seeds=3, tuning={"rates": RATES, "rungs": rungs})
         trend = outcome.comparison.verdicts["muon"].trend
         assert trend.low < 1 < trend.high
         return math.log(trend.high / trend.low)
@@ -53,7 +53,7 @@ def test_a_search_on_every_rung_removes_the_doubt(diverging_rates):
     assert width("all") < width(1) / 2
 
 
-def test_pasted_rules_keep_their_doubt_and_their_flag(lab):
+def test_pasted_rules_keep_their_uncertainty_and_their_flag(lab):
     lab.best_rate = lambda kind, params: {"adamw": 0.004, "muon": 1.0}[kind]
     grid = {"grid.optimizer.weight_decay": [0.1]}  # This puts a dot in the arms' names.
     searched = lab.run(tuning={"rates": RATES, "rungs": 1, "widen": 0}, **grid)
@@ -66,7 +66,9 @@ def test_pasted_rules_keep_their_doubt_and_their_flag(lab):
 
 def test_rates_with_no_search_behind_them_say_so(lab):
     tuning = lab.run(rates={"adamw": 0.004, "muon": 0.01}).to_raw()["tuning"]
-    assert all("no search" in origin for origin in tuning["origins"])
+    assert len(tuning["origins"]) == 2 and not any(
+        "search" in rule for rule in tuning["rates"].values()
+    )
     assert {row["tuning_regret"] for row in lab.table()} == {""}
 
 

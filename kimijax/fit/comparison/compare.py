@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -82,9 +82,7 @@ class Comparison:
         if arm not in self._arms():
             raise UserError(f"There are no results for {arm!r}. {suggest(arm, self._arms())}")
         if not is_positive(flops) or seeds < 1:
-            raise UserError(
-                f"Cannot predict {seeds} seeds at {flops} FLOPs: both must be positive."
-            )
+            raise UserError(f"Cannot predict {seeds} seeds at {flops} FLOPs. Give positive values.")
         fit = self._as_run
         loss = self._as_scored(fit.predict(arm, flops, seeds, branch))
         seen = np.log([[row.result.flops] for row in fit.rows if row.result.arm == arm])
@@ -101,14 +99,11 @@ class Comparison:
     def to_raw(self) -> dict[str, Any]:
         """Return plain JSON values, with enough to draw each arm's law without fitting again."""
         fit = self._constant
-        curve = fit.parameters[: fit.model.curve_size]
+        curve, own = fit.model.curve, fit.parameters[: fit.model.curve_size]
         return {
             "baseline": self.baseline,
             "verdicts": {arm: asdict(verdict) for arm, verdict in self.verdicts.items()},
-            "curve": {
-                "exponent": fit.model.curve.exponent(curve),
-                "floor": fit.model.curve.floor(curve),
-            },
+            "curve": {"exponent": curve.exponent(own), "floor": curve.floor(own)},
             "bands": {arm: self._band(arm) for arm in self._arms()},
             "noise": self._as_run.mixed.components.deviations(),
             "warnings": list(self.warnings),
@@ -128,12 +123,8 @@ class Comparison:
         spent = np.exp(self._as_run.compute + self._as_run.model.centre)
         grid = np.geomspace(spent.min() / _BAND_MARGIN, spent.max() * _BAND_MARGIN, _BAND_POINTS)
         losses = [self._as_scored(loss) for loss in self._as_run.law(arm, grid)]
-        return {
-            "flops": grid.tolist(),
-            "loss": [loss.value for loss in losses],
-            "low": [loss.low for loss in losses],
-            "high": [loss.high for loss in losses],
-        }
+        loss, low, high = map(list, zip(*map(astuple, losses), strict=True))
+        return {"flops": grid.tolist(), "loss": loss, "low": low, "high": high}
 
 
 def compare(
@@ -272,9 +263,7 @@ def _verdict(
     else:
         advice = extra_runs(constant, arm, baseline) if rungs else None
     return Verdict(
-        overall.multiplier,
-        overall.low,
-        overall.high,
+        **asdict(overall),
         outcome=outcome,
         sentence=f"{conclusion(arm, baseline, outcome)}: to match its {metric}, {baseline} needs "
         f"{overall} the FLOPs.",

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
-Vector = Float[np.ndarray, " n"]
+from kimijax.fit.intervals import Vector
 
 
 class Values(NamedTuple):

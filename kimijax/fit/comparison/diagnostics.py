@@ -84,14 +84,9 @@ def _unmatched_arm(arm: str, rows: list[Row], baseline: list[Row]) -> Iterator[s
             if ours and theirs and max(ours / theirs, theirs / ours) > MATCHED_FLOPS:
                 yield f"{arm} has {ours / theirs:.3g}x the {name} of the baseline."
     if worst > MATCHED_FLOPS:
-        yield (
-            f"{arm} is not matched to the baseline in FLOPs: a rung differs by {worst - 1:.0%}. "
-            + (
-                "The fit allows for that, but leans harder on the curve's shape."
-                if has_curve
-                else "The difference does not allow for that."
-            )
-        )
+        effect = "The fit allows for that, but leans harder on the curve's shape."
+        effect = effect if has_curve else "The difference does not allow for that."
+        yield f"{arm} differs from the baseline in FLOPs, by {worst - 1:.0%} at one rung. {effect}"
     if lone := own.keys() ^ flops.keys():
         yield f"Only one of {arm} and the baseline has a result at {len(lone)} of their points."
     losses, reached = ([row.result.loss for row in each] for each in (rows, baseline))

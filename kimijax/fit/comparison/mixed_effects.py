@@ -3,8 +3,9 @@
     y = X b + sum_k Z_k u_k,    u_k ~ N(0, s_k^2 I),    V = cov(y) = sum_k s_k^2 Z_k Z_k^T
 
 y holds the losses, and X b is the scaling curve, linearised in its parameters b (the fixed
-effects). Each of the random effects k, such as the seed or the trunk, draws one offset in u_k for
-each group of runs, and Z_k hands every run its group's offset. The first effect is the residual.
+effects). The random effects, such as the seed or the trunk, are numbered by k. Each draws one
+offset in u_k for each group of runs, and Z_k hands every run its group's offset. The first random
+effect is the residual.
 
 The variance components s_k^2 maximise the restricted likelihood (REML) times a weak prior, and b
 follows by generalised least squares. Intervals use Student's t, with Satterthwaite's degrees of
@@ -13,7 +14,7 @@ probes, so that the cost is linear in its rows.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -25,6 +26,9 @@ from jaxtyping import Float, Int
 from kimijax.fit.grouping import Row
 from kimijax.fit.intervals import Estimate
 
+ByRow = Float[np.ndarray, " rows"]
+ByEffect = Float[np.ndarray, " effects"]
+ByCoefficient = Float[np.ndarray, " coefficients"]
 Columns = Float[np.ndarray, "rows ..."]
 
 # Effects that are really absent still take a little variance from the residual. This slope of the
@@ -56,7 +60,8 @@ class RandomEffect:
     known: bool = False
 
 
-Groups = dict[RandomEffect, tuple[int, ...]]
+Groups = dict[RandomEffect, Sequence[Hashable]]
+"""Each row's group under each random effect."""
 
 RUN = RandomEffect("run", id)
 TRUNK = RandomEffect("trunk", lambda row: row.trunk, may_dominate=True)
@@ -80,11 +85,7 @@ ARM_BY_SIZE = RandomEffect(
 SEED_BY_ARM = RandomEffect(
     "seed in an arm", lambda row: (row.result.seed, row.result.arm), 0.0, 2.0, may_dominate=True
 )
-BETWEEN_ARMS = (
-    *(effect for effect in WITHIN_ARM if effect is not BUDGET),
-    ARM_BY_SIZE,
-    SEED_BY_ARM,
-)
+BETWEEN_ARMS = (*(each for each in WITHIN_ARM if each is not BUDGET), ARM_BY_SIZE, SEED_BY_ARM)
 # Imperfect tuning costs partly through one error in an arm's rule, and partly rung by rung.
 TUNING_ERRORS = (
     RandomEffect("tuning of an arm", lambda row: row.result.arm, persistent=True, known=True),
@@ -99,15 +100,10 @@ class EffectDesign:
     effects: list[RandomEffect]
     loadings: Any  # [rows, offsets], dense or sparse
     counts: Int[np.ndarray, " effects"]
-    scale: Float[np.ndarray, " rows"]
+    scale: ByRow
 
     @classmethod
-    def of(
-        cls,
-        groups: Mapping[RandomEffect, Sequence[Hashable]],
-        scale: Float[np.ndarray, " rows"],
-        known: Float[np.ndarray, " rows"] | None = None,
-    ) -> Self:
+    def of(cls, groups: Groups, scale: ByRow, known: ByRow | None = None) -> Self:
         """Build Z from each row's groups, and its relative `scale` or `known` error size."""
         numbers = np.array([number_groups(labels) for labels in groups.values()])
         counts = numbers.max(axis=1) + 1
@@ -128,13 +124,11 @@ class EffectDesign:
         ends = self.counts.cumsum()
         return [self.loadings[:, a:b] for a, b in zip(ends - self.counts, ends, strict=True)]
 
-    def totals(self, values: Float[np.ndarray, " offsets"]) -> Float[np.ndarray, " effects"]:
+    def totals(self, values: Float[np.ndarray, " offsets"]) -> ByEffect:
         """Sum the values over each effect's offsets."""
         return np.add.reduceat(values, self.counts.cumsum() - self.counts)
 
-    def covariance(
-        self, variances: Float[np.ndarray, " effects"]
-    ) -> Float[np.ndarray, "rows rows"]:
+    def covariance(self, variances: ByEffect) -> Float[np.ndarray, "rows rows"]:
         product = (self.loadings * np.repeat(variances, self.counts)) @ self.loadings.T
         return product.toarray() if scipy.sparse.issparse(product) else product
 
@@ -150,7 +144,7 @@ class VarianceComponents:
     """The variance s_k^2 of each random effect, and the covariance of their estimated logs."""
 
     z: EffectDesign
-    variances: Float[np.ndarray, " effects"]
+    variances: ByEffect
     log_covariance: Float[np.ndarray, "effects effects"]
 
     @classmethod
@@ -193,9 +187,7 @@ class VarianceComponents:
         deviations = np.repeat(np.sqrt(self.variances), self.z.counts)
         return self.z.loadings @ scipy.sparse.diags_array(deviations)
 
-    def estimate(
-        self, value: float, variance: float, parts: Float[np.ndarray, " effects"]
-    ) -> Estimate:
+    def estimate(self, value: float, variance: float, parts: ByEffect) -> Estimate:
         """Add Satterthwaite's degrees of freedom to a `variance` that has `parts` by effect."""
         dof = 2 * variance**2 / max(parts @ self.log_covariance @ parts, 1e-100)
         return Estimate(float(value), float(np.sqrt(max(variance, 0))), float(np.clip(dof, 1, 1e6)))
@@ -206,8 +198,8 @@ class MixedModel:
     """A mixed model has `design` X and `targets` y. `ridge` is the precision of a prior b = 0."""
 
     design: Float[np.ndarray, "rows coefficients"]
-    targets: Float[np.ndarray, " rows"]
-    ridge: Float[np.ndarray, " coefficients"]
+    targets: ByRow
+    ridge: ByCoefficient
     components: VarianceComponents
 
     @cached_property
@@ -227,7 +219,7 @@ class MixedModel:
         """The derivative of each coefficient by each target."""
         return (self._covariance @ self._weighted.T).T
 
-    def weights(self, gradient: Float[np.ndarray, " coefficients"]) -> Float[np.ndarray, " rows"]:
+    def weights(self, gradient: ByCoefficient) -> ByRow:
         """Return the derivative of `gradient @ b` by each target. The gradient may be sparse."""
         used = np.flatnonzero(gradient)
         return self.influence[:, used] @ gradient[used]
@@ -236,7 +228,7 @@ class MixedModel:
         """Multiply by REML's projection P = V^-1 - V^-1 X (X^T V^-1 X + ridge)^-1 X^T V^-1."""
         return self.components.solve(columns) - self._weighted @ self.coefficients(columns)
 
-    def parts(self, weights: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " effects"]:
+    def parts(self, weights: ByRow) -> ByEffect:
         """Return each effect's part in the variance of `weights @ targets`."""
         z = self.components.z
         return self.components.variances * z.totals((z.loadings.T @ weights) ** 2)
@@ -244,9 +236,9 @@ class MixedModel:
     def estimate(
         self,
         value: float,
-        gradient: Float[np.ndarray, " coefficients"],
-        weights: Float[np.ndarray, " rows"] | None = None,
-        fresh: Float[np.ndarray, " effects"] | float = 0.0,
+        gradient: ByCoefficient,
+        weights: ByRow | None = None,
+        fresh: ByEffect | float = 0.0,
     ) -> Estimate:
         """Estimate a value that has this gradient in the coefficients, by the delta method.
 
@@ -263,15 +255,12 @@ class MixedModel:
         dof = max(plain.dof, min(len(weights) - len(gradient), 2))
         return Estimate(plain.value, math.sqrt(plain.error**2 + self._kenward_roger(weights)), dof)
 
-    def _kenward_roger(self, weights: Float[np.ndarray, " rows"]) -> float:
+    def _kenward_roger(self, weights: ByRow) -> float:
         """Return the variance added by weighting with an estimated V (Kenward and Roger, 1997)."""
-        z = self.components.z
-        if z.is_large:
+        if (fitted := self.components).z.is_large:
             return 0.0  # It vanishes as rows are added.
-        shifts = np.column_stack([z @ (weights @ z) for z in z.blocks]) * self.components.variances
-        return 2 * max(
-            float(np.sum(self.components.log_covariance * (shifts.T @ self.project(shifts)))), 0
-        )
+        shifts = np.column_stack([z @ (weights @ z) for z in fitted.z.blocks]) * fitted.variances
+        return 2 * max(float(np.sum(fitted.log_covariance * (shifts.T @ self.project(shifts)))), 0)
 
     def fit_reml(self, tolerance: float = 1e-4) -> "MixedModel":
         """Maximise the restricted likelihood, times the prior, by Fisher scoring."""
@@ -304,13 +293,11 @@ class MixedModel:
         log_covariance = np.pad(np.linalg.inv(information + prior), (0, len(known)))
         return replace(self, components=replace(current.components, log_covariance=log_covariance))
 
-    def score(self) -> tuple[Float[np.ndarray, " effects"], Float[np.ndarray, "effects effects"]]:
+    def score(self) -> tuple[ByEffect, Float[np.ndarray, "effects effects"]]:
         """Return the restricted likelihood's gradient in the log variances, and its information."""
         z, projected = self.components.z, self.project(self._probes)
-        reached = (block.T @ projected for block in z.blocks)
-        products = np.array(
-            [v * (x.T @ x) for v, x in zip(self.components.variances, reached, strict=True)]
-        )
+        reached = [block.T @ projected for block in z.blocks]
+        products = np.array([x.T @ x for x in reached]) * self.components.variances[:, None, None]
         score = self.parts(self.project(self.targets)) - np.trace(products, axis1=1, axis2=2)
         if z.is_large:  # A random probe's product with itself would be biased.
             products *= 1 - np.eye(projected.shape[1])
@@ -322,7 +309,7 @@ class MixedModel:
         held = self.ridge > 0
         return np.hstack([self.components.probes, self.design[:, held] / np.sqrt(self.ridge[held])])
 
-    def standardised(self) -> Float[np.ndarray, " rows"]:
+    def standardised(self) -> ByRow:
         """Return each target's leave-one-out residual, in standard deviations."""
         variances = np.sum(self.project(self._probes) ** 2, axis=1)
         return self.project(self.targets) / np.sqrt(np.maximum(variances, 1e-12))

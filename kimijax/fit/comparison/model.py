@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float
 
 from kimijax.errors import UserError
-from kimijax.fit.comparison.curves import Curve, Values, Vector
+from kimijax.fit.comparison.curves import Curve, Values
 from kimijax.fit.comparison.mixed_effects import (
     BETWEEN_ARMS,
     RUN,
@@ -27,10 +27,9 @@ from kimijax.fit.comparison.mixed_effects import (
     MixedModel,
     VarianceComponents,
     distinct_groups,
-    number_groups,
 )
 from kimijax.fit.grouping import Row, log_token_ratios
-from kimijax.fit.intervals import Estimate
+from kimijax.fit.intervals import Estimate, Vector
 from kimijax.fit.observations import grouped, levels
 
 _MOST_STEPS = 100
@@ -86,9 +85,8 @@ class FixedEffects:
         Each rung then counts equally, which keeps the standard errors valid even if the noise
         shrinks in another way.
         """
-        return np.exp(
-            -np.clip(self.curve.exponent(parameters[: self.curve_size]), 0, 0.3) * compute
-        )
+        exponent = self.curve.exponent(parameters[: self.curve_size])
+        return np.exp(-np.clip(exponent, 0, 0.3) * compute)
 
 
 @dataclass(frozen=True)
@@ -152,14 +150,12 @@ class SharedFit:
 
     def predict(self, arm: str, cost: float, seeds: int, branch: int | None) -> Estimate:
         """Predict the mean loss of `seeds` new runs of a new size, with their random effects."""
-        components = self.mixed.components
+        effects, variances = self.mixed.components.z.effects, self.mixed.components.variances
         alike = self.log_ratio[[row.branch == branch for row in self.rows]]
         values = self.at(arm, np.array([cost]), alike.mean() if len(alike) else 0.0)
         scale = self.model.scale(self.parameters, np.log([cost]) - self.model.centre)[0]
-        draws = [1 if effect.persistent else seeds for effect in components.z.effects]
-        fresh = (
-            components.variances * scale**2 / draws * [not k.known for k in components.z.effects]
-        )
+        draws = [1 if effect.persistent else seeds for effect in effects]
+        fresh = variances * scale**2 / draws * [not effect.known for effect in effects]
         return self.mixed.estimate(values.loss[0], values.by_parameter[0], fresh=fresh)
 
     def at(self, arm: str, costs: Vector, log_ratio: float = 0.0) -> Values:
@@ -194,23 +190,17 @@ def fit_shared(
     try:
         groups = distinct_groups(rows, BETWEEN_ARMS)
         if any(row.result.tuning_regret for row in rows):
-            groups |= {
-                effect: number_groups([*map(effect.group, rows)]) for effect in TUNING_ERRORS
-            }
+            groups |= {effect: list(map(effect.group, rows)) for effect in TUNING_ERRORS}
         fit = _alternate(model, rows, np.log(costs) - model.centre, log_ratio, groups, like)
         slope = fit.combination(np.eye(model.size)[1])
     except np.linalg.LinAlgError:
         slope = None
     if slope is None or not slope.value > 2 * slope.error:
+        cause = "Loss does not clearly fall as compute grows"
+        fix = "Train for longer, or spread the rungs over a wider range."
         if any(row.result.tuning_error > _POORLY_TUNED for row in rows):
-            raise FlatError(
-                "The tuning_regret of these runs hides how fast loss falls with compute, so a "
-                "difference in loss cannot be turned into compute. Search more widely."
-            )
-        raise FlatError(
-            "Loss does not clearly fall as compute grows, so a difference in loss cannot be turned "
-            "into compute. Train for longer, or spread the rungs over a wider range."
-        )
+            cause, fix = "The runs' tuning_regret hides how fast loss falls", "Search more widely."
+        raise FlatError(f"{cause}, so a difference in loss cannot be turned into compute. {fix}")
     return _with_assumed_interaction(fit, groups) if fit.assumes_interaction else fit
 
 
@@ -218,15 +208,11 @@ def _with_assumed_interaction(fit: SharedFit, groups: Groups) -> SharedFit:
     """Set the variance of the seed-by-arm interaction to that of one run."""
     components = fit.mixed.components
     own = components.variances * [effect in (RUN, TRUNK) for effect in components.z.effects]
-    interaction = {SEED_BY_ARM: [SEED_BY_ARM.group(row) for row in fit.rows]}
+    groups = groups | {SEED_BY_ARM: list(map(SEED_BY_ARM.group, fit.rows))}
     tie = np.vstack([np.eye(len(own)), own / own.sum()])
-    wider = VarianceComponents(
-        EffectDesign.of(
-            {**groups, **interaction}, components.z.scale, _tuning_errors(fit.rows, fit.compute)
-        ),
-        np.append(components.variances, own.sum()),
-        tie @ components.log_covariance @ tie.T,
-    )
+    z = EffectDesign.of(groups, components.z.scale, _tuning_errors(fit.rows, fit.compute))
+    variances = np.append(components.variances, own.sum())
+    wider = VarianceComponents(z, variances, tie @ components.log_covariance @ tie.T)
     return replace(fit, mixed=replace(fit.mixed, components=wider))
 
 
@@ -263,9 +249,7 @@ def _alternate(
     """Fit the curve given the variances, and the variances given the curve, in turn."""
     losses = np.array([row.result.loss for row in rows])
     shifts = model.shifts([row.result.arm for row in rows], compute, log_ratio)
-    prior_mean, ridge = (
-        np.pad(part, (0, model.size - model.curve_size)) for part in model.curve.prior()
-    )
+    prior_mean, ridge = np.pad(model.curve.prior(), ((0, 0), (0, model.size - model.curve_size)))
 
     sizes = np.array([row.size for row in rows])
     compute_of_size = (np.bincount(sizes, compute) / np.bincount(sizes))[sizes]
@@ -320,6 +304,6 @@ def _straight_start(
     offsets = shifts[:, model.curve_size : model.curve_size + len(model.variants)]
     design = np.column_stack([np.ones_like(compute), -compute, -offsets])
     height, slope, *drops = np.linalg.lstsq(design, losses)[0]
-    estimates = np.clip(np.divide(drops, max(slope, 1e-9)), -3, 3)
+    log_multipliers = np.clip(np.divide(drops, max(slope, 1e-9)), -3, 3)
     own = model.curve.start(max(height, losses.min()), slope)
-    return np.concatenate([own, estimates, np.zeros(len(model.trending) + model.ratio_terms)])
+    return np.concatenate([own, log_multipliers, np.zeros(len(model.trending) + model.ratio_terms)])

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import scipy
 
-from kimijax.fit.comparison.mixed_effects import EffectDesign, VarianceComponents
+from kimijax.fit.comparison.mixed_effects import EffectDesign, Groups, VarianceComponents
 from kimijax.fit.comparison.model import SharedFit
 from kimijax.fit.comparison.verdict import ExtraRuns, Trend
 from kimijax.fit.grouping import Row
@@ -16,6 +16,14 @@ from kimijax.fit.observations import grouped
 
 _POWER = 0.8
 _MOST_SEEDS = 10
+_SEARCH_MORE = (
+    "More seeds alone would probably not settle it, since they leave the uncertainty of tuning. "
+    "Search more widely or finely, and on every rung (tuning.rungs: all)."
+)
+_TOO_SMALL = (
+    f"No reasonable number of runs would settle it: {_MOST_SEEDS} more seeds on every rung would "
+    "probably not resolve a difference as small as this one appears."
+)
 _FEWEST_RUNGS = 3
 """New seeds on fewer rungs than this would mostly measure the arm-by-size interaction."""
 
@@ -44,18 +52,9 @@ def extra_runs(fit: SharedFit, arm: str, baseline: str) -> ExtraRuns:
         if seeds := _seeds_needed(estimate, persistent, _information(fit, arm, chosen), had):
             flops = sum(fit.rows[index].result.flops for index in chosen)
             options.append((seeds * flops, seeds, count))
-    if not options and any(effect.known for effect in fit.mixed.components.z.effects):
-        advice = (
-            "More seeds alone would probably not settle it, since they leave the uncertainty of "
-            "tuning. Search more widely or finely, and on every rung (tuning.rungs: all)."
-        )
-        return ExtraRuns(0, [], 0.0, advice)
     if not options:
-        advice = (
-            f"No reasonable number of runs would settle it: {_MOST_SEEDS} more seeds on every rung "
-            "would probably not resolve a difference as small as this one appears."
-        )
-        return ExtraRuns(0, [], 0.0, advice)
+        is_tuned = any(effect.known for effect in fit.mixed.components.z.effects)
+        return ExtraRuns(0, [], 0.0, _SEARCH_MORE if is_tuned else _TOO_SMALL)
     flops, seeds, count = min(options)
     rungs = [names[size] for size in sizes[:count]]
     spent = sum(row.result.flops for row in fit.rows if row.result.arm in (arm, baseline))
@@ -80,13 +79,13 @@ def _information(fit: SharedFit, arm: str, chosen: list[int]) -> float:
     components = fit.mixed.components
     rows = (fit.rows[index] for index in chosen)
     fresh = [replace(row, result=replace(row.result, seed=0, trunk=None)) for row in rows]
-    groups = {k: [k.group(row) for row in fresh] for k in components.z.effects if not k.persistent}
+    groups: Groups = {
+        k: [k.group(row) for row in fresh] for k in components.z.effects if not k.persistent
+    }
     variances = components.variances[[not effect.persistent for effect in components.z.effects]]
-    own = VarianceComponents(
-        EffectDesign.of(groups, components.z.scale[chosen]), variances, np.eye(len(groups))
-    )
+    z = EffectDesign.of(groups, components.z.scale[chosen])
     effect = fit.mixed.design[chosen] @ fit.shift_weights(arm)
-    return float(effect @ own.solve(effect))
+    return float(effect @ VarianceComponents(z, variances, np.eye(len(groups))).solve(effect))
 
 
 def _seeds_needed(

@@ -16,11 +16,14 @@ from kimijax.fit.comparison.mixed_effects import (
     number_groups,
 )
 from kimijax.fit.grouping import Row
-from kimijax.fit.intervals import CONFIDENCE, Estimate
+from kimijax.fit.intervals import CONFIDENCE, Estimate, Vector
 from kimijax.fit.laws.forecast import Sizes
 from kimijax.fit.laws.solver import Rows
 from kimijax.fit.observations import grouped, levels
 
+Jacobian = Float[np.ndarray, "rows parameters"]
+
+_RESAMPLES = 500
 _ENOUGH_TRUNKS = 30
 _MOST_ROWS = 300
 _MOST_POINTS, _MOST_BRANCHES, _MOST_SEEDS = 48, 6, 3
@@ -39,12 +42,7 @@ class Resamples(NamedTuple):
     scatter: float
 
 
-def resample(
-    rows: Sequence[Row],
-    residuals: Float[np.ndarray, " rows"],
-    jacobian: Float[np.ndarray, "rows parameters"],
-    count: int,
-) -> Resamples:
+def resample(rows: Sequence[Row], residuals: Vector, jacobian: Jacobian) -> Resamples:
     """Use a cluster bootstrap over trunks if they are many and independent, else a parametric one.
 
     Drawing rows from a short ladder mostly gives tables with too few distinct rungs to fit. A large
@@ -56,27 +54,23 @@ def resample(
         bins = _pool(rows)
         middles = np.array([each.middle for each in bins])
         medians = np.array([np.median(residuals[each.members]) for each in bins])
-        draws, _ = _parametric([each.row for each in bins], medians, jacobian[middles], count, rng)
+        draws, _ = _parametric([each.row for each in bins], medians, jacobian[middles], rng)
         return Resamples(middles, draws, np.ones((1, len(bins))), "pooled noise", scatter)
 
     every = np.arange(len(rows))
     trunks = np.array(number_groups([row.result.trunk or id(row) for row in rows]))
     total = trunks.max() + 1
     if total >= _ENOUGH_TRUNKS and len({row.result.seed for row in rows}) == 1:
-        weights = rng.multinomial(total, np.full(total, 1 / total), count)[:, trunks]
+        weights = rng.multinomial(total, np.full(total, 1 / total), _RESAMPLES)[:, trunks]
         method = "runs" if total == len(rows) else "trunks"
         return Resamples(every, residuals[None], weights, method, scatter)
 
-    draws, scatter = _parametric(rows, residuals, jacobian, count, rng)
+    draws, scatter = _parametric(rows, residuals, jacobian, rng)
     return Resamples(every, draws, np.ones((1, len(rows))), "noise", scatter)
 
 
 def _parametric(
-    rows: Sequence[Row],
-    residuals: Float[np.ndarray, " rows"],
-    jacobian: Float[np.ndarray, "rows parameters"],
-    count: int,
-    rng: np.random.Generator,
+    rows: Sequence[Row], residuals: Vector, jacobian: Jacobian, rng: np.random.Generator
 ) -> tuple[Rows, float]:
     """Return draws from the random effects fitted to these rows, and one row's 95% margin."""
     z = EffectDesign.of(distinct_groups(rows, WITHIN_ARM), np.ones(len(rows)))
@@ -88,8 +82,8 @@ def _parametric(
     # The variances are themselves uncertain, which turns the normal draws into Student's t.
     own = components.estimate(0.0, components.variances.sum(), components.variances)
     dof = min(own.dof, max(len(rows) - len(ridge), 1))
-    stretch = np.sqrt(dof / rng.chisquare(dof, (count, 1)))
-    draws = np.clip(stretch * (rng.normal(size=(count, len(rows))) @ root.T), -1, 1)
+    stretch = np.sqrt(dof / rng.chisquare(dof, (_RESAMPLES, 1)))
+    draws = np.clip(stretch * (rng.normal(size=(_RESAMPLES, len(rows))) @ root.T), -1, 1)
     return draws, Estimate(0.0, own.error, dof).interval().high
 
 
@@ -122,7 +116,7 @@ def _pool(rows: Sequence[Row]) -> list[Bin]:
     return bins
 
 
-def _bin_numbers(logs: Float[np.ndarray, " rows"], most: int) -> Int[np.ndarray, " rows"]:
+def _bin_numbers(logs: Vector, most: int) -> Int[np.ndarray, " rows"]:
     """Number the logs from the smallest up, with as many distinct ones in each bin."""
     distinct = np.array(levels(np.exp(logs)))
     ranks = np.searchsorted(distinct - 1e-9, logs) - 1

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
-from jaxtyping import Float
 
 from kimijax.errors import UserError
+from kimijax.fit.intervals import Vector
 from kimijax.fit.observations import Result, is_positive
 
 """The change that a law promises beyond its runs is right to within this share, 95% of the time.
@@ -73,7 +73,7 @@ class Sizes:
                 "params and tokens to several token budgets."
             )
 
-    def _products(self) -> Float[np.ndarray, " runs"]:
+    def _products(self) -> Vector:
         if self.shapes is None:
             raise UserError(
                 "This law is in FLOPs, and its runs do not say what params and tokens cost. "
@@ -82,8 +82,6 @@ class Sizes:
         return self.shapes.sum(axis=1)
 
 
-def _convert(
-    value: float, logs: Float[np.ndarray, " runs"], others: Float[np.ndarray, " runs"]
-) -> float:
+def _convert(value: float, logs: Vector, others: Vector) -> float:
     nearest = np.abs(logs - math.log(value)).argmin()
     return value * math.exp(others[nearest] - logs[nearest])

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -25,8 +25,7 @@ from kimijax.fit.observations import (
 _MOST_SEARCHED = 500
 
 
-@dataclass(frozen=True)
-class Power:
+class Power(NamedTuple):
     """A power is the term `coefficient / variable^exponent`, given by those three names."""
 
     coefficient: str
@@ -34,6 +33,7 @@ class Power:
     exponent: str
 
 
+Powers = tuple[Power, ...]
 IN_COMPUTE = (Power("A", "flops", "alpha"),)
 IN_PARAMS_AND_TOKENS = (Power("A", "params", "alpha"), Power("B", "tokens", "beta"))
 
@@ -45,11 +45,7 @@ class Form:
     """
 
     def __init__(
-        self,
-        runs: list[Result],
-        powers: tuple[Power, ...],
-        floor: float | None = None,
-        tied: bool = False,
+        self, runs: list[Result], powers: Powers, floor: float | None = None, tied: bool = False
     ) -> None:
         self.powers, self.floor, self.tied = powers, floor, tied
         self.losses = np.array([run.loss for run in runs])
@@ -92,9 +88,7 @@ class Form:
         starts = []
         for floor, split, chosen in itertools.product(floors, splits, exponents):
             heights = np.log(np.multiply(split, np.median(self.losses) - floor))
-            starts.append(
-                [*heights, *chosen, *([floor / self.lowest] if self.floor is None else [])]
-            )
+            starts.append([*heights, *chosen, floor / self.lowest][: self.size])
         return np.array(starts)
 
     def named(self, parameters: Parameters) -> dict[str, Float[np.ndarray, " batch"]]:

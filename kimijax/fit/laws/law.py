@@ -11,14 +11,13 @@ from jaxtyping import Float
 from kimijax.display.formatting import with_warnings
 from kimijax.errors import UserError
 from kimijax.fit.grouping import place
-from kimijax.fit.intervals import CONFIDENCE, extrapolation_margin
+from kimijax.fit.intervals import CONFIDENCE, Vector, extrapolation_margin
 from kimijax.fit.laws.bootstrap import resample
 from kimijax.fit.laws.forecast import Forecast, Sizes, check_variables
-from kimijax.fit.laws.form import IN_COMPUTE, IN_PARAMS_AND_TOKENS, Form, Power, converged_runs
+from kimijax.fit.laws.form import IN_COMPUTE, IN_PARAMS_AND_TOKENS, Form, Powers, converged_runs
 from kimijax.fit.laws.solver import HuberOnLogs, Objective, Parameters, Squares, minimise
 from kimijax.fit.observations import Result, is_positive
 
-_RESAMPLES = 500
 _TAILS = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
 
 
@@ -42,9 +41,7 @@ class _Refits:
         unseen = extrapolation_margin(self._log_loss, self.form.logs.T, wanted)
         return math.hypot(below, min(pull, 0), unseen), math.hypot(above, max(pull, 0), unseen)
 
-    def _log_loss(
-        self, logs: Float[np.ndarray, "points variables"]
-    ) -> Float[np.ndarray, " points"]:
+    def _log_loss(self, logs: Float[np.ndarray, "n variables"]) -> Vector:
         return np.log(self.form.terms(logs.T).loss(self.best)[0])
 
 
@@ -55,7 +52,7 @@ class Law:
     `scatter` is the distance from the true law, in log loss, that 95% of runs stay within.
     """
 
-    powers: tuple[Power, ...]
+    powers: Powers
     values: dict[str, float]
     errors: dict[str, float]
     intervals: dict[str, tuple[float, float]]
@@ -69,11 +66,9 @@ class Law:
 
     def loss(self, **variables: float) -> float:
         """Evaluate the law at `flops=...`, or at `params=..., tokens=...`."""
-        return self.values["E"] + sum(
-            self.values[power.coefficient]
-            * variables[power.variable] ** -self.values[power.exponent]
-            for power in self.powers
-        )
+        values = self.values
+        terms = (values[a] * variables[x] ** -values[alpha] for a, x, alpha in self.powers)
+        return values["E"] + sum(terms)
 
     def predict(
         self,
@@ -152,8 +147,7 @@ def fit_power_law(
 
     The objective is the summed Huber loss on logs, or else least squares on the loss itself.
     """
-    runs, warnings = converged_runs(results)
-    return _fit(runs, warnings, IN_COMPUTE, floor, False, least_squares)
+    return _fit(results, IN_COMPUTE, floor, False, least_squares)
 
 
 def fit_params_tokens_law(
@@ -164,20 +158,15 @@ def fit_params_tokens_law(
     least_squares: bool = False,
 ) -> Law:
     """Fit loss = E + A / params^alpha + B / tokens^beta. `same_exponent` sets alpha = beta."""
-    runs, warnings = converged_runs(results)
-    if not all(is_positive(run.params) and is_positive(run.tokens) for run in runs):
-        raise UserError("This law needs every run's params and tokens. Fill them in.")
-    return _fit(runs, warnings, IN_PARAMS_AND_TOKENS, floor, same_exponent, least_squares)
+    return _fit(results, IN_PARAMS_AND_TOKENS, floor, same_exponent, least_squares)
 
 
 def _fit(
-    runs: list[Result],
-    warnings: list[str],
-    powers: tuple[Power, ...],
-    floor: float | None,
-    tied: bool,
-    least_squares: bool,
+    results: Iterable[Result], powers: Powers, floor: float | None, tied: bool, least_squares: bool
 ) -> Law:
+    runs, warnings = converged_runs(results)
+    if not all(is_positive(getattr(run, power.variable)) for run in runs for power in powers):
+        raise UserError("This law needs every run's params and tokens. Fill them in.")
     rows = place(runs)
     runs = [row.result for row in rows]
     form = Form(runs, powers, floor, tied)
@@ -199,20 +188,17 @@ def _fit(
     reweighted, _ = minimise(terms, objective, best, form.losses[None], shares[None])
     fitted = terms.loss(best)[0]
     jacobian = terms.jacobian(best)[0] / fitted[:, None]
-    others = resample(rows, np.log(form.losses / fitted), jacobian, _RESAMPLES)
+    others = resample(rows, np.log(form.losses / fitted), jacobian)
     losses = fitted[others.indices] * np.exp(others.residuals)
     terms = form.terms(form.logs[:, others.indices])
     refits, _ = minimise(terms, objective, best, losses, others.weights)
     draws = form.named(refits)
-    ends = {name: np.quantile(draw, _TAILS).tolist() for name, draw in draws.items()}
+    ends = {name: [*np.quantile(draws[name], _TAILS).tolist(), values[name]] for name in draws}
     law = Law(
         powers=form.powers,
         values={"E": form.floor or 0.0, **values},
         errors={name: float(draw.std(ddof=1)) for name, draw in draws.items()},
-        intervals={
-            name: (min(low, values[name]), max(high, values[name]))
-            for name, (low, high) in ends.items()
-        },
+        intervals={name: (min(ends[name]), max(ends[name])) for name in draws},
         objective=cost,
         points=len(runs),
         resampled=others.method,

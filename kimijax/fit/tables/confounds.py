@@ -57,9 +57,8 @@ def between_arms(entries: list[Entry], names: Iterable[str]) -> Iterator[str]:
 def diverged_runs(entries: list[Entry]) -> Iterator[str]:
     """Warn of an arm that is flattered by leaving out diverged runs. A sweep is expected to."""
     for arm, rows in by_arm(entries).items():
-        is_swept = any(
-            len(_values(rows, n)) > 1 for n in rows[0].settings if column_kind(n) == "lr"
-        )
+        names = (name for name in rows[0].settings if column_kind(name) == "lr")
+        is_swept = any(len(_values(rows, name)) > 1 for name in names)
         if (lost := sum(row.diverged for row in rows)) and not is_swept:
             yield f"{lost} of the {len(rows)} runs of {arm} diverged. Leaving them out flatters it."
 
@@ -129,9 +128,7 @@ def _follows_size(rows: list[Entry], name: str) -> bool:
 def _refusal(rows: list[Entry], name: str, subject: str, why: str) -> UserError:
     values = _values(rows, name)
     column, test = shlex.quote(name), shlex.quote(f"{name}={_shown(values[0])}")
-    best = f", keep the best at each point with --best-of {column}" * (
-        column_kind(name) == "unknown"
-    )
+    best = f", keep the best with --best-of {column}" if column_kind(name) == "unknown" else ""
     return UserError(
         f"{subject} the column {name!r} ({_listed(values)}), {why}. Fit one value with --where "
         f"{test}, compare its values with --column arm={column}{best}, or pool them with "

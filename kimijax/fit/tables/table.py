@@ -50,9 +50,8 @@ class Table:
         for entry in self.entries:
             run = _bare(entry.result)
             kept[run] -= not entry.exclusion
-            entries.append(
-                entry if entry.exclusion or kept[run] >= 0 else replace(entry, exclusion=reason)
-            )
+            is_unchanged = entry.exclusion or kept[run] >= 0
+            entries.append(entry if is_unchanged else replace(entry, exclusion=reason))
         return replace(self, entries=entries)
 
     @property

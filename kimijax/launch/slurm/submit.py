@@ -17,8 +17,8 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from kimijax.display import formatting
 from kimijax.errors import UserError
 from kimijax.launch.base import (
-    SPEED_OF_A_CORE,
-    SPEED_OF_AN_ACCELERATOR,
+    ACCELERATOR_FLOPS,
+    CORE_FLOPS,
     Allocation,
     Clock,
     Job,
@@ -122,7 +122,7 @@ class SlurmLauncher:
         self._check_once = functools.cache(self._check_request)
         self.workers = workers or _MOST_JOBS
         on_gpus = any(config.gpus for config in configs.values())
-        self.speed = SPEED_OF_AN_ACCELERATOR if on_gpus else SPEED_OF_A_CORE
+        self.speed = ACCELERATOR_FLOPS if on_gpus else CORE_FLOPS
 
     def allocation(self, request: Request) -> Allocation:
         self._check_once(config := self._configs[request.rung])

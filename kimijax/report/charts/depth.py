@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import Normalize
 
+from kimijax.fit.intervals import Vector
 from kimijax.report.charts import style
 from kimijax.report.charts.training import Trace, named
 from kimijax.report.html import Chart
-from kimijax.results.run_log import RunLog, Vector
+from kimijax.results.run_log import RunLog
 
 
 def _output_sizes(log: RunLog) -> Vector:
@@ -73,9 +74,8 @@ def source_map(trace: Trace) -> Chart | None:
         rows["output"] = last
     weights = np.array(list(rows.values()), dtype=float)
     axes = style.new_axes(_title("AttnRes weights", trace), "Source block", "Layer and sublayer")
-    style.heat_map(
-        axes, np.where(weights > 0, weights, np.nan), "viridis", Normalize(0, 1), "Weight"
-    )
+    shown = np.where(weights > 0, weights, np.nan)
+    style.heat_map(axes, shown, "viridis", Normalize(0, 1), "Weight")
     _label(axes.set_xticks, ["emb.", *map(str, range(1, weights.shape[1]))], 10)
     _label(axes.set_yticks, [style.wrapped(label) for label in rows])
     caption = (

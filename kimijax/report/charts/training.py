@@ -10,10 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from kimijax.display import formatting
+from kimijax.fit.intervals import Vector
 from kimijax.report.charts import style
 from kimijax.report.charts.style import COMPUTE, Legend, Pen
 from kimijax.report.html import Chart
-from kimijax.results.run_log import RunLog, Vector
+from kimijax.results.run_log import RunLog
 from kimijax.results.schema import RunEntry
 from kimijax.results.study import StudyResults
 
@@ -127,9 +128,7 @@ def losses(
     pool: Callable[[Vector], float] = np.mean,
 ) -> Chart | None:
     """Draw the training loss as a line, and the held-out loss as markers."""
-    traces = [
-        trace for trace in traces if len(trace.log.series("loss")[0]) or trace.log.rl_evaluations
-    ]
+    traces = [each for each in traces if len(each.log.series("loss")[0]) or each.log.rl_evaluations]
     if not traces:
         return None
     axes = step_axes(title, LOSS, size)
