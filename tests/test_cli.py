@@ -47,7 +47,7 @@ def test_a_mistake_is_one_line_and_no_traceback():
         ("kimijax.cli", {"jax", "numpy", "torch", "matplotlib"}),
         ("kimijax.models", {"grain", "torch", "matplotlib", "orbax", "tokenizers"}),
         ("kimijax.fit", {"jax", "scipy.special", "pydantic"}),
-        ("kimijax.report", {"jax", "flax", "grain", "scipy.special", "matplotlib"}),
+        ("kimijax.report", {"jax", "kimijax.data", "grain", "scipy.special", "matplotlib"}),
         ("kimijax.sweeps", {"jax", "flax", "optax", "orbax", "grain", "matplotlib"}),
         ("pallas_kernels", {"kimijax", "flax", "optax"}),
     ],
@@ -57,7 +57,9 @@ def test_imports_stay_light(module, unwanted):
     assert module in loaded and not unwanted & set(loaded)
 
 
-@pytest.mark.parametrize("command", ["plan kimi-k2", "plan smoke", "report STUDY", "fit TABLE"])
+@pytest.mark.parametrize(
+    "command", ["plan kimi-k2", "plan smoke", "report STUDY", "fit TABLE --baseline mla_adamw"]
+)
 def test_planning_fitting_and_reporting_import_no_jax(command, tmp_path):
     with tarfile.open(Path(__file__).parent / "released/282d72f.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")

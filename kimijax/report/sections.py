@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from kimijax.data.chat import Message
 from kimijax.display.formatting import shortened
 from kimijax.fit.observations import grouped
 from kimijax.report.charts import depth, training
@@ -14,7 +13,7 @@ from kimijax.report.charts.style import MOST_ARMS
 from kimijax.report.charts.training import Trace
 from kimijax.report.html import Note, Passage, Section, Transcript
 from kimijax.results.run_log import RunLog
-from kimijax.runs.folder import RunRecord
+from kimijax.runs.record import RunRecord
 
 _MESSAGES = 24
 _IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
@@ -85,7 +84,7 @@ def _abridged(messages: list[list[Passage]]) -> list[Passage]:
     return [passage for message in messages for passage in message]
 
 
-def _passages(message: Message) -> Iterator[Passage]:
+def _passages(message: dict[str, Any]) -> Iterator[Passage]:
     role, content = str(message.get("role")), message.get("content") or ""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     if reasoning := message.get("reasoning_content"):

@@ -13,8 +13,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from kimijax.errors import UserError
 from kimijax.fit.intervals import Vector
-from kimijax.runs.folder import FORMAT_VERSION, RunFolder, RunRecord
 from kimijax.runs.long_context import ContextScores
+from kimijax.runs.record import FORMAT_VERSION, RunRecord, StoredRun
 from kimijax.storage.integrity import read_record
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class RunLog:
     """A run's files, each read when first needed. A damaged one only costs its own plots."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = RunFolder(path)
+        self.folder = StoredRun(path)
 
     @functools.cached_property
     def record(self) -> RunRecord | None:

@@ -17,7 +17,6 @@ from pydantic import (
 
 from kimijax import swarm  # noqa: F401 (it registers its kinds)
 from kimijax.config.base import Config, Raw, added, digest, is_off, leaves, parts, validate
-from kimijax.config.loading import read_config
 from kimijax.config.mesh import MeshConfig
 from kimijax.config.model import ModelConfig
 from kimijax.config.optimizer import MuonClipConfig, OptimizerConfig
@@ -31,6 +30,7 @@ from kimijax.runs.stage_config import (
     check_left_out,
     in_every_stage,
     laid_over,
+    read_settings,
     share_out,
 )
 from kimijax.storage.files import as_path
@@ -251,11 +251,6 @@ class RunConfig(Config):
                 "Raise it, or set it to null."
             )
         return self.override({"model.vocab_size": size})
-
-
-def read_settings(name: str | Path) -> Raw:
-    """Read a run's config without validating it, and without running its plugins."""
-    return read_config(name, lay=laid_over)
 
 
 def load_run_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:

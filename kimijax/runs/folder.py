@@ -1,10 +1,9 @@
 """A run folder: what it holds, and how it is read."""
 
-import dataclasses
 import math
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 
@@ -13,84 +12,31 @@ from kimijax.config.loading import to_yaml
 from kimijax.config.plugins import load_plugins, plugin_at, plugin_is_loaded
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import DamagedError, UserError, warn_once
-from kimijax.runs.config import RunConfig, read_settings
+from kimijax.runs.config import RunConfig
 from kimijax.runs.inputs import read_inputs, weights_among, write_inputs
-from kimijax.runs.metrics_file import METRICS, read_rows, warn_of_spare
+from kimijax.runs.record import FORMAT_VERSION, SPARE_CONFIG, StoredRun
 from kimijax.runs.stages import Stage, stages_of, up_to
 from kimijax.storage import gcs
 from kimijax.storage.checkpoints import steps_in
-from kimijax.storage.files import as_path, write_atomic
+from kimijax.storage.files import write_atomic
 from kimijax.storage.integrity import (
     CHECKSUMS,
-    RESTORE,
     Record,
-    damaged,
     read_record,
     seal,
-    sealed,
-    verify,
     write_record,
 )
 
 if TYPE_CHECKING:
     from kimijax.models import LanguageModel
 
-FORMAT_VERSION = 1
-"""This versions the whole folder, checkpoints included."""
 
 ORIGIN = "origin.json"
 
-_SPARE_RECORD = "spare/record.json"  # A search for run.json should find only runs.
-_SPARE_CONFIG = "config.original.yaml"  # beside the other, for the sake of its relative paths
-_AS_EDITED = f"To have the folder read with your own edits, remove its {CHECKSUMS}."
 
 Scores = dict[str, dict[str, float]]
 """Scores by evaluation set, and then by metric."""
 _STORED_SCORES = pydantic.TypeAdapter(dict[str, dict[str, float | None]])
-
-
-@dataclasses.dataclass(frozen=True)
-class RunRecord:
-    """The content of run.json.
-
-    Attributes:
-        tokens, flops, epochs: of the whole run, as planned.
-        loss, bits_per_byte: on held-out text, once the run has finished.
-        accuracy: likewise, from 0 to 1, if the run is on a task.
-        seconds: spent on training steps, without compiling, evaluating or saving.
-        reason: why the run diverged.
-        versions, hardware: of its libraries, and the kind of its chips. If they changed when it
-            was resumed, each reads "OLD, then NEW".
-    """
-
-    status: Literal["running", "finished", "diverged", "imported"]
-    params: int
-    params_active: int
-    flops_per_token: float
-    step: int = 0
-    steps: int = 0
-    tokens: int = 0
-    flops: float = 0.0
-    epochs: float = 0.0
-    loss: float | None = None
-    bits_per_byte: float | None = None
-    seconds: float = 0.0
-    data_fingerprint: str | None = None
-    device: str | None = None
-    reason: str | None = None
-    accuracy: float | None = None
-    versions: dict[str, str] = dataclasses.field(default_factory=dict)
-    hardware: str | None = None
-
-    def fingerprints(self) -> list[str]:
-        """Return the fingerprint of each stage's data."""
-        return (self.data_fingerprint or "").split("+")
-
-    def scores(self) -> str:
-        """Format a finished run's scores."""
-        if self.accuracy is not None:
-            return f"loss {self.loss:.4f}, accuracy {self.accuracy:.1%}"
-        return f"loss {self.loss:.4f}, {self.bits_per_byte:.3f} bits per byte"
 
 
 class Origin(Record):
@@ -102,59 +48,8 @@ class Origin(Record):
     generation: Raw
 
 
-def _read_run_record(file: Path) -> RunRecord:
-    try:
-        return RunRecord(**read_record(file, version=FORMAT_VERSION))
-    except TypeError:
-        raise damaged(file) from None
-
-
-class RunFolder:
+class RunFolder(StoredRun):
     """A run's folder, on a file system or at gs://BUCKET/PATH."""
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = as_path(path)
-        self.checkpoints = self.path / "checkpoints"
-        self.metrics_file = self.path / METRICS
-
-    def record(self) -> RunRecord | None:
-        """Read run.json, or return None if no run has started here."""
-        with gcs.explain_errors(self.path):
-            if not (self.path / "run.json").exists():
-                return None
-        try:
-            return _read_run_record(self.path / "run.json")
-        except DamagedError:
-            if not (spare := self.path / _SPARE_RECORD).exists():
-                raise
-        record = _read_run_record(spare)
-        warn_of_spare(self.path / "run.json", spare)
-        return record
-
-    def raw_config(self) -> Raw:
-        """Read the stored settings without running any plugin."""
-        if self.record() is None:
-            raise UserError(
-                f"{self.path} is not a run folder: it has no run.json. "
-                "Give the folder that `kimijax train` wrote."
-            )
-        self._verify("plugins/")
-        # The first release did not state its split.
-        return merge({"data": {"split_version": 1}}, self._stored_settings())
-
-    def _stored_settings(self) -> Raw:
-        try:
-            self._verify("config.yaml")
-        except DamagedError:
-            self._verify(_SPARE_CONFIG)
-            warn_of_spare(self.path / "config.yaml", self.path / _SPARE_CONFIG, _AS_EDITED)
-            return read_settings(self.path / _SPARE_CONFIG)
-        return read_settings(self.path / "config.yaml")
-
-    def _verify(self, prefix: str) -> None:
-        names = sealed(self.path, "Remove that file, and the folder is read unchecked.")
-        chosen = [name for name in names if name.startswith(prefix)]
-        verify(self.path, chosen, f"{RESTORE} {_AS_EDITED}")
 
     def config(self, *, trust_plugins: bool = False) -> RunConfig:
         raw = self.raw_config()
@@ -189,15 +84,6 @@ class RunFolder:
         self._verify("tokenizer/")
         folder = self.path / "tokenizer"
         return load_tokenizer(folder) if folder.is_dir() else None
-
-    def metrics(self) -> list[dict[str, Any]]:
-        """Read the rows of metrics.jsonl, without one that is still being written."""
-        return read_rows(self.path)
-
-    def diagnostics(self) -> dict[str, Any]:
-        """Read the last evaluation's statistics by depth. Before the first, they are empty."""
-        path = self.path / "diagnostics.json"
-        return read_record(path, version=FORMAT_VERSION) if path.exists() else {}
 
     def scores(self) -> Scores:
         """Read the last checkpoint's scores on evaluation sets, by each set's fingerprint."""
@@ -245,10 +131,6 @@ class RunFolder:
         weights = checkpoint.restore(latest, "weights", params.arrays(model))
         return params.with_arrays(model, weights)
 
-    def write_record(self, record: RunRecord) -> None:
-        for name in ("run.json", _SPARE_RECORD):
-            write_record(self.path / name, dataclasses.asdict(record), version=FORMAT_VERSION)
-
     def write_scores(self, scores: Scores) -> None:
         """Add to the scores that it has."""
         stored = {"scores": self.scores() | scores}
@@ -282,7 +164,7 @@ class RunFolder:
     def _seal_with(self, settings: str) -> None:
         """The old checksums go first, so that a kill cannot leave them beside new settings."""
         (self.path / CHECKSUMS).unlink(missing_ok=True)
-        configs = ["config.yaml", _SPARE_CONFIG]
+        configs = ["config.yaml", SPARE_CONFIG]
         for name in configs:
             write_atomic(self.path / name, settings)
         folders = (self.path / name for name in ("tokenizer", "plugins"))

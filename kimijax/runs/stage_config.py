@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field, PositiveInt
 
 from kimijax.config.base import INHERITED, Config, Raw, is_off, leaves, merge
+from kimijax.config.loading import read_config
 from kimijax.errors import UserError, suggest
 
 Patterns = Annotated[
@@ -124,3 +126,8 @@ def _touches(raw: Any, path: str) -> bool:
     """Whether it sets this dotted path, or something in it."""
     stated = leaves(raw) if isinstance(raw, Mapping) else ()
     return any(f"{key}.".startswith(f"{path}.") for key, _ in stated)
+
+
+def read_settings(name: str | Path) -> Raw:
+    """Read a run's config without validating it, and without running its plugins."""
+    return read_config(name, lay=laid_over)

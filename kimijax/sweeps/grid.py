@@ -20,12 +20,12 @@ from kimijax.errors import DamagedError, UserError, error_context
 from kimijax.evaluate.sets import EvalSets, eval_sets, on_one_yardstick
 from kimijax.launch.base import Clock, Launcher, Request
 from kimijax.plan.counts import plan
-from kimijax.runs.config import RunConfig, read_settings
+from kimijax.runs.config import RunConfig
 from kimijax.runs.corpora import fingerprint, open_corpora
 from kimijax.runs.folder import RunFolder
 from kimijax.runs.inherited import FIRST_SPLIT, KEEPS_FIRST_SPLIT, first_split_fingerprints
 from kimijax.runs.inputs import Inputs, read_inputs, weights_among, weights_named
-from kimijax.runs.stage_config import in_every_stage, laid_over, share_out
+from kimijax.runs.stage_config import in_every_stage, laid_over, read_settings, share_out
 from kimijax.runs.stages import Stage, stages_of
 from kimijax.sweeps.arms import Arm, expand_arms, without_unused_plugins
 from kimijax.sweeps.config import Rung, Study

@@ -13,8 +13,9 @@ from kimijax.fit import Comparison, Differences, Result, compare
 from kimijax.fit.observations import grouped
 from kimijax.fit.optima import frontier
 from kimijax.results.schema import BEFORE, Manifest, Purpose, RunEntry, Status
-from kimijax.runs.folder import RunFolder, RunRecord
+from kimijax.runs.folder import RunFolder
 from kimijax.runs.inputs import agree, read_inputs, weights_among
+from kimijax.runs.record import RunRecord
 from kimijax.sweeps.arms import Arm
 from kimijax.sweeps.grid import Design, GridPoint
 from kimijax.sweeps.lr_search import ArmSearch, Values, search_in_turn

@@ -16,7 +16,7 @@ from kimijax.errors import UserError
 from kimijax.evaluate.sets import EvalSets
 from kimijax.runs.config import Fork, RunConfig
 from kimijax.runs.corpora import fingerprint
-from kimijax.runs.folder import RunFolder, RunRecord
+from kimijax.runs.folder import RunFolder
 from kimijax.runs.inputs import (
     FILE,
     UNFINISHED,
@@ -26,6 +26,7 @@ from kimijax.runs.inputs import (
     weights_among,
     write_inputs,
 )
+from kimijax.runs.record import RunRecord
 from kimijax.runs.stages import history
 from kimijax.runtime import distributed
 from kimijax.storage import gcs

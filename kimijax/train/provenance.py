@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import jax
 
-from kimijax.runs.folder import RunRecord
+from kimijax.runs.record import RunRecord
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from kimijax import checkpoint, params
 from kimijax.config.base import Raw
 from kimijax.errors import DamagedError
 from kimijax.models import LanguageModel, materialize
-from kimijax.runs.folder import RunFolder, RunRecord
+from kimijax.runs.folder import RunFolder
+from kimijax.runs.record import RunRecord
 from kimijax.runtime import distributed
 from kimijax.storage.checkpoints import read_progress
 from kimijax.storage.files import as_path

@@ -20,7 +20,7 @@ from kimijax.display import formatting
 from kimijax.errors import UserError
 from kimijax.launch import trainer
 from kimijax.launch.base import Clock, Job
-from kimijax.runs.folder import RunFolder
+from kimijax.runs.record import StoredRun
 from kimijax.storage.integrity import damaged, read_record, write_record
 from kimijax.storage.text import read_text
 
@@ -228,7 +228,7 @@ class SlurmJob:
         if job.state in ("COMPLETED", FORGOTTEN):
             self._stale_until = self._stale_until or now + _SECONDS_STALE
             with contextlib.suppress(UserError):  # The study reports any damage.
-                record = RunFolder(self._run).record()
+                record = StoredRun(self._run).record()
                 if (not record or record.status == "running") and now < self._stale_until:
                     return None
         return self._queue.explain(job)

@@ -1,0 +1,144 @@
+"""A run's record, and the files that say how far it has got.
+
+This is the part of a run folder that needs no config class, so a report can import it quickly.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal
+
+from kimijax.config.base import Raw, merge
+from kimijax.errors import DamagedError, UserError
+from kimijax.runs.metrics_file import METRICS, read_rows, warn_of_spare
+from kimijax.runs.stage_config import read_settings
+from kimijax.storage import gcs
+from kimijax.storage.files import as_path
+from kimijax.storage.integrity import (
+    CHECKSUMS,
+    RESTORE,
+    damaged,
+    read_record,
+    sealed,
+    verify,
+    write_record,
+)
+
+FORMAT_VERSION = 1
+"""This versions the whole folder, checkpoints included."""
+
+
+_SPARE_RECORD = "spare/record.json"  # A search for run.json should find only runs.
+SPARE_CONFIG = "config.original.yaml"  # beside the other, for the sake of its relative paths
+_AS_EDITED = f"To have the folder read with your own edits, remove its {CHECKSUMS}."
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """The content of run.json.
+
+    Attributes:
+        tokens, flops, epochs: of the whole run, as planned.
+        loss, bits_per_byte: on held-out text, once the run has finished.
+        accuracy: likewise, from 0 to 1, if the run is on a task.
+        seconds: spent on training steps, without compiling, evaluating or saving.
+        reason: why the run diverged.
+        versions, hardware: of its libraries, and the kind of its chips. If they changed when it
+            was resumed, each reads "OLD, then NEW".
+    """
+
+    status: Literal["running", "finished", "diverged", "imported"]
+    params: int
+    params_active: int
+    flops_per_token: float
+    step: int = 0
+    steps: int = 0
+    tokens: int = 0
+    flops: float = 0.0
+    epochs: float = 0.0
+    loss: float | None = None
+    bits_per_byte: float | None = None
+    seconds: float = 0.0
+    data_fingerprint: str | None = None
+    device: str | None = None
+    reason: str | None = None
+    accuracy: float | None = None
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    hardware: str | None = None
+
+    def fingerprints(self) -> list[str]:
+        """Return the fingerprint of each stage's data."""
+        return (self.data_fingerprint or "").split("+")
+
+    def scores(self) -> str:
+        """Format a finished run's scores."""
+        if self.accuracy is not None:
+            return f"loss {self.loss:.4f}, accuracy {self.accuracy:.1%}"
+        return f"loss {self.loss:.4f}, {self.bits_per_byte:.3f} bits per byte"
+
+
+def _read_run_record(file: Path) -> RunRecord:
+    try:
+        return RunRecord(**read_record(file, version=FORMAT_VERSION))
+    except TypeError:
+        raise damaged(file) from None
+
+
+class StoredRun:
+    """The record, the raw settings and the logs in a run's folder."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = as_path(path)
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics_file = self.path / METRICS
+
+    def record(self) -> RunRecord | None:
+        """Read run.json, or return None if no run has started here."""
+        with gcs.explain_errors(self.path):
+            if not (self.path / "run.json").exists():
+                return None
+        try:
+            return _read_run_record(self.path / "run.json")
+        except DamagedError:
+            if not (spare := self.path / _SPARE_RECORD).exists():
+                raise
+        record = _read_run_record(spare)
+        warn_of_spare(self.path / "run.json", spare)
+        return record
+
+    def write_record(self, record: RunRecord) -> None:
+        for name in ("run.json", _SPARE_RECORD):
+            write_record(self.path / name, dataclasses.asdict(record), version=FORMAT_VERSION)
+
+    def raw_config(self) -> Raw:
+        """Read the stored settings without running any plugin."""
+        if self.record() is None:
+            raise UserError(
+                f"{self.path} is not a run folder: it has no run.json. "
+                "Give the folder that `kimijax train` wrote."
+            )
+        self._verify("plugins/")
+        # The first release did not state its split.
+        return merge({"data": {"split_version": 1}}, self._stored_settings())
+
+    def _stored_settings(self) -> Raw:
+        try:
+            self._verify("config.yaml")
+        except DamagedError:
+            self._verify(SPARE_CONFIG)
+            warn_of_spare(self.path / "config.yaml", self.path / SPARE_CONFIG, _AS_EDITED)
+            return read_settings(self.path / SPARE_CONFIG)
+        return read_settings(self.path / "config.yaml")
+
+    def _verify(self, prefix: str) -> None:
+        names = sealed(self.path, "Remove that file, and the folder is read unchecked.")
+        chosen = [name for name in names if name.startswith(prefix)]
+        verify(self.path, chosen, f"{RESTORE} {_AS_EDITED}")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Read the rows of metrics.jsonl, without one that is still being written."""
+        return read_rows(self.path)
+
+    def diagnostics(self) -> dict[str, Any]:
+        """Read the last evaluation's statistics by depth. Before the first, they are empty."""
+        path = self.path / "diagnostics.json"
+        return read_record(path, version=FORMAT_VERSION) if path.exists() else {}
