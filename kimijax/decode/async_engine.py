@@ -21,7 +21,7 @@ class _Waiter:
 
 
 class AsyncEngine:
-    """Steps the engine on a thread while there are requests, so tools and timeouts keep running.
+    """The engine steps on a thread while there are requests, so tools and timeouts keep running.
 
     While there are none, the engine is left alone, and may be given new weights.
     """

@@ -14,7 +14,7 @@ from kimijax.models.stack import Layer
 
 
 class Decoder(nnx.Module):
-    """Each layer has arrays of its own, already cast to the dtype that they are used in.
+    """A decoder gives each layer arrays of its own, cast to the dtype that they are used in.
 
     A scan over stacked layers would compile sooner, but copy weights and cache for every token.
     """

@@ -15,7 +15,7 @@ from kimijax.models import LanguageModel
 
 
 class Engine:
-    """Decodes on the model's own mesh, from its own copy of the weights. Use it from one thread.
+    """An engine decodes on the model's mesh, from a copy of the weights. Use it from one thread.
 
     Args:
         max_length: the most tokens in a prompt and its completion together.

@@ -6,7 +6,7 @@ _CONTEXT = 8
 
 
 class TextStream:
-    """A token's text depends on those before it, and may end in the middle of a character.
+    """A text stream decodes tokens one by one, holding back half characters and half stop texts.
 
     The text ends before the first of the `stops` to be complete, and `stopped` is then true.
     """

@@ -118,7 +118,7 @@ def _decodable(model: LanguageModel) -> LanguageModel:
 
 
 class DryRunModel(LM):
-    """Gives every request the same answer, and records the distinct generation settings."""
+    """This gives every request the same answer, and records the distinct generation settings."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -51,9 +51,9 @@ class _State(pydantic.BaseModel):
 
 
 class Collector:
-    """Everything follows from the seed, the policy and `state`, so a resumed run is the same run.
+    """A collector supplies each step's `episodes`, which are a whole number of groups.
 
-    `episodes` is the number in one step, which is a whole number of groups.
+    Everything follows from the seed, the policy and `state`, so a resumed run is the same run.
     """
 
     def __init__(

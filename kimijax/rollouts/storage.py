@@ -24,15 +24,6 @@ from kimijax.rollouts.policies.base import Dialogue
 from kimijax.storage.integrity import read_record, write_record
 
 FORMAT_VERSION = 2
-_MALFORMED = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    RecursionError,
-    TypeError,
-    ValueError,
-    zstandard.ZstdError,
-)
 
 
 def save_groups(path: str | Path, groups: Iterable[Group]) -> None:
@@ -44,7 +35,9 @@ def load_groups(path: str | Path) -> list[Group]:
     record = read_record(Path(path), version=FORMAT_VERSION)
     try:
         return unpack(record)
-    except _MALFORMED as error:
+    except UserError:
+        raise
+    except Exception as error:  # Other JSON can fail to unpack in any way.
         raise UserError(f"{path} holds no groups. Give a file from save_groups.") from error
 
 

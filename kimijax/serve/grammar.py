@@ -29,7 +29,7 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 
 class Grammars:
-    """Compiles rules in llguidance's Lark, for one vocabulary and one set of stop tokens."""
+    """This compiles rules in llguidance's Lark, for one vocabulary and set of stop tokens."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop: Collection[int]) -> None:
         self._ids = {token.content: index for index, token in tokenizer.added_tokens.items()}

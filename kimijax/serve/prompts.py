@@ -35,7 +35,7 @@ PIXELS = Limit("Pixels in all the images of a request", 2**26, "Shrink them, or 
 
 
 class RequestBuilder:
-    """Its methods take time, and are safe on any thread.
+    """A builder turns request bodies into choices. Its methods are slow, and thread-safe.
 
     `ends` are tokens that end any completion, besides eos. `thinking` is the default mode.
     """
@@ -78,7 +78,7 @@ class RequestBuilder:
             for prompt in body.prompt
         )
         return [
-            TextChoice(request, tokenizer, body.stop, scored=body.logprobs is not None)
+            TextChoice(request, tokenizer, body)
             for prompt in prompts
             for request in self._requests(body, prompt, self._ends, rule)
         ]
@@ -95,10 +95,8 @@ class RequestBuilder:
             )
         rule = self._rule(body, tools, stop)
         media = placed(items, prompt, self._tokenizer.control_ids[PAD]) if items else []
-        return [
-            ChatChoice(each, self._tokenizer, chat.parser(prompt), body.stop, scored=body.logprobs)
-            for each in self._requests(body, prompt, stop, rule, media)
-        ]
+        requests = self._requests(body, prompt, stop, rule, media)
+        return [ChatChoice(request, chat, body) for request in requests]
 
     def tools(self, body: ChatBody) -> list[Declaration]:
         """Return the tools that the model is told of."""

@@ -36,10 +36,8 @@ class Body(pydantic.BaseModel):
         known = {*cls.ignored, *(field.alias or name for name, field in cls.model_fields.items())}
         for name, value in raw.items():
             if value and name not in known and value != _OFF.get(name):
-                advice = suggest(name[:40], known)
-                raise UserError(
-                    f"{name[:40]}: this server does not have it. Leave it out. {advice}"
-                )
+                advice = f"Leave it out. {suggest(name[:40], known)}"
+                raise UserError(f"{name[:40]}: this server does not have it. {advice}")
         return {name: value for name, value in raw.items() if value is not None}
 
     @classmethod

@@ -16,14 +16,14 @@ from starlette.types import Receive, Scope, Send
 
 from kimijax.config.base import Raw
 from kimijax.data import Tokenizer
-from kimijax.data.chat import Message, Parser
+from kimijax.data.chat import Chat, Message
 from kimijax.decode import Completion, Request
 from kimijax.decode.async_engine import AsyncEngine
 from kimijax.decode.text import TextStream
 from kimijax.errors import UserError
 from kimijax.rollouts.concurrency import gather
 from kimijax.serve.middleware import describe_error, error_response
-from kimijax.serve.protocol import HttpError, SamplingBody
+from kimijax.serve.protocol import ChatBody, HttpError, SamplingBody, TextBody
 
 logger = logging.getLogger(__name__)
 
@@ -108,11 +108,9 @@ class TextChoice(Choice):
     names = "cmpl", "text_completion", "text_completion"
     last_chunk: ClassVar = {"text": ""}
 
-    def __init__(
-        self, request: Request, tokenizer: Tokenizer, stops: Sequence[str], *, scored: bool
-    ) -> None:
-        stream = TextStream(tokenizer.decode, request.prompt, stops)
-        super().__init__(request, tokenizer, stream, scored=scored)
+    def __init__(self, request: Request, tokenizer: Tokenizer, body: TextBody) -> None:
+        stream = TextStream(tokenizer.decode, request.prompt, body.stop)
+        super().__init__(request, tokenizer, stream, scored=body.logprobs is not None)
 
     def whole(self) -> Raw:
         return {"text": self.text} | self._footer(0)
@@ -133,18 +131,10 @@ class ChatChoice(Choice):
     names = "chatcmpl", "chat.completion", "chat.completion.chunk"
     last_chunk: ClassVar = {"delta": {}}
 
-    def __init__(
-        self,
-        request: Request,
-        tokenizer: Tokenizer,
-        parser: Parser,
-        stops: Sequence[str],
-        *,
-        scored: bool,
-    ) -> None:
-        characters = TextStream(lambda codes: "".join(map(chr, codes)), stops=stops)
-        super().__init__(request, tokenizer, characters, scored=scored)
-        self._parser = parser
+    def __init__(self, request: Request, chat: Chat, body: ChatBody) -> None:
+        characters = TextStream(lambda codes: "".join(map(chr, codes)), stops=body.stop)
+        super().__init__(request, chat.tokenizer, characters, scored=body.logprobs)
+        self._parser = chat.parser(request.prompt)
 
     @property
     def message(self) -> Message:
@@ -197,7 +187,7 @@ def token_usage(prompt: int, completion: int) -> Raw:
 
 
 class CompletionResponse(Response):
-    """Samples while it is being sent, and stops as soon as the client has gone.
+    """This response samples while it is being sent, and stops as soon as the client has gone.
 
     A stream's headers wait for its first chunk, so that an early error still gets its status.
     """

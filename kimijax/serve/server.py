@@ -81,7 +81,7 @@ def serve(
 
 
 class _Connection(H11Protocol):
-    """Adds a time limit for a request's headers, for which uvicorn would wait for ever."""
+    """This limits the time for a request's headers, for which uvicorn would wait for ever."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)

@@ -19,7 +19,7 @@ _loaded = weakref.WeakValueDictionary[str, EnginePolicy]()
 
 
 class Checkpoint(Config):
-    """Its weights are read once, and never change. Roles with the same settings share an engine."""
+    """A checkpoint is a frozen model. Roles with the same settings share one engine."""
 
     path: str = Field(min_length=1)
     max_length: int = Field(4096, ge=2)
@@ -53,7 +53,7 @@ Player = Annotated[Checkpoint | Endpoint, pydantic.BeforeValidator(_player)]
 
 
 class _Hosted(EndpointPolicy):
-    """Sends no token limit, as an episode's is far more than an endpoint takes for one reply."""
+    """This sends no token limit, as an episode's is more than an endpoint takes for one reply."""
 
     async def reply(self, dialogue: Dialogue, sampling: Sampling) -> Reply:
         return await super().reply(dialogue, sampling._replace(max_tokens=cast(int, None)))

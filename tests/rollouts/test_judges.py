@@ -62,6 +62,12 @@ def test_rewards_worked_out_by_hand(judge, answer, truth, expected):
     assert reward(judge, answer, truth) == pytest.approx(expected)
 
 
+def test_a_pattern_is_checked_and_is_stored_as_it_was_given():
+    assert validate(Judge, TAGGED).to_raw()["pattern"] == TAGGED["pattern"]
+    with pytest.raises(UserError, match="pattern"):
+        validate(Judge, TAGGED | {"pattern": "("})
+
+
 def test_polygons_are_right_to_the_width_of_a_pixel():
     assert reward("polygon", str(SQUARE[:3]), SQUARE) == pytest.approx(1 / 2, abs=3 / 1024)
     shifted = [[x + 5, y] for x, y in SQUARE]

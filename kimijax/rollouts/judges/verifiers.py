@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from pydantic import PositiveFloat, field_validator
+from pydantic import PositiveFloat
 
 from kimijax.data.sources.readers import from_cell, to_nfc
 from kimijax.errors import UserError, require
@@ -26,16 +26,7 @@ _RASTER = 1024
 
 class Verifier(Judge):
     field: str = "answer"  # the key of the task that holds the ground truth
-    pattern: str | None = None  # the answer is its last match, or that match's first group
-
-    @field_validator("pattern")
-    @classmethod
-    def _check_pattern(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"is not a regular expression ({error}). Correct it.") from None
-        return pattern
+    pattern: re.Pattern[str] | None = None  # the answer is its last match, or that one's group 1
 
     @abc.abstractmethod
     def check(self, answer: str, truth: Any) -> float: ...
@@ -51,7 +42,7 @@ class Verifier(Judge):
     def _extract(self, reply: str) -> str:
         if self.pattern is None:
             return reply
-        matches = list(re.finditer(self.pattern, reply, re.DOTALL))
+        matches = list(re.finditer(self.pattern.pattern, reply, re.DOTALL))
         return matches[-1][min(matches[-1].re.groups, 1)] or "" if matches else ""
 
     def _truth_items(self, truth: Any, width: int) -> Float[np.ndarray, "count width"]:

@@ -73,7 +73,7 @@ class TokenPolicy(abc.ABC):
 
 
 class EnginePolicy(TokenPolicy):
-    """Samples from a model, and batches all its callers into one decoding engine."""
+    """This policy samples from a model, and batches all its callers into one decoding engine."""
 
     def __init__(self, engine: "Engine", chat: Chat) -> None:
         from kimijax.decode.async_engine import AsyncEngine  # Reading a config needs no JAX.
@@ -97,7 +97,7 @@ Script = Callable[[Dialogue], Message | str | Awaitable[Message | str]]
 
 
 class ScriptedPolicy(TokenPolicy):
-    """Replies with what a function of the dialogue returns, in the ids that a model would sample.
+    """This policy replies with what a function returns, in the ids that a model would sample.
 
     The function is called again after a pause, and must then return the same reply.
     """

@@ -22,7 +22,7 @@ class ToolError(Exception):
 
 
 class Tool:
-    """A function's name, docstring and annotations are what the model is told.
+    """A tool is a function, declared to the model by its name, docstring and annotations.
 
     A parameter called `episode` is left out of that, and receives the episode. A function that is
     not async runs on a thread. It returns text, a list of content parts, or a value for JSON.
