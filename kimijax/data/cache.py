@@ -31,11 +31,11 @@ def cached(kind: str, key: object, build: Callable[[Path], None], *, resumes: bo
     """
     folder = (_elsewhere.get() or cache_dir()) / kind / digest(key)
     eviction.keep(folder)
-    if _is_sound(folder):
+    if _is_intact(folder):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
-        if not _is_sound(folder):
+        if not _is_intact(folder):
             if folder.exists():
                 logger.info("%s is damaged, so it is built again.", folder)
                 shutil.rmtree(folder)
@@ -74,7 +74,7 @@ def _has_sums(file: Path) -> bool:
     return file.with_suffix(SUMS_SUFFIX).exists()
 
 
-def _is_sound(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         verify(folder)
     except DamagedError:

@@ -52,13 +52,13 @@ def read_record(path: Path, *, version: int, remedy: str = RESTORE) -> dict[str,
         content = content.replace(b"\r\n", b"\n")
     try:
         record = json.loads(content)
-        sound = next(iter(record)) == "format_version"
+        is_intact = next(iter(record)) == "format_version"
         if "checksum" in record:
-            sound = record.pop("checksum") == checksum(content.split(b"\n", 2)[2])
+            is_intact = record.pop("checksum") == checksum(content.split(b"\n", 2)[2])
         found = int(record.pop("format_version"))
     except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError):
-        sound = False
-    if not sound:
+        is_intact = False
+    if not is_intact:
         raise damaged(path, remedy)
     if found > version:
         raise UserError(

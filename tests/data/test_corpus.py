@@ -80,7 +80,7 @@ def test_every_token_is_scored_once_on_one_side(corpus, documents):
     assert sorted(texts) == sorted(documents)
 
 
-def test_rows_do_not_depend_on_batch_size_or_on_where_a_run_starts(corpus):
+def test_sequences_do_not_depend_on_batch_size_or_on_where_a_run_starts(corpus):
     rows = joined(corpus.train_batches(seed=3, batch_size=4, seq_len=32), 12)
     wider = joined(corpus.train_batches(seed=3, batch_size=6, seq_len=32), 8)
     resumed = joined(corpus.train_batches(seed=3, batch_size=4, seq_len=32, start_step=5), 7)
@@ -140,7 +140,7 @@ def test_held_out_windows_span_the_set_whatever_the_batch_size():
         assert batch.tokens[batch.weights[:, 0] > 0, 0].tolist() == list(range(500, 10_000, 1000))
 
 
-def test_text_shorter_than_a_row_still_gives_batches(tmp_path, caplog):
+def test_text_shorter_than_a_sequence_still_gives_batches(tmp_path, caplog):
     (tmp_path / "a.txt").write_text("abcd")
     corpus = open_corpus(DataConfig(sources=tmp_path / "a.txt"))
     assert "a.txt" in caplog.text and "data.held_out" in caplog.text

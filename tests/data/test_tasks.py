@@ -76,7 +76,7 @@ def test_exactly_the_answers_of_a_plain_solver_are_scored(kind, data, seed, seq_
 
 
 @pytest.mark.parametrize("kind", SOLVERS)
-def test_a_row_depends_on_its_seed_and_number_alone(kind):
+def test_a_sequence_depends_on_its_seed_and_number_alone(kind):
     def rows(steps, **options):
         batches = corpus_of(kind).train_batches(**{"seed": 1, "seq_len": 48} | options)
         return rows_of(itertools.islice(batches, steps))
@@ -89,7 +89,7 @@ def test_a_row_depends_on_its_seed_and_number_alone(kind):
     assert not set(rows(3, batch_size=4, seed=2)) & set(whole)
 
 
-def test_no_seed_trains_on_a_held_out_row_even_when_rows_are_few():
+def test_no_seed_trains_on_a_held_out_sequence_even_when_sequences_are_few():
     corpus = corpus_of("palindrome", symbols=2)
     held_out = set(rows_of(corpus.eval_batches(batch_size=100, seq_len=16, max_tokens=8000)))
     batches = (next(corpus.train_batches(seed=s, batch_size=1000, seq_len=16)) for s in range(3))
@@ -97,7 +97,7 @@ def test_no_seed_trains_on_a_held_out_row_even_when_rows_are_few():
     assert len(held_out) + len(trained) == len(held_out | trained) == 2**8
 
 
-def test_the_last_held_out_batch_is_padded_with_unscored_rows():
+def test_the_last_held_out_batch_is_padded_with_unscored_sequences():
     def answers(batch_size):
         batches = corpus_of("stack").eval_batches(batch_size=batch_size, seq_len=60, max_tokens=300)
         return np.concatenate([batch.targets[batch.weights > 0] for batch in batches])

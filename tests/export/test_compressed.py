@@ -266,7 +266,7 @@ def test_the_engine_decodes_packed_experts_as_training_ran_them(trained):
     np.testing.assert_allclose(completion.logprobs, expected, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.four_devices
 def test_packed_experts_are_read_shard_by_shard(trained, monkeypatch):
     case, tokens = trained("deepseek_v3", "int4"), np.arange(12).reshape(4, 3)

@@ -31,7 +31,7 @@ def test_greedy_tokens_are_those_of_transformers(name, case, generate, pytorch):
     assert ours["tokens"] == pytorch("greedy", case(name).folder, PROMPT, 24)["tokens"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_real_model_says_what_it_says_in_transformers(generate, pytorch):
     from kimijax.export import open_model
 

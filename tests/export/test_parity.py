@@ -24,8 +24,18 @@ def test_logits_and_expert_choices_agree(name, case, assert_parity):
     assert bool(assert_parity(case(name))["routings"]) == (model_type != "llama")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", zoo.CASES)
+# CI takes one model of each of transformers' classes, and both of ours.
+IN_CI = (
+    "deepseek_v3-plain",
+    "kimi_linear-plain",
+    "llama-plain",
+    "kimijax-everything",
+    "kimijax-k3",
+)
+TIERS = {name: pytest.mark.slow if name in IN_CI else pytest.mark.exhaustive for name in zoo.CASES}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier) for name, tier in TIERS.items()])
 def test_gradients_agree(name, case, pytorch, tmp_path):
     model = case(name).model
     tokens = np.random.default_rng(1).integers(model.config.vocabulary, size=(2, 71))
@@ -78,7 +88,7 @@ def test_corners_compute_and_generate(name, make_case, assert_parity, pytorch):
     assert pytorch("generation", corner.folder)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @hypothesis.settings(max_examples=25, phases=[hypothesis.Phase.generate])
 @hypothesis.given(config=architectures(most_layers=3))
 def test_any_architecture_exports(config, make_case, assert_parity):

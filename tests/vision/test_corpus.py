@@ -202,7 +202,7 @@ def test_a_schedule_fixes_the_total_and_bounds_every_stretch(share, start, risin
     assert (counts[group:] - counts[:-group] <= math.ceil(group * settings.peak)).all()
 
 
-def test_arms_see_the_same_rows_at_other_times_however_they_are_read(tmp_path):
+def test_arms_see_the_same_sequences_at_other_times_however_they_are_read(tmp_path):
     (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(3000))))
     listing, seen = captioned(tmp_path / "media"), []
     for start, first in ((0, 9), (0.5, 44), (0.8, 65)):

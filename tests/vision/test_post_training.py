@@ -171,7 +171,7 @@ def test_crop_and_count():
         np.testing.assert_array_equal(pixels_of(image), wanted)
 
 
-def test_a_paused_episode_keeps_its_images_and_its_row_holds_them(tmp_path):
+def test_a_paused_episode_keeps_its_images_and_its_sequence_holds_them(tmp_path):
     groups, (whole, _) = [looking()], play([looking()], scripted(CROP))
     while not groups[0].finished:
         play(groups, scripted(CROP), pause_after=20)
@@ -190,7 +190,7 @@ def test_a_paused_episode_keeps_its_images_and_its_row_holds_them(tmp_path):
         rl_batch(experiences, config, 1024)
 
 
-def test_earlier_contexts_follow_in_the_row_while_they_fit(tmp_path):
+def test_earlier_contexts_follow_in_the_sequence_while_they_fit(tmp_path):
     group = Group.of(Looking(image_tools=()), {"messages": [asking(image_part(dots()))]}, 3)
     episode, first, second = play([group], scripted())
     episode.earlier = [first.dialogue, second.dialogue]
@@ -267,9 +267,9 @@ def test_the_trainer_sees_what_the_sampler_saw_and_resumes_with_it(post, tmp_pat
     jax.tree.map(np.testing.assert_array_equal, *weights)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.four_devices
-def test_images_reach_their_rows_on_a_mesh_in_microbatches(post, tmp_path):
+def test_images_reach_their_sequences_on_a_mesh_in_microbatches(post, tmp_path):
     changes = {"stages.sft.steps": 1, "stages.rl.steps": 1, "mesh": {"fsdp": 2, "tensor": 2}}
     train(post.override(changes | {"train.microbatches": 2, "train.keep_steps": []}), tmp_path)
     (row,) = (row for row in RunFolder(tmp_path).metrics() if "reward" in row)

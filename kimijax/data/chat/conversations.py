@@ -87,10 +87,8 @@ def with_split(source: Source, share: float | None) -> Iterator[tuple[dict[str, 
     records = (record for _, record in read_conversations(source))
     if share is None:
         return ((record, True) for record in records)
-    keys = SplitKeys.of(
-        source.path, [record_keys(record) for _, record in read_conversations(source)]
-    )
-    return zip(records, held_out(keys, share).tolist(), strict=True)
+    keys = [record_keys(record) for _, record in read_conversations(source)]
+    return zip(records, held_out(SplitKeys.of(source.path, keys), share).tolist(), strict=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -224,10 +224,10 @@ class Tokenizer:
         if isinstance(model, models.Unigram):
             index = json.loads(self._pipeline.to_str())["model"]["unk_id"]
             unknown = None if index is None else self._pipeline.id_to_token(index)
-        marks = np.zeros(self.vocab_size, bool)
+        mask = np.zeros(self.vocab_size, bool)
         for index, token in _special_tokens(self._pipeline).items():
-            marks[index] = token != unknown
-        return marks
+            mask[index] = token != unknown
+        return mask
 
     def _spell_out(self, encoded: Int[np.ndarray, " tokens"]) -> Int[np.ndarray, " more_tokens"]:
         """Re-encode as characters the special tokens that Unigram and word models can emit."""
