@@ -18,8 +18,7 @@ from kimijax import sharding
 from kimijax.decode.decoder import Decoder
 from kimijax.layers.base import Context
 from kimijax.layers.cache import History
-from kimijax.models.embedding import look_up
-from kimijax.models.language_model import Output
+from kimijax.models.language_model import Output, embedding_lookup
 
 
 class KVCache(NamedTuple):
@@ -52,7 +51,7 @@ def advance(
     context = Context((offsets < counts[:, None]).astype(jnp.int32), starts[:, None] + offsets)
     histories, states = map(iter, cache)
     if batch.embeddings is not None:
-        text = look_up(decoder.ends.embedding[...], jnp.maximum(tokens, 0))
+        text = embedding_lookup(decoder.ends.embedding[...], jnp.maximum(tokens, 0))
         media = sharding.place(jnp.asarray(batch.embeddings), "batch _ _")
         tokens = jnp.where(tokens[..., None] < 0, media, text)
 

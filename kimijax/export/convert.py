@@ -30,8 +30,8 @@ from kimijax.export.orbax_slices import SliceWriter
 from kimijax.export.verify import verify
 from kimijax.plan.counts import plan
 from kimijax.runs.config import RunConfig
-from kimijax.runs.folder import ORIGIN, Origin, RunFolder
-from kimijax.runs.record import RunRecord
+from kimijax.runs.folder import ORIGIN, RunFolder
+from kimijax.runs.schema import Origin, RunRecord
 from kimijax.storage.files import (
     as_path,
     atomic_folder,

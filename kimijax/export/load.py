@@ -26,8 +26,9 @@ from kimijax.export.hf.reader import FolderReader, download
 from kimijax.export.hf.weight_map import Precision, Tensor, formats_of, weight_shapes
 from kimijax.export.orbax_slices import SliceReader
 from kimijax.models import LanguageModel, ModelConfig
-from kimijax.runs.folder import Origin, RunFolder
+from kimijax.runs.folder import RunFolder
 from kimijax.runs.inputs import inputs_of, read_inputs
+from kimijax.runs.schema import Origin
 from kimijax.storage.files import absolute, as_path, is_url
 from kimijax.storage.text import read_json
 

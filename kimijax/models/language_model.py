@@ -1,4 +1,4 @@
-"""The language model: embedding, layers, output head."""
+"""The language model: embedding, layers and output head."""
 
 import dataclasses
 from contextlib import AbstractContextManager
@@ -19,7 +19,6 @@ from kimijax.layers.base import Activations, Context, Module
 from kimijax.layers.norm import rms_norm
 from kimijax.layers.stats import Stats
 from kimijax.models import materialize
-from kimijax.models.embedding import look_up
 from kimijax.models.mup import reparametrise
 from kimijax.models.stack import StackedSpan, fold
 from kimijax.models.vision import Projector, Tower, insert
@@ -115,7 +114,7 @@ class LanguageModel(nnx.Module):
 
     @jax.jit
     def _with_media(self, x: Array, media: Patches) -> Activations:
-        x = look_up(self.embedding[...], x) if x.ndim == 2 else x
+        x = embedding_lookup(self.embedding[...], x) if x.ndim == 2 else x
         return insert(x.astype(self.dtype), self.see(media), media)
 
     def mesh_context(self) -> AbstractContextManager[Any]:
@@ -149,7 +148,7 @@ class LanguageModel(nnx.Module):
     def embed(self, x: Int[Array, "B T"] | Activations) -> Any:
         """Return the residual stream before the first layer, from tokens or embeddings."""
         if x.ndim == 2:
-            x = look_up(self.embedding[...], x)
+            x = embedding_lookup(self.embedding[...], x)
         return self.residual.start(sharding.place(x.astype(self.dtype), "batch time _"))
 
     def unembed(self, carry: Any, reported: Stats) -> Output:
@@ -174,3 +173,19 @@ class LanguageModel(nnx.Module):
             for path, part in self.parts().items()
             for name, value in part.updated_buffers(stats.of(reported, path)).items()
         }
+
+
+def embedding_lookup(
+    table: Float[Array, "vocab width"], tokens: Int[Array, "B T"]
+) -> Float[Array, "B T width"]:
+    """Each device looks up its dimensions for all the others' tokens, so the table never moves."""
+    placement = jax.typeof(table).sharding.spec
+    owners = sharding.axis_names(placement[1])
+
+    def local(table: Array, tokens: Array) -> Array:
+        if not owners:
+            return table[tokens]
+        channels = table[jax.lax.all_gather(tokens, owners)]
+        return jax.lax.all_to_all(channels, owners, 0, 3, tiled=True)[0]
+
+    return sharding.on_shards(local, (table, placement), (tokens, "batch time"), out="batch time _")

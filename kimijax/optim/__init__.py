@@ -1,7 +1,6 @@
 """Muon and QK-Clip as optax transformations, for any parameter tree."""
 
-from kimijax.config.optimizer import OptimizerConfig
-from kimijax.config.schedules import ScheduleConfig
+from kimijax.config.optimizer import OptimizerConfig, ScheduleConfig
 from kimijax.optim.newton_schulz import scale_by_muon
 from kimijax.optim.optimizers import muon, muon_clip
 from kimijax.optim.qk_clip import qk_clip

@@ -1,15 +1,19 @@
-"""AdamW, Muon and MuonClip, assembled from small optax transformations."""
+"""AdamW, Muon and MuonClip from small optax transformations, and per-parameter learning rates."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import optax
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from kimijax.optim.newton_schulz import scale_by_muon
 from kimijax.optim.per_head import by_head
 from kimijax.optim.qk_clip import qk_clip
 from kimijax.optim.roles import Roles, map_roles
+from kimijax.params import dotted
 
 
 def _with_decay_and_lr(
@@ -79,3 +83,34 @@ def muon_clip(
     [0.5, 0.5, 0.5, 0.5, 1.0, 1.0, 1.0, 1.0]
     """
     return optax.chain(muon(learning_rate, roles, **muon_options), qk_clip(roles, threshold))
+
+
+def with_lr_factors(
+    inner: optax.GradientTransformation, factors: Mapping[str, float]
+) -> optax.GradientTransformationExtraArgs:
+    """Multiply the learning rates of weights, named by dotted path, by their factors.
+
+    `inner` sees each weight divided by its factor, and its update is multiplied by it. That scales
+    the step along the gradient, but not weight decay or QK-Clip, which take shares of the weight.
+    """
+    inner = optax.with_extra_args_support(inner)
+
+    def scaled(tree: Any, power: int) -> Any:
+        def scale(path: tuple[Any, ...], x: Array) -> Array:
+            factor = factors.get(dotted(path), 1)
+            return x if factor == 1 else factor**power * x
+
+        return jax.tree.map_with_path(scale, tree)
+
+    def update(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, optax.OptState]:
+        updates, state = inner.update(updates, state, scaled(params, -1), **extra_args)
+        return scaled(updates, 1), state
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: inner.init(scaled(params, -1)), update
+    )

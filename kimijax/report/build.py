@@ -10,7 +10,7 @@ from kimijax.report.html import Page, Section, render
 from kimijax.results.progress import Progress
 from kimijax.results.run_log import RunLog
 from kimijax.results.study import read_study
-from kimijax.runs.long_context import ContextScores
+from kimijax.runs.long_context import FILE, ContextScores
 from kimijax.storage.files import is_vacant, local_path, write_atomic
 from kimijax.storage.integrity import read_record, write_record
 
@@ -79,7 +79,7 @@ def write_context_report(name: str, scores: ContextScores, out: Path) -> Path:
     headline = "How the model does at long range."
     page = Page("Model", name, headline, Progress({}, []), [], Section.of(""), sections)
     path, _ = _write(page, out)
-    scores.write(out)
+    scores.write(out / FILE)
     return path
 
 

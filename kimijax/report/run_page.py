@@ -10,7 +10,7 @@ from kimijax.report.charts.training import Trace
 from kimijax.report.html import Highlight, Note, Page, Section
 from kimijax.results.progress import Progress
 from kimijax.results.run_log import RunLog
-from kimijax.runs.record import RunRecord
+from kimijax.runs.schema import RunRecord
 
 _AFTER_RL = (
     ("Held-out accuracy", "eval_accuracy", ".1%"),

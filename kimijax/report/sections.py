@@ -13,7 +13,7 @@ from kimijax.report.charts.style import MOST_ARMS
 from kimijax.report.charts.training import Trace
 from kimijax.report.html import Note, Passage, Section, Transcript
 from kimijax.results.run_log import RunLog
-from kimijax.runs.record import RunRecord
+from kimijax.runs.schema import RunRecord
 
 _MESSAGES = 24
 _IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")

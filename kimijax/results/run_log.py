@@ -9,27 +9,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from kimijax.errors import UserError
 from kimijax.fit.intervals import Vector
 from kimijax.runs.long_context import ContextScores
-from kimijax.runs.record import FORMAT_VERSION, RunRecord, StoredRun
-from kimijax.storage.integrity import read_record
+from kimijax.runs.record import StoredRun
+from kimijax.runs.schema import RunRecord, StoredEpisode
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-class StoredEpisode(BaseModel):
-    """An episode of an evaluation, as its transcript stores it."""
-
-    environment: str
-    status: str
-    error: str | None
-    reward: float
-    messages: list[dict[str, Any]]
 
 
 class RunLog:
@@ -53,7 +42,7 @@ class RunLog:
 
     @functools.cached_property
     def long_context(self) -> ContextScores | None:
-        return self._read(lambda: ContextScores.read(self.folder.path), None)
+        return self._read(lambda: ContextScores.of_run(self.folder.path), None)
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -81,16 +70,7 @@ class RunLog:
         return [row for row in self.rows if "eval_failed" in row]
 
     def transcripts(self, step: int) -> list[StoredEpisode]:
-        path = self.folder.path / "transcripts" / f"{step}.json"
-
-        def read() -> list[StoredEpisode]:
-            episodes = read_record(path, version=FORMAT_VERSION).get("episodes")
-            try:
-                return TypeAdapter(list[StoredEpisode]).validate_python(episodes)
-            except ValidationError:
-                raise UserError(f"{path} holds no transcripts.") from None
-
-        return self._read(read, []) if path.exists() else []
+        return self._read(lambda: self.folder.transcripts(step), [])
 
     def stage_ends(self) -> dict[str, int]:
         """Return the last step that each stage has logged."""

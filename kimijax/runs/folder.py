@@ -5,47 +5,28 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pydantic
-
-from kimijax.config.base import Raw, merge, validate
+from kimijax.config.base import merge, validate
 from kimijax.config.loading import to_yaml
 from kimijax.config.plugins import load_plugins, plugin_at, plugin_is_loaded
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import DamagedError, UserError, warn_once
 from kimijax.runs.config import RunConfig
 from kimijax.runs.inputs import read_inputs, weights_among, write_inputs
-from kimijax.runs.record import FORMAT_VERSION, SPARE_CONFIG, StoredRun
+from kimijax.runs.record import SPARE_CONFIG, StoredRun
+from kimijax.runs.schema import Diagnostics, Origin, ScoresFile, Transcripts
 from kimijax.runs.stages import Stage, stages_of, up_to
 from kimijax.storage import gcs
 from kimijax.storage.checkpoints import steps_in
 from kimijax.storage.files import write_atomic
-from kimijax.storage.integrity import (
-    CHECKSUMS,
-    Record,
-    read_record,
-    seal,
-    write_record,
-)
+from kimijax.storage.integrity import CHECKSUMS, seal
 
 if TYPE_CHECKING:
     from kimijax.models import LanguageModel
 
-
 ORIGIN = "origin.json"
-
 
 Scores = dict[str, dict[str, float]]
 """Scores by evaluation set, and then by metric."""
-_STORED_SCORES = pydantic.TypeAdapter(dict[str, dict[str, float | None]])
-
-
-class Origin(Record):
-    """The schema of origin.json: how an imported model is used, kept for exporting it again."""
-
-    name: str
-    max_positions: int
-    token_ids: Raw
-    generation: Raw
 
 
 class RunFolder(StoredRun):
@@ -90,9 +71,8 @@ class RunFolder(StoredRun):
         if not (path := self.path / "scores.json").exists():
             return {}
         try:
-            stored = read_record(path, version=FORMAT_VERSION).get("scores")
-            stored = _STORED_SCORES.validate_python(stored)
-        except (DamagedError, pydantic.ValidationError):
+            stored = ScoresFile.read(path).scores
+        except DamagedError:
             warn_once(f"warning: {path} is damaged, so the run counts as not yet scored.")
             return {}
         return {
@@ -133,15 +113,13 @@ class RunFolder(StoredRun):
 
     def write_scores(self, scores: Scores) -> None:
         """Add to the scores that it has."""
-        stored = {"scores": self.scores() | scores}
-        write_record(self.path / "scores.json", stored, version=FORMAT_VERSION)
+        ScoresFile(scores=self.scores() | scores).write(self.path / "scores.json")
 
     def write_diagnostics(self, diagnostics: dict[str, Any]) -> None:
-        write_record(self.path / "diagnostics.json", diagnostics, version=FORMAT_VERSION)
+        Diagnostics(**diagnostics).write(self.path / "diagnostics.json")
 
     def write_transcripts(self, step: int, episodes: list[dict[str, Any]]) -> None:
-        path = self.path / "transcripts" / f"{step}.json"
-        write_record(path, {"step": step, "episodes": episodes}, version=FORMAT_VERSION)
+        Transcripts(step=step, episodes=episodes).write(self.path / f"transcripts/{step}.json")
 
     def write_setup(self, config: RunConfig, tokenizer: Tokenizer | None) -> None:
         """Store the config with copies of its plugins and tokenizer. Repeating this is safe."""

@@ -10,10 +10,11 @@ from kimijax.config.base import Component, Config, digest
 from kimijax.config.code_digest import code_digest
 from kimijax.config.plugins import plugin_at
 from kimijax.errors import UserError
+from kimijax.runs.schema import InputsFile
 from kimijax.storage import gcs
 from kimijax.storage.checkpoints import steps_in
 from kimijax.storage.files import as_path, cache_dir, is_remote
-from kimijax.storage.integrity import file_checksum, read_record, write_record
+from kimijax.storage.integrity import Record, file_checksum
 from kimijax.swarm.players import Checkpoint
 
 Inputs = dict[str, str]
@@ -21,7 +22,6 @@ Inputs = dict[str, str]
 
 FILE = "inputs.json"
 UNFINISHED = "unfinished "
-_VERSION = 1
 
 _compiled_with: dict[type, str] = {}
 
@@ -77,6 +77,10 @@ def _identifying_files(model: Path) -> list[Path]:
     return [] if is_remote(model) else sorted(f for f in weights.glob("*/**/*") if f.is_file())
 
 
+class _Memo(Record):
+    digest: str
+
+
 def _checksum(files: list[Path]) -> str:
     """Many files are read once, and then known by their sizes and times."""
     if len(files) == 1:
@@ -84,9 +88,9 @@ def _checksum(files: list[Path]) -> str:
     stamps = [(str(f.resolve()), (s := f.stat()).st_size, s.st_ctime_ns) for f in files]
     memo = cache_dir() / "weights" / f"{digest(stamps)}.json"
     with contextlib.suppress(UserError):
-        return str(read_record(memo, version=_VERSION)["digest"])
+        return _Memo.read(memo).digest
     found = digest(list(map(file_checksum, files)))
-    write_record(memo, {"digest": found}, version=_VERSION)
+    _Memo(digest=found).write(memo)
     return found
 
 
@@ -112,8 +116,8 @@ def read_inputs(folder: Path) -> Inputs | None:
     """Return None for a folder of the first release, which compared only names."""
     if not (file := folder / FILE).exists():
         return None
-    return dict(read_record(file, version=_VERSION)["inputs"])
+    return InputsFile.read(file).inputs
 
 
 def write_inputs(folder: Path, inputs: Inputs) -> None:
-    write_record(folder / FILE, {"inputs": inputs}, version=_VERSION)
+    InputsFile(inputs=inputs).write(folder / FILE)

@@ -1,16 +1,15 @@
-"""How a model does at long range: the content of long_context.json."""
+"""The schema of long_context.json: a model's loss by position, and its recall."""
 
 import itertools
 import statistics
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field
 
-from kimijax.storage.integrity import damaged, read_record, write_record
+from kimijax.storage.integrity import Record
 
 FILE = "long_context.json"
-_VERSION = 1
 _REMEDY = "Remove it, and score again."
 
 
@@ -60,14 +59,14 @@ class Recall(BaseModel):
         return {length: sum(row) / len(row) for length, row in pairs}
 
 
-class ContextScores(BaseModel):
+class ContextScores(Record):
     """A model from elsewhere has no `trained_length`, and one that cannot decode has no cache."""
 
     trained_length: int | None
     cache_bytes_per_token: int | None
     cache_bytes_fixed: int | None
     by_position: PositionLoss | None = None
-    recall: dict[str, Recall] = {}
+    recall: dict[str, Recall] = Field(default_factory=dict)
 
     def summary(self) -> str:
         lines = []
@@ -88,22 +87,14 @@ class ContextScores(BaseModel):
         return "\n".join(lines)
 
     @classmethod
-    def read(cls, folder: Path) -> Self | None:
-        if not (folder / FILE).exists():
-            return None
-        try:
-            return cls.model_validate(read_record(folder / FILE, version=_VERSION, remedy=_REMEDY))
-        except ValidationError:
-            raise damaged(folder / FILE, _REMEDY) from None
-
-    def write(self, folder: Path) -> None:
-        write_record(folder / FILE, self.model_dump(), version=_VERSION)
+    def of_run(cls, folder: Path) -> Self | None:
+        return cls.read(folder / FILE, _REMEDY) if (folder / FILE).exists() else None
 
     def add_to(self, run: Path) -> None:
         """Store these in a run's folder, beside any measure that they do not repeat."""
-        earlier = self.read(run) or self
+        earlier = self.of_run(run) or self
         measures = {
             "by_position": self.by_position or earlier.by_position,
             "recall": self.recall or earlier.recall,
         }
-        self.model_copy(update=measures).write(run)
+        self.model_copy(update=measures).write(run / FILE)

@@ -5,11 +5,12 @@ This is the part of a run folder that needs no config class, so a report can imp
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from kimijax.config.base import Raw, merge
 from kimijax.errors import DamagedError, UserError
 from kimijax.runs.metrics_file import METRICS, read_rows, warn_of_spare
+from kimijax.runs.schema import Diagnostics, RunRecord, StoredEpisode, Transcripts
 from kimijax.runs.stage_config import read_settings
 from kimijax.storage import gcs
 from kimijax.storage.files import as_path
@@ -26,54 +27,9 @@ from kimijax.storage.integrity import (
 FORMAT_VERSION = 1
 """This versions the whole folder, checkpoints included."""
 
-
 _SPARE_RECORD = "spare/record.json"  # A search for run.json should find only runs.
 SPARE_CONFIG = "config.original.yaml"  # beside the other, for the sake of its relative paths
 _AS_EDITED = f"To have the folder read with your own edits, remove its {CHECKSUMS}."
-
-
-@dataclasses.dataclass(frozen=True)
-class RunRecord:
-    """The content of run.json.
-
-    Attributes:
-        tokens, flops, epochs: of the whole run, as planned.
-        loss, bits_per_byte: on held-out text, once the run has finished.
-        accuracy: likewise, from 0 to 1, if the run is on a task.
-        seconds: spent on training steps, without compiling, evaluating or saving.
-        reason: why the run diverged.
-        versions, hardware: of its libraries, and the kind of its chips. If they changed when it
-            was resumed, each reads "OLD, then NEW".
-    """
-
-    status: Literal["running", "finished", "diverged", "imported"]
-    params: int
-    params_active: int
-    flops_per_token: float
-    step: int = 0
-    steps: int = 0
-    tokens: int = 0
-    flops: float = 0.0
-    epochs: float = 0.0
-    loss: float | None = None
-    bits_per_byte: float | None = None
-    seconds: float = 0.0
-    data_fingerprint: str | None = None
-    device: str | None = None
-    reason: str | None = None
-    accuracy: float | None = None
-    versions: dict[str, str] = dataclasses.field(default_factory=dict)
-    hardware: str | None = None
-
-    def fingerprints(self) -> list[str]:
-        """Return the fingerprint of each stage's data."""
-        return (self.data_fingerprint or "").split("+")
-
-    def scores(self) -> str:
-        """Format a finished run's scores."""
-        if self.accuracy is not None:
-            return f"loss {self.loss:.4f}, accuracy {self.accuracy:.1%}"
-        return f"loss {self.loss:.4f}, {self.bits_per_byte:.3f} bits per byte"
 
 
 def _read_run_record(file: Path) -> RunRecord:
@@ -141,4 +97,9 @@ class StoredRun:
     def diagnostics(self) -> dict[str, Any]:
         """Read the last evaluation's statistics by depth. Before the first, they are empty."""
         path = self.path / "diagnostics.json"
-        return read_record(path, version=FORMAT_VERSION) if path.exists() else {}
+        return Diagnostics.read(path).model_dump() if path.exists() else {}
+
+    def transcripts(self, step: int) -> list[StoredEpisode]:
+        """Read the held-out episodes of an evaluation in RL."""
+        path = self.path / f"transcripts/{step}.json"
+        return Transcripts.read(path).episodes if path.exists() else []

@@ -1,20 +1,15 @@
 """How much memory is left."""
 
 import contextlib
-import math
-import os
-import re
 from pathlib import Path
+
+import psutil
 
 
 def free_memory() -> float:
-    """In bytes, within the limit of a container or a scheduler's job."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    """Return the free bytes, within the limit of a container or a scheduler's job."""
+    limits = [psutil.virtual_memory().available]
     with contextlib.suppress(OSError):
-        available = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-        limits += [1024 * int(size) for size in available]
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controller, group = line.split(":", 2)
             own = Path("/sys/fs/cgroup", controller, group.lstrip("/"))

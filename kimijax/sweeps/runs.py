@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kimijax.config.base import Raw, digest
-from kimijax.config.schedules import ScheduleConfig, WSDConfig
+from kimijax.config.optimizer import ScheduleConfig, WSDConfig
 from kimijax.errors import DamagedError
 from kimijax.launch import trainer
 from kimijax.results.schema import Purpose

@@ -15,7 +15,7 @@ from kimijax.fit.optima import frontier
 from kimijax.results.schema import BEFORE, Manifest, Purpose, RunEntry, Status
 from kimijax.runs.folder import RunFolder
 from kimijax.runs.inputs import agree, read_inputs, weights_among
-from kimijax.runs.record import RunRecord
+from kimijax.runs.schema import RunRecord
 from kimijax.sweeps.arms import Arm
 from kimijax.sweeps.grid import Design, GridPoint
 from kimijax.sweeps.lr_search import ArmSearch, Values, search_in_turn

@@ -4,7 +4,7 @@ from kimijax.evaluate.sets import EvalSet, eval_sets, on_one_yardstick
 from kimijax.plan.counts import Plan, plan
 from kimijax.runs.config import RunConfig, load_run_config
 from kimijax.runs.folder import RunFolder
-from kimijax.runs.record import RunRecord
+from kimijax.runs.schema import RunRecord
 from kimijax.train.hardware_plan import HardwarePlan, plan_hardware
 from kimijax.train.loop import train
 

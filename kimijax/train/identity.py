@@ -26,7 +26,7 @@ from kimijax.runs.inputs import (
     weights_among,
     write_inputs,
 )
-from kimijax.runs.record import RunRecord
+from kimijax.runs.schema import RunRecord
 from kimijax.runs.stages import history
 from kimijax.runtime import distributed
 from kimijax.storage import gcs

@@ -18,7 +18,7 @@ from kimijax.models import LanguageModel
 from kimijax.runs.config import RunConfig
 from kimijax.runs.corpora import epochs, fingerprint
 from kimijax.runs.folder import Scores
-from kimijax.runs.record import RunRecord
+from kimijax.runs.schema import RunRecord
 from kimijax.runs.stages import Stage, tokens_up_to
 from kimijax.runtime import distributed, process
 from kimijax.train import diagnostics, identity, loggers, resume

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import jax
 
-from kimijax.runs.record import RunRecord
+from kimijax.runs.schema import RunRecord
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from kimijax.config.base import Raw
 from kimijax.errors import DamagedError
 from kimijax.models import LanguageModel, materialize
 from kimijax.runs.folder import RunFolder
-from kimijax.runs.record import RunRecord
+from kimijax.runs.schema import RunRecord
 from kimijax.runtime import distributed
 from kimijax.storage.checkpoints import read_progress
 from kimijax.storage.files import as_path

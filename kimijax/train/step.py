@@ -14,7 +14,7 @@ from kimijax.data import Batch
 from kimijax.layers import stats
 from kimijax.layers.stats import Stats
 from kimijax.models import LanguageModel
-from kimijax.optim.lr_factors import with_lr_factors
+from kimijax.optim.optimizers import with_lr_factors
 from kimijax.runs.config import RunConfig
 from kimijax.train.objectives.next_token import next_token_loss
 

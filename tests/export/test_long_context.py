@@ -129,7 +129,7 @@ def test_the_command_prints_and_draws_its_results(case, documents, tmp_path, cap
     evaluate(str(source.folder), [str(documents)], out=out, as_json=True, **options)
     printed = json.loads(capsys.readouterr().out)
     assert printed.pop("report") == str(out / "report.html")
-    assert printed == ContextScores.read(out).model_dump()
+    assert printed == ContextScores.of_run(out).model_dump()
     assert printed["recall"]["needle"]["lengths"] == [192, 384]
     assert printed["by_position"]["bands"][-1]["last"] == 384
     assert printed["cache_bytes_per_token"] > 0

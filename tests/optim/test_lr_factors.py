@@ -8,7 +8,7 @@ from kimijax.data import Batch
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
 from kimijax.optim import Clip, OptimizerConfig, Role, muon, muon_clip
-from kimijax.optim.lr_factors import with_lr_factors
+from kimijax.optim.optimizers import with_lr_factors
 from kimijax.train import load_run_config
 from tests.train.test_step import ONE_LAYER, one_step
 

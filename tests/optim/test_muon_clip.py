@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kimijax import params
-from kimijax.config.schedules import CosineConfig, WSDConfig
+from kimijax.config.optimizer import CosineConfig, WSDConfig
 from kimijax.models import LanguageModel
 from kimijax.optim import Clip, Role, muon, muon_clip, optimizers, qk_clip
 from kimijax.optim.newton_schulz import orthogonalize

@@ -208,6 +208,6 @@ def test_any_bytes_give_a_result_or_a_message(tmp_path_factory, content):
         (folder.path / name).write_bytes(content)
     assert all(isinstance(row["step"], int) for row in folder.metrics())
     assert isinstance(folder.scores(), dict)
-    for read in (folder.record, lambda: ContextScores.read(folder.path)):
+    for read in (folder.record, lambda: ContextScores.of_run(folder.path)):
         with pytest.raises(UserError):
             read()

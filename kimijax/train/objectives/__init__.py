@@ -10,9 +10,8 @@ from kimijax.data.splits.examples import NOTHING
 from kimijax.runs.corpora import seen_after, without_tasks
 from kimijax.runs.stages import Stage
 from kimijax.train.objectives.base import Objective
-from kimijax.train.objectives.next_token import NextTokenObjective
+from kimijax.train.objectives.next_token import NextTokenObjective, VisionObjective
 from kimijax.train.objectives.rl import RlObjective
-from kimijax.train.objectives.vision import VisionObjective
 
 
 def objectives_of(stages: Sequence[Stage], corpora: Sequence[Corpus]) -> list[Objective]:

@@ -1,4 +1,4 @@
-"""MoonViT's encoder. Images and clips share its weights, and each attends only to itself."""
+"""MoonViT's encoder and projector. Images and clips share weights, and each attends to itself."""
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +8,39 @@ from jaxtyping import Array, Float
 
 from kimijax import sharding
 from kimijax.config.vision import MERGE, VisionConfig
-from kimijax.layers.base import Context
+from kimijax.layers.base import Activations, Context
 from kimijax.layers.mixers.attention import attend, split_heads
 from kimijax.layers.rope import Rotation, apply_rope
 from kimijax.models import materialize
 from kimijax.models.vision import positions
-from kimijax.models.vision.parts import Dense, LayerNorm
-from kimijax.params import Init, Role, for_shards
+from kimijax.params import Init, Role, for_shards, gain, linear, parameter, zeros
 from kimijax.patches import Patches
+
+NORM_EPS = 1e-5
+
+
+class Dense(nnx.Module):
+    def __init__(
+        self, shape: tuple[int, int], layout: str, init: Init, per_head: tuple[int, ...] = ()
+    ) -> None:
+        self.weight = init.matrix(shape, layout, per_head=per_head)
+        self.bias = parameter(shape[1:], Role("other", sharding.in_use(layout).split()[1]), zeros)
+
+    def __call__(self, x: Float[Array, "R P in"]) -> Float[Array, "R P out"]:
+        return linear(x, self.weight) + self.bias[...].astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int) -> None:
+        self.weight = gain(width)
+        self.bias = parameter((width,), Role("other"), zeros)
+
+    def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        exact = x.astype(jnp.float32)
+        centred = exact - exact.mean(-1, keepdims=True)
+        normal = centred * jax.lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + NORM_EPS)
+        return (self.weight[...] * normal + self.bias[...]).astype(x.dtype)
+
 
 Features = Float[Array, "R P width"]
 _BY_PATCH = "batch time _"
@@ -101,3 +126,35 @@ def _pool(x: Array, coordinates: Array, grids: Array, firsts: Array) -> Float[Ar
     shares = x.astype(jnp.float32) / frames[:, None]
     pooled = jnp.zeros_like(shares).at[slot].add(shares, mode="drop")
     return pooled.reshape(-1, MERGE**2, x.shape[-1]).astype(x.dtype)
+
+
+class Projector(nnx.Module):
+    def __init__(self, config: VisionConfig, text_width: int, init: Init) -> None:
+        merged = MERGE**2 * config.width
+        self.norm = LayerNorm(config.width)
+        self.up = Dense((merged, merged), "embed hidden", init)
+        self.down = Dense((merged, text_width), "hidden embed", init)
+
+    def __call__(self, x: Float[Array, "R N 4 D"]) -> Float[Array, "R N text_width"]:
+        """Each patch is normalised alone. This GELU is exact, though the tower's is not."""
+        x = self.norm(x).reshape(*x.shape[:2], -1, out_sharding=sharding.spec("batch time _"))
+        return self.down(jax.nn.gelu(self.up(x), approximate=False))
+
+
+def insert(text: Activations, seen: Float[Array, "R N width"], patches: Patches) -> Activations:
+    """Overwrite the placeholders' embeddings."""
+
+    def local(text: Array, times: Array, seen: Array, places: Array, owners: Array) -> Array:
+        rows, length = text.shape[:2]
+        places = jnp.where(places >= times[0], places - times[0], length)
+        return text.at[owners[:, None] % rows, places].set(seen.astype(text.dtype), mode="drop")
+
+    return sharding.on_shards(
+        local,
+        (text, "batch time _"),
+        (jnp.arange(text.shape[1]), "time"),
+        (seen, "batch _ _"),
+        (jnp.asarray(patches.places), "batch _"),
+        (jnp.asarray(patches.owners), "batch"),
+        out="batch time _",
+    )

@@ -1,0 +1,100 @@
+"""The schema of each JSON file in a run folder, for its writer and its readers."""
+
+import dataclasses
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from kimijax.config.base import Raw
+from kimijax.storage.integrity import Record
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """The content of run.json.
+
+    Attributes:
+        tokens, flops, epochs: of the whole run, as planned.
+        loss, bits_per_byte: on held-out text, once the run has finished.
+        accuracy: likewise, from 0 to 1, if the run is on a task.
+        seconds: spent on training steps, without compiling, evaluating or saving.
+        reason: why the run diverged.
+        versions, hardware: of its libraries, and the kind of its chips. If they changed when it
+            was resumed, each reads "OLD, then NEW".
+    """
+
+    status: Literal["running", "finished", "diverged", "imported"]
+    params: int
+    params_active: int
+    flops_per_token: float
+    step: int = 0
+    steps: int = 0
+    tokens: int = 0
+    flops: float = 0.0
+    epochs: float = 0.0
+    loss: float | None = None
+    bits_per_byte: float | None = None
+    seconds: float = 0.0
+    data_fingerprint: str | None = None
+    device: str | None = None
+    reason: str | None = None
+    accuracy: float | None = None
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    hardware: str | None = None
+
+    def fingerprints(self) -> list[str]:
+        """Return the fingerprint of each stage's data."""
+        return (self.data_fingerprint or "").split("+")
+
+    def scores(self) -> str:
+        """Format a finished run's scores."""
+        if self.accuracy is not None:
+            return f"loss {self.loss:.4f}, accuracy {self.accuracy:.1%}"
+        return f"loss {self.loss:.4f}, {self.bits_per_byte:.3f} bits per byte"
+
+
+class Origin(Record):
+    """The schema of origin.json: how an imported model is used, kept for exporting it again."""
+
+    name: str
+    max_positions: int
+    token_ids: Raw
+    generation: Raw
+
+
+class ScoresFile(Record):
+    """The schema of scores.json: metrics by evaluation set. One that was not finite is null."""
+
+    scores: dict[str, dict[str, float | None]]
+
+
+class Diagnostics(Record):
+    """The schema of diagnostics.json: each sublayer's statistics, and those of the final read."""
+
+    step: int
+    sublayers: list[Raw]
+    output: Raw
+
+
+class InputsFile(Record):
+    """The schema of inputs.json: the fingerprints of the weights and code that settings name."""
+
+    inputs: dict[str, str]
+
+
+class StoredEpisode(BaseModel):
+    """An episode of an evaluation, as its transcript stores it."""
+
+    environment: str
+    task: Any = None
+    status: str
+    error: str | None
+    reward: float
+    messages: list[Raw]
+
+
+class Transcripts(Record):
+    """The schema of transcripts/STEP.json."""
+
+    step: int
+    episodes: list[StoredEpisode]
