@@ -143,7 +143,7 @@ def test_partly_shared_seeds_are_told_from_unshared_ones(lab):
     assert len(messages) == 2 and all("muon" in each and "adamw" in each for each in messages)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_arm_that_trains_on_junk_loses(study_file, quiz, tmp_path):
     rng = random.Random(0)
     easy = ({"text": "".join(rng.choices(["hoo", "hee"], k=333))} for _ in range(500))

@@ -12,8 +12,6 @@ import pytest
 
 from kimijax.train import RunFolder, train
 
-pytestmark = pytest.mark.slow
-
 LADDER = [sys.executable, "-m", "kimijax", "ladder"]
 
 
@@ -22,6 +20,7 @@ def table(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.exhaustive
 def test_the_smoke_preset_runs_from_an_empty_folder(tmp_path):
     done = subprocess.run(
         [*LADDER, "smoke", "--json"], cwd=tmp_path, capture_output=True, text=True
@@ -38,6 +37,7 @@ def test_the_smoke_preset_runs_from_an_empty_folder(tmp_path):
         assert float(row["flops"]) == pytest.approx(record.flops)
 
 
+@pytest.mark.slow
 def test_a_stopped_and_killed_trunk_ends_as_a_plain_run_does(study_file, tmp_path):
     out = tmp_path / "out"
     settings = ["arms.muon=false", "rungs=[16]", "tokens_per_param=[2, 4]", "workers=1"]
@@ -65,6 +65,7 @@ def test_a_stopped_and_killed_trunk_ends_as_a_plain_run_does(study_file, tmp_pat
     assert float(table(out)[1]["loss"]) == plain.loss
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_named_and_the_exit_code_says_so(study_file, tmp_path):
     settings = ["rungs=[16]", "train.steps=3", "arms.muon.init=nowhere"]
     command = [*LADDER, study_file, "--out", tmp_path, *(f"--set={each}" for each in settings)]

@@ -226,7 +226,7 @@ def _small_font() -> str:
         dropped = ["FFTM", "GDEF", "GPOS", "GSUB", "MATH"]
         subsetter = subset.Subsetter(subset.Options(drop_tables=dropped, legacy_kern=True))
         subsetter.populate(text=_COMMON_CHARACTERS)
-        with TTFont(str(font_manager.findfont(_FONT))) as font:
+        with TTFont(str(font_manager.findfont(_FONT)), recalcTimestamp=False) as font:
             subsetter.subset(font)
             font.save(content := io.BytesIO())
         write_atomic(path, content.getvalue())
