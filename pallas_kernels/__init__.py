@@ -1,11 +1,8 @@
-"""Array ops for the Kimi stack. Each has a literal reference and faster back ends."""
+"""The array ops of the Kimi stack. Each has a literal reference and faster back ends."""
 
-from pallas_kernels import idle_plugins
 from pallas_kernels.attention import attention
 from pallas_kernels.dispatch import use
 from pallas_kernels.grouped_matmul import grouped_matmul
 from pallas_kernels.kda import kda
 
 __all__ = ["attention", "grouped_matmul", "kda", "use"]
-
-idle_plugins.leave_unstarted()

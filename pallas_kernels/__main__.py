@@ -1,12 +1,14 @@
-"""`python -m pallas_kernels`: check, tune and time the kernels, with only JAX installed."""
+"""This command checks, tunes and times the kernels, and needs only JAX."""
 
 import argparse
 import json
 import logging
 import sys
 
-from pallas_kernels import backends, doctor
-from pallas_kernels.self_check import HangError
+from pallas_kernels import doctor
+from pallas_kernels.autotune.validate import HangError
+from pallas_kernels.common import backends
+from pallas_kernels.hardware import plugins
 
 
 def main() -> None:
@@ -14,10 +16,9 @@ def main() -> None:
     parser.add_argument("--op", action="append", choices=backends.OPS, help="only this; repeatable")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
-    logger = logging.getLogger("pallas_kernels")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    plugins.leave_unstarted()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pallas_kernels").setLevel(logging.INFO)
     try:
         report = doctor.examine(arguments.op or backends.OPS)
     except HangError as error:

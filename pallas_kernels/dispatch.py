@@ -1,4 +1,4 @@
-"""Choosing a back end, and checking arguments before one is traced."""
+"""Dispatch chooses the back end of a call, and checks its arguments before one is traced."""
 
 import contextlib
 import functools
@@ -9,16 +9,18 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from pallas_kernels import backends, chips, first_use, problems
-from pallas_kernels.backends import Interpret, Kernel
+from pallas_kernels.autotune import validate, workloads
+from pallas_kernels.common import backends
+from pallas_kernels.common.types import Interpret, Kernel
+from pallas_kernels.hardware import chips
 
 Backend = Literal["auto", "reference", "xla", "tpu", "gpu"]
 
 _VARIABLE = "PALLAS_KERNELS_BACKEND"
-_FEWEST_TOKENS = 16  # in a shorter sequence, a kernel's block would be nearly all padding
+_MIN_TOKENS = 16  # in a shorter sequence, a kernel's block would be nearly all padding
 
 logger = logging.getLogger(__name__)
-_meaning_of_auto = jax.make_user_context(None)  # part of the key of jit's cache
+_override = jax.make_user_context(None)  # part of the key of jit's cache
 
 
 class BackendError(ValueError):
@@ -26,20 +28,21 @@ class BackendError(ValueError):
 
 
 def use(backend: Backend, interpret: Interpret = False) -> contextlib.AbstractContextManager[None]:
-    """Inside this context, `backend="auto"` means the given back end."""
+    """Return a context in which `backend="auto"` means the given back end."""
     _check_name("use", backend)
-    return _meaning_of_auto((backend, interpret))
+    return _override((backend, interpret))
 
 
 def run(op: str, backend: str, interpret: Interpret, *arrays: Any, **options: Any) -> Any:
     """Call the named back end, or for "auto" the fastest. A named one never falls back."""
     _check_name(op, backend)
-    if backend == "auto" and _meaning_of_auto.value:
-        backend, interpret = _meaning_of_auto.value
+    if backend == "auto" and _override.value:
+        backend, interpret = _override.value
     elif backend == "auto":
         backend = os.environ.get(_VARIABLE) or "auto"
         _check_name(_VARIABLE, backend)
-        if backend in backends.PALLAS and (why := backends.unfit(backend, chips.traced_for()[1])):
+        why = backend in backends.PALLAS and backends.wrong_device(backend, chips.traced_for()[1])
+        if why:
             raise BackendError(f"{_VARIABLE}={backend} cannot be met: {why}. Unset it.")
     if not all(x.size for x in arrays if x is not None):  # nothing to compute, or to tile
         kernel = backends.load(op, "reference")
@@ -69,13 +72,13 @@ def _automatic(
     if backend not in backends.PALLAS:
         return xla(logging.INFO, "")
     if (
-        reason := backends.unfit(backend, kind)
+        reason := backends.wrong_device(backend, kind)
         or _not_local(arrays)
         or _refusal(op, backend, interpret, arrays)
     ):
         return xla(logging.INFO, f", not {backend}: {reason}")
-    if op != "grouped_matmul" and arrays[0].shape[1] < _FEWEST_TOKENS:
-        return xla(logging.INFO, f" for fewer than {_FEWEST_TOKENS} tokens")
+    if op != "grouped_matmul" and arrays[0].shape[1] < _MIN_TOKENS:
+        return xla(logging.INFO, f" for fewer than {_MIN_TOKENS} tokens")
     kernel, failure = _checked(op, backend, interpret, arrays, options)
     if failure:
         return xla(logging.WARNING, f", WHICH IS SLOWER. {failure}")
@@ -91,7 +94,7 @@ def _named(
     exportable = platform == "cpu" and any(isinstance(x, jax.core.Tracer) for x in arrays)
     if reason := _refusal(op, backend, interpret, arrays):
         raise BackendError(f"{op} cannot use the {backend} back end: {reason}.")
-    if not (interpret or exportable) and (reason := backends.unfit(backend, kind)):
+    if not (interpret or exportable) and (reason := backends.wrong_device(backend, kind)):
         raise BackendError(
             f"{op} cannot use the {backend} back end: {reason}. "
             'Pass backend="auto", or interpret=True to run it slowly on a CPU.'
@@ -103,12 +106,15 @@ def _named(
 
 
 def _refusal(op: str, backend: str, interpret: Interpret, arrays: Sequence[Any]) -> str | None:
-    missing = backends.unavailable(backend, interpret)
-    return missing or backends.module(op, backend).unsupported(*arrays)
+    if missing := backends.unavailable(backend, interpret):
+        return missing
+    if (dtype := arrays[0].dtype.name) not in ("bfloat16", "float32"):
+        return f"the {backend.upper()} kernel takes bfloat16 or float32, not {dtype}"
+    return backends.module(op, backend).unsupported(*arrays)
 
 
 def _not_local(arrays: Sequence[Any]) -> str | None:
-    """XLA can split its own ops over devices, but not a kernel."""
+    """Explain why the arrays are not one device's: XLA cannot partition a Pallas kernel."""
     shared = any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in _meshes(arrays))
     if shared or any(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(arrays)):
         return "on several devices it must be called in shard_map(check_vma=False), over all axes"
@@ -121,7 +127,7 @@ def _meshes(arrays: Sequence[Any]) -> list[jax.sharding.AbstractMesh]:
 
 
 def _outside_the_mesh(kernel: Kernel, arrays: Sequence[Any]) -> Kernel:
-    """Even on one device, explicit axes are part of an array's type, and Pallas trips on them."""
+    """Wrap a kernel in `shard_map`, since Pallas rejects explicit axes even on one device."""
     mesh = next((each for each in _meshes(arrays) if each.explicit_axes), None)
     if mesh is None or mesh.size > 1:
         return kernel
@@ -138,11 +144,11 @@ def _outside_the_mesh(kernel: Kernel, arrays: Sequence[Any]) -> Kernel:
 def _checked(
     op: str, backend: str, interpret: Interpret, arrays: Sequence[Any], options: Mapping[str, Any]
 ) -> tuple[Kernel, str | None]:
-    """A kernel with its tuned tiles and, if its device is really here, why not to trust it."""
+    """Return a kernel with its tuned tiles, and how it failed validation on a present device."""
     device = jax.local_devices()[0]
     if interpret or chips.traced_for() != (backend, device.device_kind):
         return _outside_the_mesh(backends.load(op, backend, interpret), arrays), None
-    tiles, failure = first_use.settle(problems.posed_by(op, arrays, options), backend)
+    tiles, failure = validate.select_tiles(workloads.from_call(op, arrays, options), backend)
     if failure:
         failure = (
             f"The {backend} kernel failed its check on this {device.device_kind}: {failure}. "

@@ -1,6 +1,6 @@
 """Compile both passes of one implementation for absent hardware, and read the compiler's dumps.
 
-Usage: measure.py HARDWARE PROBLEM IMPLEMENTATION OUT.json. The compilers read their dump flags
+Usage: measure.py HARDWARE WORKLOAD IMPLEMENTATION OUT.json. The compilers read their dump flags
 once, so each measurement needs a process of its own.
 """
 
@@ -25,13 +25,15 @@ import jax
 import jax.extend
 import numpy as np
 
-from pallas_kernels import backends, sizes, targets
+from pallas_kernels.autotune import workloads
+from pallas_kernels.common import backends
 from pallas_kernels.doctor import peers
+from pallas_kernels.hardware import topologies
 
 
 def measure(hardware: str, name: str, who: str, dumps: Path) -> dict[str, Any]:
     """`who` is a back end, a peer, or a peer and the number of one of its settings: "splash:0"."""
-    problem, platform = sizes.MODELS[name], targets.chip(hardware).platform
+    workload, platform = workloads.MODELS[name], topologies.chip(hardware).platform
     if who != "xla":
         flags = f"jf_dump_to={dumps} jf_dump_llo_text=true jf_dump_llo_pass_label_regex=final"
         os.environ["LIBTPU_INIT_ARGS"] = " ".join(f"--xla_{flag}" for flag in flags.split())
@@ -45,18 +47,18 @@ def measure(hardware: str, name: str, who: str, dumps: Path) -> dict[str, Any]:
 
     with contextlib.ExitStack() as stack:
         if who in ("xla", platform):
-            kernel, shapes = backends.load(problem.op, who), problem.shapes()
-            both_passes = jax.jit(functools.partial(problem.both_passes, kernel))
+            kernel, shapes = backends.load(workload.op, who), workload.shapes()
+            both_passes = jax.jit(functools.partial(workload.both_passes, kernel))
         else:
             who, *index = who.split(":")
-            (peer,) = (each for each in peers.installed(problem.op, platform) if each.name == who)
-            call = peer.build(problem, *(peer.settings[int(each)] for each in index))
-            shapes = jax.eval_shape(call.arrange, problem.shapes())
+            (peer,) = (each for each in peers.installed(workload.op, platform) if each.name == who)
+            call = peer.build(workload, *(peer.settings[int(each)] for each in index))
+            shapes = jax.eval_shape(call.arrange, workload.shapes())
             both_passes = jax.jit(call.both_passes)
         if who == "tokamax":  # on a CPU it would refuse, or compile its interpreter
             stack.enter_context(sys.modules["tokamax"].config.cross_compile(True))
             stack.enter_context(mock.patch("jax.default_backend", lambda: "tpu"))
-        compiled = targets.compile_for(hardware, traced, shapes)
+        compiled = topologies.compile_for(hardware, traced, shapes)
     kernels = gpu_kernels(dumps) if platform == "gpu" else tpu_kernels(compiled.as_text(), dumps)
     return {
         "temporaries": compiled.memory_analysis().temp_size_in_bytes,
@@ -73,7 +75,7 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def matrix_products(jaxpr: Any) -> Iterator[tuple[str, int]]:
-    """The FLOPs of each matrix product in a TPU kernel, with the name of that kernel."""
+    """Yield the FLOPs of each matrix product in a TPU kernel, with the name of that kernel."""
 
     def flops(product: Any) -> int:
         (summed, _), _ = product.params["dimension_numbers"]
@@ -92,7 +94,7 @@ def gpu_kernels(dumps: Path) -> Iterator[dict[str, Any]]:
         text, passes = path.read_text(), path.with_suffix(".mlir-passes.log").read_text()
         yield {
             "name": path.stem.rsplit("_", 1)[0],
-            "on_chip": number(r"smem_bytes = (\d+)", passes),
+            "scratch_bytes": number(r"smem_bytes = (\d+)", passes),
             "registers": number(r"Used (\d+) registers", text),
             "spilled": number(r"(\d+) bytes spill stores", text),
         }
@@ -116,7 +118,7 @@ def tpu_kernels(program: str, dumps: Path) -> Iterator[dict[str, Any]]:
         )
         yield {
             "name": name.split(".")[0],
-            "on_chip": number(r'"used_scoped_memory_configs":[^]]*"size":"(\d+)"', line),
+            "scratch_bytes": number(r'"used_scoped_memory_configs":[^]]*"size":"(\d+)"', line),
         } | {
             part: {"bundles": len(busy[at]), "busy": busy[at].sum(), "spills": spills[at].sum()}
             for part, at in {"whole": slice(None), "longest": longest}.items()
@@ -124,7 +126,7 @@ def tpu_kernels(program: str, dumps: Path) -> Iterator[dict[str, Any]]:
 
 
 def branches(listing: Path) -> Iterator[int]:
-    """The bundles that hold a branch or a label. Between them the code runs straight."""
+    """Yield the bundles that hold a branch or a label. Between them the code runs straight."""
     for line in listing.read_text().splitlines():
         match = re.match(r"\s*(0x[0-9a-f]+)\s+([A-Z]{2})?:", line)
         if match and (match[2] or "sbr.rel" in line):

@@ -1,4 +1,4 @@
-"""Print the static figures of docs/kernels.md as Markdown. Nothing is run or timed."""
+"""Print the tables of the README as Markdown. Nothing is run or timed."""
 
 import argparse
 import functools
@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
+sys.path.append(str(Path(__file__).resolve().parents[2]))  # for the budgets, which the tests own
 
 import formulas
 
-from pallas_kernels import budgets
-from pallas_kernels.sizes import MODELS
+from pallas_kernels.autotune.workloads import MODELS
+from tests.kernels import budgets
 
 HARDWARE = {"tpu": "v6e-4", "gpu": "h100-1"}
-KDA, BOUNDED, MLA, EXPERTS = PROBLEMS = (
+KDA, BOUNDED, MLA, EXPERTS = WORKLOADS = (
     "kimi-linear kda",
     "bounded kda",
     "kimi-linear mla",
@@ -50,15 +51,15 @@ def measured(backend: str, name: str, who: str | None = None) -> dict[str, Any]:
 
 
 def work() -> Iterator[Row]:
-    yield ["Problem", "Least GFLOP", "TPU", "Hopper", "Least MiB", "TPU", "Hopper"]
-    for name in PROBLEMS:
-        problem = MODELS[name]
-        flops, traffic = problem.flops()[1], problem.traffic()[1]
-        if problem.op == "kda":
+    yield ["Workload", "Least GFLOP", "TPU", "Hopper", "Least MiB", "TPU", "Hopper"]
+    for name in WORKLOADS:
+        workload = MODELS[name]
+        flops, traffic = workload.flops()[1], workload.traffic()[1]
+        if workload.op == "kda":
             step = sum(sum(each) for each in measured("tpu", name)["products"].values())
-            counts = [formulas.kda_on_tpu(problem, step), formulas.kda_on_gpu(problem)]
+            counts = [formulas.kda_on_tpu(workload, step), formulas.kda_on_gpu(workload)]
         else:
-            counts = [getattr(formulas, problem.op)(problem, backend) for backend in HARDWARE]
+            counts = [getattr(formulas, workload.op)(workload, backend) for backend in HARDWARE]
         yield [
             name,
             f"{flops / 1e9:,.0f}",
@@ -69,7 +70,7 @@ def work() -> Iterator[Row]:
 
 
 def memory() -> Iterator[Row]:
-    yield ["Problem", "Chip", "Budget MiB", "Compiled", "Of budget", "XLA back end", "Peer"]
+    yield ["Workload", "Chip", "Budget MiB", "Compiled", "Of budget", "XLA back end", "Peer"]
     rivals = {KDA: "tokamax" if ARGUMENTS.tokamax else None, MLA: "splash:0", EXPERTS: "megablox:0"}
     for name, rival in rivals.items():
         for backend, hardware in HARDWARE.items():
@@ -85,12 +86,12 @@ def memory() -> Iterator[Row]:
 
 def hopper() -> Iterator[Row]:
     yield ["Kernel", "Shared memory KiB", "Registers", "Spilled bytes"]
-    for name in PROBLEMS:
+    for name in WORKLOADS:
         for kernel in measured("gpu", name)["kernels"]:
             if name != BOUNDED or kernel not in measured("gpu", KDA)["kernels"]:
                 title = f"`{kernel['name']}`" + ", bounded" * (name == BOUNDED)
-                on_chip = f"{kernel['on_chip'] / 1024:.0f}"
-                yield [title, on_chip, str(kernel["registers"]), str(kernel["spilled"])]
+                scratch_bytes = f"{kernel['scratch_bytes'] / 1024:.0f}"
+                yield [title, scratch_bytes, str(kernel["registers"]), str(kernel["spilled"])]
 
 
 def tpu_row(title: str, kernels: list[dict[str, Any]], part: str, tokens: list[float]) -> Row:
@@ -107,7 +108,7 @@ def tpu_row(title: str, kernels: list[dict[str, Any]], part: str, tokens: list[f
         *(f"{each:.1f}" for each in numbers),
         f"{sum(busy) / sum(bundles):.0%}",
         f"{sum(spills):.1f}",
-        f"{max(kernel['on_chip'] for kernel in kernels) / MIB:.0f}",
+        f"{max(kernel['scratch_bytes'] for kernel in kernels) / MIB:.0f}",
     ]
 
 
@@ -115,7 +116,7 @@ _BACKWARD = "backward", "bwd", "dhu", "_dx", "_dw", "dkv", "transpose", "tgmm"
 
 
 def tpu() -> Iterator[Row]:
-    header = "Forward", "Backward", "Both", "Matrix unit", "Busy", "Spill stores", "VMEM MiB"
+    header = "Forward", "Backward", "Both", "MXU", "Busy", "Spill stores", "VMEM MiB"
     yield ["Bundles per token", *header]
     # No KDA kernel loops within a step of its grid: 128 tokens of 8 heads, or tokamax's 64 of 32.
     for title, name, who, tokens in [

@@ -1,17 +1,10 @@
-"""Softmax attention that also reports each head's largest logit, which QK-Clip needs."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""This softmax attention also returns each head's largest logit, which QK-Clip needs."""
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels import dispatch
-from pallas_kernels.backends import Interpret
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+from pallas_kernels.common.types import Array, Float, Int, Interpret
 
 
 def attention(
@@ -24,7 +17,7 @@ def attention(
     backend: dispatch.Backend = "auto",
     interpret: Interpret = False,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, " H"]]:
-    """softmax(scale * q k^T) v. Each of the G key heads serves H / G adjacent query heads.
+    """Compute softmax(scale * q k^T) v. Each of G key heads serves H / G adjacent query heads.
 
     Args:
         scale: D ** -0.5 by default.
@@ -47,8 +40,8 @@ def attention(
     dtype = jnp.result_type(q, k, v, float)
     if segment_ids is not None:
         # A weight of 0 does not hide a value that is not finite, but the mask hides its logit.
-        is_sound = jnp.isfinite(v).all(-1, keepdims=True)
-        k, v = jnp.where(is_sound, k, jnp.nan), jnp.where(is_sound, v, 0)
+        is_finite = jnp.isfinite(v).all(-1, keepdims=True)
+        k, v = jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)
     arrays = (
         *(jnp.asarray(x, dtype) for x in (q, k, v)),
         None if segment_ids is None else jnp.asarray(segment_ids, jnp.int32),

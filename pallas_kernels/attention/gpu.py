@@ -1,43 +1,32 @@
-"""Flash attention on Hopper GPUs (FlashAttention-3, arXiv 2407.08608).
+"""The Hopper back end is flash attention, after FlashAttention-3 (arXiv 2407.08608).
 
 The backward pass is two kernels that each recompute the weights: one for the gradient of the
 queries, one for those of keys and values. No block adds to another's result, so a run repeats bit
 for bit. Logits are scaled to base 2, in which the hardware takes powers.
 """
 
-from __future__ import annotations
-
 import functools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import hopper
-from pallas_kernels.attention.gpu_sweep import (
-    MOST_TOKENS,
-    Consumer,
-    Hide,
-    Layout,
-    Mask,
-    layouts,
-    sweep,
-)
-from pallas_kernels.hopper import ALIGNMENT, ROWS, Parts, Ref
-
-if TYPE_CHECKING:
-    from jaxtyping import Float, Int
+from pallas_kernels.attention import gpu_sweep
+from pallas_kernels.attention.gpu_sweep import MAX_BLOCK, Consumer, Mask, MaskFn, sweep
+from pallas_kernels.common import gpu
+from pallas_kernels.common.blocks import pad, with_vjp
+from pallas_kernels.common.gpu import ALIGNMENT, ROWS, Parts
+from pallas_kernels.common.types import Array, Float, Int, Interpret, Ref
 
 _LOG2_E = math.log2(math.e)
 _LOWEST = float(jnp.finfo(jnp.float32).min)
-_WIDEST = 256  # head: the most columns of one product
+_MAX_HEAD_DIM = 256  # the most columns of one wgmma
 
 
 class Tiles(NamedTuple):
-    """Upper limits, lowered until a kernel fits in shared memory."""
+    """Tile sizes are upper limits, which are lowered until a kernel fits in shared memory."""
 
     keys: int = 128  # streamed in one step of the forward pass: 64 or 128
     stages: int = 2  # steps in shared memory at once
@@ -52,38 +41,36 @@ class _Settings(NamedTuple):
     length: int
     causal: bool
     tiles: Tiles
-    interpret: Any
+    interpret: Interpret
 
 
 def unsupported(q: Array, k: Array, v: Array, segment_ids: Array | None) -> str | None:
-    if reason := hopper.unsupported_dtype(q.dtype):
-        return reason
     if _parts(q, v):
         return None
-    return f"{q.dtype} heads of {q.shape[3]} and {v.shape[3]} channels do not fit on a GPU's chip"
+    return f"{q.dtype} heads of sizes {q.shape[3]} and {v.shape[3]} do not fit in shared memory"
 
 
 def _parts(q: Array, v: Array) -> tuple[int, int] | None:
-    """How many parts the keys' and the values' side get, or None if the heads are too wide.
+    """Return how many bfloat16 parts keys and values get, or None if the heads are too wide.
 
     float32 gets a third part where there is room: the error of a logit grows with its size, and
     its gradient is a difference that can cancel.
     """
     key_width, value_width = (x.shape[3] + -x.shape[3] % ROWS for x in (q, v))
-    if max(key_width, value_width) > _WIDEST:
+    if max(key_width, value_width) > _MAX_HEAD_DIM:
         return None
     for parts in [(3, 3), (3, 2), (2, 2)] if q.dtype == jnp.float32 else [(1, 1)]:
         size = 2 * (parts[0] * key_width + parts[1] * value_width)
-        if any(layouts(size, size, Layout(1, ROWS, 1))):
+        if any(gpu_sweep.layouts(size, size, gpu_sweep.Layout(1, ROWS, 1))):
             return parts
     return None
 
 
 def _stack(key_side: Array, value_side: Array) -> list[Array]:
-    """The parts of q and d_out, or of k and v."""
+    """Return the parts of q and d_out, or of k and v."""
     counts = _parts(key_side, value_side)
     assert counts, "see `unsupported`"
-    return list(map(hopper.stack_parts, (key_side, value_side), counts))
+    return list(map(gpu.stack_parts, (key_side, value_side), counts))
 
 
 def attention(
@@ -95,15 +82,15 @@ def attention(
     scale: float,
     causal: bool,
     tiles: Tiles,
-    interpret: Any,
+    interpret: Interpret,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, " H"]]:
     if scale <= 0:  # the kernels take a row's maximum before they scale it
         q, scale = (-q, -scale) if scale else (0 * q, 1.0)
     _, length, _, width = v.shape
-    padded = (hopper.pad(x, ALIGNMENT, 1, ROWS) for x in (q, k, v))
+    padded = (pad(x, ALIGNMENT, 1, ROWS) for x in (q, k, v))
     settings = _Settings(scale, length, causal, tiles, interpret)
-    out, peaks = _attend(*padded, segment_ids, settings)
-    return out[:, :length, :, :width], peaks
+    out, row_maxes = _attend(*padded, segment_ids, settings)
+    return out[:, :length, :, :width], row_maxes
 
 
 @functools.partial(jax.jit, static_argnames="settings")  # layers share a trace and a lowering
@@ -112,12 +99,12 @@ def _forward(
 ) -> tuple[tuple[Array, Array], tuple[Any, ...]]:
     scale, length, causal, tiles, interpret = settings
     batch, _, heads, _ = q.shape
-    rows = jax.ShapeDtypeStruct((batch, heads, length + -length % MOST_TOKENS), jnp.float32)
+    rows = jax.ShapeDtypeStruct((batch, heads, length + -length % MAX_BLOCK), jnp.float32)
     roomy = q.dtype == jnp.bfloat16 and v.shape[3] <= 128  # in registers
     keys = _stack(k, v)
-    out, peaks, log_totals = sweep(
+    out, row_maxes, lses = sweep(
         functools.partial(_outputs, scale=scale),
-        [hopper.stack_parts(q, len(keys[0]))],
+        [gpu.stack_parts(q, len(keys[0]))],
         keys,
         results=[jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), v.dtype), rows, rows],
         mask=Mask(ids, length, causal),
@@ -127,8 +114,8 @@ def _forward(
         name="attention_forward",
         interpret=interpret,
     )
-    max_logits = peaks[..., :length].max(axis=(0, 2)) / _LOG2_E
-    return (out, max_logits), (q, k, v, ids, out, log_totals[..., :length])
+    max_logits = row_maxes[..., :length].max(axis=(0, 2)) / _LOG2_E
+    return (out, max_logits), (q, k, v, ids, out, lses[..., :length])
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -136,12 +123,12 @@ def _backward(
     settings: _Settings, saved: tuple[Any, ...], cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array, Array, None]:
     scale, length, causal, tiles, interpret = settings
-    q, k, v, ids, out, log_totals = saved
+    q, k, v, ids, out, lses = saved
     d_out, _ = cotangents
-    d_means = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)[:, :length].mT
+    deltas = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)[:, :length].mT
     run = functools.partial(
         sweep,
-        statistics=[hopper.pad(jnp.stack([log_totals, -d_means]), MOST_TOKENS)],
+        statistics=[pad(jnp.stack([lses, -deltas]), MAX_BLOCK)],
         mask=Mask(ids, length, causal),
         block=ROWS,
         stages=tiles.backward_stages,
@@ -174,97 +161,90 @@ def _backward(
     return d_q, d_k, d_v, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(
-    q: Array, k: Array, v: Array, ids: Array | None, settings: _Settings
-) -> tuple[Array, Array]:
-    return _forward(q, k, v, ids, settings)[0]
+_attend = with_vjp(_forward, _backward, static=(4,))
 
 
-_attend.defvjp(_forward, _backward)
-
-
-def _outputs(own: Consumer, out: Ref, peaks: Ref, log_totals: Ref, *, scale: float) -> None:
-    """The online softmax: sums are kept relative to each row's largest logit so far."""
+def _outputs(own: Consumer, out: Ref, row_maxes: Ref, lses: Ref, *, scale: float) -> None:
+    """Run the online softmax, whose sums are relative to each row's running maximum."""
     (q,), (keys, values) = own.held, own.rings
     shape = ROWS, out.shape[3]
 
-    def visit(step: Array, hide: Hide, running: tuple[Array, ...]) -> tuple[Array, ...]:
-        mixed, total, peak = running
-        logits = hopper.product(q, hopper.transpose(hopper.unstack(*keys.wait(step))))
+    def visit(step: Array, apply_mask: MaskFn, running: tuple[Array, ...]) -> tuple[Array, ...]:
+        acc, row_sum, row_max = running
+        logits = gpu.product(q, gpu.transpose(gpu.unstack(*keys.wait(step))))
         keys.release(step)
-        logits = hide(logits)
-        new_peak = jnp.maximum(peak, logits.max(axis=1) * (scale * _LOG2_E))
-        weights = jnp.exp2(logits * (scale * _LOG2_E) - hopper.spread(new_peak, logits.shape, 0))
-        fade = jnp.exp2(peak - new_peak)
-        total = total * fade + weights.sum(axis=1)
-        mixed *= hopper.spread(fade, shape, 0)
-        parts = hopper.split(weights, hopper.count_parts(out.dtype))
-        mixed = hopper.add_product(mixed, parts, hopper.unstack(*values.wait(step)))
+        logits = apply_mask(logits)
+        new_max = jnp.maximum(row_max, logits.max(axis=1) * (scale * _LOG2_E))
+        weights = jnp.exp2(logits * (scale * _LOG2_E) - gpu.broadcast(new_max, logits.shape, 0))
+        rescale = jnp.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + weights.sum(axis=1)
+        acc *= gpu.broadcast(rescale, shape, 0)
+        parts = gpu.split(weights, gpu.count_parts(out.dtype))
+        acc = gpu.dot((parts, gpu.unstack(*values.wait(step))), onto=acc)
         values.release(step)
-        return mixed, total, new_peak
+        return acc, row_sum, new_max
 
-    # A finite first peak spares a row that sees nothing of a block from inf - inf.
-    rows = (hopper.full((ROWS,), x, hopper.PER_ROW) for x in (0, _LOWEST))
-    mixed, total, peak = own.fold(visit, (hopper.full(shape, 0), *rows))
-    own.write(out, mixed * hopper.spread(1 / total, shape, 0))
-    own.row_of(peaks)[...] = peak
-    own.row_of(log_totals)[...] = peak + jnp.log2(total)
+    # A finite first maximum spares a row that sees nothing of a block from inf - inf.
+    rows = (gpu.full((ROWS,), x, gpu.PER_ROW) for x in (0, _LOWEST))
+    acc, row_sum, row_max = own.fold(visit, (gpu.full(shape, 0), *rows))
+    own.write(out, acc * gpu.broadcast(1 / row_sum, shape, 0))
+    own.row_of(row_maxes)[...] = row_max
+    own.row_of(lses)[...] = row_max + jnp.log2(row_sum)
 
 
 def _query_gradient(own: Consumer, statistics: Ref, d_q: Ref, *, scale: float) -> None:
-    """d_q = scale * d_logits k, where d_logits = weights * (d_out v^T - d_mean)."""
+    """Compute d_q = scale * d_logits k, where d_logits = weights * (d_out v^T - delta)."""
     (q, d_out), (keys, values) = own.held, own.rings
-    log_total, minus_d_mean = (
-        plgpu.load(x, layout=hopper.PER_ROW, optimized=False)
-        for x in hopper.unstack(own.row_of(statistics))
+    lse, minus_delta = (
+        plgpu.load(x, layout=gpu.PER_ROW, optimized=False)
+        for x in gpu.unstack(own.row_of(statistics))
     )
 
-    def visit(step: Array, hide: Hide, total: Array) -> Array:
-        k = hopper.unstack(*keys.wait(step))
-        logits = hide(hopper.product(q, hopper.transpose(k)))
-        weights = jnp.exp2(logits * (scale * _LOG2_E) - hopper.spread(log_total, logits.shape, 0))
-        d_weights = hopper.product(d_out, hopper.transpose(hopper.unstack(*values.wait(step))))
+    def visit(step: Array, apply_mask: MaskFn, total: Array) -> Array:
+        k = gpu.unstack(*keys.wait(step))
+        logits = apply_mask(gpu.product(q, gpu.transpose(k)))
+        weights = jnp.exp2(logits * (scale * _LOG2_E) - gpu.broadcast(lse, logits.shape, 0))
+        d_weights = gpu.product(d_out, gpu.transpose(gpu.unstack(*values.wait(step))))
         values.release(step)
-        d_logits = weights * (d_weights + hopper.spread(minus_d_mean, logits.shape, 0))
+        d_logits = weights * (d_weights + gpu.broadcast(minus_delta, logits.shape, 0))
         total = _add_weighted(total, d_logits, k)
         keys.release(step)
         return total
 
-    own.write(d_q, scale * own.fold(visit, hopper.full((ROWS, d_q.shape[3]), 0)))
+    own.write(d_q, scale * own.fold(visit, gpu.full((ROWS, d_q.shape[3]), 0)))
 
 
 def _key_gradients(own: Consumer, *results: Ref, scale: float, wanted: str) -> None:
-    """d_k = scale * d_logits^T q and d_v = weights^T d_out, or the one that is `wanted`."""
+    """Compute d_k = scale * d_logits^T q and d_v = weights^T d_out, or the one `wanted`."""
     (k, v), (ring,) = own.held, own.rings
     dtype = results[0].dtype
 
-    def visit(step: Array, hide: Hide, totals: dict[str, Array]) -> dict[str, Array]:
-        totals = dict(totals)
-        q, d_out, (log_total, minus_d_mean) = map(hopper.unstack, ring.wait(step))
-        logits = hide(hopper.product(k, hopper.transpose(q)))
+    def visit(step: Array, apply_mask: MaskFn, grads: dict[str, Array]) -> dict[str, Array]:
+        grads = dict(grads)
+        q, d_out, (lse, minus_delta) = map(gpu.unstack, ring.wait(step))
+        logits = apply_mask(gpu.product(k, gpu.transpose(q)))
 
         def per_query(ref: Ref) -> Array:
-            return hopper.spread(plgpu.load(ref, layout=hopper.PER_COLUMN), logits.shape, 1)
+            return gpu.broadcast(plgpu.load(ref, layout=gpu.PER_COLUMN), logits.shape, 1)
 
         # In bfloat16, weights take half the registers, and there are none to spare.
-        weights = jnp.exp2(logits * (scale * _LOG2_E) - per_query(log_total)).astype(dtype)
+        weights = jnp.exp2(logits * (scale * _LOG2_E) - per_query(lse)).astype(dtype)
         if "v" in wanted:
-            totals["v"] = _add_weighted(totals["v"], weights, d_out)
+            grads["v"] = _add_weighted(grads["v"], weights, d_out)
         if "k" in wanted:
-            centred = hopper.add_product(per_query(minus_d_mean), v, hopper.transpose(d_out))
-            totals["k"] = _add_weighted(totals["k"], weights * centred.astype(dtype), q)
+            centred = gpu.dot((v, gpu.transpose(d_out)), onto=per_query(minus_delta))
+            grads["k"] = _add_weighted(grads["k"], weights * centred.astype(dtype), q)
         plgpu.commit_smem()
         ring.release(step)
-        return totals
+        return grads
 
     refs = dict(zip(wanted, results, strict=True))
-    totals = own.fold(visit, {name: hopper.full((ROWS, x.shape[3]), 0) for name, x in refs.items()})
+    grads = own.fold(visit, {name: gpu.full((ROWS, x.shape[3]), 0) for name, x in refs.items()})
     for name, ref in refs.items():
-        own.write(ref, scale * totals[name] if name == "k" else totals[name])
+        own.write(ref, scale * grads[name] if name == "k" else grads[name])
 
 
 def _add_weighted(total: Array, weights: Array, tokens: Parts) -> Array:
-    """total + weights tokens. Nothing cancels after a gradient is summed, so two parts will do."""
+    """Return total + weights tokens. Nothing cancels after this sum, so two parts will do."""
     tokens = tokens[:2]
-    return hopper.add_product(total, hopper.split(weights, len(tokens)), tokens)
+    return gpu.dot((gpu.split(weights, len(tokens)), tokens), onto=total)

@@ -1,19 +1,14 @@
-"""Which blocks of logits a mask hides, wholly or in part."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""The block-sparse schedule says which blocks of logits a mask hides, wholly or in part."""
 
 import jax.numpy as jnp
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Int
+from pallas_kernels.common.types import Array, Bool, Int
 
 
 def visibility(
     segment_ids: Int[Array, "B T"], query_block: int, key_block: int, causal: bool
 ) -> tuple[Bool[Array, "B queries keys"], Bool[Array, "B queries keys"]]:
-    """For each block of logits: whether some pair may be visible, and whether every pair is.
+    """Return, for each block of logits, whether some pair may be visible and whether all are.
 
     Blocks are compared by their ranges of ids. That is exact where ids rise or fall along the
     sequence; in any other order, it may keep a block that the mask then hides. A block whose keys

@@ -1,33 +1,29 @@
-"""How both TPU attention kernels walk over blocks of logits, and mask them.
+"""Both TPU attention kernels share this schedule of blocks of logits, and this masking.
 
 The grid is [batch, key head, span of keys, query head of that key head, step]. A step takes one
 block from a list that leaves out hidden blocks, so those are neither fetched nor computed.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels import mosaic
-from pallas_kernels.attention import schedule
-from pallas_kernels.mosaic import LANES, Ref
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+from pallas_kernels.attention.schedule import visibility
+from pallas_kernels.common import tpu
+from pallas_kernels.common.tpu import LANES
+from pallas_kernels.common.types import Array, Float, Int, Interpret, Ref
 
 _HIDDEN, _PARTLY_VISIBLE, _VISIBLE = range(3)
 
 
 class Plan(NamedTuple):
-    """All that is known before tracing. `length` counts the tokens that are not padding."""
+    """A plan holds the static settings. `length` counts the tokens that are not padding."""
 
     length: int
     block: int
@@ -35,15 +31,15 @@ class Plan(NamedTuple):
     span: int
     scale: float
     causal: bool
-    interpret: Any
+    interpret: Interpret
 
     def exp(self, logits: Array) -> Array:
-        """exp(scale * logits). The hardware raises 2 to a power, so the scale costs nothing."""
+        """Return exp(scale * logits). The hardware computes exp2, so the scale costs nothing."""
         return jnp.exp2(self.scale * math.log2(math.e) * logits)
 
 
 class Step(NamedTuple):
-    """A block of logits, and whether it is the first or the last that its queries meet."""
+    """A step is one block of logits, which may be the first or last that its queries meet."""
 
     queries: Array
     keys: Array
@@ -52,8 +48,8 @@ class Step(NamedTuple):
     last: Array
 
 
-class Walk:
-    """The list of blocks for each sequence and span, in the order of their queries."""
+class Schedule:
+    """A schedule lists the blocks for each sequence and span, in the order of their queries."""
 
     def __init__(self, q: Array, k: Array, ids: Array | None, plan: Plan, span: int) -> None:
         self.plan, self.packed = plan, ids is not None
@@ -72,7 +68,7 @@ class Walk:
 
     def _list_blocks(self, ids: Int[Array, "B T"]) -> tuple[Int[Array, " entries"], Array]:
         """Entries hold 4 * place + kind. Short lists end by repeating their last place, hidden."""
-        some, every = schedule.visibility(ids, self.plan.block, self.plan.block, self.plan.causal)
+        some, every = visibility(ids, self.plan.block, self.plan.block, self.plan.causal)
         kinds = some.astype(jnp.int32) + every
         kinds = jnp.pad(kinds, ((0, 0), (0, 0), (0, -self.blocks % self.across)))
         kinds = kinds.reshape(len(ids), self.blocks, self.spans, self.across).swapaxes(1, 2)
@@ -91,7 +87,7 @@ class Walk:
         return jax.lax.div(place, across), span * across + jax.lax.rem(place, across), entry & 3
 
     def step(self, table: Ref) -> Step:
-        """Where a kernel is now."""
+        """Return the step that the calling kernel is at."""
         look_up = functools.partial(self._look_up, table, pl.program_id(0), pl.program_id(2))
         now, end = pl.program_id(4), pl.num_programs(4) - 1
         queries, keys, kind = look_up(now)
@@ -100,7 +96,7 @@ class Walk:
         return Step(queries, keys, kind, first, last)
 
     def spec(self, shape: tuple[Any, ...], index: Callable[..., Any]) -> pl.BlockSpec:
-        """A block placed by `index(batch, key head, query head, span, queries, keys)`."""
+        """Return a block placed by `index(batch, key head, query head, span, queries, keys)`."""
 
         def index_map(batch: Any, group: Any, span: Any, member: Any, step: Any, table: Ref) -> Any:
             queries, keys, _ = self._look_up(table, batch, span, step)
@@ -117,7 +113,7 @@ class Walk:
         return self.spec(shape, lambda b, g, h, span, queries, keys: (b, g, 0, keys))
 
     def of_ids(self) -> tuple[tuple[pl.BlockSpec, ...], tuple[Array, ...]]:
-        """Specs and operands for the ids of the queries and of the keys, if there are any."""
+        """Return specs and operands for the segment ids of queries and keys, if there are any."""
         if self.ids is None:
             return (), ()
         shape = None, 1, self.plan.block
@@ -128,7 +124,7 @@ class Walk:
         return specs, (self.ids, self.ids)
 
 
-COMPILER_PARAMS = mosaic.compiler_params(*["parallel"] * 3, *["arbitrary"] * 2)
+COMPILER_PARAMS = tpu.compiler_params(*["parallel"] * 3, *["arbitrary"] * 2)
 
 
 def for_each_strip(
@@ -153,7 +149,7 @@ def for_each_strip(
 
         def logits(strip: slice) -> Array:
             seen = strip.stop if diagonal else plan.block
-            values = mosaic.dot(keys[:seen], q[:, strip])
+            values = tpu.dot(keys[:seen], q[:, strip])
             if masked and ids:
                 same = jnp.tile(key_ids[:seen], (1, values.shape[1] // LANES)) == ids[0][:, strip]
                 values = jnp.where(same, values, -jnp.inf)
@@ -166,7 +162,7 @@ def for_each_strip(
 
         starts = range(0, plan.block, plan.strip)
         strips = [slice(start, min(start + plan.strip, plan.block)) for start in starts]
-        # One strip ahead, or the compiler leaves the matrix unit idle during the softmax.
+        # One strip ahead, or the compiler leaves the MXU idle during the softmax.
         ready = logits(strips[0])
         for strip, following in itertools.pairwise(strips):
             current, ready = ready, logits(following)

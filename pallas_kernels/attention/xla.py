@@ -1,23 +1,19 @@
-"""Blockwise attention with an online softmax (FlashAttention, arXiv 2205.14135).
+"""The XLA back end is blockwise attention with an online softmax (arXiv 2205.14135).
 
 One block of logits exists at a time, and the backward pass recomputes it, so memory is linear
 in length. Blocks above a causal diagonal are skipped, and without one, those between segments.
-Arrays here are laid out [block, batch, head, token, channel].
+Arrays here are laid out [block, batch, head, sequence, head dimension].
 """
 
-from __future__ import annotations
-
-import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import blocks, chips
 from pallas_kernels.attention.schedule import visibility
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+from pallas_kernels.common import blocks
+from pallas_kernels.common.types import Array, Float, Int
+from pallas_kernels.hardware import chips
 
 _Triple = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -53,7 +49,7 @@ def attention(
 
 
 def _reach(segment_ids: Int[Array, "B T"], size: int) -> Int[Array, "2 blocks"]:
-    """Seeing is mutual, so this serves both blocks of queries and blocks of keys."""
+    """Return the range of blocks that each block attends to. It is the same for keys."""
     meets = visibility(segment_ids, size, size, causal=False)[0].any(0)
     return jnp.stack([meets.argmax(1), len(meets) - meets[:, ::-1].argmax(1)])
 
@@ -61,7 +57,7 @@ def _reach(segment_ids: Int[Array, "B T"], size: int) -> Int[Array, "2 blocks"]:
 def _logits(
     q: Array, k: Array, ids: _Ids, row: Array, column: Array, scale: float, causal: bool
 ) -> Float[Array, "B H size size"]:
-    """One block of scaled logits, with hidden pairs far below any real logit."""
+    """Return one block of scaled logits, with masked pairs far below any real logit."""
     logits = scale * blocks.matmul(q, k.mT)
     visible = ids.segment[row][..., :, None] == ids.segment[column][..., None, :]
     visible &= ids.real[column][..., None, :]
@@ -73,43 +69,43 @@ def _logits(
 def _forward(
     q: Array, k: Array, v: Array, ids: _Ids, scale: float, causal: bool
 ) -> tuple[tuple[Array, Array], tuple[Any, ...]]:
-    exact = jnp.promote_types(q.dtype, jnp.float32)
+    acc_dtype = jnp.promote_types(q.dtype, jnp.float32)
 
     def attend(row: Array) -> _Triple:
-        def absorb(column: Array, running: _Triple) -> _Triple:
-            out, total, peak = running
+        def update(column: Array, running: _Triple) -> _Triple:
+            out, row_sum, row_max = running
             logits = _logits(q[row], k[column], ids, row, column, scale, causal)
-            new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
-            weights, fade = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
-            out = fade * out + blocks.matmul(weights.astype(v.dtype), v[column])
-            return out, fade * total + weights.sum(-1, keepdims=True), new_peak
+            new_max = jnp.maximum(row_max, logits.max(-1, keepdims=True))
+            weights, rescale = jnp.exp(logits - new_max), jnp.exp(row_max - new_max)
+            out = rescale * out + blocks.matmul(weights.astype(v.dtype), v[column])
+            return out, rescale * row_sum + weights.sum(-1, keepdims=True), new_max
 
-        out = jnp.zeros_like(v[0], exact)
+        out = jnp.zeros_like(v[0], acc_dtype)
         start = out, out[..., :1], out[..., :1] - jnp.inf
         first, stop = (0, row + 1) if ids.reach is None else ids.reach[:, row]
-        out, total, peak = jax.lax.fori_loop(first, stop, absorb, start)
-        return (out / total).astype(v.dtype), total, peak
+        out, row_sum, row_max = jax.lax.fori_loop(first, stop, update, start)
+        return (out / row_sum).astype(v.dtype), row_sum, row_max
 
-    out, total, peak = jax.lax.map(attend, jnp.arange(len(q)))
-    return (out, peak[..., 0]), (q, k, v, ids, out, total, peak)
+    out, row_sum, row_max = jax.lax.map(attend, jnp.arange(len(q)))
+    return (out, row_max[..., 0]), (q, k, v, ids, out, row_sum, row_max)
 
 
 def _backward(
     scale: float, causal: bool, saved: tuple[Any, ...], cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array, Array, None]:
-    q, k, v, ids, out, total, peak = saved
-    exact = total.dtype
+    q, k, v, ids, out, row_sum, row_max = saved
+    acc_dtype = row_sum.dtype
     # Dividing here, once, spares normalising each block of weights.
-    d_out = (cotangents[0] / total).astype(v.dtype)
-    d_mean = jnp.sum(d_out.astype(exact) * out, -1, keepdims=True)
+    d_out = (cotangents[0] / row_sum).astype(v.dtype)
+    delta = jnp.sum(d_out.astype(acc_dtype) * out, -1, keepdims=True)
 
     def visit_column(d_q: Array, column: Array) -> tuple[Array, Any]:
         def visit_row(row: Array, grads: _Triple) -> _Triple:
             d_q, d_k, d_v = grads
             logits = _logits(q[row], k[column], ids, row, column, scale, causal)
-            weights = jnp.exp(logits - peak[row])
+            weights = jnp.exp(logits - row_max[row])
             d_weights = blocks.matmul(d_out[row], v[column].mT)
-            d_logits = (scale * weights * (d_weights - d_mean[row])).astype(q.dtype)
+            d_logits = (scale * weights * (d_weights - delta[row])).astype(q.dtype)
             d_row = d_q[row] + blocks.matmul(d_logits, k[column])
             return (
                 jax.lax.dynamic_update_index_in_dim(d_q, d_row, row, 0),
@@ -117,20 +113,13 @@ def _backward(
                 d_v + blocks.matmul(weights.astype(v.dtype).mT, d_out[row]),
             )
 
-        start = d_q, jnp.zeros_like(k[0], exact), jnp.zeros_like(v[0], exact)
+        start = d_q, jnp.zeros_like(k[0], acc_dtype), jnp.zeros_like(v[0], acc_dtype)
         first, stop = (column, len(q)) if ids.reach is None else ids.reach[:, column]
         d_q, d_k, d_v = jax.lax.fori_loop(first, stop, visit_row, start)
         return d_q, (d_k.astype(k.dtype), d_v.astype(v.dtype))
 
-    d_q, (d_k, d_v) = jax.lax.scan(visit_column, jnp.zeros_like(q, exact), jnp.arange(len(k)))
+    d_q, (d_k, d_v) = jax.lax.scan(visit_column, jnp.zeros_like(q, acc_dtype), jnp.arange(len(k)))
     return d_q.astype(q.dtype), d_k, d_v, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _attend(
-    q: Array, k: Array, v: Array, ids: _Ids, scale: float, causal: bool
-) -> tuple[Array, Array]:
-    return _forward(q, k, v, ids, scale, causal)[0]
-
-
-_attend.defvjp(_forward, _backward)
+_attend = blocks.with_vjp(_forward, _backward, static=(4, 5))

@@ -1,4 +1,4 @@
-"""Checking, tuning and timing every kernel on the device at hand."""
+"""The doctor checks, tunes and times every kernel on the device at hand."""
 
 import contextlib
 import dataclasses
@@ -8,11 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
-from pallas_kernels import backends, chips, sizes, store, tuning
+from pallas_kernels.autotune import cache, workloads
+from pallas_kernels.autotune.validate import Check, describe
+from pallas_kernels.autotune.workloads import KDA, Attention, Workload
+from pallas_kernels.common import backends
 from pallas_kernels.doctor import peers, timing
 from pallas_kernels.doctor.report import Checked, Report, Timed
-from pallas_kernels.problems import KDA, Attention, Problem
-from pallas_kernels.self_check import Check, describe
+from pallas_kernels.hardware import chips
 
 logger = logging.getLogger(__name__)
 
@@ -20,40 +22,41 @@ logger = logging.getLogger(__name__)
 def examine(ops: Sequence[str] = backends.OPS) -> Report:
     """Examine the ops. What passes and what is fastest is stored for later calls."""
 
-    def chosen(problems: Mapping[str, Problem]) -> list[tuple[str, Problem]]:
-        return [(name, each) for name, each in problems.items() if each.op in ops]
+    def chosen(named: Mapping[str, Workload]) -> list[tuple[str, Workload]]:
+        return [(name, each) for name, each in named.items() if each.op in ops]
 
     platform, kind = chips.traced_for()
     device = jax.local_devices()[0]
-    report = Report(kind, store.versions(device), str(store.folder(device)))
-    for name, problem in chosen(sizes.TINY):
-        _check(report, name, Check(dataclasses.replace(problem, dtype="float32"), "xla"))
+    report = Report(kind, cache.versions(device), str(cache.folder(device)))
+    for name, workload in chosen(workloads.TINY):
+        _check(report, name, Check(dataclasses.replace(workload, dtype="float32"), "xla"))
         if platform not in backends.PALLAS:
             for backend in _usable(report, backends.PALLAS):
-                _check(report, name, Check(problem, backend, interpret=True))
+                _check(report, name, Check(workload, backend, interpret=True))
 
     if platform in backends.PALLAS:
         native = list(_usable(report, [platform], kind))
-        benchmarks = chosen(sizes.MODELS | sizes.SMALL_RUNG)
+        benchmarks = chosen(workloads.MODELS | workloads.SMALL_RUNG)
     else:
-        native, benchmarks = [], chosen(sizes.SMALL_RUNG)
+        native, benchmarks = [], chosen(workloads.SMALL_RUNG)
         report.notes.append(
             "There is no accelerator here. The Pallas kernels were only interpreted, at tiny "
             "sizes, and the timings are XLA's, which say nothing about a TPU or a GPU."
         )
-    for name, problem in benchmarks:
+    for name, workload in benchmarks:
         for backend in native:
-            _tune(report, name, problem, backend)
-        _time(report, name, problem, "xla", timing.ours(problem, "xla"))
-        for peer in peers.installed(problem.op, platform):
-            _time(report, name, problem, peer.name, *peer.variants(problem))
+            _tune(report, name, workload, backend)
+        _time(report, name, workload, "xla", timing.ours(workload, "xla"))
+        for peer in peers.installed(workload.op, platform):
+            _time(report, name, workload, peer.name, *peer.variants(workload))
     return report
 
 
 def _usable(report: Report, names: Sequence[str], kind: str | None = None) -> Iterator[str]:
-    """Those that run on a `kind` of device or, without one, in an interpreter."""
+    """Yield the back ends that run on a `kind` of device or, without one, in an interpreter."""
     for name in names:
-        if reason := (kind and backends.unfit(name, kind)) or backends.unavailable(name, not kind):
+        mismatch = kind and backends.wrong_device(name, kind)
+        if reason := mismatch or backends.unavailable(name, interpret=not kind):
             note = f"The {name} back end was left out: {reason}."
             report.notes += [note] * (note not in report.notes)
         else:
@@ -61,45 +64,53 @@ def _usable(report: Report, names: Sequence[str], kind: str | None = None) -> It
 
 
 def _check(report: Report, name: str, check: Check) -> bool:
-    verdict = check.verdict(again=True)
-    report.checks.append(Checked.of(name, check, verdict))
-    return not verdict.failure
+    result = check.result(again=True)
+    what = name, check.workload.op, check.workload.dtype, check.backend
+    how = bool(check.interpret), timing.name_of(check.tiles)
+    report.checks.append(Checked(*what, *how, result.error, result.failure))
+    return not result.failure
 
 
-def _tune(report: Report, name: str, problem: Problem, backend: str) -> None:
+def _tune(report: Report, name: str, workload: Workload, backend: str) -> None:
     """Only tiles that pass the check are timed. The winners are then checked as models use them."""
-    candidates = backends.module(problem.op, backend).CANDIDATES
-    sound = [t for t in candidates if _check(report, name, Check(problem.shrunk(), backend, t))]
-    if not sound:
-        return
-    best = _time(report, name, problem, backend, *(timing.ours(problem, backend, t) for t in sound))
+    candidates = backends.module(workload.op, backend).CANDIDATES
+    valid = [t for t in candidates if _check(report, name, Check(workload.shrunk(), backend, t))]
+    variants = [timing.ours(workload, backend, tiles) for tiles in valid]
+    best = _time(report, name, workload, backend, *variants) if valid else None
     if best is None:
         return
-    if not tuning.remember(problem, backend, sound[best]):
+    if not cache.save_tiles(workload, backend, valid[best]):
         report.notes.append(f"The tiles for {name} were not stored: {report.cache} is read-only.")
-    if isinstance(problem, KDA | Attention):
-        packed = dataclasses.replace(problem, packed=True)
-        _check(report, f"{name}, packed", Check(packed.shrunk(), backend, sound[best]))
-    exact = dataclasses.replace(problem, dtype="float32")
+    if isinstance(workload, KDA | Attention):
+        packed = dataclasses.replace(workload, packed=True)
+        _check(report, f"{name}, packed", Check(packed.shrunk(), backend, valid[best]))
+    exact = dataclasses.replace(workload, dtype="float32")
     _check(report, name, Check(exact.shrunk(), backend, candidates[0]))
 
 
 def _time(
-    report: Report, name: str, problem: Problem, who: str, *variants: timing.Variant
+    report: Report, name: str, workload: Workload, who: str, *variants: timing.Variant
 ) -> int | None:
     """Add a row for the fastest variant and return its index, or a row that says why none ran."""
     logger.info("%s: timing %s", name, who)
-    times, failure = {}, None
+    times, failure = dict[int, tuple[float, float]](), None
     for index, variant in enumerate(variants):
         try:
             with contextlib.redirect_stdout(sys.stderr):  # peers print
-                times[index] = tuple(map(timing.seconds, variant.prepare()))
+                first, second = variant.prepare()
+                times[index] = timing.seconds(first), timing.seconds(second)
         except Exception as error:
             failure = describe(error)
     if not times:
-        report.timings.append(Timed(name, problem.op, who, failure=failure))
+        report.timings.append(Timed(name, workload.op, who, failure=failure))
         return None
     best = min(times, key=lambda index: times[index][1])
     chip = chips.find(report.device)
-    report.timings.append(Timed.of(name, problem, who, variants[best].setting, times[best], chip))
+    work = zip(workload.flops(), workload.traffic(), times[best], strict=True)
+    forward, both = (
+        max(flops / chip.flops, traffic / chip.bandwidth) / taken if chip else None
+        for flops, traffic, taken in work
+    )
+    row = Timed(name, workload.op, who, variants[best].setting, *times[best], forward, both)
+    report.timings.append(row)
     return best

@@ -1,7 +1,6 @@
-"""Other people's kernels for the same work. Each is given its inputs in the layout it prefers."""
+"""The peers are other people's kernels for the same ops. Each gets the layout it prefers."""
 
 import functools
-import importlib
 import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,26 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.autotune import workloads
+from pallas_kernels.autotune.workloads import KDA, Arrays, Attention, GroupedMatmul, Workload
 from pallas_kernels.doctor import timing
 from pallas_kernels.doctor.timing import Variant, Work
-from pallas_kernels.problems import KDA, Arrays, Attention, GroupedMatmul, Problem
 
 
 class Call(NamedTuple):
-    """A JAX peer's forward pass, and what turns a problem's inputs into that pass's inputs."""
+    """A call holds a JAX peer's forward pass, and the function that lays out its inputs."""
 
     forward: Callable[[Arrays], Arrays]
     arrange: Callable[[Arrays], Arrays] = dict
 
     def both_passes(self, inputs: Arrays) -> Arrays:
-        reals = {
-            name: x
-            for name, x in inputs.items()
-            if jnp.issubdtype(x.dtype, jnp.floating) and not name.startswith("d_")
-        }
-        results, pull_back = jax.vjp(lambda reals: self.forward(inputs | reals), reals)
-        (gradients,) = pull_back({name: inputs[f"d_{name}"] for name in results})
-        return results | {f"d_{name}": x for name, x in gradients.items()}
+        return workloads.forward_and_backward(self.forward, inputs)
 
 
 class Peer(NamedTuple):
@@ -40,12 +33,12 @@ class Peer(NamedTuple):
     build: Callable[..., Call | tuple[Work, Work]]
     settings: tuple[Any, ...] = (None,)  # block sizes: a peer too is timed at its best
 
-    def variants(self, problem: Problem) -> list[Variant]:
+    def variants(self, workload: Workload) -> list[Variant]:
         def prepare(setting: Any) -> tuple[Work, Work]:
-            built = self.build(problem, *[setting] * (setting is not None))
+            built = self.build(workload, *[setting] * (setting is not None))
             if not isinstance(built, Call):
                 return built
-            arrays = built.arrange(timing.inputs(problem))
+            arrays = built.arrange(timing.inputs(workload))
             return timing.jitted(built.forward, built.both_passes, arrays)
 
         return [
@@ -53,58 +46,58 @@ class Peer(NamedTuple):
         ]
 
 
-def megablox(problem: GroupedMatmul, most: tuple[int, ...], interpret: bool = False) -> Call:
+def megablox(workload: GroupedMatmul, most: tuple[int, ...], interpret: bool = False) -> Call:
     from jax.experimental.pallas.ops.tpu.megablox import gmm
 
     def tile(size: int, most: int) -> int:
-        """An even share if there is one, since a ragged last tile is wasted work."""
+        """Return a divisor of `size` if there is one, since a ragged last tile is wasted work."""
         return max((t for t in range(128, most + 1, 128) if size % t == 0), default=128)
 
     def tiling(*sizes: int) -> tuple[int, ...]:
         return tuple(map(tile, sizes, most))
 
     def forward(inputs: Arrays) -> Arrays:
-        x, w, sizes = problem.positional(inputs)
+        x, w, sizes = workload.positional(inputs)
         return {"y": gmm(x, w, sizes, x.dtype, tiling, interpret=interpret)}
 
     return Call(forward)
 
 
-def splash(problem: Attention, block: int, interpret: bool = False) -> Call:
+def splash(workload: Attention, block: int, interpret: bool = False) -> Call:
     from jax.experimental.pallas.ops.tpu import splash_attention as source
 
     names = "block_q", "block_kv", "block_q_dkv", "block_kv_dkv"
-    blocks: dict[str, Any] = dict.fromkeys(names, min(block, problem.length))
-    mask = (source.CausalMask if problem.causal else source.FullMask)((problem.length,) * 2)
+    blocks: dict[str, Any] = dict.fromkeys(names, min(block, workload.length))
+    mask = (source.CausalMask if workload.causal else source.FullMask)((workload.length,) * 2)
     kernel = source.make_splash_mha_single_device(
-        source.MultiHeadMask([mask] * problem.heads),
+        source.MultiHeadMask([mask] * workload.heads),
         block_sizes=source.BlockSizes(**blocks, use_fused_bwd_kernel=True),
         interpret=interpret,
     )
 
     def forward(inputs: Arrays) -> Arrays:
-        q = inputs["q"] * problem.options()["scale"]
+        q = inputs["q"] * workload.options()["scale"]
         return {"out": jax.vmap(kernel)(q, inputs["k"], inputs["v"])}
 
     return Call(forward, lambda inputs: {name: x.swapaxes(1, 2) for name, x in inputs.items()})
 
 
-def cudnn(problem: Attention) -> Call:
+def cudnn(workload: Attention) -> Call:
     attend = functools.partial(
-        jax.nn.dot_product_attention, is_causal=problem.causal, implementation="cudnn"
+        jax.nn.dot_product_attention, is_causal=workload.causal, implementation="cudnn"
     )
     return Call(lambda inputs: {"out": attend(*(inputs[name] for name in "qkv"))})
 
 
-def tokamax_kda(problem: KDA, implementation: str = "mosaic") -> Call:
+def tokamax_kda(workload: KDA, implementation: str = "mosaic") -> Call:
     from tokamax.ops import kimi_delta_attention
 
     def forward(inputs: Arrays) -> Arrays:
-        *tokens, state, _ = problem.positional(inputs)
+        *tokens, state, _ = workload.positional(inputs)
         results = kimi_delta_attention(
             *tokens, initial_state=state, output_final_state=True, implementation=implementation
         )
-        return dict(zip(problem.results, results, strict=True))
+        return dict(zip(workload.results, results, strict=True))
 
     def arrange(inputs: Arrays) -> Arrays:
         """Heads come first, and a state has an axis of documents."""
@@ -116,32 +109,32 @@ def tokamax_kda(problem: KDA, implementation: str = "mosaic") -> Call:
     return Call(forward, arrange)
 
 
-def tokamax_attention(problem: Attention) -> Call:
+def tokamax_attention(workload: Attention) -> Call:
     from tokamax import dot_product_attention
 
-    attend = functools.partial(dot_product_attention, is_causal=problem.causal)
+    attend = functools.partial(dot_product_attention, is_causal=workload.causal)
     return Call(lambda inputs: {"out": attend(*(inputs[name] for name in "qkv"))})
 
 
-def tokamax_ragged_dot(problem: GroupedMatmul) -> Call:
+def tokamax_ragged_dot(workload: GroupedMatmul) -> Call:
     from tokamax import ragged_dot
 
-    return Call(lambda inputs: {"y": ragged_dot(*problem.positional(inputs))})
+    return Call(lambda inputs: {"y": ragged_dot(*workload.positional(inputs))})
 
 
-def chunk_kda(problem: KDA, device: str = "cuda") -> tuple[Work, Work]:
+def chunk_kda(workload: KDA, device: str = "cuda") -> tuple[Work, Work]:
     """flash-linear-attention runs in PyTorch, in the GPU memory that JAX leaves."""
     import torch
     from fla.ops import kda as source
 
     tensors = {
         name: torch.tensor(x.astype(np.float32)).to(device, getattr(torch, x.dtype.name))
-        for name, x in timing.inputs(problem).items()
+        for name, x in timing.inputs(workload).items()
     }
-    *tokens, state = leaves = [tensors[name].requires_grad_() for name in problem.arguments[:-1]]
-    cotangents = [tensors[f"d_{name}"] for name in problem.results]
+    *tokens, state = leaves = [tensors[name].requires_grad_() for name in workload.arguments[:-1]]
+    cotangents = [tensors[f"d_{name}"] for name in workload.results]
     options = {"initial_state": state, "output_final_state": True}
-    if problem.g_min is not None:
+    if workload.g_min is not None:
         options["safe_gate"] = True
 
     def work(backward: bool, times: int) -> None:
@@ -169,5 +162,5 @@ PEERS = (
 
 
 def installed(op: str, platform: str) -> list[Peer]:
-    rivals = (peer for peer in PEERS if peer.op == op and platform in peer.platforms)
-    return [peer for peer in rivals if importlib.util.find_spec(peer.package)]
+    suited = (peer for peer in PEERS if peer.op == op and platform in peer.platforms)
+    return [peer for peer in suited if importlib.util.find_spec(peer.package)]

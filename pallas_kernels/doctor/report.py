@@ -1,14 +1,9 @@
-"""What `doctor` found, as data and as tables."""
+"""The report holds the doctor's findings, as data and as tables."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from pallas_kernels import backends
-from pallas_kernels.chips import Chip
-from pallas_kernels.doctor import timing
-from pallas_kernels.problems import Problem
-from pallas_kernels.self_check import Check, Verdict
+from pallas_kernels.common import backends
 
 
 class Checked(NamedTuple):
@@ -20,12 +15,6 @@ class Checked(NamedTuple):
     tiles: str
     error: float | None
     failure: str | None
-
-    @classmethod
-    def of(cls, name: str, check: Check, verdict: Verdict) -> Self:
-        what = name, check.problem.op, check.problem.dtype, check.backend
-        how = bool(check.interpret), timing.name_of(check.tiles)
-        return cls(*what, *how, verdict.error, verdict.failure)
 
     def cells(self) -> list[str]:
         return [
@@ -51,24 +40,6 @@ class Timed(NamedTuple):
     forward_roofline: float | None = None
     both_roofline: float | None = None
     failure: str | None = None
-
-    @classmethod
-    def of(
-        cls,
-        name: str,
-        problem: Problem,
-        who: str,
-        tiles: str,
-        seconds: Sequence[float],
-        chip: Chip | None,
-    ) -> Self:
-        forward, both = (
-            max(flops / chip.flops, traffic / chip.bandwidth) / taken if chip else None
-            for flops, traffic, taken in zip(
-                problem.flops(), problem.traffic(), seconds, strict=True
-            )
-        )
-        return cls(name, problem.op, who, tiles, seconds[0], seconds[1], forward, both)
 
     def cells(self) -> list[str]:
         return [
@@ -123,7 +94,7 @@ def _number(value: float | None, style: str, unit: float = 1) -> str:
 
 
 def _table(header: str, rows: list[list[str]]) -> str:
-    """Columns with nothing in them are left out."""
+    """Format a table, leaving out its empty columns."""
     columns = [column for column in zip(header.split("|"), *rows, strict=True) if any(column[1:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))

@@ -1,4 +1,4 @@
-"""Timing a forward pass, and both passes, on inputs that are already on the device."""
+"""These helpers time a forward pass, and both passes, on inputs already on the device."""
 
 import functools
 import statistics
@@ -8,29 +8,29 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pallas_kernels import backends
-from pallas_kernels.problems import Arrays, Problem
+from pallas_kernels.autotune.workloads import Arrays, Workload
+from pallas_kernels.common import backends
 
 Work = Callable[[int], object]  # does something so many times, and waits for the last
 
 
 class Variant(NamedTuple):
-    """One implementation with one choice of block sizes."""
+    """A variant is one implementation with one choice of tile sizes."""
 
     setting: str
     prepare: Callable[[], tuple[Work, Work]]  # the forward pass, and both passes
 
 
 @functools.lru_cache(maxsize=1)
-def inputs(problem: Problem) -> Arrays:
-    return problem.draw()
+def inputs(workload: Workload) -> Arrays:
+    return workload.draw()
 
 
-def ours(problem: Problem, backend: str, tiles: Any = None) -> Variant:
+def ours(workload: Workload, backend: str, tiles: Any = None) -> Variant:
     def prepare() -> tuple[Work, Work]:
-        kernel, arrays = backends.load(problem.op, backend, tiles=tiles), inputs(problem)
+        kernel, arrays = backends.load(workload.op, backend, tiles=tiles), inputs(workload)
         forward, both = (
-            functools.partial(f, kernel) for f in (problem.forward, problem.both_passes)
+            functools.partial(f, kernel) for f in (workload.forward, workload.both_passes)
         )
         return jitted(forward, both, arrays)
 
@@ -55,7 +55,7 @@ def jitted(
 
 
 def seconds(work: Work) -> float:
-    """The median of five batches. A batch is queued at once, which hides the cost of launching."""
+    """Return the median of five batches. Each is queued at once, which hides launch latency."""
 
     def each(times: int) -> float:
         start = time.perf_counter()

@@ -1,18 +1,11 @@
-"""Each run of rows times its own matrix: the expert computation of a mixture of experts."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""The grouped matmul multiplies each group of rows by its own expert's matrix."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import dispatch
-from pallas_kernels.backends import Interpret
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+from pallas_kernels.common.types import Array, Float, Int, Interpret
 
 
 def grouped_matmul(

@@ -1,13 +1,8 @@
-"""Every row against every matrix, keeping the pairs that belong together: the definition."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""The reference multiplies every row by every matrix, and keeps the pairs that belong together."""
 
 import jax.numpy as jnp
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+from pallas_kernels.common.types import Array, Float, Int
 
 
 def grouped_matmul(

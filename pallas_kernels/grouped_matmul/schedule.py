@@ -1,21 +1,18 @@
-"""Which tiles of rows meet which groups.
+"""The schedule says which tiles of rows meet which groups.
 
 Tiles lie on a fixed grid, so rows are never moved or padded. A tile that several groups share
 is visited once for each (MegaBlocks, arXiv 2211.15841).
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Int
+from pallas_kernels.common.types import Array, Int
 
 
 class Visits(NamedTuple):
-    """Meetings of a group and a tile, in the order of their rows. The first `total` are real.
+    """A visit pairs a group with a tile. Visits are in row order; the first `total` are real.
 
     The group owns the tile's rows from `start` up to `end`, counted from the top of the tile.
     """
@@ -54,5 +51,5 @@ def visits(
 
 
 def edges(group_sizes: Int[Array, " E"], rows: int) -> Int[Array, " E+1"]:
-    """Where each group starts, and where the last ends. Groups are cut off at `rows`."""
+    """Return where each group starts, and where the last ends. Groups are cut off at `rows`."""
     return jnp.cumsum(jnp.pad(group_sizes.clip(0, rows), (1, 0)), dtype=jnp.int32).clip(0, rows)

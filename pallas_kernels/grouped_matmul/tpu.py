@@ -1,32 +1,29 @@
-"""Grouped matmul on a TPU.
+"""The TPU back end is a grouped matmul over a table of visits.
 
 Each step of the grid is one visit of a group to a tile of rows (see `schedule`). It multiplies
 only a window of the tile: the smallest that holds the group's rows. A panel of weights spans the
 whole sum, so it is fetched once per group and the forward pass needs no accumulator.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels import mosaic
-from pallas_kernels.grouped_matmul import schedule
+from pallas_kernels.common import tpu
+from pallas_kernels.common.blocks import round_up
+from pallas_kernels.common.tpu import LANES, SUBLANES
+from pallas_kernels.common.types import Array, Bool, Float, Int, Interpret, Ref
+from pallas_kernels.grouped_matmul import schedule, vjp
 from pallas_kernels.grouped_matmul.schedule import Visits
-from pallas_kernels.mosaic import LANES, SUBLANES, Ref, round_up
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
 
 
 class Tiles(NamedTuple):
-    """Upper limits: each shrinks to fit the matrices and the on-chip memory."""
+    """Tile sizes are upper limits. Each shrinks to fit the matrices and VMEM."""
 
     rows: int = 512  # of x that are fetched at once
     window: int = 128  # rows are multiplied in multiples of this
@@ -36,17 +33,15 @@ class Tiles(NamedTuple):
 CANDIDATES = (Tiles(), Tiles(columns=1280), Tiles(window=256), Tiles(rows=1024, window=256))
 
 # The compiler unrolls a product, and takes time in proportion. Large ones become loops over strips
-# of some 5,000 cycles, of which 250 go on starting. The keys are sides of the matrix unit.
+# of some 5,000 cycles, of which 250 go on starting. The keys are sides of the MXU.
 _MULTIPLIES_PER_STRIP = {128: 2**28, 256: 5 * 2**28}
 
 
-def unsupported(
-    x: Float[Array, "M K"], w: Float[Array, "E K N"], group_sizes: Int[Array, " E"]
-) -> str | None:
+def unsupported(x: Array, w: Array, group_sizes: Array) -> str | None:
     depth = max(w.shape[1:])
-    if _product_bytes(LANES, depth, LANES, x.dtype) > mosaic.VMEM_FOR_BUFFERS:
-        return f"a matrix side of {depth} does not fit in on-chip memory"
-    return mosaic.unsupported_dtype(x.dtype)
+    if _product_bytes(LANES, depth, LANES, x.dtype) > tpu.VMEM_FOR_BUFFERS:
+        return f"a matrix side of {depth} does not fit in VMEM"
+    return None
 
 
 def grouped_matmul(
@@ -55,35 +50,14 @@ def grouped_matmul(
     group_sizes: Int[Array, " E"],
     *,
     tiles: Tiles,
-    interpret: Any,
+    interpret: Interpret,
 ) -> Float[Array, "M N"]:
-    if x.dtype == jnp.float32:  # six passes through the matrix unit hide the cost of small tiles
-        side = mosaic.matrix_unit_side()
+    if x.dtype == jnp.float32:  # six passes through the MXU hide the cost of small tiles
+        side = tpu.mxu_size()
         tiles = tiles._replace(rows=side, window=side)
     tiles = tiles._replace(rows=min(tiles.rows, round_up(len(x), SUBLANES)))
-    return _grouped_matmul(x, w, group_sizes, tiles, interpret)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _grouped_matmul(x: Array, w: Array, group_sizes: Array, tiles: Tiles, interpret: Any) -> Array:
-    return _product(x, w, group_sizes, tiles, interpret, transposed=False)
-
-
-def _forward(
-    x: Array, w: Array, group_sizes: Array, tiles: Tiles, interpret: Any
-) -> tuple[Array, tuple[Array, ...]]:
-    return _grouped_matmul(x, w, group_sizes, tiles, interpret), (x, w, group_sizes)
-
-
-def _backward(
-    tiles: Tiles, interpret: Any, saved: tuple[Array, ...], d_y: Array
-) -> tuple[Array, Array, None]:
-    x, w, group_sizes = saved
-    d_x = _product(d_y, w, group_sizes, tiles, interpret, transposed=True)
-    return d_x, _weight_gradient(x, d_y, group_sizes, tiles, interpret), None
-
-
-_grouped_matmul.defvjp(_forward, _backward)
+    multiply = vjp.from_kernels(_product, _weight_gradient, tiles=tiles, interpret=interpret)
+    return multiply(x, w, group_sizes)
 
 
 @functools.partial(jax.jit, static_argnames=("tiles", "interpret", "transposed"))
@@ -92,16 +66,16 @@ def _product(
     w: Float[Array, "E K N"],
     group_sizes: Int[Array, " E"],
     tiles: Tiles,
-    interpret: Any,
+    interpret: Interpret,
     transposed: bool,
 ) -> Float[Array, "M width"]:
-    """Each group's rows times its matrix, or its matrix `transposed`."""
+    """Multiply each group's rows by its matrix, or by its matrix `transposed`."""
     length, depth = x.shape
     width = w.shape[1 if transposed else 2]
-    rows, columns = tiles.rows, _cut(width, min(tiles.columns, width // mosaic.cores()))
-    while _product_bytes(rows, depth, columns, x.dtype) > mosaic.VMEM_FOR_BUFFERS:
+    rows, columns = tiles.rows, _tile_size(width, min(tiles.columns, width // tpu.cores()))
+    while _product_bytes(rows, depth, columns, x.dtype) > tpu.VMEM_FOR_BUFFERS:
         if columns > max(rows, LANES):
-            columns = _cut(width, columns - 1)
+            columns = _tile_size(width, columns - 1)
         else:
             rows = round_up(rows // 2, SUBLANES)
 
@@ -132,7 +106,7 @@ def _product(
             in_specs=[pl.BlockSpec((rows, depth), x_index), pl.BlockSpec(panel, w_index)],
             out_specs=pl.BlockSpec((rows, columns), y_index),
         ),
-        compiler_params=mosaic.compiler_params("parallel", "arbitrary"),
+        compiler_params=tpu.compiler_params("parallel", "arbitrary"),
         interpret=interpret,
         name="grouped_matmul_dx" if transposed else "grouped_matmul_forward",
     )(visits, busy, x, w)
@@ -148,9 +122,9 @@ def _product_kernel(
     def multiply(rows: pl.Slice) -> None:
         def write_strip(strip: pl.Slice) -> None:
             if transposed:
-                product = mosaic.dot(x[rows, :], w[strip, :], over=(1, 1))
+                product = tpu.dot(x[rows, :], w[strip, :], over=(1, 1))
             else:
-                product = mosaic.dot(x[rows, :], w[:, strip])
+                product = tpu.dot(x[rows, :], w[:, strip])
             ours = _between(rows, start, y.shape[0], product.shape[1])
             y[rows, strip] = jnp.where(ours, product.astype(y.dtype), y[rows, strip])
 
@@ -171,20 +145,20 @@ def _weight_gradient(
     d_y: Float[Array, "M N"],
     group_sizes: Int[Array, " E"],
     tiles: Tiles,
-    interpret: Any,
+    interpret: Interpret,
 ) -> Float[Array, "E K N"]:
-    """x^T d_y over each group's rows. A block of the result stays on chip until its group ends."""
+    """Compute x^T d_y over each group's rows. A block stays in VMEM until its group ends."""
     sides = x.shape[1], d_y.shape[1]
-    height = _cut(sides[0], tiles.columns)
-    width = _cut(sides[1], min(tiles.columns, sides[1] // mosaic.cores()))
-    while _gradient_bytes(tiles.rows, height, width, x.dtype) > mosaic.VMEM_FOR_BUFFERS:
+    height = _tile_size(sides[0], tiles.columns)
+    width = _tile_size(sides[1], min(tiles.columns, sides[1] // tpu.cores()))
+    while _gradient_bytes(tiles.rows, height, width, x.dtype) > tpu.VMEM_FOR_BUFFERS:
         if height > width:
-            height = _cut(sides[0], height - 1)
+            height = _tile_size(sides[0], height - 1)
         else:
-            width = _cut(sides[1], width - 1)
+            width = _tile_size(sides[1], width - 1)
     visits = schedule.visits(group_sizes, len(x), tiles.rows, visit_empty=True)
-    # Rows are what this product sums over, and a shorter sum than the matrix unit's is no faster.
-    window = round_up(tiles.window, mosaic.matrix_unit_side())
+    # Rows are what this product sums over, and a shorter sum than the MXU's is no faster.
+    window = round_up(tiles.window, tpu.mxu_size())
     return pl.pallas_call(
         functools.partial(_gradient_kernel, window=window),
         jax.ShapeDtypeStruct((len(group_sizes), *sides), x.dtype),
@@ -200,7 +174,7 @@ def _weight_gradient(
             ),
             scratch_shapes=[pltpu.VMEM((height, width), jnp.float32)],
         ),
-        compiler_params=mosaic.compiler_params("parallel", "parallel", "arbitrary"),
+        compiler_params=tpu.compiler_params("parallel", "parallel", "arbitrary"),
         interpret=interpret,
         name="grouped_matmul_dw",
     )(visits, x, d_y)
@@ -218,7 +192,7 @@ def _gradient_kernel(
             return jnp.where(_between(rows, start, end, values.shape[1]), values, 0)
 
         def add_strip(strip: pl.Slice) -> None:
-            product = mosaic.dot(ours(x[rows, strip]), ours(d_y[rows, :]), over=(0, 0))
+            product = tpu.dot(ours(x[rows, strip]), ours(d_y[rows, :]), over=(0, 0))
             product += jnp.where(continues, total[strip, :], 0)
             total[strip, :] = product
             d_w[strip, :] = product.astype(d_w.dtype)
@@ -250,24 +224,24 @@ def _between(rows: pl.Slice, start: Any, end: Any, width: int) -> Bool[Array, "r
 def _for_each_strip(size: int, factor: Ref, body: Callable[[pl.Slice], None]) -> None:
     """Cover `size` columns with strips, each of which `body` multiplies by all of `factor`."""
     passes = 6 if factor.dtype == jnp.float32 else 1
-    side = mosaic.matrix_unit_side()
+    side = tpu.mxu_size()
     limit = _MULTIPLIES_PER_STRIP[side] // (passes * factor.shape[0] * factor.shape[1])
-    mosaic.for_each_slice(size, _cut(size, max(limit, side)), body)
+    tpu.for_each_slice(size, _tile_size(size, max(limit, side)), body)
 
 
-def _cut(size: int, limit: int) -> int:
-    """The length, at most `limit`, of the pieces that cover `size` with the least waste."""
+def _tile_size(size: int, limit: int) -> int:
+    """Return the tile size, at most `limit`, that covers `size` with the least waste."""
     if size <= max(limit, LANES):
         return size
 
-    def cost(piece: int) -> int:  # the columns multiplied, and a price for starting each piece
-        return pl.cdiv(size, piece) * (round_up(piece, mosaic.matrix_unit_side()) + LANES // 2)
+    def cost(tile: int) -> int:  # the columns multiplied, and a price for starting each tile
+        return pl.cdiv(size, tile) * (round_up(tile, tpu.mxu_size()) + LANES // 2)
 
     return min(range(LANES, max(limit, LANES) + 1, LANES), key=cost)
 
 
 def _product_bytes(rows: int, depth: int, columns: int, dtype: Any) -> int:
-    """Two buffers each for x, w and y."""
+    """Return the VMEM that x, w and y take when they are double-buffered."""
     depth, columns = round_up(depth, LANES), round_up(columns, LANES)
     return 2 * dtype.itemsize * (rows * depth + depth * columns + rows * columns)
 

@@ -1,18 +1,11 @@
-"""Kimi Delta Attention: the gated delta rule with a decay for each key channel."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""Kimi Delta Attention is the gated delta rule with a decay for each key channel."""
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels import dispatch
-from pallas_kernels.backends import Interpret
-from pallas_kernels.kda.quarantine import quarantined
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+from pallas_kernels.common.types import Array, Float, Int, Interpret
+from pallas_kernels.kda.nan_isolation import isolate_nans
 
 
 def kda(
@@ -29,7 +22,7 @@ def kda(
     *,
     g_min: float | None = None,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
-    """Equation 1 of Kimi Linear (arXiv 2510.26692), for each head:
+    """Compute equation 1 of Kimi Linear (arXiv 2510.26692) for each head:
 
         S_t = (I - beta_t k_t k_t^T) diag(exp g_t) S_{t-1} + beta_t k_t v_t^T
         o_t = scale * S_t^T q_t
@@ -37,7 +30,7 @@ def kda(
     Args:
         g: the log decay, at most 0, of each channel or each head. Minus infinity forgets all.
         scale: K ** -0.5 by default.
-        initial_state: zero by default. It belongs to each row's first segment.
+        initial_state: zero by default. It belongs to each sequence's first segment.
         segment_ids: the state is cleared wherever the id changes, even of a NaN.
         interpret: runs a Pallas back end on a CPU. Other back ends ignore it.
         g_min: any lower g counts as this, which lets a kernel take a faster path.
@@ -61,12 +54,15 @@ def kda(
         g = jnp.where(g < g_min, g_min, g)  # `maximum` would halve the gradient at the bound
     batch, _, heads, key_dim = k.shape
     dtype = jnp.result_type(q, k, v, float)
-    exact = jnp.promote_types(dtype, jnp.float32)
+    acc_dtype = jnp.promote_types(dtype, jnp.float32)
     if initial_state is None:
-        initial_state = jnp.zeros((batch, heads, key_dim, v.shape[-1]), exact)
+        initial_state = jnp.zeros((batch, heads, key_dim, v.shape[-1]), acc_dtype)
     arrays = (
         *(jnp.asarray(x, dtype) for x in (q, k, v)),
-        *(jnp.asarray(x, exact) for x in (g[..., None] if g.ndim == 3 else g, beta, initial_state)),
+        *(
+            jnp.asarray(x, acc_dtype)
+            for x in (g[..., None] if g.ndim == 3 else g, beta, initial_state)
+        ),
         None if segment_ids is None else jnp.asarray(segment_ids, jnp.int32),
     )
     if scale is None:
@@ -75,5 +71,5 @@ def kda(
         arrays, scale = ((scale * arrays[0]).astype(dtype), *arrays[1:]), 1.0
     out, state = dispatch.run("kda", backend, interpret, *arrays, scale=scale, g_min=g_min)
     if segment_ids is not None and out.size:
-        out, state = quarantined(scale, (out, state), arrays)
+        out, state = isolate_nans(scale, (out, state), arrays)
     return out.astype(jnp.result_type(v, float)), state

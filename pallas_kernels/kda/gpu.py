@@ -1,44 +1,40 @@
-"""KDA on Hopper GPUs, in Mosaic GPU.
+"""The Hopper back end is chunkwise KDA in Mosaic GPU.
 
-Forward, `gpu_chunks` does the work inside all chunks at once and `gpu_states` walks over them.
-Only the inputs are saved. Backward, both run again to give one state for each chunk, a walk in
-reverse gives the states' gradients, and `gpu_gradients` finishes all chunks at once.
+Forward, `gpu_chunks` does the intra-chunk work in parallel and `gpu_states` scans over the chunks.
+Only the inputs are saved. Backward, both run again to give one state for each chunk, a reverse scan
+gives the states' gradients, and `gpu_gradients` finishes all chunks in parallel.
 """
 
-from __future__ import annotations
-
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
-from pallas_kernels import hopper
-from pallas_kernels.hopper import Parts, pad
+from pallas_kernels.common import gpu
+from pallas_kernels.common.blocks import pad, with_vjp
+from pallas_kernels.common.gpu import Parts
+from pallas_kernels.common.types import Array, Float, Int, Interpret
 from pallas_kernels.kda import gpu_chunks, gpu_gradients, gpu_states
 from pallas_kernels.kda.gpu_decay import Tokens
 from pallas_kernels.kda.gpu_states import States
 from pallas_kernels.kda.gpu_tiles import TILE, Plan
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
 
 _MAX_KEY_DIM = 256  # wgmma's columns
 _TINY = 2.0**-40  # stands in for a beta of 0, by which the backward pass would divide
 
 
 class Tiles(NamedTuple):
-    stages: int = 2  # chunks on chip at a time in the walks, where shared memory allows
+    stages: int = 2  # of the scans' pipelines, where shared memory allows
 
 
 CANDIDATES = (Tiles(), Tiles(stages=3), Tiles(stages=1))
 
 
 def unsupported(q: Array, k: Array, v: Array, *_: Array | None) -> str | None:
-    if reason := hopper.unsupported_dtype(v.dtype):
-        return reason
-    key_dim = k.shape[-1]
-    if key_dim > _MAX_KEY_DIM or not gpu_states.fits(_tiles(key_dim), hopper.count_parts(v.dtype)):
+    key_dim, parts = k.shape[-1], gpu.count_parts(v.dtype)
+    if key_dim > _MAX_KEY_DIM or not gpu_states.fits(pl.cdiv(key_dim, TILE), parts):
         return f"keys of size {key_dim} in {v.dtype} do not fit in shared memory"
     return None
 
@@ -55,12 +51,12 @@ def kda(
     scale: float,
     g_min: float | None,
     tiles: Tiles,
-    interpret: Any,
+    interpret: Interpret,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
     batch, length, heads, key_dim = k.shape
     value_dim = v.shape[-1]
-    sizes = batch, _tiles(length), heads, _tiles(key_dim), _tiles(value_dim)
-    plan = Plan(*sizes, hopper.count_parts(v.dtype), scale, g_min, tiles.stages, interpret)
+    sizes = batch, pl.cdiv(length, TILE), heads, pl.cdiv(key_dim, TILE), pl.cdiv(value_dim, TILE)
+    plan = Plan(*sizes, gpu.count_parts(v.dtype), scale, g_min, tiles.stages, interpret)
 
     # Padding neither decays nor writes, so it leaves the state as it is.
     def matrix(x: Float[Array, "B T H D"]) -> Float[Array, "BT HD"]:
@@ -80,10 +76,6 @@ def kda(
     return out[:, :length, :, :value_dim], final[:, :, :key_dim, :value_dim]
 
 
-def _tiles(size: int) -> int:
-    return -(-size // TILE)
-
-
 def _starts(segment_ids: Int[Array, "B T"] | None, plan: Plan) -> Int[Array, " BT"]:
     if segment_ids is None:
         return jnp.full(plan.batch * plan.chunks * TILE, -1, jnp.int32)
@@ -93,21 +85,14 @@ def _starts(segment_ids: Int[Array, "B T"] | None, plan: Plan) -> Int[Array, " B
 
 
 def _parts(x: Array) -> Parts:
-    return list(hopper.stack_parts(x))
+    return list(gpu.stack_parts(x))
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
 @partial(jax.jit, static_argnums=0)  # so that layers share one trace and one lowering
-def _kda(
-    plan: Plan, tokens: Tokens, v: Float[Array, "BT HV"], state: States
-) -> tuple[Float[Array, "BT HV"], States]:
+def _outputs(plan: Plan, tokens: Tokens, v: Array, state: States) -> tuple[Array, States]:
     chunks = gpu_chunks.prepare(tokens, plan, "kda_forward_chunks", inverse_parts=plan.parts)
     state, (out,) = gpu_states.outputs(chunks, _parts(v), state, plan)
-    return hopper.join(out).astype(v.dtype), state
-
-
-def _forward(plan: Plan, *inputs: Any) -> tuple[tuple[Array, States], tuple[Any, ...]]:
-    return _kda(plan, *inputs), inputs
+    return gpu.join(out).astype(v.dtype), state
 
 
 @partial(jax.jit, static_argnums=0)
@@ -125,9 +110,9 @@ def _backward(
     *d_qk, d_g, d_beta = gpu_gradients.gradients(tokens, passes, chunks.decay, plan)
     if d_g.ndim == 1:
         d_g = d_g.reshape(plan.heads, plan.key_tiles, -1).sum(1).ravel()
-    d_q, d_k, d_v = (hopper.join(x).astype(v.dtype) for x in (*d_qk, d_values))
+    d_q, d_k, d_v = (gpu.join(x).astype(v.dtype) for x in (*d_qk, d_values))
     d_start: Any = None
     return Tokens(d_q, d_k, d_g, d_beta, d_start), d_v, d_state
 
 
-_kda.defvjp(_forward, _backward)
+_kda = with_vjp(lambda plan, *inputs: (_outputs(plan, *inputs), inputs), _backward, static=(0,))

@@ -1,28 +1,24 @@
-"""The work inside each chunk that needs no state, for all chunks at once.
+"""The intra-chunk kernel does the work that needs no state, for all chunks in parallel.
 
 With w = beta k the key that writes, and D_ij the decay from token j to token i:
 
     Aqk_ij = q_i . (D_ij w_j) for j <= i        Akk_ij = k_i . (D_ij w_j) for j < i
 """
 
-from __future__ import annotations
-
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import hopper
-from pallas_kernels.hopper import Parts, transpose
+from pallas_kernels.common import gpu
+from pallas_kernels.common.gpu import PER_COLUMN, PER_ROW, Parts, dot, transpose
+from pallas_kernels.common.types import Array, Float, Ref
 from pallas_kernels.kda import gpu_decay as decay
 from pallas_kernels.kda import gpu_tiles as tiles
 from pallas_kernels.kda.gpu_decay import Tokens
-from pallas_kernels.kda.gpu_tiles import TILE, Plan, Tile, dot, keep, put, split
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+from pallas_kernels.kda.gpu_tiles import TILE, Plan, Tile, masked, split, store_smem
 
 Pairs = list[Tile]  # Aqk and Akk below the diagonal, without beta
 
@@ -70,66 +66,67 @@ def _kernel(
 
     def add_channels(index: Array, carry: tuple[Pairs, Array]) -> tuple[Pairs, Array]:
         column = head * plan.key_tiles + index
-        start = tiles.read_per_row(tokens.start.at[tiles.nth(chunk)])
-        q, k = (tiles.read(tiles.window(x, chunk, column)) for x in (tokens.q, tokens.k))
+        start = tiles.load_gmem(tokens.start.at[tiles.nth(chunk)], PER_ROW)
+        q, k = (tiles.load_gmem(tiles.window(x, chunk, column)) for x in (tokens.q, tokens.k))
         g = decay.read_log2_decay(tokens, chunk, head, column, start, plan)
-        put(scratch.g, g)
+        store_smem(scratch.g, g)
         plgpu.commit_smem()
-        whole = out.decay.at[tiles.nth(chunk * (plan.heads * plan.key_tiles) + column)]
-        tiles.write(whole, jnp.exp2(g.sum(0)))
+        whole: Ref = out.decay.at[tiles.nth(chunk * (plan.heads * plan.key_tiles) + column)]
+        whole[...] = jnp.exp2(g.sum(0))
         pairs, own = carry[0], carry[1] + (q.astype(jnp.float32) * k).sum(1)
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         factor = jnp.exp2(sums_over(decay.from_start(start)))
-        put(scratch.q, q * factor * plan.scale)
-        put(scratch.k, k * factor)
+        store_smem(scratch.q, q * factor * plan.scale)
+        store_smem(scratch.k, k * factor)
         factor = jnp.exp2(sums_over(decay.to_end()))
-        put(scratch.w, k * factor * tiles.per_row(tiles.read_per_row(beta)))
+        store_smem(scratch.w, k * factor * tiles.per_row(tiles.load_gmem(beta, PER_ROW)))
         plgpu.commit_smem()
         for source, target in ((scratch.q, out.q), (scratch.k, out.k), (scratch.w, out.w)):
-            tiles.send(source, target, chunk, column)
+            tiles.copy_to_gmem(source, target, chunk, column)
 
-        def add_cut(cut: decay.Cut, pairs: Pairs) -> Pairs:
-            of_row, of_column = (x.astype(k.dtype) for x in cut.factors(sums_over(cut.spans())))
+        def add_level(level: decay.Level, pairs: Pairs) -> Pairs:
+            of_row, of_column = (x.astype(k.dtype) for x in level.factors(sums_over(level.spans())))
             right = scratch.operand[: plan.parts]
-            put(right, k * of_column)
+            store_smem(right, k * of_column)
             plgpu.commit_smem()
-            parted = tiles.between(*cut.pairs())
+            separated = tiles.between(*level.pairs())
             return [
-                total + keep(parted, dot((split(x * of_row, plan.parts), transpose(right))))
+                total + masked(separated, dot((split(x * of_row, plan.parts), transpose(right))))
                 for total, x in zip(pairs, (q, k), strict=True)
             ]
 
-        return decay.over_cuts(add_cut, pairs, start, plan), own
+        return decay.over_levels(add_level, pairs, start, plan), own
 
-    nothing = [tiles.zeros(), tiles.zeros()], hopper.full((TILE,), 0, hopper.PER_ROW)
+    nothing = [tiles.zeros(), tiles.zeros()], gpu.full((TILE,), 0, PER_ROW)
     (a_qk, a_kk), own = tiles.loop(0, plan.key_tiles, add_channels, nothing)
-    betas = tiles.per_column(tiles.read_per_column(beta))
+    betas = tiles.per_column(tiles.load_gmem(beta, PER_COLUMN))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    put(scratch.q, (a_qk + keep(tiles.diagonal(), tiles.per_row(own))) * betas * plan.scale)
+    a_qk += masked(tiles.diagonal(), tiles.per_row(own))
+    store_smem(scratch.q, a_qk * betas * plan.scale)
     inverse = scratch.operand[: len(out.inverse)]
-    put(inverse, _invert(a_kk * betas, scratch.g[:2], scratch.operand))
+    store_smem(inverse, _invert(a_kk * betas, scratch.g[:2], scratch.operand))
     plgpu.commit_smem()
-    tiles.send(scratch.q, out.a_qk, chunk, head)
-    tiles.send(inverse, out.inverse, chunk, head)
+    tiles.copy_to_gmem(scratch.q, out.a_qk, chunk, head)
+    tiles.copy_to_gmem(inverse, out.inverse, chunk, head)
 
 
 def _invert(lower: Tile, shared_lower: Parts, shared_inverse: Parts) -> Tile:
-    """(I + lower)^-1 by doubling the solved diagonal blocks.
+    """Return (I + lower)^-1, by doubling the solved diagonal blocks.
 
     Repeated keys make these sums cancel, so they take two parts even for bfloat16 inputs.
     """
 
-    def parted_by(level: Array | int) -> tiles.Mask:
-        return tiles.between(*decay.halving(level).pairs())
+    def separated_by(depth: Array | int) -> tiles.Mask:
+        return tiles.between(*decay.halving(depth).pairs())
 
-    def double(level: Array, inverse: Tile) -> Tile:
+    def double(depth: Array, inverse: Tile) -> Tile:
         parts = split(inverse, 2)
-        put(shared_inverse, parts)
+        store_smem(shared_inverse, parts)
         plgpu.commit_smem()
-        corner = keep(parted_by(level), dot((parts, shared_lower)))
+        corner = masked(separated_by(depth), dot((parts, shared_lower)))
         return dot((split(-corner, 2), shared_inverse), onto=inverse)
 
-    put(shared_lower, lower)
-    finest = keep(tiles.diagonal(), tiles.zeros() + 1) - keep(parted_by(0), lower)
+    store_smem(shared_lower, lower)
+    finest = masked(tiles.diagonal(), tiles.zeros() + 1) - masked(separated_by(0), lower)
     return tiles.loop(1, decay.HALVINGS, double, finest)

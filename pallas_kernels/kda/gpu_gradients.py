@@ -1,4 +1,4 @@
-"""The gradients of q, k, g and beta, a block for each chunk, head and 64 key channels.
+"""This kernel finds the gradients of q, k, g and beta, by chunk, head and 64 key channels.
 
 In the notation of `gpu_states.py`, with dS' the gradient of the state at the chunk's end:
 
@@ -9,29 +9,25 @@ tokens in its span, so no long sums have to cancel and none crosses into another
 same reason beta's gradient is taken as dV . E / beta, and not from that of w.
 """
 
-from __future__ import annotations
-
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import hopper
-from pallas_kernels.hopper import Parts, Ref, transpose
+from pallas_kernels.common import gpu
+from pallas_kernels.common.gpu import PER_COLUMN, PER_ROW, Parts, dot, transpose
+from pallas_kernels.common.types import Array, Float, Int, Ref
 from pallas_kernels.kda import gpu_decay as decay
 from pallas_kernels.kda import gpu_tiles as tiles
 from pallas_kernels.kda.gpu_decay import Tokens
-from pallas_kernels.kda.gpu_tiles import TILE, Plan, Tile, dot, get, keep, put, split
-
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+from pallas_kernels.kda.gpu_tiles import TILE, Plan, Tile, load_smem, masked, split, store_smem
 
 
 class Passes(NamedTuple):
-    """What the passes over the states have left in HBM."""
+    """The scans over the states leave these arrays in HBM."""
 
     d_out: Parts
     d_v: Parts
@@ -48,7 +44,7 @@ class Gradients(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """The gradients so far, in registers."""
+    """The running gradients stay in registers."""
 
     q: Tile
     k: Tile
@@ -62,14 +58,14 @@ class _Scratch(NamedTuple):
     spans: Parts
     of_row: Parts  # here to spare registers
     d_pairs: tuple[Parts, Parts]  # dAqk and dAkk, each column times its beta
-    work: Passes  # five operands: first these, then each cut's
+    work: Passes  # five operands: first these, then each level's
     barrier: Ref
 
 
 def gradients(
     tokens: Tokens, passes: Passes, decays: Float[Array, " chunksHK"], plan: Plan
 ) -> Gradients:
-    """No beta may be 0."""
+    """Return the gradients of the inputs. No beta may be 0."""
     g_shape = (plan.key_tiles * len(tokens.g),) if tokens.g.ndim == 1 else tokens.g.shape
     d_g, d_beta = (jax.ShapeDtypeStruct(x, jnp.float32) for x in (g_shape, tokens.beta.shape))
     outputs = Gradients(plan.matrix(plan.key_tiles), plan.matrix(plan.key_tiles), d_g, d_beta)
@@ -93,43 +89,47 @@ def _kernel(
 ) -> None:
     (chunk, head, index), (tokens, passes, decays) = position, inputs
     column = head * plan.key_tiles + index
-    start = tiles.read_per_row(tokens.start.at[tiles.nth(chunk)])
-    q, k = (tiles.read(tiles.window(x, chunk, column)) for x in (tokens.q, tokens.k))
-    put(scratch.g, decay.read_log2_decay(tokens, chunk, head, column, start, plan))
-    put(scratch.q, q)
-    put(scratch.k, k)
+    start = tiles.load_gmem(tokens.start.at[tiles.nth(chunk)], PER_ROW)
+    q, k = (tiles.load_gmem(tiles.window(x, chunk, column)) for x in (tokens.q, tokens.k))
+    store_smem(scratch.g, decay.read_log2_decay(tokens, chunk, head, column, start, plan))
+    store_smem(scratch.q, q)
+    store_smem(scratch.k, k)
 
     d_q, d_k, d_w, d_qk, d_kk, d_decay = _sum_over_values(plan, position, passes, scratch)
     beta, d_beta = (decay.of_head(x, chunk, head, plan) for x in (tokens.beta, out.beta))
-    of_row = tiles.read_per_row(beta)
-    d_own, d_log_beta = (keep(tiles.diagonal(), x).sum(1) for x in (d_qk, d_kk))
+    of_row = tiles.load_gmem(beta, PER_ROW)
+    d_own, d_log_beta = (masked(tiles.diagonal(), x).sum(1) for x in (d_qk, d_kk))
     d_own = jax.lax.optimization_barrier(d_own * of_row * plan.scale)  # summed now, used last
-    pl.when(index == 0)(lambda: tiles.write(d_beta, d_log_beta / of_row))
-    of_column = tiles.per_column(tiles.read_per_column(beta))
-    put(scratch.d_pairs[0], d_qk * of_column * plan.scale)
-    put(scratch.d_pairs[1], -d_kk * of_column)
+
+    @pl.when(index == 0)
+    def _() -> None:
+        d_beta[...] = d_log_beta / of_row
+
+    of_column = tiles.per_column(tiles.load_gmem(beta, PER_COLUMN))
+    store_smem(scratch.d_pairs[0], d_qk * of_column * plan.scale)
+    store_smem(scratch.d_pairs[1], -d_kk * of_column)
 
     whole = decays.at[tiles.nth(chunk * (plan.heads * plan.key_tiles) + column)]
-    d_g = tiles.per_column(d_decay * tiles.read_per_column(whole))
+    d_g = tiles.per_column(d_decay * tiles.load_gmem(whole, PER_COLUMN))
     total = _through_ends(d_q * plan.scale, -d_k, d_w * tiles.per_row(of_row), d_g, start, scratch)
-    total = decay.over_cuts(partial(_through_cut, k.dtype, scratch), total, start, plan)
+    total = decay.over_levels(partial(_through_level, k.dtype, scratch), total, start, plan)
 
-    q, k = get(scratch.q), get(scratch.k)
-    put(scratch.q, total.q + tiles.per_row(d_own) * k)  # Aqk's diagonal has no decay
-    put(scratch.k, total.k + tiles.per_row(d_own) * q)
+    q, k = load_smem(scratch.q), load_smem(scratch.k)
+    store_smem(scratch.q, total.q + tiles.per_row(d_own) * k)  # Aqk's diagonal has no decay
+    store_smem(scratch.k, total.k + tiles.per_row(d_own) * q)
     plgpu.commit_smem()
-    tiles.send(scratch.q, out.q, chunk, column)
-    tiles.send(scratch.k, out.k, chunk, column)
+    tiles.copy_to_gmem(scratch.q, out.q, chunk, column)
+    tiles.copy_to_gmem(scratch.k, out.k, chunk, column)
     if len(out.g.shape) == 1:
-        tiles.write(decay.of_head(out.g, chunk, column, plan), total.g.sum(1))
+        decay.of_head(out.g, chunk, column, plan)[...] = total.g.sum(1)
     else:
-        tiles.write(tiles.window(out.g, chunk, column), total.g)
+        tiles.window(out.g, chunk, column)[...] = total.g
 
 
 def _sum_over_values(
     plan: Plan, position: list[Array], passes: Passes, scratch: _Scratch
 ) -> tuple[Array, ...]:
-    """dQ, -dK, dW, dAqk, -dAkk and dD."""
+    """Return dQ, -dK, dW, dAqk, -dAkk and dD."""
     chunk, head, index = position
 
     def add(tile: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -137,9 +137,9 @@ def _sum_over_values(
         columns = 3 * [of_values] + 2 * [of_values * plan.key_tiles + index]
         plgpu.commit_smem()
         for source, column, target in zip(passes, columns, scratch.work, strict=True):
-            tiles.fetch(source, chunk, column, target, scratch.barrier)
+            tiles.copy_to_smem(source, chunk, column, target, scratch.barrier)
         plgpu.barrier_wait(scratch.barrier)
-        x = _afresh(scratch, tile).work
+        x = _unhoisted(scratch, tile).work
         terms = (
             (x.d_out, x.states),
             (x.d_v, x.states),
@@ -148,59 +148,60 @@ def _sum_over_values(
             (x.d_v, transpose(x.errors)),
         )
         products = (dot(term, onto=total) for term, total in zip(terms, sums[:-1], strict=True))
-        return *products, sums[-1] + (get(x.states) * get(x.d_states)).sum(0)
+        return *products, sums[-1] + (load_smem(x.states) * load_smem(x.d_states)).sum(0)
 
-    sums = (*(tiles.zeros() for _ in range(5)), hopper.full((TILE,), 0, hopper.PER_COLUMN))
+    sums = (*(tiles.zeros() for _ in range(5)), gpu.full((TILE,), 0, PER_COLUMN))
     return tiles.loop(0, plan.value_tiles, add, sums)
 
 
 def _through_ends(
     d_q: Tile, d_k: Tile, d_w: Tile, d_g: Tile, start: Int[Array, " 64"], scratch: _Scratch
 ) -> _Sums:
-    """The gradients by way of the states."""
-    scratch, parts = _afresh(scratch, 0), len(scratch.q)
+    """Return the gradients that flow through the states."""
+    scratch, parts = _unhoisted(scratch, 0), len(scratch.q)
     d_w *= jnp.exp2(_sum_spans(decay.to_end(), scratch))
-    d_g = _spread(split(d_w * get(scratch.k), parts), d_g, scratch)
+    d_g = _spread(split(d_w * load_smem(scratch.k), parts), d_g, scratch)
 
     factor = jnp.exp2(_sum_spans(decay.from_start(start), scratch))
-    d_q, d_k, d_sums = d_q * factor, d_k * factor + d_w, d_k * factor * get(scratch.k)
-    d_g = _spread(split(d_sums + d_q * get(scratch.q), parts), d_g, scratch)
+    d_q, d_k, d_sums = d_q * factor, d_k * factor + d_w, d_k * factor * load_smem(scratch.k)
+    d_g = _spread(split(d_sums + d_q * load_smem(scratch.q), parts), d_g, scratch)
     return _Sums(d_q, d_k, d_g)
 
 
-def _through_cut(dtype: Any, scratch: _Scratch, cut: decay.Cut, total: _Sums) -> _Sums:
-    """Add the gradients by way of the pairs of one cut."""
-    scratch = _afresh(scratch, cut.size)
+def _through_level(dtype: Any, scratch: _Scratch, level: decay.Level, total: _Sums) -> _Sums:
+    """Add the gradients that flow through the pairs of one level."""
+    scratch = _unhoisted(scratch, level.size)
     d_qk, d_kk, q, k, column_k = scratch.work
-    parted = tiles.ones_between(*cut.pairs())
+    separated = tiles.ones_between(*level.pairs())
     for source, target in zip(scratch.d_pairs, (d_qk, d_kk), strict=True):
-        put(target, get(source, dtype) * parted)
-    of_row, of_column = cut.factors(_sum_spans(cut.spans(), scratch))
-    put(scratch.of_row, of_row)
-    put(q, get(scratch.q, dtype) * of_row.astype(dtype))
-    put(k, get(scratch.k, dtype) * of_row.astype(dtype))
+        store_smem(target, load_smem(source, dtype) * separated)
+    of_row, of_column = level.factors(_sum_spans(level.spans(), scratch))
+    store_smem(scratch.of_row, of_row)
+    store_smem(q, load_smem(scratch.q, dtype) * of_row.astype(dtype))
+    store_smem(k, load_smem(scratch.k, dtype) * of_row.astype(dtype))
     as_column = (transpose(d_qk), q), (transpose(d_kk), k)
 
-    if isinstance(cut, decay.Halving):  # a token is a row or a column, with the same factor
+    if isinstance(level, decay.Halving):  # a token is a row or a column, with the same factor
         plgpu.commit_smem()
         product = dot(*as_column, (d_kk, k))
-        d_k, d_sums = total.k + product * get(scratch.of_row), product * get(k)
+        d_k, d_sums = total.k + product * load_smem(scratch.of_row), product * load_smem(k)
         column_k, parts = k, len(k)
     else:  # it is both, and the two nearly cancel in dg: so the rounded operands, and two parts
-        put(column_k, get(scratch.k, dtype) * of_column.astype(dtype))
+        store_smem(column_k, load_smem(scratch.k, dtype) * of_column.astype(dtype))
         plgpu.commit_smem()
         product = dot(*as_column)
-        d_k, d_sums = total.k + product * of_column, -product * get(column_k)
+        d_k, d_sums = total.k + product * of_column, -product * load_smem(column_k)
         product = dot((d_kk, column_k))
-        d_k, d_sums, parts = d_k + product * get(scratch.of_row), d_sums + product * get(k), 2
+        d_k += product * load_smem(scratch.of_row)
+        d_sums, parts = d_sums + product * load_smem(k), 2
 
     product = dot((d_qk, column_k))
-    d_q, d_sums = total.q + product * get(scratch.of_row), d_sums + product * get(q)
+    d_q, d_sums = total.q + product * load_smem(scratch.of_row), d_sums + product * load_smem(q)
     return _Sums(d_q, d_k, _spread(split(d_sums, parts), total.g, scratch))
 
 
-def _afresh(scratch: _Scratch, step: Array | int) -> _Scratch:
-    """The same tiles, at an offset of 0 that to the compilers depends on a small number `step`.
+def _unhoisted(scratch: _Scratch, step: Array | int) -> _Scratch:
+    """Return the same tiles, at an offset of 0 that to the compilers depends on `step`.
 
     Otherwise they compute each wgmma descriptor once, and hold some 60 registers of them for good.
     """
@@ -209,7 +210,7 @@ def _afresh(scratch: _Scratch, step: Array | int) -> _Scratch:
 
 
 def _sum_spans(spans: decay.Ranges, scratch: _Scratch) -> Tile:
-    put(scratch.spans, tiles.ones_between(*spans))
+    store_smem(scratch.spans, tiles.ones_between(*spans))
     plgpu.commit_smem()
     return dot((scratch.spans, scratch.g))
 
@@ -217,6 +218,6 @@ def _sum_spans(spans: decay.Ranges, scratch: _Scratch) -> Tile:
 def _spread(d_sums: Parts, d_g: Tile, scratch: _Scratch) -> Tile:
     """Add the gradient of the latest `_sum_spans` to that of g."""
     shared = [*scratch.work[0], *scratch.work[1]][: len(d_sums)]
-    put(shared, d_sums)
+    store_smem(shared, d_sums)
     plgpu.commit_smem()
     return dot((transpose(scratch.spans), shared), onto=d_g)

@@ -1,4 +1,4 @@
-"""The passes from chunk to chunk, in which a block keeps 64 value columns of a state in registers.
+"""The inter-chunk scans keep 64 value columns of a state in each thread block's registers.
 
 With Q, K and W decayed as `Chunks` holds them, and S the state at a chunk's start:
 
@@ -8,89 +8,87 @@ All of it is done transposed, because wgmma takes only its left operand from reg
 nothing that the next chunk waits for passes through shared memory.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import hopper
-from pallas_kernels.hopper import Parts, Ref, transpose
+from pallas_kernels.common import gpu
+from pallas_kernels.common.gpu import PER_COLUMN, Parts, dot, transpose
+from pallas_kernels.common.types import Array, Ref
 from pallas_kernels.kda import gpu_tiles as tiles
 from pallas_kernels.kda.gpu_chunks import Chunks
-from pallas_kernels.kda.gpu_tiles import TILE, Plan, dot, put, split
-
-if TYPE_CHECKING:
-    from jaxtyping import Array
+from pallas_kernels.kda.gpu_tiles import TILE, Plan, split, store_smem
 
 State = jax.Array  # float32 [64, K]: 64 value columns, transposed
 States = jax.Array  # 64 rows for each sequence, with every `State` of every head side by side
-_TILES_ON_CHIP = hopper.SHARED_BYTES // hopper.SLAB_BYTES - 1  # one is for the small things
+_TILES_IN_SMEM = gpu.SHARED_BYTES // gpu.STAGING_BYTES - 1  # one is for the small things
 
 
 def outputs(chunks: Chunks, v: Parts, state: States, plan: Plan) -> tuple[States, list[Parts]]:
-    """The final state, and O."""
+    """Return the final state, and O."""
 
     def step(state: State, chunk: Chunks, v: Parts, out: list[Parts]) -> State:
         parts = split(state, plan.parts)
         errors = _errors(parts, chunk, v)
-        put(transpose(out[0]), dot((parts, transpose(chunk.q)), (errors, transpose(chunk.a_qk))))
+        store_smem(
+            transpose(out[0]), dot((parts, transpose(chunk.q)), (errors, transpose(chunk.a_qk)))
+        )
         return dot((errors, chunk.w), onto=_decayed(state, chunk))
 
-    return _walk(step, "kda_forward_states", chunks, v, state, [1], plan)
+    return _scan(step, "kda_forward_states", chunks, v, state, [1], plan)
 
 
 def history(chunks: Chunks, v: Parts, state: States, plan: Plan) -> list[Parts]:
-    """The state at each chunk's start, and E."""
+    """Return the state at each chunk's start, and E."""
 
     def step(state: State, chunk: Chunks, v: Parts, out: list[Parts]) -> State:
         parts = split(state, plan.parts)
-        put(out[0], parts)
+        store_smem(out[0], parts)
         errors = _errors(parts, chunk, v)
-        put(transpose(out[1]), errors)
+        store_smem(transpose(out[1]), errors)
         return dot((errors, chunk.w), onto=_decayed(state, chunk))
 
     needed = chunks._replace(q=[], a_qk=[], inverse=chunks.inverse[: plan.parts])
-    return _walk(step, "kda_backward_history", needed, v, state, [plan.key_tiles, 1], plan)[1]
+    return _scan(step, "kda_backward_history", needed, v, state, [plan.key_tiles, 1], plan)[1]
 
 
 def gradients(
     chunks: Chunks, d_out: Parts, d_state: States, plan: Plan
 ) -> tuple[States, list[Parts]]:
-    """The gradients of the initial state, of the state at each chunk's end, and of V."""
+    """Return the gradients of the initial state, of the state at each chunk's end, and of V."""
 
     def step(d_state: State, chunk: Chunks, d_out: Parts, out: list[Parts]) -> State:
         parts = split(d_state, plan.parts)
-        put(out[0], parts)
+        store_smem(out[0], parts)
         d_errors = dot((transpose(d_out), chunk.a_qk), (parts, transpose(chunk.w)))
         d_v = dot((split(d_errors, 2), chunk.inverse))  # with repeated keys this cancels
-        put(transpose(out[1]), d_v)
+        store_smem(transpose(out[1]), d_v)
         terms = (transpose(d_out), chunk.q), (split(-d_v, plan.parts), chunk.k)
         return dot(*terms, onto=_decayed(d_state, chunk))
 
     widths = [plan.key_tiles, 1]
-    return _walk(step, "kda_backward_states", chunks, d_out, d_state, widths, plan, reverse=True)
+    return _scan(step, "kda_backward_states", chunks, d_out, d_state, widths, plan, reverse=True)
 
 
 def fits(key_tiles: int, parts: int) -> bool:
-    """Whether shared memory holds what one step of `gradients` reads and writes."""
-    return parts * (4 * key_tiles + 3) + 2 <= _TILES_ON_CHIP
+    """Return whether shared memory holds what one step of `gradients` reads and writes."""
+    return parts * (4 * key_tiles + 3) + 2 <= _TILES_IN_SMEM
 
 
 def _errors(state: Parts, chunk: Chunks, v: Parts) -> Parts:
-    residual = tiles.get(transpose(v)) - dot((state, transpose(chunk.k)))
+    residual = tiles.load_smem(transpose(v)) - dot((state, transpose(chunk.k)))
     return split(dot((split(residual, len(v)), transpose(chunk.inverse))), len(v))
 
 
 def _decayed(state: State, chunk: Chunks) -> State:
-    return state * tiles.per_column(tiles.read_per_column(chunk.decay))
+    return state * tiles.per_column(tiles.load_gmem(chunk.decay, PER_COLUMN))
 
 
-def _walk(
+def _scan(
     step: Callable[[State, Chunks, Parts, list[Parts]], State],
     name: str,
     chunks: Chunks,
@@ -100,20 +98,20 @@ def _walk(
     plan: Plan,
     reverse: bool = False,
 ) -> tuple[States, list[Parts]]:
-    """Carry a state through `step`, which finds its inputs on chip and leaves its outputs there.
+    """Carry a state through `step`, whose inputs and outputs lie in shared memory.
 
     The outputs are `widths` tiles wide. Later chunks are fetched while earlier ones are worked on.
     """
     key_dim = plan.key_tiles * TILE
     incoming = [x.shape[1] // (plan.heads * TILE) for x in jax.tree.leaves(chunks[:-1])]
     incoming += [1] * plan.parts
-    room = (_TILES_ON_CHIP - plan.parts * sum(widths)) // sum(incoming)
+    room = (_TILES_IN_SMEM - plan.parts * sum(widths)) // sum(incoming)
     stages = min(plan.stages, plan.chunks, room)
 
     def staged(x: Array) -> Any:
         if x.ndim == 1:
             return plgpu.SMEM((stages, key_dim), x.dtype)
-        return hopper.tile(stages, TILE, x.shape[1] // plan.heads)
+        return gpu.tile(stages, TILE, x.shape[1] // plan.heads)
 
     def kernel(position: list[Array], inputs: Any, results: Any, scratch: Any) -> None:
         sequence, head, tile = position
@@ -132,8 +130,8 @@ def _walk(
         def fetch(index: Array) -> None:
             row, (chunk, value, barrier) = chunk_at(index), slot_at(index)
             for source, target in zip(chunks[:-1], chunk[:-1], strict=True):
-                tiles.fetch(source, row, head, target, barrier)
-            tiles.fetch(values, row, column, value, barrier)
+                tiles.copy_to_smem(source, row, head, target, barrier)
+            tiles.copy_to_smem(values, row, column, value, barrier)
             decay = chunks.decay.at[tiles.nth(row * plan.heads + head, key_dim)]
             plgpu.copy_gmem_to_smem(decay, cast(Any, chunk.decay), barrier)
 
@@ -144,16 +142,16 @@ def _walk(
             state = step(state, chunk, value, outgoing)
             plgpu.commit_smem()
             for source, target in zip(outgoing, targets, strict=True):
-                tiles.send(source, target, chunk_at(index), column)
+                tiles.copy_to_gmem(source, target, chunk_at(index), column)
             pl.when(index + stages < plan.chunks)(lambda: fetch(index + stages))
             return state
 
         pl.loop(jnp.int32(0), jnp.int32(stages))(fetch)
-        state = tiles.read(tiles.window(initial, sequence, column, key_dim))
+        state = tiles.load_gmem(tiles.window(initial, sequence, column, key_dim))
         state = tiles.loop(0, plan.chunks, advance, state)
-        tiles.write(tiles.window(final, sequence, column, key_dim), state)
+        tiles.window(final, sequence, column, key_dim)[...] = state
 
-    ring = jax.tree.map(staged, chunks), [hopper.tile(stages, TILE, TILE) for _ in values]
+    ring = jax.tree.map(staged, chunks), [gpu.tile(stages, TILE, TILE) for _ in values]
     outgoing = [tiles.buffers(plan.parts, n * TILE) for n in widths]
     barriers = plgpu.Barrier(num_arrivals=len(incoming) + 1, num_barriers=stages)
     results = (

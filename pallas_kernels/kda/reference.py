@@ -1,14 +1,9 @@
-"""KDA one token at a time: the definition."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""The reference defines KDA by its recurrence, one token at a time."""
 
 import jax
 import jax.numpy as jnp
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
+from pallas_kernels.common.types import Array, Bool, Float, Int
 
 
 def kda(
@@ -41,7 +36,7 @@ def step(
 
 
 def boundaries(segment_ids: Int[Array, "B T"]) -> Bool[Array, "B T"]:
-    """Where a segment other than the first begins."""
+    """Mark the tokens where a segment other than the first begins."""
     return segment_ids != jnp.concatenate([segment_ids[:, :1], segment_ids[:, :-1]], axis=1)
 
 

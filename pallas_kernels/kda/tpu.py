@@ -1,37 +1,34 @@
-"""KDA on a TPU: one kernel walks the chunks forward, and one walks them back.
+"""The TPU back end is chunkwise KDA: one kernel scans the chunks forward, and one backward.
 
 A step of the grid takes one chunk of a few heads, straight from the [B, T, H, K] layout. The state,
-or its gradient, stays on chip from step to step. The backward kernel is handed the state at each
+or its gradient, stays in VMEM from step to step. The backward kernel is handed the state at each
 chunk's start and recomputes all else. `tpu_chunk.py` has the mathematics.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels import mosaic
+from pallas_kernels.common import tpu
+from pallas_kernels.common.blocks import pad
+from pallas_kernels.common.tpu import LANES
+from pallas_kernels.common.types import Array, Float, Int, Interpret, Ref
 from pallas_kernels.kda import tpu_chunk
 from pallas_kernels.kda.tpu_chunk import Chunk
-from pallas_kernels.kda.tpu_pairs import CHUNK, REGISTER
-from pallas_kernels.mosaic import LANES, Ref
+from pallas_kernels.kda.tpu_pairs import CHUNK, VREG_ROWS
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
-
-_LARGEST_HEAD = 256
+_MAX_HEAD_DIM = 256
 
 
 class Tiles(NamedTuple):
     heads: int = 8  # worked on together, so that the products of one hide the waits of another
-    block: int = 16  # rows of the triangle that are inverted by substitution: 16, 32 or 64
+    block: int = 16  # rows of the triangular matrix that are inverted by substitution: 16, 32 or 64
 
 
 CANDIDATES = (Tiles(), Tiles(heads=4), Tiles(block=32))
@@ -43,13 +40,13 @@ class _Settings(NamedTuple):
     g_min: float | None
     group: int
     block: int
-    interpret: Any
+    interpret: Interpret
 
 
 def unsupported(q: Array, k: Array, v: Array, *_: Array | None) -> str | None:
-    if max(k.shape[-1], v.shape[-1]) > _LARGEST_HEAD:
-        return f"the TPU kernel takes keys and values of at most {_LARGEST_HEAD} channels"
-    return mosaic.unsupported_dtype(v.dtype)
+    if max(k.shape[-1], v.shape[-1]) > _MAX_HEAD_DIM:
+        return f"the TPU kernel takes keys and values of size {_MAX_HEAD_DIM} at most"
+    return None
 
 
 def kda(
@@ -64,16 +61,13 @@ def kda(
     scale: float,
     g_min: float | None,
     tiles: Tiles,
-    interpret: Any,
+    interpret: Interpret,
 ) -> tuple[Float[Array, "B T H V"], Float[Array, "B H K V"]]:
     batch, length, heads, key_dim = k.shape
     value_dim = v.shape[-1]
-    step = min(heads, REGISTER)
+    step = min(heads, VREG_ROWS)
 
     # Padding neither decays nor writes, so it leaves the state as it is.
-    def pad(x: Array, *multiples: int) -> Array:
-        return jnp.pad(x, [(0, -n % m) for n, m in zip(x.shape, (1, *multiples), strict=True)])
-
     def by_token(x: Float[Array, "B T H"]) -> Float[Array, "B H T"]:
         return pad(x, CHUNK, step).mT
 
@@ -88,32 +82,34 @@ def kda(
     weight = pl.cdiv(max(key_dim, value_dim), LANES) * (1 if v.dtype == jnp.bfloat16 else 4)
     group = math.gcd(step, max(tiles.heads // weight, 1))
     settings = _Settings(v.dtype, scale, g_min, group, tiles.block, interpret)
-    out, state = _kda(settings, chunks, pad(state.mT, step, LANES, LANES), _ages(segment_ids))
+    out, state = _kda(settings, chunks, pad(state.mT, step, LANES, LANES), _positions(segment_ids))
     return out[:, :length, :heads, :value_dim], state[:, :heads, :value_dim, :key_dim].mT
 
 
-def _ages(segment_ids: Int[Array, "B T"]) -> Int[Array, "B 1 padded"]:
-    """How many tokens of its document come before each token. The first document is already old."""
+def _positions(segment_ids: Int[Array, "B T"]) -> Int[Array, "B 1 padded"]:
+    """Return each token's position in its document. The first document began long before."""
     ids = jnp.pad(segment_ids, [(0, 0), (1, -segment_ids.shape[1] % CHUNK)], mode="edge")
-    time = jnp.arange(ids.shape[1] - 1, dtype=jnp.int32)
-    starts = jax.lax.cummax(jnp.where(ids[:, 1:] != ids[:, :-1], time, -CHUNK), axis=1)
-    return (time - starts)[:, None]
+    position = jnp.arange(ids.shape[1] - 1, dtype=jnp.int32)
+    starts = jax.lax.cummax(jnp.where(ids[:, 1:] != ids[:, :-1], position, -CHUNK), axis=1)
+    return (position - starts)[:, None]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _kda(settings: _Settings, chunks: Chunk, state: Array, ages: Array) -> tuple[Array, Array]:
-    out, final = _forward(settings, chunks, state, ages, save=False)
+def _kda(settings: _Settings, chunks: Chunk, state: Array, positions: Array) -> tuple[Array, Array]:
+    out, final = _forward(settings, chunks, state, positions, save=False)
     return out, final
 
 
-def _kda_saving(settings: _Settings, chunks: Chunk, state: Array, ages: Array) -> tuple[Any, Any]:
-    out, final, states = _forward(settings, chunks, state, ages, save=True)
-    return (out, final), (chunks, states, ages)
+def _kda_saving(
+    settings: _Settings, chunks: Chunk, state: Array, positions: Array
+) -> tuple[Any, Any]:
+    out, final, states = _forward(settings, chunks, state, positions, save=True)
+    return (out, final), (chunks, states, positions)
 
 
 @partial(jax.jit, static_argnames=("settings", "save"))
 def _forward(
-    settings: _Settings, chunks: Chunk, state: Array, ages: Array, save: bool
+    settings: _Settings, chunks: Chunk, state: Array, positions: Array, save: bool
 ) -> list[Array]:
     grid = _Grid(chunks.q.shape, backward=False)
     outputs: list[Any] = [(chunks.v, grid.tokens(chunks.v)), (state, grid.state(state))]
@@ -124,29 +120,29 @@ def _forward(
         partial(_forward_kernel, settings),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x, _ in outputs],
         grid=grid.shape,
-        in_specs=[jax.tree.map(grid.tokens, chunks), grid.state(state), grid.ages()],
+        in_specs=[jax.tree.map(grid.tokens, chunks), grid.state(state), grid.positions()],
         out_specs=[spec for _, spec in outputs],
-        compiler_params=mosaic.compiler_params("parallel", "parallel", "arbitrary"),
+        compiler_params=tpu.compiler_params("parallel", "parallel", "arbitrary"),
         interpret=settings.interpret,
         name="kda_forward",
-    )(chunks, state, ages)
+    )(chunks, state, positions)
 
 
 @partial(jax.jit, static_argnames="settings")
 def _backward(settings: _Settings, saved: Any, cotangents: Any) -> tuple[Chunk, Array, None]:
-    (chunks, states, ages), (d_out, d_final) = saved, cotangents
+    (chunks, states, positions), (d_out, d_final) = saved, cotangents
     grid = _Grid(chunks.q.shape, backward=True)
     tokens, state = jax.tree.map(grid.tokens, chunks), grid.state(d_final)
     d_chunks, d_state = pl.pallas_call(
         partial(_backward_kernel, settings),
         jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (chunks, d_final)),
         grid=grid.shape,
-        in_specs=[tokens, grid.states(states), grid.ages(), tokens.v, state],
+        in_specs=[tokens, grid.states(states), grid.positions(), tokens.v, state],
         out_specs=(tokens, state),
-        compiler_params=mosaic.compiler_params("parallel", "parallel", "arbitrary"),
+        compiler_params=tpu.compiler_params("parallel", "parallel", "arbitrary"),
         interpret=settings.interpret,
         name="kda_backward",
-    )(chunks, states, ages, d_out, d_final)
+    )(chunks, states, positions, d_out, d_final)
     return d_chunks, d_state, None
 
 
@@ -154,11 +150,11 @@ _kda.defvjp(_kda_saving, _backward)
 
 
 class _Grid:
-    """Batch, groups of heads, chunks: the block of each array that a step works on."""
+    """The grid is [batch, group of heads, chunk]. Its methods give each array's block spec."""
 
     def __init__(self, shape: tuple[int, ...], backward: bool) -> None:
         batch, length, heads, _ = shape
-        self.heads = min(heads, REGISTER)
+        self.heads = min(heads, VREG_ROWS)
         self.shape = (batch, heads // self.heads, length // CHUNK)
         self.chunk = (lambda n: length // CHUNK - 1 - n) if backward else (lambda n: n)
 
@@ -168,7 +164,7 @@ class _Grid:
         block = (None, CHUNK, self.heads, x.shape[-1])
         return pl.BlockSpec(block, lambda b, h, n: (b, self.chunk(n), h, 0))
 
-    def ages(self) -> pl.BlockSpec:
+    def positions(self) -> pl.BlockSpec:
         return pl.BlockSpec((None, 1, CHUNK), lambda b, h, n: (b, 0, self.chunk(n)))
 
     def state(self, x: Array) -> pl.BlockSpec:
@@ -183,7 +179,7 @@ def _forward_kernel(
     settings: _Settings,
     chunk: Ref,
     initial: Ref,
-    ages: Ref,
+    positions: Ref,
     out: Ref,
     state: Ref,
     saved: Ref = None,
@@ -195,7 +191,7 @@ def _forward_kernel(
     def step(heads: pl.Slice, chunk: Ref, out: Ref) -> None:
         if saved is not None:
             saved[heads] = state[heads].astype(saved.dtype)
-        values, state[heads], _ = _advance(settings, chunk, state, ages, heads)
+        values, state[heads], _ = _advance(settings, chunk, state, positions, heads)
         _store(out, values, heads)
 
     _in_groups(step, settings, chunk, out)
@@ -205,7 +201,7 @@ def _backward_kernel(
     settings: _Settings,
     chunk: Ref,
     state: Ref,
-    ages: Ref,
+    positions: Ref,
     d_out: Ref,
     d_final: Ref,
     d_chunk: Ref,
@@ -217,7 +213,7 @@ def _backward_kernel(
 
     def step(heads: pl.Slice, inputs: Ref, d_chunk: Ref) -> None:
         chunk, d_out = inputs
-        *_, pull_back = _advance(settings, chunk, state, ages, heads)
+        *_, pull_back = _advance(settings, chunk, state, positions, heads)
         d, d_state[heads] = pull_back(d_out[heads], d_state[heads])
         jax.tree.map(partial(_store, heads=heads), d_chunk, d._replace(q=settings.scale * d.q))
 
@@ -257,13 +253,13 @@ def _in_groups(step: Callable[..., None], settings: _Settings, inputs: Ref, outp
     pl.run_scoped(run, *jax.tree.map(heads_first, (inputs, outputs)))
 
 
-def _advance(settings: _Settings, chunk: Ref, state: Ref, ages: Ref, heads: pl.Slice) -> Any:
+def _advance(settings: _Settings, chunk: Ref, state: Ref, positions: Ref, heads: pl.Slice) -> Any:
     width = state.shape[-1]
     q, k, v, g, beta = (_load(ref, heads, width) for ref in chunk)
     return tpu_chunk.advance(
         Chunk(settings.scale * q, k, v, g, beta),
         state[heads],
-        _load(ages, pl.ds(0, 1), width),
+        _load(positions, pl.ds(0, 1), width),
         settings.dtype,
         settings.g_min,
         settings.block,
@@ -271,7 +267,7 @@ def _advance(settings: _Settings, chunk: Ref, state: Ref, ages: Ref, heads: pl.S
 
 
 def _load(ref: Ref, heads: pl.Slice, width: int) -> Float[Array, "H CHUNK _"]:
-    """One number for each token is repeated `width` times."""
+    """Load some heads. An array with one number for each token is broadcast to `width`."""
     if ref.ndim == 3:
         return ref[heads]
     rows = [ref[pl.ds(heads.start + n, 1)] for n in range(heads.size)]
@@ -279,7 +275,7 @@ def _load(ref: Ref, heads: pl.Slice, width: int) -> Float[Array, "H CHUNK _"]:
 
 
 def _store(ref: Ref, x: Float[Array, "H CHUNK _"], heads: pl.Slice) -> None:
-    """One number for each token is the sum of its channels."""
+    """Store some heads. An array with one number for each token gets the sum over channels."""
     if ref.ndim == 3:
         ref[heads] = x
         return

@@ -1,4 +1,4 @@
-"""One chunk of KDA for a few heads, and its gradient, as the TPU kernels find them.
+"""The TPU kernels compute one chunk of KDA for a few heads, and its gradient, as follows.
 
 With w = beta k, a state S, and q, k and w decayed from the chunk's start or to its end:
 
@@ -8,25 +8,28 @@ With w = beta k, a state S, and q, k and w decayed from the chunk's start or to 
 The state is held transposed, so that a decay runs along its rows as it does along a key's.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import reduce
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from pallas_kernels.common.tpu import LANES
+from pallas_kernels.common.types import Array, Float
 from pallas_kernels.kda import tpu_pairs
-from pallas_kernels.kda.tpu_pairs import CHUNK, REGISTER, halves, index, product
-from pallas_kernels.mosaic import LANES
+from pallas_kernels.kda.tpu_pairs import (
+    CHUNK,
+    VREG_ROWS,
+    Positions,
+    Rows,
+    Square,
+    halves,
+    index,
+    product,
+)
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Float
-
-    from pallas_kernels.kda.tpu_pairs import Ages, Rows, Square
-
-    Values = Float[Array, "H CHUNK V"]
-    State = Float[Array, "H V K"]
+Values = Float[Array, "H CHUNK V"]
+State = Float[Array, "H V K"]
 
 
 class Chunk(NamedTuple):
@@ -38,19 +41,19 @@ class Chunk(NamedTuple):
 
 
 def advance(
-    chunk: Chunk, state: State, ages: Ages, dtype: Any, g_min: float | None, block: int
+    chunk: Chunk, state: State, positions: Positions, dtype: Any, g_min: float | None, block: int
 ) -> tuple[Values, State, Callable[[Values, State], tuple[Chunk, State]]]:
-    """The outputs, the next state and their pull-back. Products take operands of `dtype`."""
+    """Return the outputs, the next state and their VJP. Products take operands of `dtype`."""
     q, k, v, g, beta = chunk
     w = beta * k
-    parts, undo_decay = tpu_pairs.decay(q, k, w, g, ages, dtype, g_min)
-    decayed = parts[CHUNK]
+    subs, undo_decay = tpu_pairs.decay(q, k, w, g, positions, dtype, g_min)
+    decayed = subs[CHUNK]
     kept = jnp.exp(decayed.total[:, :1])
     diagonal = index(-2) == index(-1)
     qw = jnp.where(diagonal, jnp.sum(q * w, -1, keepdims=True), decayed.qw)
     readers = jnp.concatenate([decayed.q, decayed.k], 1)
     read, recalled = halves(product(readers, state, dtype, (1, 1)))
-    inverse = _invert(parts, dtype, block)
+    inverse = _invert(subs, dtype, block)
     error = product(inverse, v - recalled, dtype)
     out = read + product(qw, error, dtype)
     following = kept * state + product(error, decayed.w, dtype, (0, 0))
@@ -84,22 +87,22 @@ def advance(
 
 
 def _fold(x: Float[Array, "H CHUNK _"]) -> Float[Array, "H CHUNK LANES"]:
-    """Channels with the same sum."""
+    """Reduce to one lane width of channels that have the same sum."""
     return reduce(jnp.add, jnp.split(x, x.shape[-1] // LANES, -1))
 
 
-def _invert(parts: dict[int, tpu_pairs.Parts], dtype: Any, block: int) -> Square:
-    """(I + KW)^-1, in a way that stays stable for repeated keys.
+def _invert(subs: dict[int, tpu_pairs.SubChunks], dtype: Any, block: int) -> Square:
+    """Return (I + KW)^-1, in a way that stays stable for repeated keys.
 
     The diagonal blocks lie side by side, so that they fill whole registers. Those of `block` rows
     are solved by substitution, and then doubled: [[A, 0], [-B KW A, B]] from inverses A and B.
-    Each step reads the smallest parts that hold its pairs, so it need not wait for the others.
+    Each step reads the smallest sub-chunks that hold its pairs, so it need not wait for others.
     """
-    inverse, size = _substitute(_side_by_side(parts[block].kw, block, below=0)), block
+    inverse, size = _substitute(_side_by_side(subs[block].kw, block, below=0)), block
     while size < CHUNK:
         earlier = index(-1, size) & size == 0
         across = index(-2) // size - index(-1) // size
-        between = _side_by_side(parts[2 * size].kw, size, below=1)
+        between = _side_by_side(subs[2 * size].kw, size, below=1)
         half = product(between, _spread(inverse, across == 0), dtype)
         corner = product(jnp.where(earlier, 0.0, inverse), _spread(half, across == 1), dtype)
         rows = [jnp.where(earlier, inverse, 0.0), jnp.where(earlier, -corner, inverse)]
@@ -108,24 +111,24 @@ def _invert(parts: dict[int, tpu_pairs.Parts], dtype: Any, block: int) -> Square
 
 
 def _substitute(lower: Float[Array, "H block CHUNK"]) -> Float[Array, "H block CHUNK"]:
-    """Forward substitution in all blocks at once. Registers leave the work as they are solved."""
+    """Run forward substitution in all blocks at once, dropping vector registers once solved."""
     heads, block, _ = lower.shape
     rest = jnp.where(index(-1, block) % block == index(-2, block), 1.0, jnp.zeros_like(lower))
     solved = []
-    for first in range(0, block, REGISTER):
+    for first in range(0, block, VREG_ROWS):
         todo = lower[:, first:].reshape(-1, CHUNK)
         starts = index(-1, len(todo))[0] // block * block
-        for row in range(min(REGISTER, block - 1 - first)):
+        for row in range(min(VREG_ROWS, block - 1 - first)):
             column = jnp.take_along_axis(todo, starts + first + row, 1, mode="promise_in_bounds")
             rest -= column.reshape(heads, -1, CHUNK) * rest[:, row : row + 1]
-        solved.append(rest[:, :REGISTER])
-        if first + REGISTER < block:
-            rest = rest[:, REGISTER:]
+        solved.append(rest[:, :VREG_ROWS])
+        if first + VREG_ROWS < block:
+            rest = rest[:, VREG_ROWS:]
     return jnp.concatenate(solved, 1)
 
 
 def _side_by_side(square: Square, size: int, below: int) -> Float[Array, "H size CHUNK"]:
-    """The diagonal blocks, or every other block just `below` them, each in its own columns."""
+    """Pack the diagonal blocks, or every other block just `below` them, in their own columns."""
     column = index(-1, size) // size
     packed = jnp.zeros_like(square[:, :size])
     for n in range(0, CHUNK // size, below + 1):

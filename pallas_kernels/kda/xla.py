@@ -1,4 +1,4 @@
-"""KDA a chunk at a time (Kimi Linear, arXiv 2510.26692, equations 6 to 9).
+"""The XLA back end is chunkwise KDA (Kimi Linear, arXiv 2510.26692, equations 6 to 9).
 
 Inside a chunk, with D_ij the decay from token j to token i and S the state at its start:
 
@@ -7,28 +7,23 @@ Inside a chunk, with D_ij the decay from token j to token i and S the state at i
     O = Q_decayed S + Aqk N                     S' = D_chunk S + K_remaining^T N
 
 The paper splits D_ij as exp(G_i) exp(-G_j), which overflows. Here the chunk is halved again and
-again instead. Each pair j < i is parted by exactly one halving, and D_ij is split at that cut into
-two factors of at most 1. Their exponents are plain sums of g, never differences, so any decay is
-both finite and accurate. The same halvings invert I + beta Akk by block substitution, which stays
+again instead. Each pair j < i is separated by exactly one halving, and D_ij is split at its pivot
+into two factors of at most 1. Their exponents are plain sums of g, never differences, so any decay
+is finite and accurate. The same halvings invert I + beta Akk by block substitution, which stays
 stable for repeated keys.
 """
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_kernels import blocks, chips
+from pallas_kernels.common import blocks
+from pallas_kernels.common.types import Array, Bool, Float, Int
+from pallas_kernels.hardware import chips
 from pallas_kernels.kda.reference import forget_at_boundaries
 
-if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
-
-_FORGET = -1e4  # exp gives exactly 0 here, and unlike minus infinity it survives a product with 0
+FORGET = -1e4  # exp gives exactly 0 here, and unlike minus infinity it survives a product with 0
 
 
 def kda(
@@ -47,7 +42,7 @@ def kda(
     """`chunk` is a power of two. The defaults for a CPU are the fastest measured."""
     if chunk is None:
         chunk = 64 if chips.traced_for()[0] != "cpu" else 16 if k.shape[-1] > 32 else 8
-    g = jnp.maximum(forget_at_boundaries(g, segment_ids), _FORGET)
+    g = jnp.maximum(forget_at_boundaries(g, segment_ids), FORGET)
     # Padding neither decays nor writes, so it leaves the state as it is.
     chunks = [blocks.split(x, chunk) for x in (q, k, v, g, beta[..., None])]
     policy = jax.checkpoint_policies.save_only_these_names("kda_pairs")
@@ -64,11 +59,11 @@ def _step(
     matmul = blocks.matmul if chunk[0].dtype == state.dtype else jnp.matmul
     size = q.shape[-2]
     upto = np.tri(size, dtype=bool)
-    from_start, to_end, to_cut = (_decay(spans, g) for spans in (upto, ~upto, _to_cut(size)))
+    from_start, to_end, to_pivot = (_decay(spans, g) for spans in (upto, ~upto, _to_pivot(size)))
 
     def pairs(rows: Float[Array, "B H n K"]) -> Float[Array, "B H n n"]:
-        products = matmul(rows[:, :, None] * to_cut, (k[:, :, None] * to_cut).mT)
-        by_halving = jnp.unstack(jnp.where(_parted(size), products, 0), axis=2)
+        products = matmul(rows[:, :, None] * to_pivot, (k[:, :, None] * to_pivot).mT)
+        by_halving = jnp.unstack(jnp.where(_separated(size), products, 0), axis=2)
         return checkpoint_name(sum(by_halving), "kda_pairs")
 
     a_qk = pairs(q) + jnp.eye(size) * jnp.sum(q * k, -1, keepdims=True)
@@ -77,21 +72,21 @@ def _step(
     return from_start[:, :, -1, :, None] * state + matmul((k * to_end).mT, written), out
 
 
-def _parts(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each halving, finest first, the number of the part that holds token i and token j."""
-    part = np.arange(size) >> np.arange(size.bit_length() - 1)[:, None]
-    return part[:, :, None], part[:, None, :]
+def _sub_chunks(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for each halving from the finest, the sub-chunks that hold tokens i and j."""
+    sub_chunk = np.arange(size) >> np.arange(size.bit_length() - 1)[:, None]
+    return sub_chunk[:, :, None], sub_chunk[:, None, :]
 
 
-def _parted(size: int) -> Bool[np.ndarray, "halvings n n"]:
-    """The pairs j < i that each halving parts."""
-    of_i, of_j = _parts(size)
+def _separated(size: int) -> Bool[np.ndarray, "halvings n n"]:
+    """Mark the pairs j < i that each halving separates."""
+    of_i, of_j = _sub_chunks(size)
     return (of_i % 2 == 1) & (of_j == of_i - 1)
 
 
-def _to_cut(size: int) -> Bool[np.ndarray, "halvings n n"]:
-    """The tokens j whose decay acts between token i and the cut beside its part."""
-    of_i, of_j = _parts(size)
+def _to_pivot(size: int) -> Bool[np.ndarray, "halvings n n"]:
+    """Mark the tokens j whose decay acts between token i and the pivot beside its sub-chunk."""
+    of_i, of_j = _sub_chunks(size)
     upto = np.tri(size, dtype=bool)
     return (of_j == of_i) & np.where(of_i % 2 == 1, upto, ~upto)
 
@@ -99,17 +94,17 @@ def _to_cut(size: int) -> Bool[np.ndarray, "halvings n n"]:
 def _decay(
     spans: Bool[np.ndarray, "*rows n"], g: Float[Array, "B H n K"]
 ) -> Float[Array, "B H *rows K"]:
-    """The decay over each span of tokens."""
+    """Return the decay over each span of tokens."""
     rows = spans.reshape(-1, spans.shape[-1]).astype(g.dtype)
     sums = blocks.matmul(jnp.broadcast_to(rows, (*g.shape[:2], *rows.shape)), g)
     return jnp.exp(sums).reshape(*g.shape[:2], *spans.shape[:-1], -1)
 
 
 def _solve(lower: Float[Array, "B H n n"], rhs: Float[Array, "B H n V"]) -> Float[Array, "B H n V"]:
-    """(I + lower)^-1 rhs for a strictly lower triangle, doubling the solved diagonal blocks."""
+    """Return (I + lower)^-1 rhs for a strictly lower triangle, by block forward substitution."""
     size = lower.shape[-1]
     finest, *coarser = (
-        jnp.where(pairs, jax.lax.stop_gradient(lower), 0) for pairs in _parted(size)
+        jnp.where(pairs, jax.lax.stop_gradient(lower), 0) for pairs in _separated(size)
     )
     inverse = jnp.eye(size) - finest
     for block in coarser:

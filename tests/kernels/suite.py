@@ -11,7 +11,10 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import backends, chips, dispatch, first_use, problems, targets
+from pallas_kernels import dispatch
+from pallas_kernels.autotune import validate, workloads
+from pallas_kernels.common import backends
+from pallas_kernels.hardware import chips, topologies
 
 XLA_OFF_CPU = "xla-off-cpu"
 ON_GPU = os.environ.get("KERNELS_ON_GPU") == "1"
@@ -29,9 +32,9 @@ def require_backend(backend):
 
 def require_compiler(hardware):
     try:
-        targets.devices(hardware)
-    except targets.MissingCompilerError as error:
-        if targets.chip(hardware).platform == "tpu":  # Not every package index serves libtpu.
+        topologies.devices(hardware)
+    except topologies.MissingCompilerError as error:
+        if topologies.chip(hardware).platform == "tpu":  # Not every package index serves libtpu.
             pytest.skip("Compiling for TPUs needs libtpu, which the extra compile-tpu installs.")
         require(str(error))
 
@@ -46,44 +49,44 @@ def strict(backend):
 
 
 @functools.cache
-def _program(problem, backend, tiles):
+def _program(workload, backend, tiles):
     def both_passes(inputs):
         if backend != XLA_OFF_CPU:
-            kernel = backends.load(problem.op, backend, strict(backend), tiles)
-            return problem.both_passes(kernel, inputs)
+            kernel = backends.load(workload.op, backend, strict(backend), tiles)
+            return workload.both_passes(kernel, inputs)
         with mock.patch.object(chips, "traced_for", lambda: ("gpu", "any")):
-            return problem.both_passes(backends.load(problem.op, "xla"), inputs)
+            return workload.both_passes(backends.load(workload.op, "xla"), inputs)
 
     return jax.jit(both_passes)
 
 
-def run(problem, backend, inputs, tiles=None):
-    """Values and gradients, compiled once for each problem."""
+def run(workload, backend, inputs, tiles=None):
+    """Values and gradients, compiled once for each workload."""
     require_backend(backend)
     try:
-        return jax.device_get(_program(problem, backend, tiles)(inputs))
+        return jax.device_get(_program(workload, backend, tiles)(inputs))
     except Exception:
         jax.experimental.pallas.tpu.reset_tpu_interpret_mode_state()
         raise
 
 
-def in_float64(problem, inputs):
+def in_float64(workload, inputs):
     with jax.enable_x64():
-        return run(problem, "reference", problems.widened(inputs, np.float64))
+        return run(workload, "reference", workloads.widened(inputs, np.float64))
 
 
-def assert_close(problem, found, inputs):
-    expected = in_float64(problem, inputs)
+def assert_close(workload, found, inputs):
+    expected = in_float64(workload, inputs)
     for name, x in found.items():
         like = inputs.get(name[2:] if name.startswith("d_") else f"d_{name}", np.float32())
         assert (x.shape, x.dtype) == (expected[name].shape, like.dtype), name
-    errors = problems.errors(found, expected)
-    assert max(errors.values()) <= problems.TOLERANCE[problem.dtype], errors
+    errors = workloads.errors(found, expected)
+    assert max(errors.values()) <= workloads.TOLERANCE[workload.dtype], errors
 
 
-def assert_matches_reference(problem, backend, inputs, tiles=None):
-    found = run(problem, backend, inputs, tiles)
-    assert_close(problem, found, inputs)
+def assert_matches_reference(workload, backend, inputs, tiles=None):
+    found = run(workload, backend, inputs, tiles)
+    assert_close(workload, found, inputs)
     return found
 
 
@@ -97,14 +100,14 @@ def edited(inputs, **changes):
 
 def restart():
     """Forget what a new process would not know."""
-    first_use.settle.cache_clear()
+    validate.select_tiles.cache_clear()
     dispatch._log_once.cache_clear()
 
 
-def pose_as_tpu(monkeypatch, cache):
-    monkeypatch.setenv("KIMIJAX_CACHE", str(cache))
+def pose_as_tpu(monkeypatch, folder):
+    monkeypatch.setenv("KIMIJAX_CACHE", str(folder))
     monkeypatch.setattr(chips, "traced_for", lambda: ("tpu", "cpu"))
-    monkeypatch.setattr(backends, "unfit", lambda backend, kind: None)
+    monkeypatch.setattr(backends, "wrong_device", lambda backend, kind: None)
     restart()
 
 
@@ -123,26 +126,21 @@ def free_port():
 
 
 def on_every_backend(name, *values, quick="", slow=""):
-    """Parameters that end in a back end. Those in neither list of names are left out of CI."""
-
-    def marks(backend):
-        if backend in quick:
-            return ()
-        return pytest.mark.slow if backend in slow else pytest.mark.exhaustive
-
+    """Return parameters that end in a back end. One in neither list of names is `exhaustive`."""
+    tiers = dict.fromkeys(slow.split(), pytest.mark.slow) | dict.fromkeys(quick.split(), ())
     return [
-        pytest.param(*values, backend, id=f"{name}-{backend}", marks=marks(backend))
+        pytest.param(
+            *values,
+            backend,
+            id=f"{name}-{backend}",
+            marks=tiers.get(backend, pytest.mark.exhaustive),
+        )
         for backend in ("xla", *backends.PALLAS)
     ]
 
 
-def hard_cases(name, problem, hard, on_gpu, **tiers):
-    """Each hard input costs the GPU interpreter many seconds, so in CI it gets only some."""
+def hard_cases(name, workload, hard, quick="", slow="", core=None):
+    """Interpreters take seconds a call, so `core` may limit the `slow` back ends to some inputs."""
     for each in hard:
-        slow = tiers.get("slow", "") + " gpu" * (each in on_gpu)
-        yield from on_every_backend(f"{name}-{each}", problem, each, **tiers | {"slow": slow})
-
-
-every_backend = pytest.mark.parametrize(
-    "backend", ["xla", "tpu", pytest.param("gpu", marks=pytest.mark.slow)]
-)
+        chosen = slow if core is None or each in core else ""
+        yield from on_every_backend(f"{name}-{each}", workload, each, quick=quick, slow=chosen)

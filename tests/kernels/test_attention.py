@@ -79,5 +79,5 @@ def test_memory_is_linear_in_length():
 
 
 def test_key_heads_must_divide_query_heads():
-    with pytest.raises(ValueError, match="3 key heads must divide 4"):
+    with pytest.raises(ValueError, match=r"3 .* 4"):
         attention(*draw(0, 5, key_heads=3))

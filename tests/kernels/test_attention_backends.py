@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pallas_kernels.problems import Attention
+from pallas_kernels.autotune.workloads import Attention
 from tests.kernels import suite
 from tests.kernels.suite import assert_matches_reference, edited, hard_cases, on_every_backend
 
@@ -24,10 +24,10 @@ RARE = {
     "wide": Attention(length=130, heads=1, key_dim=256, value_dim=256, causal=False),
 }
 SHAPES = [
-    *on_every_backend("fp32", FP32, quick="xla tpu", slow="gpu"),
+    *on_every_backend("fp32", FP32, quick="xla tpu"),
     *on_every_backend("bf16", BF16, quick="xla", slow="tpu gpu"),
     *on_every_backend("both-ways", BOTH_WAYS, quick="xla", slow="tpu"),
-    *(case for name, problem in RARE.items() for case in on_every_backend(name, problem)),
+    *(case for name, workload in RARE.items() for case in on_every_backend(name, workload)),
 ]
 
 EXTREMES = np.iinfo(np.int32).min, -1, 0, np.iinfo(np.int32).max
@@ -41,22 +41,22 @@ HARD = {
 }
 
 
-@pytest.mark.parametrize(("problem", "backend"), SHAPES)
-def test_values_and_gradients(problem, backend):
-    assert_matches_reference(problem, backend, problem.draw())
+@pytest.mark.parametrize(("workload", "backend"), SHAPES)
+def test_values_and_gradients(workload, backend):
+    assert_matches_reference(workload, backend, workload.draw())
 
 
 @pytest.mark.parametrize(
-    ("problem", "hard", "backend"),
+    ("workload", "hard", "backend"),
     [
-        *hard_cases("fp32", FP32, HARD, [], quick="xla tpu"),
-        *hard_cases("bf16", BF16, HARD, ["negative-logits"], quick="xla", slow="tpu"),
-        *hard_cases("both-ways", BOTH_WAYS, HARD, [], quick="xla", slow="tpu"),
+        *hard_cases("fp32", FP32, HARD, quick="xla tpu"),
+        *hard_cases("bf16", BF16, HARD, quick="xla", slow="tpu gpu", core=["negative-logits"]),
+        *hard_cases("both-ways", BOTH_WAYS, HARD, quick="xla"),
     ],
 )
-def test_hard_inputs(problem, hard, backend):
-    inputs = problem.draw(1)
-    assert_matches_reference(problem, backend, edited(inputs, **HARD[hard](inputs)))
+def test_hard_inputs(workload, hard, backend):
+    inputs = workload.draw(1)
+    assert_matches_reference(workload, backend, edited(inputs, **HARD[hard](inputs)))
 
 
 @pytest.mark.parametrize("backend", on_every_backend("ramp", quick="xla tpu"))

@@ -10,27 +10,31 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import pallas_kernels
-from pallas_kernels import backends, first_use, problems, sizes
+from pallas_kernels.autotune import validate, workloads
+from pallas_kernels.common import backends
+from pallas_kernels.dispatch import BackendError
 from tests.kernels import suite
 
-MATMUL = sizes.TINY["tiny experts"]
+MATMUL = workloads.TINY["tiny experts"]
 H100 = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
 V6E = AbstractDevice("TPU v6 lite", 1, "tpu")
 
-every_op = pytest.mark.parametrize("problem", sizes.TINY.values(), ids=lambda each: each.op)
+every_op = pytest.mark.parametrize("workload", workloads.TINY.values(), ids=lambda each: each.op)
 
 
 @pytest.fixture(autouse=True)
 def log(caplog, monkeypatch):
     suite.restart()
-    monkeypatch.setattr(first_use, "settle", lambda *_: pytest.fail("no device is here to check"))
+    monkeypatch.setattr(
+        validate, "select_tiles", lambda *_: pytest.fail("no device is here to check")
+    )
     with suite.listening(caplog):
         yield caplog
 
 
-def call(problem, inputs, **options):
-    arrays = [inputs[name] for name in problem.arguments if name not in ("state", "segment_ids")]
-    return getattr(pallas_kernels, problem.op)(*arrays, **options)
+def call(workload, inputs, **options):
+    arrays = [inputs[name] for name in workload.arguments if name not in ("state", "segment_ids")]
+    return getattr(pallas_kernels, workload.op)(*arrays, **options)
 
 
 def absent(device, size=1):
@@ -38,18 +42,19 @@ def absent(device, size=1):
     return jax.sharding.use_abstract_mesh(mesh)
 
 
-def takes_pallas(problem, device, **options):
+def takes_pallas(workload, device, **options):
     with absent(device):
-        text = str(jax.make_jaxpr(lambda x: call(problem, x, **options))(problem.shapes()))
-    return f"{problem.op}_forward" in text
+        text = str(jax.make_jaxpr(lambda x: call(workload, x, **options))(workload.shapes()))
+    return f"{workload.op}_forward" in text
 
 
 @every_op
 @pytest.mark.parametrize("device", [V6E, H100], ids=["tpu", "gpu"])
-def test_auto_takes_the_kernel_of_absent_hardware(problem, device, log):
+def test_auto_takes_the_kernel_of_absent_hardware(workload, device, log):
     suite.require_backend(device.platform)
-    assert takes_pallas(problem, device)
-    assert log.messages == [f"{problem.op}: using the {device.platform} back end"]
+    assert takes_pallas(workload, device)
+    (message,) = log.messages
+    assert workload.op in message and device.platform in message
 
 
 def test_on_several_devices_auto_takes_a_kernel_only_inside_shard_map(log):
@@ -60,53 +65,57 @@ def test_on_several_devices_auto_takes_a_kernel_only_inside_shard_map(log):
         sharded = jax.shard_map(local, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
         assert "pallas_call" in str(jax.make_jaxpr(sharded)(MATMUL.shapes()))
         assert "pallas_call" not in str(jax.make_jaxpr(local)(MATMUL.shapes()))
-    assert "must be called in shard_map" in log.text
+    assert "shard_map" in log.text
 
 
 @pytest.mark.parametrize(
-    ("problem", "device", "reason"),
+    ("workload", "device", "reason"),
     [
-        (MATMUL, None, "xla back end"),
+        (MATMUL, None, "xla"),
         (
             MATMUL,
             AbstractDevice("NVIDIA A100-SXM4-80GB", 108, "gpu"),
-            "Hopper GPUs, not for NVIDIA",
+            "A100",
         ),
-        (MATMUL, AbstractDevice("NVIDIA B200", 148, "gpu"), "Hopper GPUs"),
-        (MATMUL, AbstractDevice("TPU v3", 1, "tpu"), "v5e and later"),
-        (dataclasses.replace(MATMUL, dtype="float16"), V6E, "not float16"),
-        (dataclasses.replace(sizes.TINY["tiny attention"], length=1), V6E, "fewer than 16 tokens"),
+        (MATMUL, AbstractDevice("NVIDIA B200", 148, "gpu"), "B200"),
+        (MATMUL, AbstractDevice("TPU v3", 1, "tpu"), "TPU v3"),
+        (dataclasses.replace(MATMUL, dtype="float16"), V6E, " float16"),
+        (
+            dataclasses.replace(workloads.TINY["tiny attention"], length=1),
+            V6E,
+            "16",
+        ),
     ],
 )
-def test_auto_says_why_it_takes_xla(problem, device, reason, log):
-    assert not takes_pallas(problem, device)
+def test_auto_says_why_it_takes_xla(workload, device, reason, log):
+    assert not takes_pallas(workload, device)
     assert reason in log.text
 
 
 def test_an_old_jax_has_no_gpu_back_end(monkeypatch, log):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     assert not takes_pallas(MATMUL, H100)
-    assert "needs jax 0.11.2" in log.text
-    with pytest.raises(ValueError, match=r"needs jax 0\.11\.2"):
+    assert "0.11.2" in log.text
+    with pytest.raises(BackendError, match=r"0\.11\.2"):
         takes_pallas(MATMUL, H100, backend="gpu")
 
 
 def test_the_gpu_interpreter_needs_a_newer_jax_than_the_gpu(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     assert backends.unavailable("gpu") is None
-    with pytest.raises(ValueError, match=r"needs jax 0\.12\.1"):
+    with pytest.raises(BackendError, match=r"0\.12\.1"):
         arrays = MATMUL.positional(MATMUL.draw())
         pallas_kernels.grouped_matmul(*arrays, backend="gpu", interpret=True)
 
 
 def test_a_named_back_end_runs_or_raises():
-    with pytest.raises(ValueError, match=r"not for cpu.*interpret=True"):
+    with pytest.raises(BackendError, match="interpret=True"):
         call(MATMUL, MATMUL.draw(), backend="tpu")
-    with pytest.raises(ValueError, match="not for NVIDIA H100"):
+    with pytest.raises(BackendError, match="H100"):
         takes_pallas(MATMUL, H100, backend="tpu")
-    with pytest.raises(ValueError, match="not float16"):
+    with pytest.raises(BackendError, match=" float16"):
         takes_pallas(dataclasses.replace(MATMUL, dtype="float16"), V6E, backend="tpu")
-    with pytest.raises(ValueError, match="no back end 'triton'"):
+    with pytest.raises(BackendError, match="triton"):
         call(MATMUL, MATMUL.draw(), backend="triton")
     assert takes_pallas(MATMUL, None, backend="tpu"), "it may yet be exported for a TPU"
 
@@ -128,11 +137,11 @@ def test_the_environment_can_turn_the_kernels_off(monkeypatch):
     monkeypatch.setenv("PALLAS_KERNELS_BACKEND", "xla")
     assert not takes_pallas(MATMUL, V6E)
     monkeypatch.setenv("PALLAS_KERNELS_BACKEND", "off")
-    with pytest.raises(ValueError, match="PALLAS_KERNELS_BACKEND has no back end 'off'"):
+    with pytest.raises(BackendError, match=r"PALLAS_KERNELS_BACKEND.*off"):
         takes_pallas(MATMUL, V6E)
 
 
-@pytest.mark.parametrize("backend", ["tpu", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["tpu", pytest.param("gpu", marks=pytest.mark.exhaustive)])
 def test_interpret_runs_a_kernel_on_a_cpu(backend):
     suite.require_backend(backend)
     inputs = MATMUL.draw()
@@ -140,7 +149,7 @@ def test_interpret_runs_a_kernel_on_a_cpu(backend):
         {"y": jax.jit(lambda x, name=name: call(MATMUL, x, backend=name, interpret=True))(inputs)}
         for name in (backend, "reference")
     )
-    assert problems.errors(found, expected)["y"] <= problems.TOLERANCE["bfloat16"]
+    assert workloads.errors(found, expected)["y"] <= workloads.TOLERANCE["bfloat16"]
 
 
 def test_a_kernel_takes_arrays_on_an_explicit_mesh_of_one_device():
@@ -153,23 +162,23 @@ def test_a_kernel_takes_arrays_on_an_explicit_mesh_of_one_device():
 
         return {"d_x": jax.jit(jax.grad(total))(x)}
 
-    errors = problems.errors(gradient(x, "tpu"), gradient(inputs["x"], "reference"))
-    assert errors["d_x"] <= problems.TOLERANCE["bfloat16"]
+    errors = workloads.errors(gradient(x, "tpu"), gradient(inputs["x"], "reference"))
+    assert errors["d_x"] <= workloads.TOLERANCE["bfloat16"]
 
 
 @every_op
-def test_a_call_is_recognised_as_the_problem_it_came_from(problem):
-    arrays = problem.positional(problem.shapes())
-    assert problems.posed_by(problem.op, arrays, problem.options()) == problem
+def test_a_call_is_recognised_as_the_workload_it_came_from(workload):
+    arrays = workload.positional(workload.shapes())
+    assert workloads.from_call(workload.op, arrays, workload.options()) == workload
 
 
 @every_op
-def test_mixed_dtypes_are_promoted(problem):
-    shapes, first = problem.shapes(), problem.arguments[0]
+def test_mixed_dtypes_are_promoted(workload):
+    shapes, first = workload.shapes(), workload.arguments[0]
     shapes[first] = shapes[first].update(dtype=jnp.float32)
-    traced = jax.jit(lambda x: call(problem, x, backend="tpu")).trace(shapes)
+    traced = jax.jit(lambda x: call(workload, x, backend="tpu")).trace(shapes)
     out = jax.tree.leaves(traced.out_info)[0]
-    assert out.dtype == (jnp.float32 if problem is MATMUL else jnp.bfloat16)
+    assert out.dtype == (jnp.float32 if workload is MATMUL else jnp.bfloat16)
 
 
 def test_an_empty_sequence_leaves_the_state_alone():

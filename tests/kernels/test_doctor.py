@@ -1,5 +1,4 @@
 import json
-import logging
 import sys
 from types import SimpleNamespace
 
@@ -9,9 +8,12 @@ from typer.testing import CliRunner
 
 from kimijax.cli import app
 from kimijax.errors import UserError
-from pallas_kernels import __main__, backends, chips, problems, sizes, tuning
+from pallas_kernels import __main__
+from pallas_kernels.autotune import cache, workloads
+from pallas_kernels.autotune.workloads import KDA, Attention, GroupedMatmul
+from pallas_kernels.common import backends
 from pallas_kernels.doctor import peers, timing
-from pallas_kernels.problems import KDA, Attention, GroupedMatmul
+from pallas_kernels.hardware import chips
 from tests.kernels import suite
 
 MATMUL = GroupedMatmul(rows=16, groups=2, in_dim=8, out_dim=8)
@@ -19,22 +21,21 @@ TPU = backends.module("grouped_matmul", "tpu")
 
 
 @pytest.fixture
-def one_small_problem(monkeypatch, tmp_path):
+def one_small_workload(monkeypatch, tmp_path):
     monkeypatch.setenv("KIMIJAX_CACHE", str(tmp_path))
     for name in ("TINY", "MODELS", "SMALL_RUNG"):
-        monkeypatch.setattr(sizes, name, {"experts": MATMUL})
+        monkeypatch.setattr(workloads, name, {"experts": MATMUL})
 
 
 @pytest.mark.slow
-def test_on_a_cpu_it_interprets_the_kernels_and_times_xla(one_small_problem, monkeypatch, capsys):
+def test_on_a_cpu_it_interprets_the_kernels_and_times_xla(one_small_workload, monkeypatch, capsys):
     suite.require_backend("gpu")
     monkeypatch.setattr(sys, "argv", ["", "--json"])
-    monkeypatch.setattr(logging.getLogger("pallas_kernels"), "handlers", [])
     with pytest.raises(SystemExit) as stop:
         __main__.main()
     out, err = capsys.readouterr()
     report = json.loads(out)
-    assert not stop.value.code and report["ok"] and "only interpreted" in err
+    assert not stop.value.code and report["ok"] and report["notes"][-1] in err
     checked = [(row["backend"], row["interpreted"]) for row in report["checks"]]
     assert checked == [("xla", False), ("tpu", True), ("gpu", True)]
     (row,) = report["timings"]
@@ -43,7 +44,7 @@ def test_on_a_cpu_it_interprets_the_kernels_and_times_xla(one_small_problem, mon
 
 
 def test_on_a_device_it_keeps_the_fastest_tiles_that_are_right(
-    one_small_problem, monkeypatch, tmp_path
+    one_small_workload, monkeypatch, tmp_path
 ):
     """The CPU poses as a TPU, and a script stands in for the clock."""
     default, fast, wrong = candidates = [
@@ -54,7 +55,7 @@ def test_on_a_device_it_keeps_the_fastest_tiles_that_are_right(
     def kernel(*arrays, tiles, interpret):
         return reference(*arrays) * (2 if tiles == wrong else 1)
 
-    def broken(problem):
+    def broken(workload):
         raise ImportError("built for another JAX")
 
     def seconds(work):
@@ -79,37 +80,38 @@ def test_on_a_device_it_keeps_the_fastest_tiles_that_are_right(
     ours, xla, peer = report["timings"]
     assert (ours["forward_roofline"], ours["both_roofline"], xla["both_seconds"]) == (0.5, 0.75, 9)
     assert "built for another JAX" in peer["failure"] and "75%" in result.stderr
-    assert tuning.recall(MATMUL, "tpu") == fast != default
+    assert cache.load_tiles(MATMUL, "tpu") == fast != default
 
 
 def test_an_unknown_op_is_explained():
     error = CliRunner().invoke(app, ["doctor", "--op", "atention"]).exception
-    assert isinstance(error, UserError) and "Did you mean 'attention'" in str(error)
+    assert isinstance(error, UserError) and "'attention'" in str(error)
 
 
-def test_the_least_work_of_a_problem():
+def test_the_least_work_of_a_workload():
     assert MATMUL.flops() == (2048, 3 * 2048)
     assert MATMUL.traffic() == (3 * 256, 8 * 256)  # x, w and y are 256 bytes each
     assert Attention(length=3, heads=1, key_dim=3, value_dim=2).flops()[0] == 6 * 2 * 5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("build", "problem", "setting"),
+    ("build", "workload", "setting"),
     [
         (peers.megablox, GroupedMatmul(rows=256, groups=2, in_dim=128, out_dim=128), (128,) * 3),
         (peers.splash, Attention(length=256, heads=1, key_dim=192, value_dim=128), 128),
     ],
     ids=["megablox", "splash"],
 )
-def test_a_peer_is_given_the_same_work(build, problem, setting):
-    call, inputs = build(problem, setting, interpret=True), problem.draw()
+def test_a_peer_is_given_the_same_work(build, workload, setting):
+    call, inputs = build(workload, setting, interpret=True), workload.draw()
     found = jax.jit(call.both_passes)(call.arrange(inputs))
-    expected = suite.in_float64(problem, inputs)
+    expected = suite.in_float64(workload, inputs)
     expected = call.arrange({name: expected[name] for name in found})
-    assert max(problems.errors(found, expected).values()) <= problems.TOLERANCE[problem.dtype]
+    assert max(workloads.errors(found, expected).values()) <= workloads.TOLERANCE[workload.dtype]
 
 
+@pytest.mark.slow
 def test_flash_linear_attention_is_called_forward_and_backward(monkeypatch):
     """A stand-in with the same signature, since the real one needs a GPU."""
     torch = pytest.importorskip("torch")

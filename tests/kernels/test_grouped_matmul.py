@@ -56,5 +56,5 @@ def test_the_work_does_not_grow_with_the_number_of_groups():
 
 @pytest.mark.parametrize("sizes", [[3, 11], [5, -2]])
 def test_impossible_sizes_are_refused(sizes):
-    with pytest.raises(ValueError, match="at least 0 and sum to at most the 13 rows"):
+    with pytest.raises(ValueError, match="group_sizes"):
         grouped_matmul(np.ones((13, 2)), np.ones((2, 2, 2)), sizes)

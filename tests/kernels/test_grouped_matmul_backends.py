@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels.problems import GroupedMatmul
+from pallas_kernels.autotune.workloads import GroupedMatmul
 from tests.kernels import suite
 from tests.kernels.suite import assert_matches_reference, edited, hard_cases, on_every_backend
 
@@ -18,9 +18,9 @@ RARE = {
     "wide": GroupedMatmul(rows=130, groups=2, in_dim=1100, out_dim=700),
 }
 SHAPES = [
-    *on_every_backend("fp32", FP32, quick="xla tpu", slow="gpu"),
+    *on_every_backend("fp32", FP32, quick="xla", slow="tpu"),
     *on_every_backend("bf16", BF16, quick="xla tpu"),
-    *(case for name, problem in RARE.items() for case in on_every_backend(name, problem)),
+    *(case for name, workload in RARE.items() for case in on_every_backend(name, workload)),
 ]
 
 HARD = {
@@ -33,30 +33,30 @@ HARD = {
 }
 
 
-def assert_ignores_spare_rows(problem, backend, sizes):
-    inputs = problem.draw(1)
-    spare = np.arange(problem.rows)[:, None] >= sum(sizes)
+def assert_ignores_spare_rows(workload, backend, sizes):
+    inputs = workload.draw(1)
+    spare = np.arange(workload.rows)[:, None] >= sum(sizes)
     poisoned = {name: np.where(spare, np.nan, inputs[name]) for name in ("x", "d_y")}
-    found = suite.run(problem, backend, edited(inputs, group_sizes=sizes, **poisoned))
-    suite.assert_close(problem, found, edited(inputs, group_sizes=sizes))
+    found = suite.run(workload, backend, edited(inputs, group_sizes=sizes, **poisoned))
+    suite.assert_close(workload, found, edited(inputs, group_sizes=sizes))
     assert not found["y"][sum(sizes) :].any() and not found["d_x"][sum(sizes) :].any()
     assert not found["d_w"][np.equal(sizes, 0)].any()
 
 
-@pytest.mark.parametrize(("problem", "backend"), SHAPES)
-def test_values_and_gradients(problem, backend):
-    assert_matches_reference(problem, backend, problem.draw())
+@pytest.mark.parametrize(("workload", "backend"), SHAPES)
+def test_values_and_gradients(workload, backend):
+    assert_matches_reference(workload, backend, workload.draw())
 
 
 @pytest.mark.parametrize(
-    ("problem", "hard", "backend"),
+    ("workload", "hard", "backend"),
     [
-        *hard_cases("bf16", BF16, HARD, ["beside-tiles", "mostly-spare"], quick="xla tpu"),
-        *hard_cases("fp32", FP32, HARD, [], quick="xla tpu"),
+        *hard_cases("bf16", BF16, HARD, quick="xla tpu", slow="gpu", core=["beside-tiles"]),
+        *hard_cases("fp32", FP32, HARD, quick="xla", slow="tpu"),
     ],
 )
-def test_hard_group_sizes(problem, hard, backend):
-    assert_ignores_spare_rows(problem, backend, HARD[hard])
+def test_hard_group_sizes(workload, hard, backend):
+    assert_ignores_spare_rows(workload, backend, HARD[hard])
 
 
 @pytest.mark.parametrize("backend", on_every_backend("drawn", quick="xla", slow="tpu"))

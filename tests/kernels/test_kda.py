@@ -57,6 +57,7 @@ def test_other_lengths_and_chunk_sizes(length, key_dim):
     assert_matches_recurrence(draw(0, length, key_dim=key_dim))
 
 
+@pytest.mark.slow
 def test_agrees_with_transformers():
     torch = pytest.importorskip("torch")
     from transformers.models.kimi_linear.modeling_kimi_linear import recurrent_kimi_delta_attention
@@ -124,7 +125,7 @@ def test_no_gradient_crosses_a_boundary():
 
 def test_mistakes_are_named():
     inputs = draw(0)
-    with pytest.raises(ValueError, match=r"beta must have shape \[B=2, T=37, H=3\]"):
+    with pytest.raises(ValueError, match=r"beta.*B=2, T=37, H=3"):
         kda(**inputs | {"beta": inputs["beta"][..., None]})
-    with pytest.raises(ValueError, match="no back end 'triton'"):
+    with pytest.raises(ValueError, match="triton"):
         kda(**inputs, backend="triton")

@@ -5,12 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 
-from pallas_kernels.problems import KDA
+from pallas_kernels.autotune.workloads import KDA
 from tests.kernels import suite
 from tests.kernels.suite import (
     assert_matches_reference,
     edited,
-    every_backend,
     hard_cases,
     on_every_backend,
 )
@@ -20,6 +19,7 @@ FP32 = KDA(length=150, heads=1, key_dim=24, value_dim=16, packed=True, dtype="fl
 BOUNDED = dataclasses.replace(BF16, heads=1, g_min=-5.0)
 BOUNDED_FP32 = dataclasses.replace(FP32, g_min=-5.0)
 TIME = np.arange(150)
+every_backend = pytest.mark.parametrize("backend", on_every_backend("toy", quick="xla", slow="tpu"))
 
 PER_HEAD = KDA(batch=2, length=70, heads=1, key_dim=16, value_dim=64, per_head=True)
 RARE = {
@@ -30,11 +30,11 @@ RARE = {
     "many-heads": KDA(length=20, heads=10, key_dim=128, value_dim=256),
 }
 SHAPES = [
-    *on_every_backend("fp32", FP32, quick="xla tpu", slow="gpu"),
-    *on_every_backend("bf16", BF16, quick="xla", slow="tpu"),
-    *on_every_backend("bounded-bf16", BOUNDED, slow="tpu gpu"),
-    *on_every_backend("per-head", PER_HEAD, slow="xla tpu"),
-    *(case for name, problem in RARE.items() for case in on_every_backend(name, problem)),
+    *on_every_backend("fp32", FP32, quick="xla", slow="tpu gpu"),
+    *on_every_backend("bf16", BF16, quick="xla"),
+    *on_every_backend("bounded-bf16", BOUNDED, slow="tpu"),
+    *on_every_backend("per-head", PER_HEAD, slow="xla"),
+    *(case for name, workload in RARE.items() for case in on_every_backend(name, workload)),
 ]
 
 
@@ -57,37 +57,37 @@ HARD = {
 }
 
 
-@pytest.mark.parametrize(("problem", "backend"), SHAPES)
-def test_values_and_gradients(problem, backend):
-    assert_matches_reference(problem, backend, problem.draw())
+@pytest.mark.parametrize(("workload", "backend"), SHAPES)
+def test_values_and_gradients(workload, backend):
+    assert_matches_reference(workload, backend, workload.draw())
 
 
 @pytest.mark.parametrize(
-    ("problem", "hard", "backend"),
+    ("workload", "hard", "backend"),
     [
-        *hard_cases("fp32", FP32, HARD, ["infinite"], quick="xla tpu"),
-        *hard_cases("bf16", BF16, HARD, [], quick="xla", slow="tpu"),
+        *hard_cases("fp32", FP32, HARD, quick="xla", slow="tpu"),
+        *hard_cases("bf16", BF16, HARD, quick="xla"),
     ],
 )
-def test_hard_inputs(problem, hard, backend):
-    inputs = problem.draw(1)
-    assert_matches_reference(problem, backend, edited(inputs, **HARD[hard](inputs)))
+def test_hard_inputs(workload, hard, backend):
+    inputs = workload.draw(1)
+    assert_matches_reference(workload, backend, edited(inputs, **HARD[hard](inputs)))
 
 
 AT_A_BOUND = ["decay-5", "spikes", "repeated-keys", "boundaries-on-chunks"]
 
 
 @pytest.mark.parametrize(
-    ("problem", "hard", "backend"),
+    ("workload", "hard", "backend"),
     [
-        *hard_cases("bf16", BOUNDED, AT_A_BOUND, ["decay-5"], slow="tpu"),
-        *hard_cases("fp32", BOUNDED_FP32, AT_A_BOUND, []),
+        *hard_cases("bf16", BOUNDED, AT_A_BOUND, slow="tpu gpu", core=["decay-5"]),
+        *hard_cases("fp32", BOUNDED_FP32, AT_A_BOUND),
     ],
 )
-def test_hard_inputs_at_a_promised_bound(problem, hard, backend):
-    inputs = problem.draw(2)
+def test_hard_inputs_at_a_bound(workload, hard, backend):
+    inputs = workload.draw(2)
     inputs = edited(inputs, **HARD[hard](inputs))
-    assert_matches_reference(problem, backend, edited(inputs, g=inputs["g"].clip(problem.g_min)))
+    assert_matches_reference(workload, backend, edited(inputs, g=inputs["g"].clip(workload.g_min)))
 
 
 def toy(backend, v, beta, g, segment_ids=0, check=assert_matches_reference):
@@ -103,7 +103,7 @@ def toy(backend, v, beta, g, segment_ids=0, check=assert_matches_reference):
     [
         case
         for g in (-2.0, -3.0, -5.0, -20.0)
-        for case in on_every_backend(str(g), g, quick="xla tpu", slow="gpu" * (g == -5))
+        for case in on_every_backend(str(g), g, quick="xla", slow="tpu")
     ],
 )
 def test_strong_decay_does_not_overflow_a_chunk(g, backend):
@@ -124,7 +124,7 @@ def test_the_state_is_cleared_between_documents(backend):
     np.testing.assert_allclose(out, np.resize([0.5, 0.75, 0, 0], len(TIME)), rtol=1e-4)
 
 
-@pytest.mark.parametrize("backend", on_every_backend("packed", quick="xla tpu"))
+@every_backend
 def test_no_gradient_crosses_a_boundary(backend):
     inputs, later = FP32.draw(3), TIME >= 77
     inputs = edited(inputs, segment_ids=later, d_out=inputs["d_out"] * later[:, None, None])

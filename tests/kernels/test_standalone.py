@@ -2,6 +2,7 @@
 
 import ast
 import importlib.metadata
+import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import pallas_kernels
-from pallas_kernels import idle_plugins
+from pallas_kernels.hardware import plugins
 
 ROOT = Path(pallas_kernels.__file__).parent
 
@@ -35,8 +36,14 @@ def test_only_jax_numpy_and_the_standard_library_are_imported():
         assert found <= allowed, (path, found - allowed)
 
 
+def test_importing_does_not_choose_a_platform(monkeypatch):
+    monkeypatch.setattr(plugins, "leave_unstarted", pytest.fail)
+    public = runpy.run_path(pallas_kernels.__file__)["__all__"]
+    assert public == ["attention", "grouped_matmul", "kda", "use"]
+
+
 @pytest.mark.parametrize(
-    ("platforms", "driver", "plugins", "on_cpu"),
+    ("platforms", "driver", "installed", "on_cpu"),
     [
         (None, False, ["xla_cuda13"], True),
         (None, True, ["xla_cuda13"], False),
@@ -45,13 +52,13 @@ def test_only_jax_numpy_and_the_standard_library_are_imported():
     ],
 )
 def test_plugins_are_left_unstarted_only_where_they_have_no_device(
-    platforms, driver, plugins, on_cpu, monkeypatch, tmp_path
+    platforms, driver, installed, on_cpu, monkeypatch, tmp_path
 ):
     changes = {}
     config = SimpleNamespace(jax_platforms=platforms, update=changes.__setitem__)
-    entries = [SimpleNamespace(name=name) for name in plugins]
-    monkeypatch.setattr(idle_plugins, "jax", SimpleNamespace(config=config))
-    monkeypatch.setattr(idle_plugins, "_NVIDIA_DRIVERS", [tmp_path / ("." if driver else "none")])
+    entries = [SimpleNamespace(name=name) for name in installed]
+    monkeypatch.setattr(plugins, "jax", SimpleNamespace(config=config))
+    monkeypatch.setattr(plugins, "_NVIDIA_DRIVERS", [tmp_path / ("." if driver else "none")])
     monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: entries)
-    idle_plugins.leave_unstarted()
+    plugins.leave_unstarted()
     assert changes == ({"jax_platforms": "cpu"} if on_cpu else {})

@@ -11,7 +11,8 @@ from kimijax.models import LanguageModel
 from kimijax.train import load_run_config
 from kimijax.train.sharded_batch import to_devices
 from kimijax.train.step import TrainStep
-from pallas_kernels import backends, dispatch
+from pallas_kernels import dispatch
+from pallas_kernels.common import backends
 
 EVERY_OP = {
     "model": {"vocab_size": 20, "width": 32, "layers": 2, "pattern": ["kda", "mla"]},

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from kimijax.cli import app
 from kimijax.errors import UserError
-from pallas_kernels import chips, targets
+from pallas_kernels.hardware import chips, topologies
 from tests.kernels import suite
 
 
@@ -24,27 +24,27 @@ from tests.kernels import suite
 )
 def test_a_name_gives_its_devices_and_their_chip(name, count):
     suite.require_compiler(name)
-    devices = targets.devices(name)
+    devices = topologies.devices(name)
     assert len(devices) == count
-    assert chips.find(devices[0].device_kind) == targets.chip(name)
+    assert chips.find(devices[0].device_kind) == topologies.chip(name)
 
 
 @pytest.mark.parametrize(
-    ("name", "complaint"),
+    ("name", "valid"),
     [
-        ("a100-8", "Unknown hardware"),
-        ("v6e", "Unknown hardware"),
-        ("v6e-48", "sizes of v6e are 1, 4, 8"),
-        ("v5p-9", "count cores"),
-        ("v5p-0", "count cores"),
-        ("tpu7x-192", "multiples of 128"),
-        ("h100-0", "a node has 8"),
-        ("h100-12", "a node has 8"),
+        ("a100-8", "h100-8"),
+        ("v6e", "v6e-64"),
+        ("v6e-48", "1, 4, 8"),
+        ("v5p-9", "8, 16, 32"),
+        ("v5p-0", "8, 16, 32"),
+        ("tpu7x-192", "128"),
+        ("h100-0", "8"),
+        ("h100-12", "8"),
     ],
 )
-def test_what_does_not_exist_is_explained(name, complaint):
-    with pytest.raises(ValueError, match=complaint):
-        targets.devices(name)
+def test_what_does_not_exist_is_refused_with_a_choice_that_does(name, valid):
+    with pytest.raises(ValueError, match=f"{name}.*{valid}"):
+        topologies.devices(name)
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def no_compilers(monkeypatch):
         "find_spec",
         lambda name, *rest: name not in hidden and find_spec(name, *rest),
     )
-    targets.devices.cache_clear()
+    topologies.devices.cache_clear()
 
 
 @pytest.mark.parametrize(("name", "extra"), [("v6e-4", "compile-tpu"), ("h100-4", "compile-cuda")])
@@ -69,7 +69,7 @@ def test_a_missing_compiler_is_one_line_that_names_its_extra(name, extra, no_com
 
 @pytest.mark.parametrize(
     ("name", "outcome", "reason"),
-    [("v6e-4", pytest.skip, "needs libtpu"), ("h100-4", pytest.fail, "compile-cuda")],
+    [("v6e-4", pytest.skip, "libtpu"), ("h100-4", pytest.fail, "compile-cuda")],
 )
 def test_ci_may_lack_only_the_tpu_compiler(name, outcome, reason, no_compilers, monkeypatch):
     monkeypatch.setenv("KIMIJAX_CI", "1")

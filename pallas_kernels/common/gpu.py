@@ -1,35 +1,31 @@
-"""What the Hopper kernels share.
+"""These constants and helpers are shared by the Hopper kernels.
 
 Tensor cores multiply bfloat16, so an operand is a sequence of bfloat16 *parts* that add up to it:
 one for bfloat16, and two for float32, which keeps 16 bits of each number.
 
-In a kernel, one warpgroup (the producer) copies tiles into a `Ring` of shared memory while the
+In a kernel, one warpgroup (the producer) copies tiles into a ring buffer in shared memory while the
 others (the consumers) multiply them. The interpreter finishes each product at once, so it cannot
 check two rules: wait for a stage before multiplying it, and for the product before releasing it.
 """
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-if TYPE_CHECKING:
-    from jaxtyping import Float, Shaped
+from pallas_kernels.common.types import Array, Float, Interpret, Ref, Shaped
 
-Ref = Any
 Parts = Sequence[Any]  # of a matrix in shared memory or, for a left operand, in registers
 
 ROWS = 64  # of one warpgroup's product; also the columns of bfloat16 in one 128-byte swizzle
 ALIGNMENT = 8  # a copy into a `tile` from a row that this does not divide is silently wrong
 SHARED_BYTES = 226 * 1024  # of 227 KiB; the rest holds barriers
-SLAB_BYTES = ROWS * 128
+STAGING_BYTES = ROWS * 128
 
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
@@ -37,24 +33,12 @@ PER_COLUMN = MATRIX.reduce(0)
 _SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
-def unsupported_dtype(dtype: Any) -> str | None:
-    if dtype in (jnp.bfloat16, jnp.float32):
-        return None
-    return f"the GPU kernel takes bfloat16 or float32, not {jnp.dtype(dtype).name}"
-
-
-def pad(x: Shaped[Array, "..."], *multiples: int) -> Shaped[Array, "..."]:
-    """Zeros that round the last axes up to `multiples`."""
-    multiples = (1,) * (x.ndim - len(multiples)) + multiples
-    return jnp.pad(x, [(0, -size % m) for size, m in zip(x.shape, multiples, strict=True)])
-
-
 def count_parts(dtype: Any) -> int:
     return jnp.dtype(dtype).itemsize // 2
 
 
 def stack_parts(x: Float[Array, "*shape"], count: int = 2) -> Float[Array, "parts *shape"]:
-    """The parts of an array, made outside a kernel: `count` of float32, or bfloat16 as it is."""
+    """Split float32 into `count` parts outside a kernel. A bfloat16 array is its only part."""
     if x.dtype == jnp.bfloat16:
         return x[None]
     parts = []
@@ -65,7 +49,7 @@ def stack_parts(x: Float[Array, "*shape"], count: int = 2) -> Float[Array, "part
 
 
 def split(x: Float[Array, "M N"], count: int) -> Parts:
-    """The first `count` parts of float32 registers."""
+    """Return the first `count` parts of a float32 matrix in registers."""
     high = x.astype(jnp.bfloat16)
     return [high] if count == 1 else [high, *split(x - high.astype(x.dtype), count - 1)]
 
@@ -77,7 +61,7 @@ def join(parts: Parts) -> Float[Array, "M N"]:
 
 
 def unstack(ref: Ref, *index: Any) -> Parts:
-    """The parts along the first axis of `ref`, each cut down to `index`."""
+    """Return the parts along the first axis of `ref`, each sliced by `index`."""
     return [ref.at[i, *index] for i in range(ref.shape[0])]
 
 
@@ -93,7 +77,7 @@ def multiply(accumulator: Ref, a: Parts, b: Parts) -> None:
 
 
 def product(a: Parts, b: Parts) -> Float[Array, "M N"]:
-    """a b, finished: the operands may be overwritten afterwards."""
+    """Return a b. The wgmma has finished, so the operands may be overwritten."""
 
     def run(accumulator: Ref) -> Array:
         multiply(accumulator, a, b)
@@ -102,9 +86,16 @@ def product(a: Parts, b: Parts) -> Float[Array, "M N"]:
     return pl.run_scoped(run, plgpu.ACC((a[0].shape[0], b[0].shape[1]), jnp.float32))
 
 
-def add_product(total: Float[Array, "M N"], a: Parts, b: Parts) -> Float[Array, "M N"]:
-    """total + a b, finished."""
-    return pl.run_state(lambda accumulator: multiply(accumulator, a, b))(plgpu.ACC.init(total))
+def dot(*terms: tuple[Parts, Parts], onto: Array | None = None) -> Float[Array, "M N"]:
+    """Return `onto` plus a b for each term, once the wgmmas have finished."""
+
+    def accumulate(total: Ref) -> None:
+        for a, b in terms:
+            multiply(total, a, b)
+
+    if onto is None:
+        onto = full((ROWS, terms[0][1][0].shape[1]), 0)
+    return pl.run_state(accumulate)(plgpu.ACC.init(onto))
 
 
 def full(shape: tuple[int, ...], value: float, layout: Any = MATRIX) -> Float[Array, "..."]:
@@ -115,24 +106,26 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
 
 
-def spread(vector: Shaped[Array, " _"], shape: tuple[int, ...], axis: int) -> Shaped[Array, "M N"]:
-    """A matrix that varies as `vector` does along `axis`: PER_ROW for 0, PER_COLUMN for 1."""
+def broadcast(
+    vector: Shaped[Array, " _"], shape: tuple[int, ...], axis: int
+) -> Shaped[Array, "M N"]:
+    """Broadcast a vector that lies along `axis`. Its layout is PER_ROW for 0, PER_COLUMN for 1."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), MATRIX)
 
 
 def divide(index: Array, by: Array | int) -> tuple[Array, Array]:
-    """`divmod` without the instructions that negative numbers would need."""
+    """Return `divmod`, without the instructions that negative numbers would need."""
     return lax.div(index, jnp.int32(by)), lax.rem(index, jnp.int32(by))
 
 
 def tile(*shape: int) -> Any:
-    """Shared memory for bfloat16 matrices, laid out as the tensor cores read them."""
+    """Return the type of a bfloat16 buffer in shared memory, tiled and swizzled for wgmma."""
     tiling = plgpu.TilingTransform((ALIGNMENT, ROWS))  # type: ignore[abstract]
     return plgpu.SMEM(shape, jnp.bfloat16, transforms=(tiling, _SWIZZLE))
 
 
-class Ring(NamedTuple):
-    """Buffers [stages, parts, ...] that the producer fills and every consumer reads, in turn.
+class RingBuffer(NamedTuple):
+    """A ring buffer [stages, parts, ...] is filled by the producer and read by every consumer.
 
     All count their steps from 0, and every consumer must wait for and release every step. One that
     has touched a stage other than through a product calls `commit_smem` before releasing it.
@@ -143,8 +136,8 @@ class Ring(NamedTuple):
     released: Ref
 
     @classmethod
-    def of(cls, *buffers: Any, consumers: int) -> Ring:
-        """The scratch type."""
+    def of(cls, *buffers: Any, consumers: int) -> Self:
+        """Return the scratch type of a ring buffer."""
         stages, copies = buffers[0].shape[0], sum(buffer.shape[1] for buffer in buffers)
         filled = plgpu.Barrier(num_arrivals=copies, num_barriers=stages)
         return cls(buffers, filled, plgpu.Barrier(num_arrivals=consumers, num_barriers=stages))
@@ -167,16 +160,16 @@ class Ring(NamedTuple):
         plgpu.barrier_arrive(self.released.at[stage])
 
 
-def slabs(consumers: int, count: int, dtype: Any) -> Any:
-    """Shared memory through which each consumer can `write`: `count` slabs, 128 bytes wide."""
+def staging(consumers: int, count: int, dtype: Any) -> Any:
+    """Return the type of `count` staging buffers for each consumer, each 128 bytes wide."""
     shape = consumers, count, ROWS, 128 // jnp.dtype(dtype).itemsize
     return plgpu.SMEM(shape, dtype, transforms=(_SWIZZLE,))
 
 
 def write(value: Float[Array, "64 N"], staging: Ref, copy: Callable[[Ref, Any], None]) -> None:
-    """Send registers to global memory through a consumer's `slabs`.
+    """Store registers to global memory through a consumer's staging buffers.
 
-    `copy(slab, column)` starts copying any rows of the slab that begins at that column of `value`.
+    `copy(buffer, column)` starts copying rows of the buffer that holds `value` from `column` on.
     """
     count, _, width = staging.shape
     value = value.astype(staging.dtype)
@@ -192,14 +185,14 @@ def write(value: Float[Array, "64 N"], staging: Ref, copy: Callable[[Ref, Any], 
             copy(staging.at[i], first + i * width)
 
 
-class Crew(NamedTuple):
-    """The warpgroups of a block. A consumer that is `alone` does the producer's work as it goes."""
+class Warpgroups(NamedTuple):
+    """A block's warpgroups are specialised. A consumer that is `alone` is also the producer."""
 
     consumers: int
     alone: bool
 
     @classmethod
-    def of(cls, consumers: int, interpret: Any) -> Crew:
+    def of(cls, consumers: int, interpret: Interpret) -> Self:
         """The interpreter gets several warpgroups only when it is to look for races between them.
 
         They wait for each other on XLA's threads, and would hang if none were left to work.
@@ -259,6 +252,6 @@ class Crew(NamedTuple):
 
 
 def _cpu_threads() -> int:
-    """The size of XLA's pool on the CPU."""
+    """Return the size of XLA's thread pool on the CPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores or 1)

@@ -15,7 +15,7 @@ REACHED = (DOCUMENTS[0] == DOCUMENTS[0, SPOILT]) & (np.arange(LENGTH) >= SPOILT)
 
 every_backend = pytest.mark.parametrize(
     "backend",
-    ["reference", "xla", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tpu", "gpu"))],
+    ["reference", *suite.on_every_backend("fp32", quick="xla", slow="tpu")],
 )
 
 
@@ -39,9 +39,9 @@ def spoilt(inputs, name, value):
     return inputs | {name: array}
 
 
-def assert_only_reaches(reached, found, sound):
+def assert_only_reaches(reached, found, valid):
     np.testing.assert_array_equal(~np.isfinite(found).all((0, 2, 3)), reached)
-    np.testing.assert_allclose(found[:, ~reached], sound[:, ~reached], atol=1e-4)
+    np.testing.assert_allclose(found[:, ~reached], valid[:, ~reached], atol=1e-4)
 
 
 @every_backend

@@ -1,4 +1,4 @@
-"""Devices that are not there: enough to compile a program for a TPU slice or for H100s."""
+"""A topology gives compile-only devices, with which a CPU compiles for TPUs or H100s."""
 
 import functools
 import importlib.util
@@ -10,12 +10,12 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from pallas_kernels.chips import CHIPS, Chip
+from pallas_kernels.hardware.chips import CHIPS, Chip
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _UNDER_A_CUBE = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4"}
 _CHIPS_PER_CUBE = 64
-_MOST_CUBES = {"v5p": 96, "tpu7x": 144}
+_MAX_CUBES = {"v5p": 96, "tpu7x": 144}
 _GPUS_PER_NODE = 8
 
 _H100 = """
@@ -49,13 +49,13 @@ class MissingCompilerError(ValueError):
 
 
 def chip(name: str) -> Chip:
-    """The chip in hardware such as "v6e-64"."""
+    """Return the chip of a topology such as "v6e-64"."""
     return _parse(name)[0]
 
 
 @functools.cache
 def devices(name: str) -> tuple[jax.Device, ...]:
-    """Compile-only devices for "v5e-N", "v5p-N", "v6e-N", "tpu7x-N" or "h100-N".
+    """Return compile-only devices for "v5e-N", "v5p-N", "v6e-N", "tpu7x-N" or "h100-N".
 
     As on Google Cloud, N counts chips for v5e and v6e, and cores, two to a chip, for v5p and
     tpu7x. JAX shows a v5p chip as one device and a tpu7x chip as two.
@@ -66,7 +66,7 @@ def devices(name: str) -> tuple[jax.Device, ...]:
         _require(name, "compile-cuda", "jax_cuda13_plugin", "jax_cuda12_plugin")
         found = topologies.get_topology_desc(name, "cuda", target_config=_H100, topology=nodes)
         return tuple(found.devices)
-    shape = _torus(name, kind, count) if kind.name in _MOST_CUBES else _grid(name, kind, count)
+    shape = _torus(name, kind, count) if kind.name in _MAX_CUBES else _grid(name, kind, count)
     _require(name, "compile-tpu", "libtpu")
     for variable, value in _NO_TPU_HERE.items():
         os.environ.setdefault(variable, value)
@@ -120,10 +120,10 @@ def _grid(name: str, kind: Chip, chips: int) -> str:
 
 
 def _torus(name: str, kind: Chip, cores: int) -> str:
-    """A large slice is built of 4x4x4 cubes. This is the most compact way to stack them."""
+    """Return the most compact shape of a slice. A large one is built of 4x4x4 cubes."""
     if cores / 2 in _UNDER_A_CUBE:
         return _UNDER_A_CUBE[cores // 2]
-    step, most = 2 * _CHIPS_PER_CUBE, _MOST_CUBES[kind.name]
+    step, most = 2 * _CHIPS_PER_CUBE, _MAX_CUBES[kind.name]
     cubes, rest = divmod(cores, step)
     if rest or not 1 <= cubes <= most:
         raise ValueError(

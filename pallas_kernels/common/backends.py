@@ -1,4 +1,4 @@
-"""Loading a back end: the module `<op>/<name>.py`, which holds a function named after the op.
+"""A back end is the module `<op>/<name>.py`, which holds a function named after the op.
 
 All back ends of an op take the same arrays and options. One written in Pallas also takes `tiles`
 and `interpret`, and its module offers `Tiles`, the `CANDIDATES` worth timing, and
@@ -8,19 +8,16 @@ and `interpret`, and its module offers `Tiles`, the `CANDIDATES` worth timing, a
 import functools
 import importlib
 import re
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import jax
 
+from pallas_kernels.common.types import Interpret, Kernel
+
 OPS = ("kda", "attention", "grouped_matmul")
 PORTABLE = ("reference", "xla")
 PALLAS = ("tpu", "gpu")
-
-Kernel = Callable[..., Any]
-# True, or the parameters of a strict interpreter: `InterpretParams` or `InterpretGPUParams`.
-Interpret = Any
 
 _OLDEST_JAX_FOR_GPU = (0, 11, 2)
 _OLDEST_GPU_INTERPRETER = (0, 12, 1)
@@ -35,7 +32,7 @@ def module(op: str, backend: str) -> ModuleType:
 
 
 def unavailable(backend: str, interpret: Interpret = False) -> str | None:
-    """Why this installation cannot run a back end at all, or cannot interpret it."""
+    """Return why this installation cannot run or interpret a back end, or None if it can."""
     needed = _OLDEST_GPU_INTERPRETER if interpret else _OLDEST_JAX_FOR_GPU
     if backend == "gpu" and jax.__version_info__ < needed:
         oldest = ".".join(map(str, needed))
@@ -43,14 +40,14 @@ def unavailable(backend: str, interpret: Interpret = False) -> str | None:
     return None
 
 
-def unfit(backend: str, device_kind: str) -> str | None:
-    """Why a Pallas back end is not for this kind of device."""
+def wrong_device(backend: str, device_kind: str) -> str | None:
+    """Return why a Pallas back end is not for this kind of device, or None if it is."""
     pattern, wanted = _WRITTEN_FOR[backend]
     return None if re.search(pattern, device_kind) else f"it is for {wanted}, not for {device_kind}"
 
 
 def load(op: str, backend: str, interpret: Interpret = False, tiles: Any = None) -> Kernel:
-    """A back end's function, needing only the op's arrays and options."""
+    """Return a back end's function, which then needs only the op's arrays and options."""
     source = module(op, backend)
     if backend in PORTABLE:
         return getattr(source, op)

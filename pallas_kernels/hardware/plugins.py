@@ -1,4 +1,4 @@
-"""Keeping JAX from starting the compilers' plugins on a machine that has no accelerator.
+"""JAX's accelerator plugins should not start on a machine that has no accelerator.
 
 Started there, libtpu prints errors and takes a lock, and the CUDA plugin's version check can
 crash the process. Both still compile for absent hardware when JAX is told to run on the CPU.
@@ -15,7 +15,10 @@ _NVIDIA_DRIVERS = ("/dev/nvidiactl", "/dev/nvidia0", "/dev/dxg")
 
 
 def leave_unstarted() -> None:
-    """Not through the environment, which a job sent from here to a GPU node would inherit."""
+    """Restrict JAX to the CPU if its plugins have no device. Call this before JAX's first use.
+
+    The environment is left alone, because a job sent from here to a GPU node would inherit it.
+    """
     # JAX has already named its platforms if it has found a TPU.
     if jax.config.jax_platforms is not None or "PJRT_NAMES_AND_LIBRARY_PATHS" in os.environ:
         return

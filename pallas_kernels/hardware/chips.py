@@ -1,4 +1,4 @@
-"""What each accelerator can do, by its maker's data sheet, and which one code is traced for."""
+"""This table gives each accelerator's peak rates and memory, from its maker's data sheet."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ _GIB = 2**30
 
 
 class Chip(NamedTuple):
-    """Figures for one JAX device. That is one chip, except that a TPU7x chip is two devices."""
+    """A chip's figures are for one JAX device. A TPU7x chip is two devices."""
 
     name: str
     platform: str
@@ -40,7 +40,7 @@ CHIPS = {
 
 
 def find(device_kind: str) -> Chip | None:
-    """The chip that JAX calls `device_kind`, if it is a known one, and not a MIG slice of one."""
+    """Return the chip that JAX calls `device_kind`, or None for an unknown one or a MIG slice."""
     if "MIG" in device_kind.split():
         return None
     by_kind = {kind: chip for chip in CHIPS.values() for kind in chip.kinds}
@@ -49,7 +49,7 @@ def find(device_kind: str) -> Chip | None:
 
 
 def traced_for() -> tuple[str, str]:
-    """The platform and kind of the current mesh's devices, which may be absent, or the default."""
+    """Return the platform and kind of the current mesh's devices, or of the default device."""
     device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]

@@ -1,0 +1,1 @@
+"""The accelerators that the kernels know: their data sheets, topologies and JAX plugins."""
