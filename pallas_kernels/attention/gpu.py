@@ -125,7 +125,9 @@ def _backward(
     scale, length, causal, tiles, interpret = settings
     q, k, v, ids, out, lses = saved
     d_out, _ = cotangents
-    deltas = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)[:, :length].mT
+    deltas = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
+    # Fused into the stack below, this sum would lose XLA's reduction emitter and run slowly.
+    deltas = jax.lax.optimization_barrier(deltas)[:, :length].mT
     run = functools.partial(
         sweep,
         statistics=[pad(jnp.stack([lses, -deltas]), MAX_BLOCK)],
