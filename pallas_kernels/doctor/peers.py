@@ -11,6 +11,7 @@ import numpy as np
 
 from pallas_kernels.autotune import workloads
 from pallas_kernels.autotune.workloads import KDA, Arrays, Attention, GroupedMatmul, Workload
+from pallas_kernels.common.blocks import pad
 from pallas_kernels.doctor import timing
 from pallas_kernels.doctor.timing import Variant, Work
 
@@ -83,10 +84,14 @@ def splash(workload: Attention, block: int, interpret: bool = False) -> Call:
 
 
 def cudnn(workload: Attention) -> Call:
-    attend = functools.partial(
-        jax.nn.dot_product_attention, is_causal=workload.causal, implementation="cudnn"
-    )
-    return Call(lambda inputs: {"out": attend(*(inputs[name] for name in "qkv"))})
+    """JAX's public function wants values as wide as the keys, so narrower ones are padded."""
+
+    def forward(inputs: Arrays) -> Arrays:
+        qkv = inputs["q"], inputs["k"], pad(inputs["v"], workload.key_dim)
+        out = jax.nn.dot_product_attention(*qkv, is_causal=workload.causal, implementation="cudnn")
+        return {"out": out[..., : workload.value_dim]}
+
+    return Call(forward)
 
 
 def tokamax_kda(workload: KDA, implementation: str = "mosaic") -> Call:

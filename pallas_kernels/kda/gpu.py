@@ -14,7 +14,6 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common import gpu
 from pallas_kernels.common.blocks import pad, with_vjp
-from pallas_kernels.common.gpu import Parts
 from pallas_kernels.common.types import Array, Float, Int, Interpret
 from pallas_kernels.kda import gpu_chunks, gpu_gradients, gpu_states
 from pallas_kernels.kda.gpu_decay import Tokens
@@ -84,14 +83,10 @@ def _starts(segment_ids: Int[Array, "B T"] | None, plan: Plan) -> Int[Array, " B
     return jax.lax.cummax(starts, axis=1).ravel()
 
 
-def _parts(x: Array) -> Parts:
-    return list(gpu.stack_parts(x))
-
-
 @partial(jax.jit, static_argnums=0)  # so that layers share one trace and one lowering
 def _outputs(plan: Plan, tokens: Tokens, v: Array, state: States) -> tuple[Array, States]:
     chunks = gpu_chunks.prepare(tokens, plan, "kda_forward_chunks", inverse_parts=plan.parts)
-    state, (out,) = gpu_states.outputs(chunks, _parts(v), state, plan)
+    state, (out,) = gpu_states.outputs(chunks, list(gpu.stack_parts(v)), state, plan)
     return gpu.join(out).astype(v.dtype), state
 
 
@@ -102,9 +97,9 @@ def _backward(
     # Without the barrier XLA would be free to recompute early, and to hold the results till now.
     (tokens, v, state), (d_out, d_final) = jax.lax.optimization_barrier((inputs, cotangents))
     tokens = tokens._replace(beta=jnp.where(abs(tokens.beta) < _TINY, _TINY, tokens.beta))
-    d_parts = _parts(d_out)
+    d_parts = list(gpu.stack_parts(d_out))
     chunks = gpu_chunks.prepare(tokens, plan, "kda_backward_chunks", inverse_parts=2)
-    states, errors = gpu_states.history(chunks, _parts(v), state, plan)
+    states, errors = gpu_states.history(chunks, list(gpu.stack_parts(v)), state, plan)
     d_state, (d_states, d_values) = gpu_states.gradients(chunks, d_parts, d_final, plan)
     passes = gpu_gradients.Passes(d_parts, d_values, errors, states, d_states)
     *d_qk, d_g, d_beta = gpu_gradients.gradients(tokens, passes, chunks.decay, plan)

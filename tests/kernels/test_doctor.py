@@ -88,6 +88,18 @@ def test_an_unknown_op_is_explained():
     assert isinstance(error, UserError) and "'attention'" in str(error)
 
 
+def test_cudnn_is_given_values_as_wide_as_the_keys(monkeypatch):
+    """XLA stands in for cuDNN behind the same function, which checks the shapes for both."""
+    attend = jax.nn.dot_product_attention
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *qkv, implementation, **rest: attend(*qkv, **rest)
+    )
+    workload = Attention(length=8, heads=1, key_dim=24, value_dim=16, dtype="float32")
+    found = jax.jit(peers.cudnn(workload).both_passes)(inputs := workload.draw())
+    expected = suite.in_float64(workload, inputs)
+    assert max(workloads.errors(found, {name: expected[name] for name in found}).values()) <= 1e-4
+
+
 def test_the_least_work_of_a_workload():
     assert MATMUL.flops() == (2048, 3 * 2048)
     assert MATMUL.traffic() == (3 * 256, 8 * 256)  # x, w and y are 256 bytes each
