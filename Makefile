@@ -18,8 +18,9 @@ test: $(VENV)/.$(EXTRAS)
 test-slow: $(VENV)/.$(EXTRAS)
 	$(PYTEST) -m "slow and not exhaustive"
 
+# CI runs the quick tests only on the oldest Python, so this repeats them on any other.
 test-exhaustive: $(VENV)/.$(EXTRAS)
-	$(PYTEST) -m exhaustive
+	$(PYTEST) -m "exhaustive or not slow"
 
 lint: $(VENV)/.$(EXTRAS)
 	$(BIN)/ruff check .

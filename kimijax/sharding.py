@@ -15,7 +15,9 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from kimijax.config.mesh import MeshConfig
 from kimijax.errors import UserError, suggest
-from pallas_kernels import chips
+from pallas_kernels.hardware import chips, plugins
+
+plugins.leave_unstarted()  # Whatever uses a device imports this module first.
 
 Layout = str | PartitionSpec
 

@@ -17,10 +17,12 @@ OpOption = Annotated[
 
 def doctor(ops: OpOption = None, as_json: JsonOption = False) -> None:
     """Check every kernel on this device, tune its block sizes, and time it beside its peers."""
-    from pallas_kernels.backends import OPS
+    from pallas_kernels.autotune.validate import HangError
+    from pallas_kernels.common.backends import OPS
     from pallas_kernels.doctor import examine
-    from pallas_kernels.self_check import HangError
+    from pallas_kernels.hardware import plugins
 
+    plugins.leave_unstarted()
     for op in ops or ():
         if op not in OPS:
             raise UserError(f"--op: there is no op {op!r}. {suggest(op, OPS)}")

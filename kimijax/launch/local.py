@@ -28,8 +28,8 @@ from kimijax.launch.base import (
 )
 from kimijax.launch.slurm.queue import Queue
 
-# Importing the kernels first keeps JAX from trying a plugin whose hardware is absent.
-_PROBE = "import pallas_kernels, jax; print(jax.default_backend(), jax.local_device_count())"
+# Importing kimijax.sharding first keeps JAX from trying a plugin whose hardware is absent.
+_PROBE = "import kimijax.sharding, jax; print(jax.default_backend(), jax.local_device_count())"
 _GUARD = Path(__file__).with_name("guard.py")
 
 

@@ -20,7 +20,7 @@ from kimijax.runs.config import RunConfig
 from kimijax.runs.stages import Stage, stages_of
 from kimijax.runtime import distributed
 from kimijax.runtime.memory import free_memory
-from pallas_kernels import chips
+from pallas_kernels.hardware import chips
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from kimijax.models import ModelConfig
 from kimijax.models.stack import places
 from kimijax.runs.config import RunConfig
 from kimijax.train.step import StepMetrics
-from pallas_kernels import chips
+from pallas_kernels.hardware import chips
 
 
 def grad_norm(metrics: StepMetrics) -> float:

@@ -23,7 +23,7 @@ from kimijax.plan.mesh_search import Machine, Parallelism, Planner, choose_for_s
 from kimijax.runs.config import RunConfig
 from kimijax.runs.stages import stages_of
 from kimijax.train.step import TrainStep
-from pallas_kernels import targets
+from pallas_kernels.hardware import topologies
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ class HardwarePlan:
 def plan_hardware(config: RunConfig, hardware: str) -> HardwarePlan:
     """Needs the compiler for `hardware`, such as "v6e-64", but no such device and no network."""
     try:
-        devices = targets.devices(hardware)
+        devices = topologies.devices(hardware)
     except ValueError as error:
         raise UserError(f"--hardware: {error}") from error
     machine = Machine.of(devices)

@@ -12,7 +12,7 @@ from kimijax.errors import UserError
 from kimijax.plan.hlo_collectives import Total, in_program
 from kimijax.plan.mesh_search import Machine, Planner, choose, mesh_for
 from kimijax.train import load_run_config
-from pallas_kernels import chips
+from pallas_kernels.hardware import chips
 
 TINY = load_run_config("tiny", {"model.vocab_size": 257})
 H100_NODES = Machine(32, memory=63e9, near=8)

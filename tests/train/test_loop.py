@@ -13,7 +13,7 @@ from kimijax.errors import UserError
 from kimijax.evaluate.perplexity import evaluate
 from kimijax.storage.files import exclusive
 from kimijax.train import RunFolder, load_run_config, train
-from pallas_kernels import chips
+from pallas_kernels.hardware import chips
 
 
 def contents(folder):

@@ -16,7 +16,7 @@ from kimijax.layers.ffn.mlp import GLU
 from kimijax.layers.ffn.quantization import Format, straight_through
 from kimijax.params import for_shards
 from pallas_kernels import grouped_matmul
-from pallas_kernels.blocks import matmul
+from pallas_kernels.common.blocks import matmul
 
 Rows = tuple[Float[Array, "M width"], Float[Array, "M 1"]]
 """Tokens, and the weight that the router gave each."""
