@@ -13,12 +13,10 @@ from kimijax.cli import (
     doctor,
     evaluate,
     fit,
-    generate,
+    inference,
     ladder,
     plan,
-    prepare,
     report,
-    serve,
     swarm,
     train,
 )
@@ -34,14 +32,14 @@ app = typer.Typer(
 app.command()(ladder.ladder)
 app.command()(train.train)
 app.command()(plan.plan)
-app.command()(prepare.prepare)
+app.command()(train.prepare)
 app.command()(fit.fit)
 app.command()(report.report)
 app.command()(convert.export)
 app.command("import")(convert.import_)
 app.command("eval")(evaluate.evaluate)
-app.command()(generate.generate)
-app.command()(serve.serve)
+app.command()(inference.generate)
+app.command()(inference.serve)
 app.command()(swarm.swarm)
 app.command()(doctor.doctor)
 

@@ -21,47 +21,45 @@ def _out(out: str) -> Path:
     return path.resolve() if ".." in path.parts and not path.exists() else path
 
 
-def option(metavar: str, help: str, **settings: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help, **settings)
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help)
 
 
-ConfigArgument = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A preset's name or a YAML file.")
+def option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    """Declare an option with a value. By default it is named after its parameter."""
+    return typer.Option(*names, metavar=metavar, help=help, **settings)
+
+
+def flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+Values = list[str] | None
+"""What a repeatable option was given."""
+
+ConfigArgument = Annotated[str, argument("CONFIG", "A preset's name or a YAML file.")]
+ModelArgument = Annotated[
+    str, argument("PATH", "A run folder, a Hugging Face folder or a Hub name.")
 ]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="PATH=VALUE", help="Change one setting. Repeatable."),
+SetOption = Annotated[Values, option("PATH=VALUE", "Change one setting. Repeatable.", "--set")]
+MeshOption = Annotated[
+    Values, option("mesh.AXIS=N", "Split the model over devices. Repeatable.", "--set")
 ]
 DataOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--data",
-        metavar="PATH",
-        help="Text, JSON Lines or Parquet files, folders, globs or prepared shards. Repeatable.",
+    Values,
+    option(
+        "PATH", "Text, JSON Lines or Parquet files, folders, globs or prepared shards. Repeatable."
     ),
 ]
-OutOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--out",
-        metavar="DIR",
-        parser=_out,
-        help="Where to write.",
-    ),
-]
+OutOption = Annotated[Path | None, option("DIR", "Where to write.", parser=_out)]
 RunOutOption = Annotated[
-    str | None,
-    typer.Option("--out", metavar="DIR", help="Where to write: a folder, or gs://BUCKET/PATH."),
+    str | None, option("DIR", "Where to write: a folder, or gs://BUCKET/PATH.")
 ]
 JsonOption = Annotated[
-    bool, typer.Option("--json", help="Print one JSON object; the rest goes to standard error.")
+    bool, flag("--json", "Print one JSON object; the rest goes to standard error.")
 ]
 TrustOption = Annotated[
-    bool, typer.Option("--trust-plugins", help="Run the Python plugins that a run folder holds.")
-]
-MeshOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="mesh.AXIS=N", help="Split the model over devices. Repeatable."),
+    bool, flag("--trust-plugins", "Run the Python plugins that a run folder holds.")
 ]
 
 

@@ -1,39 +1,18 @@
 """`kimijax export` and `kimijax import`, which convert to and from PyTorch."""
 
 import dataclasses
-import enum
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from kimijax.cli.common import (
-    JsonOption,
-    OutOption,
-    RunOutOption,
-    TrustOption,
-    emit,
-    leave_accelerators_alone,
-)
+from kimijax.cli import common
+from kimijax.cli.common import JsonOption, ModelArgument, TrustOption, argument, emit, flag
 
-
-class Dtype(enum.StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-
-
-class Format(enum.StrEnum):
-    int4 = "int4"
-    mxfp4 = "mxfp4"
-
-
-ModelArgument = Annotated[
-    str, typer.Argument(metavar="PATH", help="A run folder, a Hugging Face folder or a Hub name.")
-]
 DtypeOption = Annotated[
-    Dtype | None,
-    typer.Option("--dtype", help="The weights' dtype. By default, one that loses nothing."),
+    Literal["float32", "bfloat16"] | None,
+    typer.Option(help="The weights' dtype. By default, one that loses nothing."),
 ]
 
 
@@ -46,27 +25,25 @@ def _name(path: str) -> str:
 
 def export(
     path: ModelArgument,
-    out: OutOption = None,
+    out: common.OutOption = None,
     dtype: DtypeOption = None,
     quantize: Annotated[
-        Format | None,
-        typer.Option("--quantize", help="Quantize the routed experts, if training did not."),
+        Literal["int4", "mxfp4"] | None,
+        typer.Option(help="Quantize the routed experts, if training did not."),
     ] = None,
-    no_verify: Annotated[
-        bool, typer.Option("--no-verify", help="Skip the comparison with PyTorch.")
-    ] = False,
+    no_verify: Annotated[bool, flag("--no-verify", "Skip the comparison with PyTorch.")] = False,
     trust_plugins: TrustOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder for PyTorch and verify it. It goes into exports/NAME by default."""
-    leave_accelerators_alone()
+    common.leave_accelerators_alone()
     from kimijax.export import export_model
 
     result = export_model(
         path,
         out or Path("exports", _name(path)),
-        dtype=dtype.value if dtype else None,
-        quantize=quantize.value if quantize else None,
+        dtype=dtype,
+        quantize=quantize,
         verified=not no_verify,
         trust_plugins=trust_plugins,
     )
@@ -81,19 +58,17 @@ def export(
 
 
 def import_(
-    path: Annotated[
-        str, typer.Argument(metavar="HF_DIR", help="A Hugging Face folder or a Hub name.")
-    ],
-    out: RunOutOption = None,
+    path: Annotated[str, argument("HF_DIR", "A Hugging Face folder or a Hub name.")],
+    out: common.RunOutOption = None,
     dtype: DtypeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Turn a Hugging Face model into a run folder. It goes into runs/NAME by default."""
-    leave_accelerators_alone()
+    common.leave_accelerators_alone()
     from kimijax.export import import_model
 
     out = out or str(Path("runs", Path(path).resolve().name))
-    result = import_model(path, out, dtype=dtype.value if dtype else None)
+    result = import_model(path, out, dtype=dtype)
     config = shlex.quote(str(result.out / "config.yaml"))
     summary = (
         f"{result.out}: imported {result.params:,} parameters in {result.dtype}.\n"

@@ -3,15 +3,11 @@
 import sys
 from typing import Annotated
 
-import typer
-
-from kimijax.cli import common
-from kimijax.cli.common import JsonOption
+from kimijax.cli.common import JsonOption, Values, emit, option
 from kimijax.errors import UserError, suggest
 
 OpOption = Annotated[
-    list[str] | None,
-    typer.Option("--op", metavar="OP", help="Only kda, attention or grouped_matmul. Repeatable."),
+    Values, option("OP", "Only kda, attention or grouped_matmul. Repeatable.", "--op")
 ]
 
 
@@ -30,6 +26,6 @@ def doctor(ops: OpOption = None, as_json: JsonOption = False) -> None:
         report = examine(ops or OPS)
     except HangError as error:
         raise UserError(str(error)) from error
-    common.emit(report.to_raw(), report.summary(), as_json)
+    emit(report.to_raw(), report.summary(), as_json)
     if not report.ok:
         sys.exit(1)

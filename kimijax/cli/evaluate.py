@@ -6,63 +6,39 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
-from kimijax.cli import processes
-from kimijax.cli.common import JsonOption, MeshOption, OutOption, TrustOption, emit, mesh_from
-from kimijax.cli.convert import ModelArgument
+from kimijax.cli import common, processes
+from kimijax.cli.common import JsonOption, MeshOption, TrustOption, Values, emit, flag, option
 from kimijax.errors import UserError
 
 if TYPE_CHECKING:
     from kimijax.export.scoring import Evaluation
     from kimijax.runs.long_context import ContextScores
 
-TextOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--data",
-        metavar="PATH",
-        help="Text, JSON Lines or Parquet files, folders or globs, all of which is scored. "
-        "Repeatable. By default, a run's own held-out text or task.",
-    ),
-]
-MediaOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PATH", help="Records with images, video or PDFs, to score. Repeatable."),
-]
-FieldOption = Annotated[
-    str, typer.Option("--text-field", metavar="NAME", help="The key or column with the text.")
-]
-LengthOption = Annotated[
-    int | None,
-    typer.Option("--seq-len", min=1, metavar="N", help="The window. By default, as in training."),
-]
-PositionOption = Annotated[
-    bool, typer.Option("--by-position", help="Give the loss at each position up to --seq-len.")
-]
-RecallOption = Annotated[
-    bool, typer.Option("--recall", help="Ask for facts hidden in texts of up to --seq-len tokens.")
-]
-SamplesOption = Annotated[
-    int | None,
-    typer.Option(
-        min=1,
-        metavar="N",
-        help="Windows for --by-position (64), and prompts per length and depth for --recall (8).",
-    ),
-]
+_DATA = (
+    "Text, JSON Lines or Parquet files, folders or globs, all of which is scored. "
+    "Repeatable. By default, a run's own held-out text or task."
+)
+_SAMPLES = "Windows for --by-position (64), and prompts per length and depth for --recall (8)."
 
 
 def evaluate(
-    path: ModelArgument,
-    data: TextOption = None,
-    media: MediaOption = None,
-    text_field: FieldOption = "text",
-    seq_len: LengthOption = None,
-    by_position: PositionOption = False,
-    recall: RecallOption = False,
-    samples: SamplesOption = None,
-    out: OutOption = None,
+    path: common.ModelArgument,
+    data: Annotated[Values, option("PATH", _DATA)] = None,
+    media: Annotated[
+        Values, option("PATH", "Records with images, video or PDFs, to score. Repeatable.")
+    ] = None,
+    text_field: Annotated[str, option("NAME", "The key or column with the text.")] = "text",
+    seq_len: Annotated[
+        int | None, option("N", "The window. By default, as in training.", min=1)
+    ] = None,
+    by_position: Annotated[
+        bool, flag("--by-position", "Give the loss at each position up to --seq-len.")
+    ] = False,
+    recall: Annotated[
+        bool, flag("--recall", "Ask for facts hidden in texts of up to --seq-len tokens.")
+    ] = False,
+    samples: Annotated[int | None, option("N", _SAMPLES, min=1)] = None,
+    out: common.OutOption = None,
     trust_plugins: TrustOption = False,
     settings: MeshOption = None,
     coordinator: processes.CoordinatorOption = None,
@@ -86,19 +62,19 @@ def evaluate(
         raise UserError("--text-field is for the files of --data or --media. Add one of them.")
     use_compile_cache()
     sources, media_sources = (
-        [validate(Source, {"path": path, "text_field": text_field}, flag) for path in paths or []]
-        for flag, paths in (("--data", data), ("--media", media))
+        [validate(Source, {"path": path, "text_field": text_field}, name) for path in paths or []]
+        for name, paths in (("--data", data), ("--media", media))
     )
-    sizes = mesh_from(settings, "eval")
+    sizes = common.mesh_from(settings, "eval")
     with processes.joined(coordinator, process_count, process_id, discover):
         mesh = sizes.build() if settings or distributed.process_count() > 1 else None
-        common: dict[str, Any] = {"seq_len": seq_len, "trust_plugins": trust_plugins, "mesh": mesh}
+        shared: dict[str, Any] = {"seq_len": seq_len, "trust_plugins": trust_plugins, "mesh": mesh}
         if by_position or recall:
-            common |= {"by_position": by_position, "recall": recall, "samples": samples}
-            measure = functools.partial(score_context, sources=sources, **common)
+            shared |= {"by_position": by_position, "recall": recall, "samples": samples}
+            measure = functools.partial(score_context, sources=sources, **shared)
             result, summary = _at_long_range(path, measure, out)
         else:
-            score = score_model(path, sources, media=media_sources, **common)
+            score = score_model(path, sources, media=media_sources, **shared)
             result, summary = dataclasses.asdict(score), _summary(score)
     if distributed.is_primary():
         emit(result, summary, as_json)

@@ -6,34 +6,22 @@ import os
 from collections.abc import Iterator
 from typing import Annotated
 
-import typer
-
+from kimijax.cli.common import flag, option
 from kimijax.errors import UserError
 
+_COORDINATOR = "With several processes, where process 0 listens for the others."
+
 CoordinatorOption = Annotated[
-    str | None,
-    typer.Option(
-        "--coordinator",
-        metavar="HOST:PORT",
-        envvar="KIMIJAX_COORDINATOR",
-        help="With several processes, where process 0 listens for the others.",
-    ),
+    str | None, option("HOST:PORT", _COORDINATOR, envvar="KIMIJAX_COORDINATOR")
 ]
 ProcessesOption = Annotated[
-    int | None,
-    typer.Option(
-        "--processes", min=1, metavar="N", envvar="KIMIJAX_PROCESSES", help="How many there are."
-    ),
+    int | None, option("N", "How many there are.", "--processes", min=1, envvar="KIMIJAX_PROCESSES")
 ]
 ProcessIdOption = Annotated[
-    int | None,
-    typer.Option(
-        "--process-id", min=0, metavar="I", envvar="KIMIJAX_PROCESS_ID", help="Which this one is."
-    ),
+    int | None, option("I", "Which this one is.", min=0, envvar="KIMIJAX_PROCESS_ID")
 ]
 DistributedOption = Annotated[
-    bool,
-    typer.Option("--distributed", help="Let JAX find the others: on a TPU pod, Slurm or MPI."),
+    bool, flag("--distributed", "Let JAX find the others: on a TPU pod, Slurm or MPI.")
 ]
 
 

@@ -5,15 +5,13 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
-from kimijax.cli.common import JsonOption, OutOption, SetOption, emit, option
+from kimijax.cli.common import JsonOption, OutOption, SetOption, argument, emit, flag, option
 from kimijax.errors import UserError
 from kimijax.storage.files import is_vacant
 
 
 def swarm(
-    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="A YAML file.")] = None,
+    config: Annotated[str | None, argument("[CONFIG]", "A YAML file.")] = None,
     model: Annotated[
         str | None, option("NAME", "The orchestrator: a checkpoint, or a model at --url.")
     ] = None,
@@ -28,7 +26,7 @@ def swarm(
         str | None, option("FILE", "Records, each with a prompt and perhaps an answer.")
     ] = None,
     teach: Annotated[
-        bool, typer.Option("--teach", help="Write a scripted teacher's files for SFT instead.")
+        bool, flag("--teach", "Write a scripted teacher's files for SFT instead.")
     ] = False,
     settings: SetOption = None,
     out: OutOption = None,

@@ -23,7 +23,7 @@ from kimijax.errors import UserError
 from kimijax.models import LanguageModel
 from kimijax.patches import pack
 from kimijax.runtime import distributed
-from kimijax.runtime.memory import free_memory
+from kimijax.runtime.process import free_memory
 
 _to_decoder = jax.jit(Decoder)
 

@@ -38,6 +38,7 @@ _VERSION = 1
 _SEED = 1234  # the harness's own, so that examples have the same few shots as they do there
 _GRADING = ("output_type", "metric_list", "filter_list", "process_results", "repeats")
 _code_seen: dict[Path, str] = {}
+_built_in = functools.cache(TaskManager)
 
 # Otherwise even a local file is counted as a download, by a request to Hugging Face's storage.
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -49,8 +50,16 @@ class TaskSet:
     def __init__(
         self, config: TaskSetConfig, trained_on: Sequence[TextConfig], seq_len: int
     ) -> None:
-        with _as_user_error(config.task):
+        try:
             self._task = _load(config, Path.cwd(), _files_digest(config.task))
+        except UserError:
+            raise
+        except Exception as error:  # It may come from the task's own code, or from any library.
+            cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+            raise UserError(
+                f"lm-eval cannot run {config.task} ({cause}). "
+                "Correct the task, or check that its data set can be reached."
+            ) from error
         self.contents, self.metrics = self._task.contents, self._task.metrics
         self.fingerprint = digest([_VERSION, self.contents, seq_len])
         for settings in self._task.generations:
@@ -66,7 +75,7 @@ class TaskSet:
 
     def score(self, scorer: Scorer) -> dict[str, float]:
         results = self._task.run(HarnessModel(scorer))["results"]
-        return {name: float(results[task][key]) for name, (task, key) in self._task.keys.items()}
+        return {name: float(results[task][key]) for name, task, key, _ in self._task.reported}
 
 
 class _Task:
@@ -85,10 +94,8 @@ class _Task:
         if config.generation_kwargs and not self.generations:
             raise UserError(f"{config.task} generates no text. Remove generation_kwargs.")
 
-        self.keys: dict[str, tuple[str, str]] = {}
-        self.metrics: dict[str, bool] = {}
-        for name, task_name, key, higher_is_better in _reported(results):
-            self.keys[name], self.metrics[name] = (task_name, key), higher_is_better
+        self.reported = list(_reported(results))
+        self.metrics = {name: higher_is_better for name, _, _, higher_is_better in self.reported}
         if not self.metrics:
             raise UserError(f"{config.task} reports no number. Give it a metric_list.")
         requests = [
@@ -112,11 +119,6 @@ class _Task:
 @functools.cache
 def _load(config: TaskSetConfig, *state: object) -> _Task:
     return _Task(config)
-
-
-@functools.cache
-def _built_in() -> TaskManager:
-    return TaskManager()
 
 
 def _task_file(spec: str) -> Path | None:
@@ -246,16 +248,3 @@ def _seeded() -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
-
-
-@contextlib.contextmanager
-def _as_user_error(spec: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # It may come from the task's own code, or from any library.
-        raise UserError(
-            f"lm-eval cannot run {spec} ({type(error).__name__}: {str(error).strip()[:300]}). "
-            "Correct the task, or check that its data set can be reached."
-        ) from error

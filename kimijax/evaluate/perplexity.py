@@ -64,14 +64,9 @@ def _argmax(output: Output) -> Int[Array, "B T"]:
 
 @functools.partial(jax.jit, static_argnames="greedy")
 def _predict(
-    model: LanguageModel,
-    tokens: Array,
-    targets: Array,
-    segment_ids: Array,
-    media: Patches | None = None,
-    *,
-    greedy: bool,
+    model: LanguageModel, inputs: tuple[Array, Array, Array, Patches | None], *, greedy: bool
 ) -> tuple[Float[Array, "B T"], Int[Array, "B T"] | None, Stats]:
+    tokens, targets, segment_ids, media = inputs
     with model.mesh_context():
         output = model(tokens, segment_ids, media=media)
         predicted = _argmax(output) if greedy else None
@@ -89,8 +84,7 @@ def _predict_batch(
 ) -> tuple[Float[np.ndarray, "B T"], Int[np.ndarray, "B T"] | None, Stats]:
     """Return each target's loss and, with `greedy`, the most likely token in its place."""
     inputs = batch.tokens, batch.targets, batch.segment_ids, getattr(batch, "media", None)
-    found = _predict(model, *inputs, greedy=greedy)
-    return jax.device_get(distributed.replicate(found))
+    return jax.device_get(distributed.replicate(_predict(model, inputs, greedy=greedy)))
 
 
 def evaluate(

@@ -9,20 +9,13 @@ import numpy as np
 
 from kimijax.config.base import digest
 from kimijax.config.model import ModelConfig
-from kimijax.data import (
-    CommonText,
-    DataConfig,
-    TaskSetConfig,
-    TextSetConfig,
-    Tokenizer,
-    common_text,
-)
+from kimijax.data import CommonText, DataConfig, Tokenizer, common_text
 from kimijax.data.chat import Chat
-from kimijax.data.config import EvalSetConfig, TextConfig, texts_of
+from kimijax.data.config import EvalSetConfig, TaskSetConfig, TextConfig, TextSetConfig, texts_of
 from kimijax.data.eval_text import eval_text
 from kimijax.data.sources.files import files_fingerprint
 from kimijax.data.splits.overlap import runs
-from kimijax.errors import UserError, require, warn_once
+from kimijax.errors import UserError, error_context, require, warn_once
 from kimijax.evaluate.windows import Window, rolling_windows
 from kimijax.runs.config import RunConfig, TrainConfig
 from kimijax.runs.folder import RunFolder, Scores
@@ -68,8 +61,7 @@ class TextSet:
         pass
 
     def score(self, scorer: "Scorer") -> dict[str, float]:
-        windows = self._windows(scorer.tokenizer, scorer.seq_len, scorer.start_id)
-        score = scorer.score(windows)
+        score = scorer.score(self._windows(scorer.tokenizer, scorer.seq_len, scorer.start_id))
         return {"loss": score.loss, "bits_per_byte": self._bits_per_byte(score)}
 
     def _windows(self, tokenizer: Tokenizer, seq_len: int, start: int) -> Iterator[Window]:
@@ -110,10 +102,8 @@ def eval_sets(config: RunConfig) -> dict[str, EvalSet]:
     trained_on = texts_of([*_pretrained_on(config), *_stage_datas(config)])
     sets = {}
     for name, each in config.data.eval.items():
-        try:
+        with error_context(f"data.eval.{name}"):
             sets[name] = _open(each, trained_on, settings)
-        except UserError as error:
-            raise UserError(f"data.eval.{name}: {error}") from None
     return sets
 
 

@@ -32,7 +32,7 @@ from kimijax.export.load import SavedModel
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
 from kimijax.patches import Item, Patches, pack
-from kimijax.runtime.memory import free_memory
+from kimijax.runtime.process import free_memory
 from kimijax.storage.text import read_json
 
 logger = logging.getLogger(__name__)

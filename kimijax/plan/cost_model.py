@@ -95,9 +95,8 @@ class CostModel:
         if not (tower and media):
             return 0
         rows = self._tokens(sizes) * sizes["context"] / train.seq_len / microbatches
-        patches = (
-            math.ceil(rows * media.peak) * media.patch_capacity(train.seq_len) / sizes["context"]
-        )
+        capacity = media.patch_capacity(train.seq_len)
+        patches = math.ceil(rows * media.peak) * capacity / sizes["context"]
         working = (5 * tower.width + tower.hidden) * (tower.layers if remat == "none" else 1)
         kept = _VALUE * tower.layers * tower.width
         return patches * (kept + _PER_OUTPUT * working / sizes["tensor"])

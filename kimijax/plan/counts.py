@@ -40,10 +40,8 @@ class EngineSize:
 
     def on_each_device(self, mesh: Mapping[str, int]) -> int:
         """Weights are split as the trainer's are, and slots as its rows."""
-        devices = math.prod(mesh.values())
-        return (
-            self.weights * mesh["data"] + self.slots * mesh["tensor"]
-        ) // devices + self.prefixes
+        copies = self.weights * mesh["data"] + self.slots * mesh["tensor"]
+        return copies // math.prod(mesh.values()) + self.prefixes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +51,11 @@ class StagePlan:
     seq_len: int
     tokens: int
     flops: float
+
+    @classmethod
+    def of(cls, stage: Stage) -> "StagePlan":
+        tokens, length = stage.steps * stage.tokens_per_step, stage.config.train.seq_len
+        return cls(stage.name or "", stage.steps, length, tokens, tokens * stage.flops_per_token)
 
     def summary(self) -> str:
         return (
@@ -132,7 +135,7 @@ def count(config: RunConfig) -> Plan:
 
         check_weights(stages)
     total, inactive = count_parameters(model := stages[-1].config.model)
-    costs = tuple(map(_cost, stages))
+    costs = tuple(map(StagePlan.of, stages))
     tokens, flops = sum(cost.tokens for cost in costs), sum(cost.flops for cost in costs)
     return Plan(
         params_total=total,
@@ -167,8 +170,3 @@ def sampling_flops(stage: Stage) -> float:
     surveyed = rl.survey * rl.group if rl.toggle or rl.curriculum else 0
     episodes = trained + len(rl.environments) * (evaluations * rl.eval_tasks + surveyed)
     return episodes * train.seq_len * stage.flops_per_token / 3
-
-
-def _cost(stage: Stage) -> StagePlan:
-    tokens, length = stage.steps * stage.tokens_per_step, stage.config.train.seq_len
-    return StagePlan(stage.name or "", stage.steps, length, tokens, tokens * stage.flops_per_token)

@@ -1,5 +1,6 @@
 """Choosing a mesh and a number of microbatches, and refusing those that cannot work."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -13,13 +14,13 @@ from kimijax import params, sharding
 from kimijax.config.mesh import MeshConfig
 from kimijax.config.vision import MERGE
 from kimijax.display.formatting import in_bytes
-from kimijax.errors import UserError
+from kimijax.errors import UserError, error_context
 from kimijax.models import LanguageModel
 from kimijax.plan.cost_model import CostModel, Sizes
 from kimijax.runs.config import RunConfig
 from kimijax.runs.stages import Stage, stages_of
 from kimijax.runtime import distributed
-from kimijax.runtime.memory import free_memory
+from kimijax.runtime.process import free_memory
 from pallas_kernels.hardware import chips
 
 logger = logging.getLogger(__name__)
@@ -101,18 +102,13 @@ def choose(config: RunConfig, machine: Machine) -> Parallelism:
 
 
 def choose_for_stage(stage: Stage, machine: Machine) -> Parallelism:
-    try:
+    with error_context(f"stages.{stage.name}") if stage.name else contextlib.nullcontext():
         return choose(stage.config, machine)
-    except UserError as error:
-        raise UserError(f"stages.{stage.name}: {error}" if stage.name else str(error)) from None
 
 
 def check_room(config: RunConfig, parallelism: Parallelism, machine: Machine) -> None:
     """Refuse at once a step that would fill the memory many times over."""
-    cost_model = Planner(config, machine).cost_model
-    needed = cost_model.memory(
-        parallelism.mesh.to_raw(), parallelism.microbatches, parallelism.remat
-    )
+    needed = Planner(config, machine).memory(parallelism)
     memory = machine.memory if math.isfinite(machine.memory) else free_memory()
     if needed > _HOPELESS * memory:
         raise UserError(
@@ -158,12 +154,13 @@ class Planner:
         options = [Parallelism(MeshConfig(**sizes), count, remat) for count in counts]
         return next((option for option in options if not self.excess(option)), options[-1])
 
+    def memory(self, parallelism: Parallelism) -> float:
+        mesh, microbatches, remat = parallelism
+        return self.cost_model.memory(mesh.to_raw(), microbatches, remat)
+
     def excess(self, parallelism: Parallelism) -> float:
         """Return the bytes by which the estimate is too large."""
-        needed = self.cost_model.memory(
-            parallelism.mesh.to_raw(), parallelism.microbatches, parallelism.remat
-        )
-        return max(needed - _MARGIN * self.machine.memory, 0)
+        return max(self.memory(parallelism) - _MARGIN * self.machine.memory, 0)
 
     def ranked(self, devices: int) -> list[Parallelism]:
         """Rank every valid mesh of so many devices: those that fit first, then by their traffic."""
@@ -215,7 +212,7 @@ class Planner:
 
 
 def _sizes_to_split(config: RunConfig, model: LanguageModel) -> dict[tuple[int, str], str]:
-    """Name each `(size, logical axis)` is. The model's come first, being harder to change."""
+    """Name each `(size, logical axis)`. The model's come first, being harder to change."""
     found = {(config.model.width, "embed"): "model.width"}
     used = [spec.mixer for spec in config.model.layer_specs()]
     for name, mixer in config.model.mixers.items():

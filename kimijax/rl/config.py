@@ -59,13 +59,9 @@ class RlConfig(Config):
     concurrency: PositiveInt = 1024
 
     @pydantic.model_validator(mode="after")
-    def _check_one_toggle(self) -> Self:
+    def _check_shaping_and_shares(self) -> Self:
         if sum(isinstance(shaping, Toggle) for shaping in self.shaping) > 1:
             raise ValueError("a task has one budget, so shaping takes one toggle. Remove the rest.")
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _check_some_trained(self) -> Self:
         if not any(environment.share for environment in self.environments.values()):
             raise ValueError("every environment has a share of 0. Give one a share above 0.")
         return self

@@ -12,7 +12,7 @@ from kimijax.data import Batch, Corpus
 from kimijax.data.chat.conversations import prompt_keys, with_split_by
 from kimijax.data.chat.messages import check_nesting, checked_messages
 from kimijax.data.splits.examples import NOTHING, Seen, Split, SplitKeys, split
-from kimijax.errors import UserError
+from kimijax.errors import UserError, error_context
 from kimijax.rl.config import Curriculum, RlConfig
 from kimijax.rollouts import Environment, Task
 from kimijax.rollouts.environment import TASKS, prompt_messages
@@ -108,7 +108,5 @@ def read_tasks(environment: Environment, place: str) -> list[Task]:
 
 
 def _split_keys(tasks: list[Task], place: str) -> SplitKeys:
-    try:
+    with error_context(place):
         return SplitKeys.of(place, list(map(task_keys, tasks)))
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None

@@ -13,7 +13,7 @@ from kimijax.data.chat.images import with_images
 from kimijax.data.chat.messages import checked_messages, count_images
 from kimijax.data.sources.files import list_files
 from kimijax.data.sources.readers import from_cell, is_blank, read_records
-from kimijax.errors import UserError, require, suggest
+from kimijax.errors import UserError, error_context, require, suggest
 from kimijax.rollouts.environment import TASKS, Environment, Episode, Judge, Task, prompt_messages
 from kimijax.rollouts.judges.verifiers import Exact, Verifier
 
@@ -30,12 +30,10 @@ class Questions(Environment):
         fields = ["prompt", "messages", "image", "images", "rubric", *truths]
         for file in list_files(Source(path=self.path)):
             for place, task in read_records(file, fields):
-                try:
+                with error_context(f"{file}, {place}"):
                     task |= {key: from_cell(task[key]) for key in task.keys() & {"messages"}}
                     self._check(task)
                     task = _with_image_paths(task, file.parent)
-                except UserError as error:
-                    raise UserError(f"{file}, {place}: {error}") from None
                 yield task
 
     def _check(self, task: Task) -> None:

@@ -6,14 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import (
-    AfterValidator,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    SerializeAsAny,
-    model_validator,
-)
+from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from kimijax import swarm  # noqa: F401 (it registers its kinds)
 from kimijax.config.base import Config, Raw, added, digest, is_off, leaves, parts, validate
@@ -24,15 +17,8 @@ from kimijax.config.plugins import load_plugins, plugin_at, select_plugins
 from kimijax.data import DataConfig, Tokenizer
 from kimijax.errors import Limit, UserError
 from kimijax.rl.config import RlConfig
+from kimijax.runs import stage_config
 from kimijax.runs.inputs import Inputs, inputs_of
-from kimijax.runs.stage_config import (
-    StageConfig,
-    check_left_out,
-    in_every_stage,
-    laid_over,
-    read_settings,
-    share_out,
-)
 from kimijax.storage.files import as_path
 
 STEPS = Limit("Steps of a run", 2**31 - 1, "Raise train.batch_size instead.")
@@ -117,12 +103,12 @@ class RunConfig(Config):
     plugins: tuple[str, ...] = ()
     init: str | None = None
     model: ModelConfig
-    optimizer: SerializeAsAny[OptimizerConfig] = MuonClipConfig()
+    optimizer: pydantic.SerializeAsAny[OptimizerConfig] = MuonClipConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     mesh: MeshConfig = MeshConfig()
     rl: Annotated[RlConfig | None, pydantic.BeforeValidator(_unless_off)] = added(None)
-    stages: dict[str, StageConfig] = added({})
+    stages: dict[str, stage_config.StageConfig] = added({})
 
     @model_validator(mode="before")
     @classmethod
@@ -140,28 +126,16 @@ class RunConfig(Config):
         return {name: stage or {} for name, stage in (raw or {}).items() if not is_off(stage)}
 
     @model_validator(mode="after")
-    def _check_task(self) -> Self:
+    def _check_sections_agree(self) -> Self:
         if self.data.task and (fault := self.data.task.length_fault(self.train.seq_len)):
             raise ValueError(f"train.seq_len: {fault}")
-        return self
-
-    @model_validator(mode="after")
-    def _check_tower(self) -> Self:
         if self.data.vision and not self.model.vision:
             raise ValueError("data.vision needs a tower to see with. Set model.vision.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_head(self) -> Self:
         if self.model.tie_embeddings and self.optimizer.head_lr_factor != 1:
             raise ValueError(
                 "optimizer.head_lr_factor needs a head of its own, but model.tie_embeddings is "
                 "set. Use optimizer.embedding_lr_factor for the shared table, or untie it."
             )
-        return self
-
-    @model_validator(mode="after")
-    def _check_rl(self) -> Self:
         if self.rl and (self.data.vision or self.data.task):
             raise ValueError("rl takes no data.vision or data.task. Set it to null.")
         if self.rl and (fault := self.rl.batch_fault(self.train.batch_size)):
@@ -191,11 +165,11 @@ class RunConfig(Config):
         return config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
 
     def override(self, changes: Mapping[str, Any]) -> Self:
-        return validate(type(self), laid_over(self.to_raw(), changes))
+        return validate(type(self), stage_config.laid_over(self.to_raw(), changes))
 
     def stage_steps(self) -> dict[str, int]:
-        steps = share_out(self.train.steps, [stage.steps for stage in self.stages.values()])
-        return dict(zip(self.stages, steps, strict=True))
+        shares = [stage.steps for stage in self.stages.values()]
+        return dict(zip(self.stages, stage_config.share_out(self.train.steps, shares), strict=True))
 
     def stage_configs(self) -> dict[str, Self]:
         """Return the settings in force during each stage."""
@@ -219,9 +193,8 @@ class RunConfig(Config):
             stage, own = self.stages[name], config.identity()
             settings["data"].setdefault("stages", {})[name] = own.pop("data")
             # A setting that is back at its default may be left out of the stage's own.
-            stated = dict.fromkeys(k for k in common if not k.startswith("data.")) | dict(
-                leaves(own)
-            )
+            stated = dict.fromkeys(key for key in common if not key.startswith("data."))
+            stated |= leaves(own)
             settings.setdefault("stages", {})[name] = {
                 **stage.model_dump(mode="json", include={"trains", "freezes"}),
                 **{"place": place, "steps": steps[name], "schedule": "schedule" in stage.optimizer},
@@ -255,9 +228,9 @@ class RunConfig(Config):
 
 def load_run_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:
     """Read a preset or a YAML file, run the plugins that it lists, and validate it."""
-    raw = read_settings(name)
-    check_left_out(raw, overrides or {})
-    raw = laid_over(raw, in_every_stage(raw, overrides or {}))
+    raw = stage_config.read_settings(name)
+    stage_config.check_left_out(raw, overrides or {})
+    raw = stage_config.laid_over(raw, stage_config.in_every_stage(raw, overrides or {}))
     if "rungs" in raw or "arms" in raw:
         raise UserError(f"{name} describes a study, not one run. Use: kimijax ladder {name}")
     if isinstance(raw.get("plugins"), str):

@@ -114,9 +114,7 @@ def agree(stored: Inputs | None, present: Inputs) -> bool:
 
 def read_inputs(folder: Path) -> Inputs | None:
     """Return None for a folder of the first release, which compared only names."""
-    if not (file := folder / FILE).exists():
-        return None
-    return InputsFile.read(file).inputs
+    return InputsFile.read(folder / FILE).inputs if (folder / FILE).exists() else None
 
 
 def write_inputs(folder: Path, inputs: Inputs) -> None:

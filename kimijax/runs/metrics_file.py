@@ -42,8 +42,8 @@ class JsonLines(contextlib.ExitStack):
             write_atomic(folder / name, b"".join(map(frame, lines)))
             self._files.append((self.enter_context((folder / name).open("ab")), frame))
 
-    def write(self, step: int, values: Mapping[str, Any]) -> None:
-        line = to_json({"step": step, **values}).encode()
+    def write(self, row: Mapping[str, Any]) -> None:
+        line = to_json(row).encode()
         for file, frame in self._files:
             file.write(frame(line))
             file.flush()

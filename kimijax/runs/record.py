@@ -12,31 +12,22 @@ from kimijax.errors import DamagedError, UserError
 from kimijax.runs.metrics_file import METRICS, read_rows, warn_of_spare
 from kimijax.runs.schema import Diagnostics, RunRecord, StoredEpisode, Transcripts
 from kimijax.runs.stage_config import read_settings
-from kimijax.storage import gcs
+from kimijax.storage import gcs, integrity
 from kimijax.storage.files import as_path
-from kimijax.storage.integrity import (
-    CHECKSUMS,
-    RESTORE,
-    damaged,
-    read_record,
-    sealed,
-    verify,
-    write_record,
-)
 
 FORMAT_VERSION = 1
 """This versions the whole folder, checkpoints included."""
 
 _SPARE_RECORD = "spare/record.json"  # A search for run.json should find only runs.
 SPARE_CONFIG = "config.original.yaml"  # beside the other, for the sake of its relative paths
-_AS_EDITED = f"To have the folder read with your own edits, remove its {CHECKSUMS}."
+_AS_EDITED = f"To have the folder read with your own edits, remove its {integrity.CHECKSUMS}."
 
 
 def _read_run_record(file: Path) -> RunRecord:
     try:
-        return RunRecord(**read_record(file, version=FORMAT_VERSION))
+        return RunRecord(**integrity.read_record(file, version=FORMAT_VERSION))
     except TypeError:
-        raise damaged(file) from None
+        raise integrity.damaged(file) from None
 
 
 class StoredRun:
@@ -62,8 +53,8 @@ class StoredRun:
         return record
 
     def write_record(self, record: RunRecord) -> None:
-        for name in ("run.json", _SPARE_RECORD):
-            write_record(self.path / name, dataclasses.asdict(record), version=FORMAT_VERSION)
+        for file in (self.path / "run.json", self.path / _SPARE_RECORD):
+            integrity.write_record(file, dataclasses.asdict(record), version=FORMAT_VERSION)
 
     def raw_config(self) -> Raw:
         """Read the stored settings without running any plugin."""
@@ -86,9 +77,9 @@ class StoredRun:
         return read_settings(self.path / "config.yaml")
 
     def _verify(self, prefix: str) -> None:
-        names = sealed(self.path, "Remove that file, and the folder is read unchecked.")
+        names = integrity.sealed(self.path, "Remove that file, and the folder is read unchecked.")
         chosen = [name for name in names if name.startswith(prefix)]
-        verify(self.path, chosen, f"{RESTORE} {_AS_EDITED}")
+        integrity.verify(self.path, chosen, f"{integrity.RESTORE} {_AS_EDITED}")
 
     def metrics(self) -> list[dict[str, Any]]:
         """Read the rows of metrics.jsonl, without one that is still being written."""

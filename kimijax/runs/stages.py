@@ -44,17 +44,11 @@ class Stage:
 
     @property
     def flops_per_token(self) -> float:
-        model, media, seq_len = (
-            self.config.model,
-            self.config.data.vision,
-            self.config.train.seq_len,
-        )
+        model, seq_len = self.config.model, self.config.train.seq_len
         flops = model.flops_per_token(seq_len)
-        if media and model.vision:  # as if each row were full of images of the largest size
-            patches = media.patch_capacity(seq_len)
-            each = model.vision.flops_per_patch(
-                min(patches, model.vision.image_patches), model.width
-            )
+        if (media := self.config.data.vision) and (tower := model.vision):
+            patches = media.patch_capacity(seq_len)  # as if full of images of the largest size
+            each = tower.flops_per_patch(min(patches, tower.image_patches), model.width)
             flops += 3 * media.share * patches * each / seq_len
         return flops
 
@@ -86,25 +80,16 @@ def stages_of(config: RunConfig) -> list[Stage]:
     total = config.train.steps
     if not config.stages:
         return [Stage(None, config, 0, total, range(total))]
-    bounds = [0, *itertools.accumulate(config.stage_steps().values())]
-    specs = config.stages.values()
-    restarts = {0, total} | {
-        at for at, spec in zip(bounds, specs, strict=False) if "schedule" in spec.optimizer
-    }
-    return [
-        Stage(
-            name,
-            settings,
-            start,
-            stop,
-            range(max(s for s in restarts if s <= start), min(s for s in restarts if s >= stop)),
-            spec.trains,
-            spec.freezes,
-        )
-        for (name, settings), spec, (start, stop) in zip(
-            config.stage_configs().items(), specs, itertools.pairwise(bounds), strict=True
-        )
-    ]
+    steps = config.stage_steps()
+    stops = dict(zip(steps, itertools.accumulate(steps.values()), strict=True))
+    rescheduled = (name for name, spec in config.stages.items() if "schedule" in spec.optimizer)
+    restarts = {0, total, *(stops[name] - steps[name] for name in rescheduled)}
+    stages = []
+    for name, settings in config.stage_configs().items():
+        spec, start, stop = config.stages[name], stops[name] - steps[name], stops[name]
+        span = range(max(s for s in restarts if s <= start), min(s for s in restarts if s >= stop))
+        stages.append(Stage(name, settings, start, stop, span, spec.trains, spec.freezes))
+    return stages
 
 
 def up_to(stages: Sequence[Stage], step: int) -> list[Stage]:
@@ -119,6 +104,7 @@ def tokens_up_to(stages: Sequence[Stage], step: int) -> int:
 def history(config: RunConfig, fingerprints: Sequence[str], inputs: Inputs, step: int) -> Raw:
     """Return all that decides a run's state at a step, given each stage's data fingerprint."""
     found: Raw = {}
+    rates: list[float] = []
     stages = up_to(stages_of(config), step)
     for number, (stage, fingerprint) in enumerate(zip(stages, fingerprints, strict=False), 1):
         own = {"data": fingerprint, "trains": stage.trains, "freezes": stage.freezes}
@@ -132,9 +118,5 @@ def history(config: RunConfig, fingerprints: Sequence[str], inputs: Inputs, step
             settings.pop(free, None)
         place = f" of stage {number}" if number > 1 else ""
         found |= {key + place: value for key, value in settings.items()}
-    rates = [
-        stage.learning_rate(i)
-        for stage in stages
-        for i in range(stage.start, min(stage.stop, step))
-    ]
+        rates += map(stage.learning_rate, range(stage.start, min(stage.stop, step)))
     return found | {"rates": digest(rates)}

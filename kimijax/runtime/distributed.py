@@ -85,9 +85,7 @@ def _place_on_node() -> tuple[int, int] | None:
     if size := env.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
         return int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), int(size)
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    tasks = [
-        int(process_count) for process_count, nodes in groups for _ in range(int(nodes or 1))
-    ]  # "2(x3),1"
+    tasks = [int(count) for count, nodes in groups for _ in range(int(nodes or 1))]  # "2(x3),1"
     return (int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])]) if tasks else None
 
 

@@ -1,4 +1,4 @@
-"""What a training process sets up around itself: compile cache, signals and progress bar."""
+"""What a process sets up around itself: compile cache, memory, signals and progress bar."""
 
 import contextlib
 import ctypes
@@ -8,13 +8,14 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import FrameType
 
 import jax
+import psutil
 from jax.experimental.compilation_cache import compilation_cache
-from rich import progress
-from rich.console import Console
 
+from kimijax.display.progress import ProgressBar
 from kimijax.runtime import distributed
 from kimijax.storage import eviction
 from kimijax.storage.files import cache_dir
@@ -80,28 +81,34 @@ def deferred_stop() -> Iterator[threading.Event]:
 
 @contextlib.contextmanager
 def progress_bar(start: int, steps: int) -> Iterator[Callable[[int, float], None]]:
-    """Yields `show(step, loss)`. Away from a terminal, it logs a line every 30 seconds."""
-    console = Console(stderr=True)
-    bar = progress.Progress(
-        progress.MofNCompleteColumn(),
-        progress.BarColumn(),
-        "{task.description}",
-        progress.TimeRemainingColumn(),
-        "left",
-        console=console,
-        refresh_per_second=2,
-        disable=not (console.is_terminal and distributed.is_primary()),
-    )
-    task = bar.add_task("starting", total=steps, completed=start)
-    logged_at, logged_step = time.monotonic(), start
+    """Yield `show(step, loss)`. Away from a terminal, it logs a line every 30 seconds."""
+    bar = ProgressBar("starting")
+    is_drawn = bar.is_visible and distributed.is_primary()
+    began = shown_at = time.monotonic()
 
     def show(step: int, loss: float) -> None:
-        nonlocal logged_at, logged_step
-        bar.update(task, completed=step, description=f"loss {loss:.4f}")
-        if bar.disable and (elapsed := time.monotonic() - logged_at) > 30:
-            left = elapsed * (steps - step) / (step - logged_step)
-            logger.info("step %d of %d: loss %.4f, %.0f s left", step, steps, loss, left)
-            logged_at, logged_step = time.monotonic(), step
+        nonlocal shown_at
+        if (now := time.monotonic()) - shown_at > (0.5 if is_drawn else 30):
+            shown_at, left = now, (now - began) * (steps - step) / (step - start)
+            text = f"step {step} of {steps}: loss {loss:.4f}, {left:.0f} s left"
+            if is_drawn:
+                bar.update(text, step / steps)
+            else:
+                logger.info(text)
 
-    with contextlib.nullcontext() if bar.disable else bar:
+    with bar if is_drawn else contextlib.nullcontext():
         yield show
+
+
+def free_memory() -> float:
+    """Return the free bytes, within the limit of a container or a scheduler's job."""
+    limits = [psutil.virtual_memory().available]
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            own = Path("/sys/fs/cgroup", controller, group.lstrip("/"))
+            for folder in (own, *own.parents):
+                for file in (folder / "memory.max", folder / "memory.limit_in_bytes"):
+                    if file.is_file() and (limit := file.read_text().strip()).isdigit():
+                        limits.append(int(limit))
+    return min(limits)

@@ -12,16 +12,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from kimijax.decode import Engine
 from kimijax.decode.async_engine import AsyncEngine
+from kimijax.serve import middleware
 from kimijax.serve.gateway import Gateway
-from kimijax.serve.middleware import (
-    COMPLETIONS,
-    HELD_BYTES,
-    LoadLimiter,
-    application,
-    read_body,
-    reserve,
-)
 from kimijax.serve.prompts import RequestBuilder
 from kimijax.serve.protocol import BODY_BYTES, ChatBody, FinishBody, HttpError, TextBody
 from kimijax.serve.responses import CompletionResponse
@@ -31,14 +25,14 @@ B = TypeVar("B", TextBody, ChatBody)
 
 def make_app(
     name: str,
-    engine: AsyncEngine,
+    engine: Engine,
     builder: RequestBuilder,
     *,
     key: str | None = None,
     max_bytes: int = BODY_BYTES.most,
     gateway: Gateway | None = None,
 ) -> ASGIApp:
-    answer = functools.partial(CompletionResponse, name, engine)
+    answer = functools.partial(CompletionResponse, name, AsyncEngine(engine))
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "kimijax"}
     card["max_model_len"] = builder.max_length
 
@@ -51,8 +45,8 @@ def make_app(
         return JSONResponse(card)
 
     async def admitted(request: Request, kind: type[B]) -> B:
-        body = await builder.in_pool(kind.parse, await read_body(request, max_bytes))
-        reserve(request, COMPLETIONS, body.completions)
+        body = await builder.in_pool(kind.parse, await middleware.read_body(request, max_bytes))
+        middleware.reserve(request, middleware.COMPLETIONS, body.completions)
         return body
 
     async def text(request: Request) -> Response:
@@ -62,9 +56,8 @@ def make_app(
     async def chat(request: Request) -> Response:
         body = await admitted(request, ChatBody)
         choices = await builder.in_pool(builder.chat_choices, body)
-        reserve(
-            request, HELD_BYTES, sum(item.pixels.nbytes for _, item in choices[0].request.media)
-        )
+        pixels = sum(item.pixels.nbytes for _, item in choices[0].request.media)
+        middleware.reserve(request, middleware.HELD_BYTES, pixels)
         return answer(body, choices)
 
     def recording() -> Gateway:
@@ -78,7 +71,7 @@ def make_app(
         return answer(body, [turn.choice], lambda: recording().record(turn))
 
     async def finish(request: Request) -> Response:
-        body = FinishBody.parse(await read_body(request, max_bytes))
+        body = FinishBody.parse(await middleware.read_body(request, max_bytes))
         return JSONResponse(recording().finish(request.path_params["episode"], body.reward))
 
     @contextlib.asynccontextmanager
@@ -98,4 +91,4 @@ def make_app(
         Route("/episodes/{episode}/v1/chat/completions", recorded_chat, methods=["POST"]),
         Route("/episodes/{episode}/v1/finish", finish, methods=["POST"]),
     ]
-    return LoadLimiter(application(routes, key, lifespan))
+    return middleware.limit_load(middleware.application(routes, key, lifespan))

@@ -101,16 +101,13 @@ def reserve(request: Request, limit: Limit, amount: int) -> None:
     request.scope["reserve"](limit, amount)
 
 
-class LoadLimiter:
-    """Middleware that adds up the reservations, and ends the requests of clients that stall."""
+def limit_load(app: ASGIApp) -> ASGIApp:
+    """Add up the reservations, and end the requests of clients that stall."""
+    reserved: collections.Counter[Limit] = collections.Counter()
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        self._reserved: collections.Counter[Limit] = collections.Counter()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            return await app(scope, receive, send)
         own: collections.Counter[Limit] = collections.Counter()
         deadline: float | None = asyncio.get_running_loop().time() + SECONDS.most
 
@@ -134,13 +131,15 @@ class LoadLimiter:
 
         def take(limit: Limit, amount: int) -> None:
             # A request on its own is bounded by --max-bytes, which may be higher.
-            is_alone = self._reserved[limit] == own[limit]
-            if amount and self._reserved[limit] + amount > limit.most and not is_alone:
+            is_alone = reserved[limit] == own[limit]
+            if amount and reserved[limit] + amount > limit.most and not is_alone:
                 raise HttpError(429, str(limit.refusal("The server is full")))
-            self._reserved[limit] += amount
+            reserved[limit] += amount
             own[limit] += amount
 
         try:
-            await self._app({**scope, "reserve": take}, timely_receive, timely_send)
+            await app({**scope, "reserve": take}, timely_receive, timely_send)
         finally:
-            self._reserved -= own
+            reserved.subtract(own)
+
+    return limited

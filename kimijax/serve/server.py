@@ -14,7 +14,6 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kimijax.decode import Engine, Request
-from kimijax.decode.async_engine import AsyncEngine
 from kimijax.errors import UserError
 from kimijax.export.generation import end_tokens
 from kimijax.export.load import SavedModel
@@ -66,14 +65,8 @@ def serve(
         engine = Engine(saved.for_decoding(mesh), max_length=length, slots=slots)
         engine.generate([Request([tokenizer.eos_id] * min(2, length - 1), max_tokens=1)])
         gateway = Gateway(record, builder) if record else None
-        app = make_app(
-            saved.name,
-            AsyncEngine(engine),
-            builder,
-            key=key,
-            max_bytes=max_bytes or BODY_BYTES.most,
-            gateway=gateway,
-        )
+        limit = max_bytes or BODY_BYTES.most
+        app = make_app(saved.name, engine, builder, key=key, max_bytes=limit, gateway=gateway)
         sock.listen()
         ready(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         with contextlib.suppress(KeyboardInterrupt):

@@ -14,15 +14,9 @@ from xopen import xopen
 from kimijax.data import Source
 from kimijax.data.config import ALL
 from kimijax.data.media.decode import Media, page_texts
+from kimijax.data.sources import readers
 from kimijax.data.sources.files import list_files
-from kimijax.data.sources.readers import (
-    TABLES,
-    from_cell,
-    is_blank,
-    read_records,
-    suffix_of,
-    well_formed,
-)
+from kimijax.data.sources.readers import is_blank, read_records, suffix_of, well_formed
 from kimijax.data.sources.selection import is_report, matches, walk, warn_left_out
 from kimijax.errors import Limit, UserError
 from kimijax.rollouts import Task
@@ -55,8 +49,8 @@ class Documents(Search):
             for place, task in read_records(file, ["prompt", "answer"]):
                 if not isinstance(task.get("prompt"), str) or not task["prompt"].strip():
                     raise UserError(f'{file}, {place}: has no text under "prompt". Add it.')
-                answer, is_table = task.get("answer"), suffix_of(file) in TABLES
-                if is_table and isinstance(items := from_cell(answer), list | dict):
+                answer, is_table = task.get("answer"), suffix_of(file) in readers.TABLES
+                if is_table and isinstance(items := readers.from_cell(answer), list | dict):
                     answer = items
                 yield {"prompt": task["prompt"], "answer": None if is_blank(answer) else answer}
 

@@ -25,9 +25,8 @@ def summarise(metrics: StepMetrics, config: RunConfig) -> dict[str, Any]:
     `expert_load` is the busiest expert's share of its layer's tokens over an even share.
     `max_logit` is None in a model without softmax attention.
     """
-    logits = [
-        x for value in stats.named(metrics.stats, "max_logit").values() for x in value.ravel()
-    ]
+    by_layer = stats.named(metrics.stats, "max_logit").values()
+    logits = [x for value in by_layer for x in value.ravel()]
     loads = [x for value in stats.named(metrics.stats, "expert_load").values() for x in value]
     row: dict[str, Any] = {"loss": float(metrics.loss), "grad_norm": grad_norm(metrics)}
     row["max_logit"] = float(max(logits)) if logits else None

@@ -1,6 +1,7 @@
 """Compiling a run's real step for hardware that is not there, to see whether it fits."""
 
 import dataclasses
+import functools
 import logging
 import math
 import re
@@ -12,11 +13,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from kimijax import sharding
-from kimijax.data import Batch, MediaBatch
+from kimijax.data import AnyBatch, Batch, MediaBatch
 from kimijax.display.formatting import in_bytes
 from kimijax.errors import UserError
 from kimijax.models import LanguageModel
-from kimijax.patches import Patches, pack
+from kimijax.patches import pack
 from kimijax.plan.counts import EngineSize, with_vocabulary
 from kimijax.plan.hlo_collectives import Total, in_program
 from kimijax.plan.mesh_search import Machine, Parallelism, Planner, choose_for_stage
@@ -50,8 +51,8 @@ class Trial:
     parallelism: Parallelism
     fits: bool
     bytes_per_device: int
-    compiled: bool
     least_bytes_sent: int
+    compiled: bool = True
     collectives: dict[str, Total] = dataclasses.field(default_factory=dict)
     pallas_kernels: int = 0
 
@@ -167,60 +168,48 @@ def _try(planner: Planner, parallelism: Parallelism, devices: Sequence[jax.Devic
     least = int(sum(planner.cost_model.traffic(sizes, parallelism.microbatches).values()))
     engine = EngineSize.of(planner.config).on_each_device(sizes)
     state = int(planner.cost_model.state(sizes)) + engine
-    trial = Trial(parallelism, False, state, compiled=False, least_bytes_sent=least)
+    trial = functools.partial(Trial, parallelism, least_bytes_sent=least)
     if state > available:
-        return trial
-    logger.info("Compiling the step with %s", trial.parallelism.flags())
+        return trial(fits=False, bytes_per_device=state, compiled=False)
+    logger.info("Compiling the step with %s", parallelism.flags())
     lowered = lower_step(planner.config.override(parallelism.settings()), devices)
-    trial = dataclasses.replace(trial, compiled=True)
     try:
         compiled = lowered.compile(QUICKER.get(devices[0].platform))
     except jax.errors.JaxRuntimeError as error:
-        return dataclasses.replace(trial, bytes_per_device=state + _bytes_refused(error))
+        return trial(fits=False, bytes_per_device=state + _bytes_refused(error))
     needed, text = bytes_needed(compiled) + engine, compiled.as_text() or ""
-    return dataclasses.replace(
-        trial,
-        fits=needed <= available,
-        bytes_per_device=needed,
-        collectives=in_program(text, math.prod(sizes.values())),
-        pallas_kernels=len(re.findall(r'custom_call_target="(tpu_custom_call|mosaic_gpu)', text)),
-    )
+    collectives = in_program(text, math.prod(sizes.values()))
+    kernels = len(re.findall(r'custom_call_target="(tpu_custom_call|mosaic_gpu)', text))
+    return trial(needed <= available, needed, collectives=collectives, pallas_kernels=kernels)
 
 
 def lower_step(config: RunConfig, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
     """Lower the step that `train` runs, for a config whose mesh and microbatches are settled."""
-    mesh, train = config.mesh.build(devices), config.train
-    count = train.microbatches or 1
+    mesh = config.mesh.build(devices)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         step = TrainStep(config, LanguageModel.outline(config.model, mesh))
-        shape = count, train.batch_size // count, train.seq_len
-        placement = NamedSharding(mesh, sharding.spec("_ batch time"))
-        ids, weights = (
-            jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
-            for dtype in (np.int32, np.float32)
-        )
-        batch: Any = Batch(ids, ids, ids, ids, weights)  # type: ignore[arg-type]
-        if (media := _abstract_patches(config, mesh)) is not None:
-            batch = MediaBatch._make([*batch, media])
+        batch = _abstract_batch(config, mesh)
         traced = step.jitted.trace(step.abstract_state(), batch, np.float32(0))
         platform = "cuda" if devices[0].platform == "gpu" else devices[0].platform
         return traced.lower(lowering_platforms=(platform,))
 
 
-def _abstract_patches(config: RunConfig, mesh: Mesh) -> Patches | None:
-    """Return the shapes of a step's patches, for a config whose microbatches are settled."""
+def _abstract_batch(config: RunConfig, mesh: Mesh) -> AnyBatch:
     data, tower, train = config.data.vision, config.model.vision, config.train
-    if not (data and tower and data.share):
-        return None
     microbatches, devices = train.microbatches or 1, sharding.shard_count("batch")
-    rows = devices * math.ceil(train.batch_size // microbatches // devices * data.peak)
-    placement = NamedSharding(mesh, sharding.spec("_ batch"))
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(
-            (microbatches, rows, *x.shape[1:]), x.dtype, sharding=placement
-        ),
-        pack([[]], tower, data.patch_capacity(train.seq_len)),
-    )
+
+    def stacked(shape: tuple[int, ...], dtype: Any, layout: str) -> Any:
+        placement = NamedSharding(mesh, sharding.spec(f"_ {layout}"))
+        return jax.ShapeDtypeStruct((microbatches, *shape), dtype, sharding=placement)
+
+    shape = train.batch_size // microbatches, train.seq_len
+    ids, weights = (stacked(shape, dtype, "batch time") for dtype in (np.int32, np.float32))
+    if not (data and tower and data.share):
+        return Batch(ids, ids, ids, ids, weights)
+    rows = devices * math.ceil(shape[0] // devices * data.peak)
+    empty = pack([[]], tower, data.patch_capacity(train.seq_len))
+    media = jax.tree.map(lambda x: stacked((rows, *x.shape[1:]), x.dtype, "batch"), empty)
+    return MediaBatch(ids, ids, ids, ids, weights, media)
 
 
 def bytes_needed(compiled: jax.stages.Compiled) -> int:

@@ -14,18 +14,11 @@ from kimijax.data import Corpus, DataConfig, load_tokenizer
 from kimijax.data.tokenizer.kimi import with_chat
 from kimijax.errors import UserError
 from kimijax.evaluate.sets import EvalSets
+from kimijax.runs import inputs
 from kimijax.runs.config import Fork, RunConfig
 from kimijax.runs.corpora import fingerprint
 from kimijax.runs.folder import RunFolder
-from kimijax.runs.inputs import (
-    FILE,
-    UNFINISHED,
-    Inputs,
-    read_inputs,
-    resolved,
-    weights_among,
-    write_inputs,
-)
+from kimijax.runs.inputs import Inputs
 from kimijax.runs.schema import RunRecord
 from kimijax.runs.stages import history
 from kimijax.runtime import distributed
@@ -111,31 +104,30 @@ def _check_same_run(folder: RunFolder, config: RunConfig, corpora: Corpora) -> N
 
 def _note_inputs(folder: RunFolder, config: RunConfig) -> None:
     """A run of the first release is taken to have had today's, so that later changes show."""
-    if (stored := read_inputs(folder.path)) is None and config.inputs:
-        write_inputs(folder.path, config.inputs)
+    stored = inputs.read_inputs(folder.path)
+    outgrown = _outgrown(stored or {}, config).items() - config.inputs.items()
+    if stored is None and config.inputs:
+        inputs.write_inputs(folder.path, config.inputs)
         logger.info(
             "%s does not say which weights and modules it began with, so today's are taken for "
             "them. If they are not, remove its %s once you have put the right ones back.",
-            *(folder.path, FILE),
+            *(folder.path, inputs.FILE),
         )
-    elif (
-        folder.checkpoint_steps()
-        and _outgrown(stored or {}, config).items() - config.inputs.items()
-    ):
+    elif folder.checkpoint_steps() and outgrown:
         logger.info("The run keeps the starting weights that it took from %s.", config.init)
 
 
 def _inputs_to_compare(folder: RunFolder, config: RunConfig) -> tuple[Inputs, Inputs]:
     """Return the stored run's and this one's. Weights that are gone stand for what they were."""
-    if (stored := read_inputs(folder.path)) is None:
+    if (stored := inputs.read_inputs(folder.path)) is None:
         return {}, {}
-    return stored, weights_among(stored) | config.inputs
+    return stored, inputs.weights_among(stored) | config.inputs
 
 
 def _outgrown(stored: Inputs, config: RunConfig) -> Inputs:
     """An `init` that was still training has since replaced the checkpoint that was taken."""
     key = f"init: {config.init}"
-    return {key: stored[key]} if stored.get(key, "").startswith(UNFINISHED) else {}
+    return {key: stored[key]} if stored.get(key, "").startswith(inputs.UNFINISHED) else {}
 
 
 def _last_shared(folder: RunFolder, config: RunConfig, corpora: Corpora) -> Fork | None:
@@ -237,6 +229,6 @@ def _differences(old: Raw, new: Raw) -> list[str]:
     return list(dict.fromkeys(describe(key) for key in old | new if old.get(key) != new.get(key)))
 
 
-def _settings(config: RunConfig, inputs: Inputs) -> Raw:
+def _settings(config: RunConfig, its_inputs: Inputs) -> Raw:
     identity = {key: value for key, value in config.identity().items() if key != "data"}
-    return dict(leaves(resolved(identity, inputs)))
+    return dict(leaves(inputs.resolved(identity, its_inputs)))

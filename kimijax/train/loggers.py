@@ -1,14 +1,13 @@
 """Where metrics go: always metrics.jsonl, and on request TensorBoard or Weights & Biases."""
 
 import contextlib
-import functools
 import itertools
 import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -25,14 +24,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Tracker(Protocol):
-    def write(self, step: int, values: Mapping[str, Any]) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def _scalars(values: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in values.items() if isinstance(value, int | float)}
+Write = Callable[[int, Mapping[str, Any]], None]
+"""It takes a step and its metrics."""
 
 
 def _library(tracker: str) -> ModuleType:
@@ -41,63 +34,41 @@ def _library(tracker: str) -> ModuleType:
     return require(module, extra=tracker, purpose="train.trackers")
 
 
-class TensorBoard:
-    def __init__(self, run: RunFolder, place: Path, config: RunConfig, step: int) -> None:
-        self._writer = _library("tensorboard").SummaryWriter(
-            str(place / "tensorboard"), purge_step=step + 1
-        )
+@contextlib.contextmanager
+def tensorboard(place: Path, step: int) -> Iterator[Write]:
+    def write(step: int, scalars: Mapping[str, float]) -> None:
+        for name, value in scalars.items():
+            writer.add_scalar(name, value, step)
 
-    def write(self, step: int, values: Mapping[str, Any]) -> None:
-        for name, value in _scalars(values).items():
-            self._writer.add_scalar(name, value, step)
-
-    def close(self) -> None:
-        self._writer.close()
+    folder = str(place / "tensorboard")
+    with _library("tensorboard").SummaryWriter(folder, purge_step=step + 1) as writer:
+        yield write
 
 
-def _last_wandb_id(run: RunFolder) -> list[str]:
-    """W&B names its folder for each start [offline-]run-DATE_TIME-ID."""
-    starts = sorted(path.name.partition("run-")[2] for path in run.path.glob("wandb/*run-*"))
-    return [start.partition("-")[2] for start in starts[-1:]]
-
-
-class WeightsAndBiases:
-    """Takes its account, project and mode from W&B's own environment variables.
+@contextlib.contextmanager
+def weights_and_biases(folder: RunFolder, place: Path, config: RunConfig) -> Iterator[Write]:
+    """Take the account, project and mode from W&B's own environment variables.
 
     W&B draws the id, since it never accepts that of a deleted run again.
     """
-
-    def __init__(self, run: RunFolder, place: Path, config: RunConfig, step: int) -> None:
-        wandb = _library("wandb")
-        start = functools.partial(
-            wandb.init,
-            project=os.environ.get("WANDB_PROJECT", "kimijax"),
-            name=place.name,
-            dir=place,
-            config=config.to_raw(),
-            resume="allow",
-        )
-        for known in (*_last_wandb_id(run), None):
-            try:
-                self._run = start(id=known)
-                break
-            except wandb.Error as error:
-                if known is None:
-                    raise UserError(f"train.trackers: W&B did not start: {error}") from error
-                logger.warning("warning: W&B cannot resume %s, so it gets a new run.", known)
-        self._run.define_metric("*", step_metric="step")
-
-    def write(self, step: int, values: Mapping[str, Any]) -> None:
-        self._run.log({"step": step, **_scalars(values)})
-
-    def close(self) -> None:
-        self._run.finish()
-
-
-TRACKERS: dict[str, Callable[[RunFolder, Path, RunConfig, int], Tracker]] = {
-    "tensorboard": TensorBoard,
-    "wandb": WeightsAndBiases,
-}
+    wandb, project = _library("wandb"), os.environ.get("WANDB_PROJECT", "kimijax")
+    settings = {"project": project, "name": place.name, "dir": place, "config": config.to_raw()}
+    # W&B names its folder for each start [offline-]run-DATE_TIME-ID.
+    starts = sorted(path.name.partition("run-")[2] for path in folder.path.glob("wandb/*run-*"))
+    last_id = [start.partition("-")[2] for start in starts[-1:]]
+    for known in (*last_id, None):
+        try:
+            run = wandb.init(id=known, resume="allow", **settings)
+            break
+        except wandb.Error as error:
+            if known is None:
+                raise UserError(f"train.trackers: W&B did not start: {error}") from error
+            logger.warning("warning: W&B cannot resume %s, so it gets a new run.", known)
+    run.define_metric("*", step_metric="step")
+    try:
+        yield lambda step, scalars: run.log({"step": step, **scalars})
+    finally:
+        run.finish()
 
 
 def check_installed(trackers: Iterable[str]) -> None:
@@ -111,7 +82,8 @@ class MetricsLogger(contextlib.ExitStack):
     def __init__(self, folder: RunFolder, config: RunConfig) -> None:
         super().__init__()
         self._folder, self._config, self._stages = folder, config, stages_of(config)
-        self._trackers: list[Tracker] = []
+        self._trackers: list[Write] = []
+        self._lines: JsonLines | None = None
         self._syncs: list[Callable[[], None]] = []
         self._place = folder.path
         self.profile_bounds = 0, 0
@@ -121,17 +93,17 @@ class MetricsLogger(contextlib.ExitStack):
 
         def on_primary() -> tuple[int, int]:
             self._place, upload = self.enter_context(gcs.upload_mirror(self._folder.path))
-            self._add(lines := JsonLines(self._place, map(self._with_stage, rows)))
-            self._syncs = [lines.sync, upload]
-            for name in self._config.train.trackers:
-                self._add(TRACKERS[name](self._folder, self._place, self._config, step))
+            self._lines = self.enter_context(JsonLines(self._place, map(self._with_stage, rows)))
+            self._syncs = [self._lines.sync, upload]
+            trackers = {
+                "tensorboard": tensorboard(self._place, step),
+                "wandb": weights_and_biases(self._folder, self._place, self._config),
+            }
+            for name in dict.fromkeys(self._config.train.trackers):
+                self._trackers.append(self.enter_context(trackers[name]))
             return self._profile_window(step)
 
         self.profile_bounds = distributed.on_primary(on_primary)
-
-    def _add(self, tracker: Tracker) -> None:
-        self.callback(tracker.close)
-        self._trackers.append(tracker)
 
     def _with_stage(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """A row that was inherited from another run may have had another stage, or none."""
@@ -140,10 +112,11 @@ class MetricsLogger(contextlib.ExitStack):
         return {"step": row["step"], "stage": name, **rest} if name else rest
 
     def write(self, step: int, **values: Any) -> None:
-        values = self._with_stage({"step": step, **values})
-        del values["step"]
-        for tracker in self._trackers:
-            tracker.write(step, values)
+        if self._lines:
+            self._lines.write(self._with_stage({"step": step, **values}))
+        scalars = {name: x for name, x in values.items() if isinstance(x, int | float)}
+        for write in self._trackers:
+            write(step, scalars)
 
     def sync(self) -> None:
         """Make all rows so far durable, before a checkpoint comes to depend on them."""

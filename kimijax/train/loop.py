@@ -23,7 +23,7 @@ from kimijax.runs.stages import Stage, tokens_up_to
 from kimijax.runtime import distributed, process
 from kimijax.train import diagnostics, identity, loggers, resume
 from kimijax.train.pipeline import StepResult
-from kimijax.train.provenance import Provenance
+from kimijax.train.provenance import with_provenance
 from kimijax.train.setup import RunSetup, StageSetup
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Trainer:
         distributed.on_primary(lambda: loggers.check_installed(config.train.trackers))
         record = _planned_record(run)
         self.pipeline, self.step, self.seconds, rows, earlier = resume.start_or_resume(run)
-        self.record = dataclasses.replace(record, **Provenance.here().after(earlier)._asdict())
+        self.record = with_provenance(record, earlier)
         self.last_logged = self.step, self.seconds
         self.stop = resources.enter_context(process.deferred_stop())
         self._write_record("running")

@@ -1,13 +1,13 @@
 """The libraries and the hardware that a run was trained with."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import logging
 import platform
 import re
 import subprocess
 from pathlib import Path
-from typing import NamedTuple, Self
 
 import jax
 
@@ -20,32 +20,28 @@ _BACK_ENDS = {"gpu": ("jax-cuda12-plugin", "jax-cuda13-plugin"), "tpu": ("libtpu
 _THEN = ", then "
 
 
-class Provenance(NamedTuple):
-    versions: dict[str, str]
-    hardware: str
+def with_provenance(record: RunRecord, earlier: RunRecord | None = None) -> RunRecord:
+    """Fill in today's, after those of an earlier run from whose checkpoint this one resumes."""
+    device, found = jax.devices()[0], {"python": platform.python_version()}
+    for name in (*_LIBRARIES, *_BACK_ENDS.get(device.platform, ())):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    found["hardware"] = _processor() if device.platform == "cpu" else device.device_kind
+    if earlier:
+        found = _joined(earlier.versions | {"hardware": earlier.hardware or "unknown"}, found)
+    hardware = found.pop("hardware")
+    return dataclasses.replace(record, versions=found, hardware=hardware)
 
-    @classmethod
-    def here(cls) -> Self:
-        device, versions = jax.devices()[0], {"python": platform.python_version()}
-        for name in (*_LIBRARIES, *_BACK_ENDS.get(device.platform, ())):
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                versions[name] = importlib.metadata.version(name)
-        return cls(versions, _processor() if device.platform == "cpu" else device.device_kind)
 
-    def after(self, earlier: RunRecord | None) -> "Provenance":
-        """Add the history of an earlier run, from whose checkpoint this one resumes."""
-        if earlier is None:
-            return self
-        old = earlier.versions | {"hardware": earlier.hardware or "unknown"}
-        joined, changes = dict(old), []
-        for name, now in (self.versions | {"hardware": self.hardware}).items():
-            if (last := joined.setdefault(name, "unknown").rpartition(_THEN)[2]) != now:
-                joined[name] += _THEN + now
-                changes += [f"{name} was {last} and is now {now}"] * (last != "unknown")
-        if changes:
-            logger.info("Since the checkpoint, %s. The record keeps both.", "; ".join(changes))
-        hardware = joined.pop("hardware")
-        return Provenance(joined, hardware)
+def _joined(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
+    joined, changes = dict(old), []
+    for name, now in new.items():
+        if (last := joined.setdefault(name, "unknown").rpartition(_THEN)[2]) != now:
+            joined[name] += _THEN + now
+            changes += [f"{name} was {last} and is now {now}"] * (last != "unknown")
+    if changes:
+        logger.info("Since the checkpoint, %s. The record keeps both.", "; ".join(changes))
+    return joined
 
 
 def _processor() -> str:

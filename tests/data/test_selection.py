@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kimijax.cli.prepare import prepare
+from kimijax.cli.train import prepare
 from kimijax.data import DataConfig, Source, open_corpus
 from kimijax.data.sources.files import list_files, of_one_split
 from kimijax.data.splits.texts import SplitText

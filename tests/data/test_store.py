@@ -10,7 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from kimijax.cli.prepare import prepare
+from kimijax.cli.train import prepare
 from kimijax.config.base import validate
 from kimijax.data import DataConfig, open_corpus, prepare_corpus, shards
 from kimijax.errors import DamagedError, UserError

@@ -14,7 +14,7 @@ from kimijax.data import Source
 from kimijax.errors import UserError
 from kimijax.export import score_model
 from kimijax.train import RunFolder, eval_sets, load_run_config, on_one_yardstick, train
-from kimijax.train.provenance import Provenance
+from kimijax.train.provenance import with_provenance
 
 
 @pytest.fixture(scope="module")
@@ -134,8 +134,8 @@ def test_a_bad_set_is_refused_before_anything_is_written(small, tmp_path, change
 
 
 def test_a_run_remembers_all_that_it_was_trained_with(small, copy, caplog):
-    record, here = copy.record(), Provenance.here()
-    assert (record.versions, record.hardware) == here and record.hardware != "cpu"
+    here = with_provenance(record := copy.record())
+    assert record == here and record.hardware != "cpu"
     assert {"python", "kimijax", "jax", "jaxlib", "flax", "optax"} <= record.versions.keys()
 
     older = {"status": "running", "versions": here.versions | {"jax": "0.1"}, "hardware": None}
@@ -146,4 +146,4 @@ def test_a_run_remembers_all_that_it_was_trained_with(small, copy, caplog):
     assert resumed.hardware == f"unknown, then {here.hardware}" and re.search(
         r"jax\D+0\.1\b", caplog.text
     )
-    assert here.after(resumed) == (resumed.versions, resumed.hardware)
+    assert with_provenance(resumed, resumed) == resumed

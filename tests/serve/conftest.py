@@ -10,7 +10,6 @@ from kimijax.config.vision import PatchConfig
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
 from kimijax.decode import Completion
-from kimijax.decode.async_engine import AsyncEngine
 from kimijax.serve.app import make_app
 from kimijax.serve.gateway import Gateway
 from kimijax.serve.prompts import RequestBuilder
@@ -75,9 +74,7 @@ def serving(engine, tokenizer=TOKENIZER, record=None, max_length=999, **options)
         tokenizer, vocabulary=tokenizer.vocab_size, max_length=max_length, vision=vision
     )
     gateway = record and Gateway(record, builder)
-    server = make_server(
-        make_app("stand-in", AsyncEngine(engine), builder, gateway=gateway, **options)
-    )
+    server = make_server(make_app("stand-in", engine, builder, gateway=gateway, **options))
     with bind_socket("127.0.0.1", 0) as sock:
         sock.listen()
         url = f"http://127.0.0.1:{sock.getsockname()[1]}/v1"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from kimijax.data import load_tokenizer
 from kimijax.errors import UserError
-from kimijax.serve.app import read_body
+from kimijax.serve.middleware import read_body
 from kimijax.serve.server import bind_socket
 from tests.serve.conftest import ADD, CHAT, HI, TOKENIZER, ScriptedEngine, serving, until
 from tests.vision.files import encoded

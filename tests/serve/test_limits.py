@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from kimijax.config.vision import PatchConfig
 from kimijax.data.chat import messages
 from kimijax.errors import UserError
-from kimijax.serve import app, gateway, grammar, middleware, prompts, protocol, server
+from kimijax.serve import gateway, grammar, middleware, prompts, protocol, server
 from kimijax.serve.prompts import RequestBuilder
 from kimijax.serve.protocol import ChatBody, FinishBody, TextBody
 from tests.data.chat.shapes import JSON, MESSAGES, SCHEMAS, TOOLS, nested, or_any
@@ -102,11 +102,11 @@ def test_a_strict_tool_gets_arguments_that_fit(client, engine):
 
 
 def test_a_full_server_refuses_until_there_is_room(client, engine, monkeypatch):
-    lowered(monkeypatch, [app], "COMPLETIONS", 3)
+    lowered(monkeypatch, [middleware], "COMPLETIONS", 3)
     engine.script = lambda prompt: []  # for ever
     first = post(client, {"messages": HI, "n": 2})
     until(lambda: len(engine.running) == 2)
-    with pytest.raises(openai.RateLimitError, match=app.COMPLETIONS.what[1:]):
+    with pytest.raises(openai.RateLimitError, match=middleware.COMPLETIONS.what[1:]):
         ask(client, n=2, max_tokens=1)
     assert len(ask(client, max_tokens=1).choices) == 1
     first.close()
@@ -115,7 +115,7 @@ def test_a_full_server_refuses_until_there_is_room(client, engine, monkeypatch):
 
 
 def test_bodies_count_together(monkeypatch):
-    lowered(monkeypatch, [middleware, app], "HELD_BYTES", 500)
+    lowered(monkeypatch, [middleware], "HELD_BYTES", 500)
     with serving(engine := ScriptedEngine()) as client:
         first = post(client, {"messages": HI, "user": "x" * 600})
         until(lambda: engine.running)

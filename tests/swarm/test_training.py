@@ -8,7 +8,7 @@ import pytest
 
 from kimijax.rollouts import ScriptedPolicy
 from kimijax.swarm.evaluation import evaluate, load_evaluation
-from kimijax.swarm.parl import Parl
+from kimijax.swarm.ledger import Parl
 from kimijax.train import RunFolder, load_run_config, train
 from kimijax.train.objectives import rl as rl_objective
 from tests.export import zoo

@@ -37,8 +37,8 @@ def wandb(monkeypatch):
 
 def test_a_run_keeps_its_id_until_one_side_is_deleted(wandb, config, tmp_path):
     def start():
-        loggers.WeightsAndBiases(RunFolder(tmp_path / "run"), tmp_path / "run", config, 0)
-        return wandb.started[-1]
+        with loggers.weights_and_biases(RunFolder(tmp_path / "run"), tmp_path / "run", config):
+            return wandb.started[-1]
 
     first = start()
     assert start() == first

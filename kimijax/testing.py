@@ -1,35 +1,77 @@
-"""The contracts of mixers, feed-forwards and residual connections, and of decoding."""
+"""Contract checks for the author of a new layer, residual scheme or optimizer.
 
+Each raises AssertionError, naming the broken promise. With two or more devices
+(JAX_NUM_CPU_DEVICES=2 simulates them), each also splits the work along every mesh axis in turn,
+which must change nothing.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from kimijax import params, sharding
+from kimijax import layers, params, sharding
+from kimijax.config.mesh import MeshConfig
 from kimijax.decode.kv_cache import StepBatch, advance, empty_cache
-from kimijax.layers import (
-    Activations,
-    Cache,
-    Context,
-    FeedForward,
-    FeedForwardConfig,
-    Mixer,
-    MixerConfig,
-    Residual,
-    ResidualConfig,
-)
+from kimijax.errors import UserError
+from kimijax.layers import Activations, Cache, Context, FeedForward, Mixer, Residual
 from kimijax.models import materialize
-from kimijax.params import Init, ParamSpec
-from kimijax.testing.common import assert_close, check_meshes, error_context, finite
+from kimijax.optim import OptimizerConfig
+from kimijax.params import Clip, Init, ParamSpec, Role
+
+__all__ = ["check_feed_forward", "check_mixer", "check_optimizer", "check_residual"]
+
+MESH_AXES = ("fsdp", "tensor", "expert", "context")
+
+
+def check_meshes(
+    name: str, on: Callable[[Mesh], Any], unsplit: Any, axes: Sequence[str] = MESH_AXES
+) -> None:
+    for axis in axes if jax.device_count() > 1 else ():
+        mesh = MeshConfig(data=1, **{axis: 2}).build()
+        try:
+            with error_context(f"{name} fails with mesh.{axis}=2"):
+                split = on(mesh)
+        except UserError as error:
+            warnings.warn(f"{name} was not checked with mesh.{axis}=2: {error}", stacklevel=2)
+        else:
+            assert_close(split, unsplit, f"{name} changes with mesh.{axis}=2", tolerance=1e-3)
+
+
+@contextlib.contextmanager
+def error_context(fault: str) -> Iterator[None]:
+    """JAX's errors say what went wrong, but not which promise that breaks."""
+    try:
+        yield
+    except (AssertionError, UserError):
+        raise
+    except Exception as error:
+        raise AssertionError(f"{fault}: {error}") from error
+
+
+def finite(tree: Any) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def assert_close(found: Any, expected: Any, fault: str, tolerance: float = 1e-4) -> None:
+    """Compare each array. One that should be zero is allowed the others' rounding noise."""
+    noise = 1e-3 * max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected))
+    for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        error, size = np.abs(one - other).max(), np.abs(other).max()
+        if not error <= tolerance * max(size, noise):
+            raise AssertionError(f"{fault}: values of up to {size:.3g} differ by {error:.3g}.")
+
 
 _NORM_EPS = 1e-5
 _SUBLAYERS = 4
@@ -37,7 +79,7 @@ _SUBLAYERS = 4
 Apply = Callable[[Any, Activations, Context], Activations]
 
 
-def check_mixer(config: MixerConfig, width: int = 32, length: int = 37) -> None:
+def check_mixer(config: layers.MixerConfig, width: int = 32, length: int = 37) -> None:
     """A token mixer must declare a role for each parameter, keep its input's shape, have finite
     gradients, be causal and keep packed documents apart. If it has an `init_cache`, decoding must
     give what a whole pass gives.
@@ -50,13 +92,13 @@ def check_mixer(config: MixerConfig, width: int = 32, length: int = 37) -> None:
         check_decoding(_without_zeros(mixer), width, length)
 
 
-def check_feed_forward(config: FeedForwardConfig, width: int = 32, length: int = 37) -> None:
+def check_feed_forward(config: layers.FeedForwardConfig, width: int = 32, length: int = 37) -> None:
     """A feed-forward makes the promises of a token mixer."""
     layer = config.build(width, _NORM_EPS, Init(width**-0.5))
     _check_layer("The feed-forward", layer, _feed_forward, width, length)
 
 
-def check_residual(config: ResidualConfig, width: int = 32, length: int = 37) -> None:
+def check_residual(config: layers.ResidualConfig, width: int = 32, length: int = 37) -> None:
     """A residual connection makes the promises of a token mixer, unrolled and inside a scan."""
     name, residual = "The residual connection", config.build(width, _NORM_EPS, _SUBLAYERS)
     with error_context(
@@ -219,3 +261,64 @@ def _decoded(alone: _Alone, pool: Any, tokens: Int[np.ndarray, "2 T"]) -> tuple[
             row.extend(outputs[:count])
         fed = fed + counts
     return np.array(rows), pool
+
+
+def check_optimizer(config: OptimizerConfig, width: int = 32) -> None:
+    """An optimizer must take weights of every role, stacked ones too, and go downhill at the
+    given learning rate. Its state must keep its shapes, and a zero gradient must do no harm.
+    """
+    declared = _weights_of_every_role(width)
+    roles = params.roles(declared)
+
+    def build(lr: Any) -> optax.GradientTransformationExtraArgs:
+        return optax.with_extra_args_support(config.build(lr, roles, jnp.float32))
+
+    @jax.jit
+    def third_update(weights: dict[str, Array], slope: float, lr: float) -> optax.Updates:
+        """On a loss that falls as the weights grow, so that decay cannot pass for descent."""
+        grads, quiet = optax.tree.scale(-slope, weights), {"layers": jnp.zeros((2, 2))}
+
+        def step(state: optax.OptState, _: None) -> tuple[optax.OptState, optax.Updates]:
+            updates, state = build(lr).update(grads, state, weights, max_logits=quiet)
+            return state, updates
+
+        with jax.default_matmul_precision("highest"):
+            updates = jax.lax.scan(step, build(0.0).init(weights), length=3)[1]
+        return jax.tree.map(lambda history: history[-1], updates)
+
+    def on(mesh: Mesh, slope: float = 1.0, lr: float = config.lr) -> Any:
+        with jax.set_mesh(mesh):
+            weights = params.arrays(materialize.initialize(declared, 0, mesh))
+            return jax.device_get(third_update(weights, slope, lr))
+
+    alone = sharding.single_device()
+    with error_context(
+        "The optimizer fails in a step, which traces `lr` and fixes the state's shape"
+    ):
+        updates = on(alone)
+    weights = jax.device_get(params.arrays(materialize.initialize(declared, 0, alone)))
+    if jax.tree.map(np.shape, updates) != jax.tree.map(np.shape, weights):
+        raise AssertionError("The optimizer's updates are not shaped like the weights.")
+    if not finite([updates, on(alone, slope=0.0)]):
+        raise AssertionError("The optimizer has updates that are not finite. Add an epsilon.")
+    if any(update.any() for update in on(alone, lr=0.0).values()):
+        raise AssertionError("The optimizer moves at a rate of 0. Use the `lr` that `build` gets.")
+    if sum(np.vdot(updates[name], weights[name]) for name in weights) <= 0:
+        raise AssertionError("The optimizer does not go downhill. Updates are added to weights.")
+    check_meshes("The optimizer", on, updates)
+
+
+def _weights_of_every_role(width: int) -> Any:
+    init = Init(width**-0.5)
+    layer = {
+        "query": init.matrix((width, 2 * width), "embed heads", Clip(((width, 0.5),))),
+        "experts": init.matrix((2, 2 * width, width), "experts hidden embed"),
+        "taps": init.normal((4, width), Role("filter")),
+        "rates": init.normal((4,), Role("other")),
+        "gain": params.gain(width),
+    }
+    return {
+        "embedding": init.normal((3 * width, width), Role("embedding", "_ embed")),
+        "layers": materialize.stack(layer, range(2)),
+        "head": init.normal((width, 3 * width), Role("head", "embed _")),
+    }
