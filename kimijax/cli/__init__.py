@@ -8,18 +8,7 @@ from typing import Any
 
 import typer
 
-from kimijax.cli import (
-    convert,
-    doctor,
-    evaluate,
-    fit,
-    inference,
-    ladder,
-    plan,
-    report,
-    swarm,
-    train,
-)
+from kimijax.cli import convert, doctor, evaluate, fit, inference, studies, swarm, train
 from kimijax.errors import UserError
 
 app = typer.Typer(
@@ -29,12 +18,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(ladder.ladder)
+app.command()(studies.ladder)
 app.command()(train.train)
-app.command()(plan.plan)
+app.command()(studies.plan)
 app.command()(train.prepare)
 app.command()(fit.fit)
-app.command()(report.report)
+app.command()(studies.report)
 app.command()(convert.export)
 app.command("import")(convert.import_)
 app.command("eval")(evaluate.evaluate)

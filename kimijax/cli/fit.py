@@ -5,52 +5,39 @@ from typing import Annotated, Literal
 
 import typer
 
-from kimijax.cli.common import JsonOption, emit
+from kimijax.cli.common import JsonOption, Values, argument, emit, flag, option
 from kimijax.errors import UserError
 
 
 def fit(
     tables: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="TABLE...", help="CSV, TSV or JSON Lines with a row per run, or a study."
-        ),
+        list[Path], argument("TABLE...", "CSV, TSV or JSON Lines with a row per run, or a study.")
     ],
     baseline: Annotated[
-        str | None, typer.Option(metavar="ARM", help="Judge every other arm against this one.")
+        str | None, option("ARM", "Judge every other arm against this one.")
     ] = None,
     law: Annotated[
         Literal["power", "params-tokens", "same-exponent", "isoflop"] | None,
         typer.Option(help="The law to fit to each arm. By default the table's columns decide."),
     ] = None,
     predict: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="SIZE", help="Predict at params=13B,tokens=5T or flops=1e21. Repeatable."
-        ),
+        Values, option("SIZE", "Predict at params=13B,tokens=5T or flops=1e21. Repeatable.")
     ] = None,
-    floor: Annotated[
-        float | None, typer.Option(metavar="E", help="Pin the irreducible loss; 0 for none.")
-    ] = None,
+    floor: Annotated[float | None, option("E", "Pin the irreducible loss; 0 for none.")] = None,
     least_squares: Annotated[
-        bool,
-        typer.Option("--least-squares", help="Fit laws by least squares, not Huber on log loss."),
+        bool, flag("--least-squares", "Fit laws by least squares, not Huber on log loss.")
     ] = False,
     column: Annotated[
-        list[str] | None,
-        typer.Option(metavar="OURS=YOURS", help="Map a column, as in loss=val_bpb. Repeatable."),
+        Values, option("OURS=YOURS", "Map a column, as in loss=val_bpb. Repeatable.")
     ] = None,
     where: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TEST", help="Keep rows, as in data=c4 or 'loss<3.5'. Repeatable."),
+        Values, option("TEST", "Keep rows, as in data=c4 or 'loss<3.5'. Repeatable.")
     ] = None,
     best_of: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN", help="Keep the best value of a swept setting. Repeatable."),
+        Values, option("COLUMN", "Keep the best value of a swept setting. Repeatable.")
     ] = None,
     ignore: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN", help="Pool runs that differ in this column. Repeatable."),
+        Values, option("COLUMN", "Pool runs that differ in this column. Repeatable.")
     ] = None,
     higher_is_better: Annotated[
         bool | None,
