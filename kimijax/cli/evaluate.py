@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from kimijax.cli import common, processes
+from kimijax.cli import common
 from kimijax.cli.common import JsonOption, MeshOption, TrustOption, Values, emit, flag, option
 from kimijax.errors import UserError
 
@@ -41,10 +41,10 @@ def evaluate(
     out: common.OutOption = None,
     trust_plugins: TrustOption = False,
     settings: MeshOption = None,
-    coordinator: processes.CoordinatorOption = None,
-    process_count: processes.ProcessesOption = None,
-    process_id: processes.ProcessIdOption = None,
-    discover: processes.DistributedOption = False,
+    coordinator: common.CoordinatorOption = None,
+    process_count: common.ProcessesOption = None,
+    process_id: common.ProcessIdOption = None,
+    discover: common.DistributedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Score a checkpoint: loss and bits per byte, or loss by position and recall."""
@@ -66,7 +66,7 @@ def evaluate(
         for name, paths in (("--data", data), ("--media", media))
     )
     sizes = common.mesh_from(settings, "eval")
-    with processes.joined(coordinator, process_count, process_id, discover):
+    with common.joined(coordinator, process_count, process_id, discover):
         mesh = sizes.build() if settings or distributed.process_count() > 1 else None
         shared: dict[str, Any] = {"seq_len": seq_len, "trust_plugins": trust_plugins, "mesh": mesh}
         if by_position or recall:

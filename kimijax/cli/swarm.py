@@ -1,10 +1,10 @@
 """`kimijax swarm`: an orchestrator and its subagents, on your documents or on a built-in search."""
 
 import itertools
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
+from kimijax.cli import common
 from kimijax.cli.common import JsonOption, OutOption, SetOption, argument, emit, flag, option
 from kimijax.errors import UserError
 from kimijax.storage.files import is_vacant
@@ -60,11 +60,8 @@ def swarm(
         counts = teacher.teach(loaded.swarm, out, delegation=loaded.delegation)
         lines = [f"{out / role}.jsonl: {count:,} conversations" for role, count in counts.items()]
         return emit({"out": out, "conversations": counts}, "\n".join(lines), as_json)
-    try:
+    with common.resumable(f"The episodes so far are in {out}."):
         played = evaluation.evaluate(loaded, out, _seen(loaded.checkpoints))
-    except KeyboardInterrupt:
-        print(f"Stopped. The episodes so far are in {out}.", file=sys.stderr)
-        sys.exit(130)
     _show(played, out, as_json)
 
 

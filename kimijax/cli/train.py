@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from kimijax.cli import common, processes
+from kimijax.cli import common
 from kimijax.cli.common import ConfigArgument, DataOption, JsonOption, RunOutOption, SetOption
 from kimijax.storage.files import local_path
 
@@ -58,10 +58,10 @@ def train(
     settings: SetOption = None,
     data: DataOption = None,
     out: RunOutOption = None,
-    coordinator: processes.CoordinatorOption = None,
-    process_count: processes.ProcessesOption = None,
-    process_id: processes.ProcessIdOption = None,
-    discover: processes.DistributedOption = False,
+    coordinator: common.CoordinatorOption = None,
+    process_count: common.ProcessesOption = None,
+    process_id: common.ProcessIdOption = None,
+    discover: common.DistributedOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run or resume one run. It goes into runs/NAME unless --out says otherwise."""
@@ -71,7 +71,7 @@ def train(
 
     reuse_cpu_memory()
     out = out or str(Path("runs", Path(config).stem))
-    with common.resumable(), processes.joined(coordinator, process_count, process_id, discover):
+    with common.resumable(), common.joined(coordinator, process_count, process_id, discover):
         with distributed.sync_errors():
             run = training.load_run_config(config, common.overrides_from(settings, data))
             sets = training.eval_sets(run)

@@ -14,8 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kimijax import sharding
 from kimijax.decode import kv_cache
-from kimijax.decode.decoder import Decoder
-from kimijax.decode.kv_cache import KVCache, StepBatch
+from kimijax.decode.kv_cache import Decoder, KVCache, StepBatch
 from kimijax.decode.prefix_cache import Block
 from kimijax.decode.requests import Completion
 from kimijax.decode.sampling import SamplingParams, sample

@@ -145,14 +145,10 @@ def _reload_changed_code(folder: Path) -> str:
         _code_seen[folder] = state
         files = {*code, *(folder / name for each in code.values() for name in each.modules)}
         for name, module in list(sys.modules.items()):
-            if name != "__main__" and not plugin_of(name) and _file_of(module) in files:
+            origin = str(getattr(module, "__dict__", {}).get("__file__"))
+            if name != "__main__" and not plugin_of(name) and Path(origin) in files:
                 del sys.modules[name]
     return state
-
-
-def _file_of(module: object) -> Path | None:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return Path(file) if isinstance(file, str) else None
 
 
 def _build(spec: str) -> Any:

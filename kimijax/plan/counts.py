@@ -34,10 +34,6 @@ class EngineSize:
         slots = config.rl.slots * cache_size(config.model).at(config.train.seq_len)
         return cls(weights, slots, inspect.signature(Engine).parameters["prefix_bytes"].default)
 
-    @property
-    def total(self) -> int:
-        return self.weights + self.slots + self.prefixes
-
     def on_each_device(self, mesh: Mapping[str, int]) -> int:
         """Weights are split as the trainer's are, and slots as its rows."""
         copies = self.weights * mesh["data"] + self.slots * mesh["tensor"]
@@ -153,7 +149,7 @@ def plan(config: RunConfig) -> Plan:
     """Count a run's parameters, tokens and FLOPs, without allocating anything."""
     config = with_vocabulary(config)
     engines = [EngineSize.of(stage.config) for stage in stages_of(config) if stage.config.rl]
-    largest = max(engines, key=lambda engine: engine.total, default=None)
+    largest = max(engines, key=lambda engine: sum(dataclasses.astuple(engine)), default=None)
     return dataclasses.replace(count(config), engine=largest)
 
 

@@ -1,9 +1,8 @@
 """Rollouts: episodes of a policy in an environment, many at once. Only the engine needs JAX."""
 
 from kimijax.data.chat.images import image_part
-from kimijax.rollouts import built_in  # noqa: F401 (it registers its kinds)
+from kimijax.rollouts import built_in, judges  # noqa: F401 (they register their kinds)
 from kimijax.rollouts.environment import Environment, Episode, Group, Judge, Task
-from kimijax.rollouts.judges import rubric, verifiers  # noqa: F401 (they register their kinds)
 from kimijax.rollouts.manager import RolloutManager
 from kimijax.rollouts.policies.endpoint import Endpoint, EndpointPolicy
 from kimijax.rollouts.policies.tokens import EnginePolicy, ScriptedPolicy

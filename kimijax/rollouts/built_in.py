@@ -15,7 +15,7 @@ from kimijax.data.sources.files import list_files
 from kimijax.data.sources.readers import from_cell, is_blank, read_records
 from kimijax.errors import UserError, error_context, require, suggest
 from kimijax.rollouts.environment import TASKS, Environment, Episode, Judge, Task, prompt_messages
-from kimijax.rollouts.judges.verifiers import Exact, Verifier
+from kimijax.rollouts.judges import Exact, Verifier
 
 
 class Questions(Environment):

@@ -1,28 +1,110 @@
-"""Loads a saved model, and serves it with uvicorn."""
+"""The routes of OpenAI's API and of the recording gateway, and the uvicorn server for them."""
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import uvicorn
 from jax.sharding import Mesh
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from kimijax.decode import Engine, Request
+from kimijax import decode
+from kimijax.decode.async_engine import AsyncEngine
 from kimijax.errors import UserError
 from kimijax.export.generation import end_tokens
 from kimijax.export.load import SavedModel
-from kimijax.serve.app import make_app
+from kimijax.serve import middleware
 from kimijax.serve.gateway import Gateway
 from kimijax.serve.middleware import SECONDS
 from kimijax.serve.prompts import RequestBuilder
-from kimijax.serve.protocol import BODY_BYTES
+from kimijax.serve.protocol import BODY_BYTES, ChatBody, FinishBody, HttpError, TextBody
+from kimijax.serve.responses import CompletionResponse
 from kimijax.storage.files import exclusive
+
+B = TypeVar("B", TextBody, ChatBody)
+
+
+def make_app(
+    name: str,
+    engine: decode.Engine,
+    builder: RequestBuilder,
+    *,
+    key: str | None = None,
+    max_bytes: int = BODY_BYTES.most,
+    gateway: Gateway | None = None,
+) -> ASGIApp:
+    answer = functools.partial(CompletionResponse, name, AsyncEngine(engine))
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "kimijax"}
+    card["max_model_len"] = builder.max_length
+
+    async def models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    async def model(request: Request) -> Response:
+        if request.path_params["model"] != name:
+            raise HttpError(404, f"This server has one model, {name}.")
+        return JSONResponse(card)
+
+    async def admitted(request: Request, kind: type[B]) -> B:
+        body = await builder.in_pool(kind.parse, await middleware.read_body(request, max_bytes))
+        middleware.reserve(request, middleware.COMPLETIONS, body.completions)
+        return body
+
+    async def text(request: Request) -> Response:
+        body = await admitted(request, TextBody)
+        return answer(body, await builder.in_pool(builder.text_choices, body))
+
+    async def chat(request: Request) -> Response:
+        body = await admitted(request, ChatBody)
+        choices = await builder.in_pool(builder.chat_choices, body)
+        pixels = sum(item.pixels.nbytes for _, item in choices[0].request.media)
+        middleware.reserve(request, middleware.HELD_BYTES, pixels)
+        return answer(body, choices)
+
+    def recording() -> Gateway:
+        if gateway is None:
+            raise HttpError(404, "This server records nothing. Start it with --record DIR.")
+        return gateway
+
+    async def recorded_chat(request: Request) -> Response:
+        body = await admitted(request, ChatBody)
+        turn = await recording().begin(request.path_params["episode"], body)
+        return answer(body, [turn.choice], lambda: recording().record(turn))
+
+    async def finish(request: Request) -> Response:
+        body = FinishBody.parse(await middleware.read_body(request, max_bytes))
+        return JSONResponse(recording().finish(request.path_params["episode"], body.reward))
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            if gateway:
+                gateway.close()
+
+    routes = [
+        Route("/v1/models", models),
+        Route("/v1/models/{model:path}", model),
+        Route("/v1/completions", text, methods=["POST"]),
+        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/episodes/{episode}/v1/models", models),
+        Route("/episodes/{episode}/v1/chat/completions", recorded_chat, methods=["POST"]),
+        Route("/episodes/{episode}/v1/finish", finish, methods=["POST"]),
+    ]
+    return middleware.limit_load(middleware.application(routes, key, lifespan))
+
 
 _LENGTH = 4096
 _GRACE_SECONDS = 5
@@ -62,8 +144,8 @@ def serve(
                 f"--host {host} lets other machines in, so it needs a key. Set KIMIJAX_API_KEY, "
                 "and give it to your clients."
             )
-        engine = Engine(saved.for_decoding(mesh), max_length=length, slots=slots)
-        engine.generate([Request([tokenizer.eos_id] * min(2, length - 1), max_tokens=1)])
+        engine = decode.Engine(saved.for_decoding(mesh), max_length=length, slots=slots)
+        engine.generate([decode.Request([tokenizer.eos_id] * min(2, length - 1), max_tokens=1)])
         gateway = Gateway(record, builder) if record else None
         limit = max_bytes or BODY_BYTES.most
         app = make_app(saved.name, engine, builder, key=key, max_bytes=limit, gateway=gateway)

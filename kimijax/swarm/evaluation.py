@@ -23,9 +23,8 @@ from kimijax.rollouts import Episode, Group, RolloutManager, Task, save_groups
 from kimijax.rollouts.environment import derived_seed
 from kimijax.storage.files import exclusive, is_vacant
 from kimijax.storage.integrity import write_record
-from kimijax.swarm.agent import Agent
+from kimijax.swarm.agent import Agent, Swarm
 from kimijax.swarm.ledger import Ledger
-from kimijax.swarm.orchestrator import Swarm
 from kimijax.swarm.players import Checkpoint, Player, check_player, playing
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import AsyncIterator, Mapping
 from functools import cached_property
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import pydantic
 from pydantic import Field, PositiveInt
@@ -13,7 +13,7 @@ from kimijax.config.base import Config
 from kimijax.data.chat import Chat
 from kimijax.errors import UserError
 from kimijax.rollouts import Endpoint, EndpointPolicy, EnginePolicy
-from kimijax.rollouts.policies.base import Dialogue, Policy, Reply, Sampling
+from kimijax.rollouts.policies.base import Policy
 
 _loaded = weakref.WeakValueDictionary[str, EnginePolicy]()
 
@@ -52,19 +52,12 @@ def _player(raw: Any) -> Any:
 Player = Annotated[Checkpoint | Endpoint, pydantic.BeforeValidator(_player)]
 
 
-class _Hosted(EndpointPolicy):
-    """This sends no token limit, as an episode's is more than an endpoint takes for one reply."""
-
-    async def reply(self, dialogue: Dialogue, sampling: Sampling) -> Reply:
-        return await super().reply(dialogue, sampling._replace(max_tokens=cast(int, None)))
-
-
 @contextlib.asynccontextmanager
 async def playing(player: Player) -> AsyncIterator[Policy]:
     if isinstance(player, Checkpoint):
         yield player.policy
-    else:
-        async with _Hosted(player) as policy:
+    else:  # An episode's token limit is more than an endpoint takes for one reply.
+        async with EndpointPolicy(player, limit_tokens=False) as policy:
             yield policy
 
 

@@ -20,9 +20,8 @@ from kimijax.errors import UserError
 from kimijax.rollouts import Episode, Group, RolloutManager
 from kimijax.rollouts.policies.base import Dialogue, Reply, Sampling
 from kimijax.storage.files import atomic_folder
-from kimijax.swarm.agent import LAST_STEP, Agent
+from kimijax.swarm.agent import LAST_STEP, Agent, Swarm
 from kimijax.swarm.geonames import Wide, question, read_question
-from kimijax.swarm.orchestrator import Swarm
 
 logger = logging.getLogger(__name__)
 

@@ -98,11 +98,9 @@ class HardwarePlan:
         if self.stage:
             lines.append(f"{'':12}in {self.stage}, the stage that needs the most")
         if trial.collectives:
-            sent = sum(total.bytes_sent for total in trial.collectives.values())
+            sent = in_bytes(sum(total.bytes_sent for total in trial.collectives.values()))
             least = in_bytes(trial.least_bytes_sent)
-            lines.append(
-                f"traffic     {in_bytes(sent)} from each device in a step (minimum {least})"
-            )
+            lines.append(f"traffic     {sent} from each device in a step (minimum {least})")
             lines += [
                 f"{'':12}{total.count:,} x {kind}: {in_bytes(total.bytes_sent)}"
                 for kind, total in trial.collectives.items()

@@ -17,9 +17,8 @@ from kimijax.data.media.decode import Media, decode, page_texts
 from kimijax.data.media.records import read_records
 from kimijax.errors import UserError
 from kimijax.rl.tasks import task_pools
-from kimijax.rollouts import Group, ToolError, load_groups, storage
+from kimijax.rollouts import Group, ToolError, judges, load_groups, storage
 from kimijax.rollouts.built_in import Questions
-from kimijax.rollouts.judges import verifiers
 from kimijax.rollouts.tools.base import Tool
 from kimijax.storage.integrity import write_record
 from kimijax.swarm.documents import Documents
@@ -105,8 +104,8 @@ def test_tasks(folder, content):
             assert 0 <= item_f1(task["prompt"], task["answer"]) <= 1
 
 
-JUDGES = [verifiers.Exact(), verifiers.Ocr(), verifiers.Count(), verifiers.Boxes()]
-JUDGES += [verifiers.Points(sigma=1), verifiers.Polygon()]
+JUDGES = [judges.Exact(), judges.Ocr(), judges.Count(), judges.Boxes()]
+JUDGES += [judges.Points(sigma=1), judges.Polygon()]
 NUMBERS = st.lists(st.floats() | st.integers(0, 9), max_size=8)
 
 

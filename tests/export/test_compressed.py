@@ -17,7 +17,7 @@ from kimijax.cli import app
 from kimijax.config.base import merge
 from kimijax.config.mesh import MeshConfig
 from kimijax.decode import Engine, Request
-from kimijax.decode.decoder import Decoder
+from kimijax.decode.kv_cache import Decoder
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model, verify
 from kimijax.export.hf import weight_map

@@ -10,10 +10,9 @@ from kimijax.config.vision import PatchConfig
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
 from kimijax.decode import Completion
-from kimijax.serve.app import make_app
 from kimijax.serve.gateway import Gateway
 from kimijax.serve.prompts import RequestBuilder
-from kimijax.serve.server import bind_socket, make_server
+from kimijax.serve.server import bind_socket, make_app, make_server
 
 TOKENIZER = load_tokenizer("bytes+chat")
 CHAT = Chat(TOKENIZER)

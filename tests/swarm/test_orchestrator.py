@@ -16,9 +16,8 @@ from kimijax.rl.collector import Experience
 from kimijax.rl.config import RlConfig
 from kimijax.rollouts import Group, RolloutManager, ScriptedPolicy, load_groups, save_groups
 from kimijax.swarm import Ledger
-from kimijax.swarm.agent import LAST_STEP
+from kimijax.swarm.agent import LAST_STEP, Swarm
 from kimijax.swarm.ledger import Parl, history
-from kimijax.swarm.orchestrator import Swarm
 from tests.rollouts.conftest import CHAT, calling, play
 from tests.swarm.conftest import Doubles
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from kimijax.cli.processes import joined
+from kimijax.cli.common import joined
 from kimijax.errors import UserError
 from kimijax.export import score_model
 from kimijax.runtime import distributed

@@ -53,9 +53,9 @@ def _inline(part: Part) -> Part:
 class EndpointPolicy:
     """Use it with `async with`, which closes its connections."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, *, limit_tokens: bool = True) -> None:
         self._openai = require("openai", extra="rl", purpose="An endpoint")
-        self._endpoint, self._key = endpoint, endpoint.key()
+        self._endpoint, self._key, self._limit_tokens = endpoint, endpoint.key(), limit_tokens
         self._client = self._openai.AsyncOpenAI(
             base_url=endpoint.url,
             api_key=self._key or "none",  # or the client would send OPENAI_API_KEY to any host
@@ -72,7 +72,7 @@ class EndpointPolicy:
     async def reply(self, dialogue: Dialogue, sampling: Sampling) -> Reply:
         response = await self._request(
             messages=list(map(_inline_images, dialogue.messages)),
-            max_completion_tokens=sampling.max_tokens,
+            max_completion_tokens=sampling.max_tokens if self._limit_tokens else None,
             temperature=sampling.temperature,
             **{"tools": list(dialogue.tools)} if dialogue.tools else {},
         )

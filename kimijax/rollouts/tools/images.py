@@ -1,12 +1,11 @@
 """Tools that work on the images that an episode has shown, at their full size."""
 
 import math
-from typing import Annotated, Protocol
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from kimijax.data.chat import Message
 from kimijax.data.chat.images import Part, image_part, images_of
 from kimijax.data.media.decode import Frame, pixels_of
 from kimijax.rollouts.tools.base import ToolError
@@ -15,12 +14,7 @@ _CONTRAST = 48  # levels of 255, in any colour
 Box = Annotated[list[float], Field(min_length=4, max_length=4)]
 
 
-class HasMessages(Protocol):
-    @property
-    def messages(self) -> list[Message]: ...
-
-
-def crop(episode: HasMessages, box: Box, image: int = -1) -> list[Part]:
+def crop(episode: Any, box: Box, image: int = -1) -> list[Part]:
     """Show part of an image. box is left, top, right and bottom, from 0 to 1.
     Images are numbered from 0, and -1 is the latest."""
     left, top, right, bottom = box
@@ -31,7 +25,7 @@ def crop(episode: HasMessages, box: Box, image: int = -1) -> list[Part]:
     return [image_part(pixels[rows, columns])]
 
 
-def count(episode: HasMessages, image: int = -1) -> int:
+def count(episode: Any, image: int = -1) -> int:
     """Count the separate shapes on an image's background.
     Images are numbered from 0, and -1 is the latest."""
     from scipy import ndimage
@@ -43,7 +37,7 @@ def count(episode: HasMessages, image: int = -1) -> int:
     return int(ndimage.label(shapes, np.ones((3, 3)))[1])
 
 
-def _image(episode: HasMessages, number: int) -> Frame:
+def _image(episode: Any, number: int) -> Frame:
     images = images_of(episode.messages)
     if not -len(images) <= number < len(images):
         raise ToolError(f"there is no image {number}, as {len(images)} have been shown")

@@ -1,1 +1,0 @@
-"""Judges turn the episodes of a group into rewards."""
