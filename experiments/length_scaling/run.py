@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from kimijax import params
-from kimijax.data.batches import pack
+from kimijax.data.corpus import pack
 from kimijax.models import LanguageModel
 from kimijax.runtime import process
 from kimijax.train import load_run_config

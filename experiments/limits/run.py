@@ -129,11 +129,11 @@ def checksum_costs() -> None:
     config = load_run_config("tiny", {"model.vocab_size": 257})
     config = config.override({"model": config.model.resized(1024, 8).to_raw()})
     weights = params.arrays(LanguageModel.create(config.model))
-    codecs = {"run": checkpoint.write._Checksummed, "plain": NoCompression, "zstd": lambda: None}
+    codecs = {"run": checkpoint._Checksummed, "plain": NoCompression, "zstd": lambda: None}
     for name, codec in codecs.items():
         (folder := RunFolder(name)).write_setup(config, None)
         folder.write_record(RunRecord("finished", 0, 0, 0.0))
-        with mock.patch.object(checkpoint.write, "_Checksummed", codec):
+        with mock.patch.object(checkpoint, "_Checksummed", codec):
             writer = checkpoint.Writer(folder.checkpoints)
         writer.save(1, {}, weights=weights)
         writer.close()

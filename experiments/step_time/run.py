@@ -34,7 +34,7 @@ def our_step(preset: str, overrides: dict[str, Any] | None = None) -> Work:
     import jax
 
     from kimijax import params
-    from kimijax.data.batches import pack
+    from kimijax.data.corpus import pack
     from kimijax.models import LanguageModel
     from kimijax.runtime import process
     from kimijax.train import load_run_config

@@ -10,7 +10,7 @@ from trail import Trail
 
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
-from kimijax.data.tokenizer.bpe import train_bpe
+from kimijax.data.tokenizer.loading import train_bpe
 from kimijax.rollouts import RolloutManager, ScriptedPolicy, Task
 from kimijax.rollouts.policies.base import Dialogue
 from kimijax.storage.files import atomic_folder

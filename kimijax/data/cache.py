@@ -41,8 +41,8 @@ def cached(kind: str, key: object, build: Callable[[Path], None], *, resumes: bo
                 shutil.rmtree(folder)
             with atomic_folder(folder, folder.name if resumes else None) as scratch:
                 build(scratch)
-                small = (file for file in scratch.glob("[!.]*") if not _has_sums(file))
-                seal(scratch, [file.name for file in small if file.is_file()])
+                files = filter(Path.is_file, scratch.glob("[!.]*"))
+                seal(scratch, [f.name for f in files if not f.with_suffix(SUMS_SUFFIX).exists()])
             eviction.trim_after(folder)
     return folder
 
@@ -68,10 +68,6 @@ def cache_in(folder: Path) -> Iterator[None]:
 def remedy_for(folder: Path) -> str:
     """Return the advice for damage that shows only while a cached folder is read."""
     return f"Delete {folder}, which is a cache, and repeat the command."
-
-
-def _has_sums(file: Path) -> bool:
-    return file.with_suffix(SUMS_SUFFIX).exists()
 
 
 def _is_intact(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A tokenized mixture of sources, and the order in which a run reads it."""
+"""A tokenized mixture of sources, the order in which a run reads it, and its batches."""
 
 import dataclasses
 import functools
@@ -6,19 +6,65 @@ import hashlib
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int
+from more_itertools import chunked
 
 from kimijax.config.base import digest
-from kimijax.data.batches import Batch, pack
 from kimijax.data.config import DataConfig
 from kimijax.data.shards import TokenStream
 from kimijax.data.synthetic_tasks import TaskConfig
 from kimijax.data.tokenizer.base import Tokenizer
+from kimijax.patches import Patches
 
 _FEISTEL_ROUNDS = 8
+
+
+class Batch(NamedTuple):
+    """A batch of sequences of packed documents. Each begins with eos, and predicts the next eos."""
+
+    tokens: Int[np.ndarray, "batch time"]
+    targets: Int[np.ndarray, "batch time"]
+    segment_ids: Int[np.ndarray, "batch time"]
+    """The documents of a sequence are numbered from 1."""
+    positions: Int[np.ndarray, "batch time"]
+    """Positions restart from 0 in each document."""
+    weights: Float[np.ndarray, "batch time"]
+    """A weight is 1 where the target is scored, and 0 on padding."""
+
+
+class MediaBatch(NamedTuple):
+    """A `Batch` with the images and clips whose placeholders are among its tokens."""
+
+    tokens: Int[np.ndarray, "batch time"]
+    targets: Int[np.ndarray, "batch time"]
+    segment_ids: Int[np.ndarray, "batch time"]
+    positions: Int[np.ndarray, "batch time"]
+    weights: Float[np.ndarray, "batch time"]
+    media: Patches
+
+
+AnyBatch = Batch | MediaBatch
+B = TypeVar("B", Batch, MediaBatch)
+
+
+def pack(
+    windows: Int[np.ndarray, "batch time+1"],
+    eos_id: int,
+    lengths: Int[np.ndarray, " batch"] | None = None,
+) -> Batch:
+    """Find the documents in windows of tokens. A window's targets past its length are padding."""
+    tokens, targets = windows[:, :-1].copy(), windows[:, 1:].copy()
+    time = np.arange(tokens.shape[1], dtype=np.int32)
+    starts = (tokens == eos_id) | (time == 0)
+    segment_ids = np.cumsum(starts, axis=1, dtype=np.int32)
+    positions = time - np.maximum.accumulate(starts * time, axis=1)
+    weights = np.ones(tokens.shape, np.float32)
+    if lengths is not None:
+        weights *= time < lengths[:, None]
+    return Batch(tokens, targets, segment_ids, positions, weights)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,17 +158,15 @@ class Corpus:
             # The last window wraps around to the stream's start, so that none is padded.
             return self.parts[part].train.read(index * seq_len, seq_len + 1)
 
-        return lambda numbers: self._pack(np.stack(list(map(window, numbers))))
+        def read(numbers: Iterable[int]) -> Batch:
+            windows = np.stack(list(map(window, numbers)))
+            return self._with_start_token(pack(windows, self.tokenizer.eos_id))
 
-    def _pack(
-        self,
-        windows: Int[np.ndarray, "batch time+1"],
-        lengths: Int[np.ndarray, " batch"] | None = None,
-    ) -> Batch:
-        """Pack windows. As an input, eos only begins a document, so a start token may stand in."""
-        batch = pack(windows, self.tokenizer.eos_id, lengths)
-        if self.start_id != self.tokenizer.eos_id:
-            batch.tokens[batch.tokens == self.tokenizer.eos_id] = self.start_id
+        return read
+
+    def _with_start_token(self, batch: B) -> B:
+        """As an input, eos only begins a document, so a start token may stand in for it."""
+        batch.tokens[batch.tokens == self.tokenizer.eos_id] = self.start_id
         return batch
 
     def eval_batches(self, *, batch_size: int, seq_len: int, max_tokens: int) -> Iterator[Batch]:
@@ -139,13 +183,13 @@ class Corpus:
             middles = ((2 * index + 1) * available // (2 * wanted) for index in range(wanted))
             chosen += [(part.held_out, window * seq_len) for window in middles]
 
-        for first in range(0, len(chosen), batch_size):
+        for some in chunked(chosen, batch_size):
             windows = np.full((batch_size, seq_len + 1), self.tokenizer.eos_id, np.int32)
             lengths = np.zeros(batch_size, np.int32)
-            for slot, (stream, start) in enumerate(chosen[first : first + batch_size]):
+            for slot, (stream, start) in enumerate(some):
                 lengths[slot] = length = min(seq_len, len(stream) - start)
                 windows[slot, : length + 1] = stream.read(start, length + 1)
-            yield self._pack(windows, lengths)
+            yield self._with_start_token(pack(windows, self.tokenizer.eos_id, lengths))
 
 
 def _window_count(stream: TokenStream, seq_len: int) -> int:

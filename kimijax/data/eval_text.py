@@ -13,13 +13,13 @@ from jaxtyping import Float, Int
 from kimijax.data.cache import cached_json
 from kimijax.data.chat.conversations import ChatText, MessageText, chat_overlap
 from kimijax.data.config import TextConfig, TextSetConfig
-from kimijax.data.sources.documents import name_of
+from kimijax.data.shards import prepared_folder
+from kimijax.data.sources.files import name_of
 from kimijax.data.sources.readers import cut
-from kimijax.data.splits import mixture
 from kimijax.data.splits.index import SAMPLE_PASSAGE, SAMPLE_SIZE, Overlap, held_out_sample, overlap
-from kimijax.data.splits.mixture import Group
+from kimijax.data.splits.mixture import Group, groups_of, texts_in
 from kimijax.data.splits.overlap import BLOCK, Mask, pieces, runs, spans_of, with_margin
-from kimijax.data.splits.texts import VERSION, Text, WholeText
+from kimijax.data.splits.texts import VERSION, SplitText, Text
 from kimijax.errors import UserError, warn_once
 
 logger = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class Candidates:
 
     def _open(self, config: TextConfig) -> list[Group]:
         if config.format == "text":
-            return [] if self._is_chat else mixture.groups_of(config)
+            return [] if self._is_chat else groups_of(config)
         kind = ChatText if self._is_chat else MessageText
         return [
             ((s.weight or 1.0) if config.is_weighted else None, {kind(s, config.held_out): 1.0})
@@ -119,7 +119,7 @@ class Candidates:
         ]
 
     def _texts(self, configs: Sequence[TextConfig]) -> list[Text]:
-        return _texts_in([group for config in configs for group in self._groups(config)])
+        return texts_in([group for config in configs for group in self._groups(config)])
 
     @functools.cached_property
     def _documents(self) -> list[tuple[str, Text]]:
@@ -127,7 +127,7 @@ class Candidates:
         size = max(SAMPLE_SIZE, 2 * self.max_bytes)
         passage = sys.maxsize if self._is_chat else max(SAMPLE_PASSAGE, self.max_bytes)
         found: list[tuple[str, Text]] = []
-        for text in _texts_in(self._mixtures[0]):
+        for text in texts_in(self._mixtures[0]):
             earlier = {document for document, _ in found}
             sample = held_out_sample(text, size, passage)
             found += [(document, text) for document in sample if document not in earlier]
@@ -189,10 +189,6 @@ def _size(passages: Sequence[Passage]) -> int:
     return sum(len(passage.text.encode()) for passage in passages)
 
 
-def _texts_in(groups: Sequence[Group]) -> list[Text]:
-    return list(dict.fromkeys(text for _, texts in groups for text in texts))
-
-
 def _copied(trained: Mask) -> Mask:
     """Unmark boilerplate, whose removal would make a set depend on the training data."""
     if 2 * trained.sum() > len(trained):
@@ -229,12 +225,12 @@ def _drawn(passages: Sequence[Passage], max_bytes: int) -> list[str]:
 
 def _whole(config: TextSetConfig) -> list[Group]:
     """Return a set's own sources as a mixture that holds out everything."""
-    for source in filter(mixture.prepared_folder, config.sources):
+    for source in filter(prepared_folder, config.sources):
         raise UserError(f"{source.path} holds prepared shards. Give the text itself.")
     sources = tuple(dict.fromkeys(config.sources))
     weights = [source.weight or 1.0 for source in sources]
     is_weighted = any(source.weight for source in sources)
     if config.format == "text" and not is_weighted:
-        return [(None, {WholeText(sources): 1.0})]
-    texts = [ChatText(s, None) if config.format == "chat" else WholeText((s,)) for s in sources]
+        return [(None, {SplitText(sources, 1): 1.0})]
+    texts = [ChatText(s, None) if config.format == "chat" else SplitText((s,), 1) for s in sources]
     return [(w if is_weighted else None, {t: 1.0}) for w, t in zip(weights, texts, strict=True)]

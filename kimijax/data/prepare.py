@@ -3,50 +3,34 @@
 import itertools
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kimijax.config.base import digest
+from kimijax.data import shards
 from kimijax.data.cache import cache_in, cached, remedy_for
 from kimijax.data.chat.conversations import MessageText
 from kimijax.data.chat.corpus import ChatCorpus
 from kimijax.data.config import BYTES, CHAT, PYTHON, DataConfig, Source, TextConfig, bpe_size
 from kimijax.data.corpus import Corpus, Part, reweighted
-from kimijax.data.shards import (
-    PREPARE_AGAIN,
-    CorpusRecord,
-    ShardsRecord,
-    TokenStream,
-    is_written,
-    open_shards,
-    write_shards,
-)
+from kimijax.data.shards import prepared_folder, prepared_record
 from kimijax.data.sources.files import files_fingerprint
 from kimijax.data.sources.readers import CORPUS_RECORD
-from kimijax.data.splits.decontaminate import Decontaminated, scored_texts
-from kimijax.data.splits.index import FOLDER as INDEX
-from kimijax.data.splits.index import index_of
-from kimijax.data.splits.mixture import (
-    groups_of,
-    prepared_folder,
-    prepared_groups,
-    prepared_record,
-    raw_texts,
-)
-from kimijax.data.splits.texts import VERSION, PreparedText, Text, TrainingSplit
+from kimijax.data.splits import index, mixture
+from kimijax.data.splits.mixture import Scored, groups_of, raw_texts, scored_texts, texts_in
+from kimijax.data.splits.texts import VERSION, PreparedText, Text
 from kimijax.data.synthetic_corpus import TaskCorpus
 from kimijax.data.tokenizer.base import Tokenizer
-from kimijax.data.tokenizer.bpe import train_bpe
 from kimijax.data.tokenizer.kimi import with_chat
-from kimijax.data.tokenizer.loading import load_tokenizer
+from kimijax.data.tokenizer.loading import load_tokenizer, train_bpe
 from kimijax.errors import UserError, warn_once
 from kimijax.storage.files import atomic_folder
 from kimijax.storage.integrity import seal, verify
 
 logger = logging.getLogger(__name__)
 
-# Raise this with any change to how a BPE is trained. The key of a text covers how it is split.
-_CACHE_VERSION = 1
+# Raise the first with any change to how a BPE is trained. A text's key covers how it is split.
+_VERSIONS = [1, shards.ShardsRecord.format_version]
 
 
 def open_corpus(config: DataConfig, after: Sequence[TextConfig] = ()) -> Corpus:
@@ -66,19 +50,20 @@ def open_corpus(config: DataConfig, after: Sequence[TextConfig] = ()) -> Corpus:
             if (share := prepared_record(folder).config["held_out"]) != config.held_out:
                 warn_once(f"{folder} keeps its own held_out, {share}. To change it, prepare again.")
     else:
-        tokenizer = _raw_tokenizer(config.tokenizer, texts)
+        tokenizer = _raw_tokenizer(config.tokenizer, texts.items())
     if config.only_media:
         return Corpus(tokenizer, [])
 
-    groups = [*prepared_groups(config), *((weight, {text: 1.0}) for text, weight in texts.items())]
-    mixture = [text for _, group in groups for text in group]
+    groups = mixture.prepared_groups(config)
+    groups += [(weight, {text: 1.0}) for text, weight in texts.items()]
+    own = [text for _, group in groups for text in group]
     # A prepared folder on its own is taken with the split that it was given.
-    is_one_folder = len(groups) == 1 and all(isinstance(text, PreparedText) for text in mixture)
+    is_one_folder = len(groups) == 1 and all(isinstance(text, PreparedText) for text in own)
     plain = (other for other in after if other.format == "text")
-    earlier = [t for other in plain for _, group in groups_of(other) for t in group]
-    earlier = [text for text in dict.fromkeys(earlier) if text not in mixture]
+    before = texts_in([group for other in plain for group in groups_of(other)])
+    earlier = [text for text in before if text not in own]
     keeps_split = (is_one_folder and not earlier) or config.split_version == 1
-    scored = None if keeps_split else scored_texts(mixture, earlier)
+    scored = None if keeps_split else scored_texts(own, earlier)
     parts = []
     for weight, group in groups:
         found = [_part(text, scored, tokenizer, share) for text, share in group.items()]
@@ -109,65 +94,74 @@ def prepare_corpus(config: DataConfig, out: Path) -> Corpus:
     with atomic_folder(out, job) as folder:
         with cache_in(work := folder / ".work"):
             texts = raw_texts(config)
-            tokenizer = given or _raw_tokenizer(config.tokenizer, texts)
+            tokenizer = given or _raw_tokenizer(config.tokenizer, texts.items())
             tokenizer.save(folder)
             scored = scored_texts(list(texts)) if config.split_version > 1 else None
             for number, text in enumerate(texts):
-                if not is_written(part := folder / f"part-{number}"):
-                    pairs = itertools.chain(TrainingSplit(text), scored[text]) if scored else text
-                    _tokenize(part, text.name, pairs, tokenizer)
-                shutil.copytree(index_of(text).folder, part / INDEX, dirs_exist_ok=True)
+                part = folder / f"part-{number}"
+                if not (part / shards.RECORD).exists():
+                    pairs = itertools.chain(_training(text), scored[text]) if scored else text
+                    logger.info("Tokenizing %s", text.name)
+                    shards.write_shards(part, pairs, tokenizer)
+                indexed = index.index_of(text).folder
+                shutil.copytree(indexed, part / index.FOLDER, dirs_exist_ok=True)
         seal(folder, [file.name for file in folder.glob("[!.]*.*") if file.name != CORPUS_RECORD])
-        record = CorpusRecord(config=config.to_raw(), weights=list(texts.values()))
+        record = shards.CorpusRecord(config=config.to_raw(), weights=list(texts.values()))
         record.write(folder / CORPUS_RECORD)
         shutil.rmtree(work)
     return open_corpus(DataConfig(sources=(Source(path=str(out.absolute())),)))
 
 
-def _raw_tokenizer(spec: str, texts: Mapping[Text, float]) -> Tokenizer:
-    """Load a tokenizer, or for `bpe:N` train one on the texts."""
+def _raw_tokenizer(spec: str, texts: Collection[tuple[Text, float]]) -> Tokenizer:
+    """Load a tokenizer, or for `bpe:N` train one on the weighted texts."""
     if not (size := bpe_size(spec)):
         return load_tokenizer(spec)
-    return _trained_bpe(spec, size, list(texts.items()))
-
-
-def _trained_bpe(spec: str, size: int, texts: Sequence[tuple[Text, float]]) -> Tokenizer:
-    key = [size, [text.key for text, _ in texts], [weight for _, weight in texts]]
-    folder = _cached("tokenizers", key, lambda out: train_bpe(texts, size).save(out))
+    key = [*_VERSIONS, [size, [text.key for text, _ in texts], [weight for _, weight in texts]]]
+    folder = cached("tokenizers", key, lambda out: train_bpe(texts, size).save(out))
     return _as_named(load_tokenizer(folder), spec)
 
 
-def _part(
-    text: Text, scored: Mapping[Text, Text] | None, tokenizer: Tokenizer, weight: float
-) -> Part:
+def _part(text: Text, scored: Scored | None, tokenizer: Tokenizer, weight: float) -> Part:
     """Tokenize one part. What is scored depends on the whole mixture, so it is cached apart."""
-    if scored is None:
-        return Part(*_streams(text, tokenizer), weight)
-    train, _ = _streams(text if isinstance(text, PreparedText) else TrainingSplit(text), tokenizer)
-    return Part(train, _streams(scored[text], tokenizer)[1], weight)
 
+    def streams(
+        key: object, pairs: Iterable[tuple[str, bool]], name: str | None = None
+    ) -> tuple[shards.TokenStream, shards.TokenStream]:
+        def tokenize(out: Path) -> None:
+            if name:
+                logger.info("Tokenizing %s", name)
+            shards.write_shards(out, pairs, tokenizer)
 
-def _streams(text: Text, tokenizer: Tokenizer) -> tuple[TokenStream, TokenStream]:
+        key = [*_VERSIONS, [key, tokenizer.fingerprint]]
+        folder = cached("shards", key, tokenize, resumes=True)
+        return shards.open_shards(folder, remedy_for(folder))
+
     if isinstance(text, PreparedText):
-        return open_shards(text.folder)
-    key = [text.key, tokenizer.fingerprint]
-    folder = _cached("shards", key, lambda out: _tokenize(out, text.name, text, tokenizer))
-    return open_shards(folder, remedy_for(folder))
+        train, held_out = shards.open_shards(text.folder)
+    elif scored:
+        train, held_out = streams(["training", text.key], _training(text), text.name)
+    else:
+        train, held_out = streams(text.key, text, text.name)
+    if scored:
+        _, held_out = streams(scored[text].key, scored[text])
+    return Part(train, held_out, weight)
+
+
+def _training(text: Text) -> Iterator[tuple[str, bool]]:
+    yield from ((document, False) for document, is_held_out in text if not is_held_out)
 
 
 def _open_conversations(config: DataConfig) -> Corpus:
     if any(source.path == PYTHON or prepared_folder(source) for source in config.sources):
         raise UserError("data.format is chat. Give JSON Lines or Parquet files with --data.")
-    if not (size := bpe_size(config.tokenizer)):
-        return ChatCorpus(config, load_tokenizer(config.tokenizer))
     texts = [(MessageText(each, config.held_out), each.weight or 1.0) for each in config.sources]
-    return ChatCorpus(config, _trained_bpe(config.tokenizer, size, texts))
+    return ChatCorpus(config, _raw_tokenizer(config.tokenizer, texts))
 
 
 def _prepared_tokenizer(spec: str, folders: Sequence[Path]) -> Tokenizer:
     """Return the tokenizer that the folders share. A config may not name another."""
     for folder in folders:
-        verify(folder, remedy=PREPARE_AGAIN)
+        verify(folder, remedy=shards.PREPARE_AGAIN)
     # Control tokens come last and text never gives them, so the shards hold with them added.
     tokenizer = _as_named(load_tokenizer(folders[0]), spec)
     made_with = prepared_record(folders[0]).config["tokenizer"]
@@ -191,23 +185,3 @@ def _prepared_tokenizer(spec: str, folders: Sequence[Path]) -> Tokenizer:
 
 def _as_named(tokenizer: Tokenizer, spec: str) -> Tokenizer:
     return with_chat(tokenizer) if spec.endswith(CHAT) else tokenizer
-
-
-def _cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
-    versions = [_CACHE_VERSION, ShardsRecord.format_version]
-    return cached(kind, [*versions, key], build, resumes=kind == "shards")
-
-
-def _tokenize(
-    folder: Path, name: str, text: Iterable[tuple[str, bool]], tokenizer: Tokenizer
-) -> None:
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    if not isinstance(text, Decontaminated):
-        logger.info("Tokenizing %s", name)
-    console = Console(stderr=True)
-    columns = SpinnerColumn(), TextColumn("{task.completed:,.0f} documents"), TimeElapsedColumn()
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    with bar:
-        write_shards(folder, bar.track(text), tokenizer)

@@ -14,12 +14,15 @@ from pathlib import Path
 import numpy as np
 import pydantic
 from jaxtyping import Int
+from more_itertools import constrained_batches
 
 from kimijax.config.base import Raw
 from kimijax.data.cache import cached
+from kimijax.data.config import PYTHON, TRAIN, Source
 from kimijax.data.sources.files import state_of
+from kimijax.data.sources.readers import CORPUS_RECORD
 from kimijax.data.tokenizer.base import Tokenizer
-from kimijax.errors import DamagedError
+from kimijax.errors import DamagedError, UserError
 from kimijax.storage.integrity import SUMS_SUFFIX, CheckedArray, Record, damaged, write_sums
 
 logger = logging.getLogger(__name__)
@@ -28,7 +31,7 @@ SHARD_TOKENS = 2**30
 
 PREPARE_AGAIN = "Restore it from a copy, or prepare the text again into another folder."
 
-_RECORD = "shards.json"
+RECORD = "shards.json"
 _PROGRESS = "progress.json"
 _PROGRESS_SECONDS = 10.0
 _TRAIN, _HELD_OUT = "train", "held-out"
@@ -64,6 +67,19 @@ class CorpusRecord(Record):
 
     config: Raw
     weights: list[float]
+
+
+def prepared_folder(source: Source) -> Path | None:
+    folder = Path(source.path).expanduser()
+    if source.path == PYTHON or not (folder / CORPUS_RECORD).is_file():
+        return None
+    if source.split != TRAIN:
+        raise UserError(f"{folder} holds prepared shards, which have no other split. Remove split.")
+    return folder
+
+
+def prepared_record(folder: Path) -> CorpusRecord:
+    return CorpusRecord.read(folder / CORPUS_RECORD, PREPARE_AGAIN)
 
 
 def _shard_path(folder: Path, split: str, index: int) -> Path:
@@ -139,7 +155,7 @@ class TokenStream:
 
 def open_shards(folder: Path, remedy: str = PREPARE_AGAIN) -> tuple[TokenStream, TokenStream]:
     """Open the training and the held-out stream of a folder that `write_shards` filled."""
-    record = ShardsRecord.read(folder / _RECORD, remedy)
+    record = ShardsRecord.read(folder / RECORD, remedy)
     train = TokenStream(folder, _TRAIN, record.train, remedy)
     return train, TokenStream(folder, _HELD_OUT, record.held_out, remedy)
 
@@ -186,26 +202,26 @@ def write_shards(folder: Path, text: Iterable[tuple[str, bool]], tokenizer: Toke
 
     In a folder where this was interrupted, it skips the documents that are done.
     """
+    from kimijax.display.progress import ProgressBar  # slow to import
+
     folder.mkdir(exist_ok=True)
     train, held_out = _resumed(folder, tokenizer)
     if done := train.record.documents + held_out.record.documents:
         logger.info("Resuming after %s documents", f"{done:,}")
     record = ShardsRecord(train=train.record, held_out=held_out.record)  # which the writers update
     recorded_at = time.monotonic()
-    for batch in in_batches(itertools.islice(text, done, None)):
-        train.write([document for document, is_held_out in batch if not is_held_out])
-        held_out.write([document for document, is_held_out in batch if is_held_out])
-        if time.monotonic() - recorded_at >= _PROGRESS_SECONDS:
-            record.write(folder / _PROGRESS)
-            recorded_at = time.monotonic()
+    with ProgressBar() as bar:
+        for batch in in_batches(itertools.islice(text, done, None)):
+            train.write([document for document, is_held_out in batch if not is_held_out])
+            held_out.write([document for document, is_held_out in batch if is_held_out])
+            bar.update(f"{train.record.documents + held_out.record.documents:,} documents")
+            if time.monotonic() - recorded_at >= _PROGRESS_SECONDS:
+                record.write(folder / _PROGRESS)
+                recorded_at = time.monotonic()
     for path in folder.glob("*.bin"):
         write_sums(path)
-    record.write(folder / _RECORD)
+    record.write(folder / RECORD)
     (folder / _PROGRESS).unlink(missing_ok=True)
-
-
-def is_written(folder: Path) -> bool:
-    return (folder / _RECORD).exists()
 
 
 def _resumed(folder: Path, tokenizer: Tokenizer) -> tuple[_StreamWriter, _StreamWriter]:
@@ -218,13 +234,7 @@ def _resumed(folder: Path, tokenizer: Tokenizer) -> tuple[_StreamWriter, _Stream
     return writer(_TRAIN), writer(_HELD_OUT)
 
 
-def in_batches(text: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
-    batch: list[tuple[str, bool]] = []
-    size = 0
-    for document, is_held_out in text:
-        if size + len(document) > _BATCH_CHARACTERS or len(batch) == _BATCH_DOCUMENTS:
-            yield batch
-            batch, size = [], 0
-        batch.append((document, is_held_out))
-        size += len(document)
-    yield batch
+def in_batches(text: Iterable[tuple[str, bool]]) -> Iterator[tuple[tuple[str, bool], ...]]:
+    return constrained_batches(
+        text, _BATCH_CHARACTERS, _BATCH_DOCUMENTS, get_len=lambda pair: len(pair[0]), strict=False
+    )

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import tokenizers
+from more_itertools import chunked
 from tokenizers import models, pre_tokenizers
 
 from kimijax.config.base import digest
-from kimijax.data.batches import Batch
-from kimijax.data.corpus import Corpus
+from kimijax.data.corpus import Batch, Corpus
 from kimijax.data.synthetic_tasks import BLANK, SPECIAL_TOKENS, UNKNOWN, Problem, TaskConfig
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
@@ -32,9 +32,7 @@ class TaskCorpus(Corpus):
 
     def eval_batches(self, *, batch_size: int, seq_len: int, max_tokens: int) -> Iterator[Batch]:
         """Yield the first held-out problems, which are the same for every seed."""
-        numbers = range(max(max_tokens // seq_len, 1))
-        for first in numbers[::batch_size]:
-            wanted = numbers[first : first + batch_size]
+        for wanted in chunked(range(max(max_tokens // seq_len, 1)), batch_size):
             problems = [self._problem(0, number, seq_len, held_out=True) for number in wanted]
             yield _batch(problems, batch_size, seq_len)
 
@@ -54,17 +52,13 @@ class TaskCorpus(Corpus):
         rng = np.random.default_rng([held_out, number, seed])
         for _ in range(_MOST_DRAWS):
             tokens, answers = self.task.draw(rng, seq_len)
-            if _is_held_out(tokens) == held_out and np.any(answers != BLANK):
+            [hashed] = hashlib.blake2b(tokens.astype("<i4").tobytes(), digest_size=1).digest()
+            if (hashed % _HELD_OUT_EVERY == 0) == held_out and np.any(answers != BLANK):
                 return tokens, answers
         raise UserError(
             f"data.task: too few different problems of {seq_len} tokens exist to hold some out. "
             "Raise train.seq_len or data.task.symbols."
         )
-
-
-def _is_held_out(tokens: np.ndarray) -> bool:
-    hashed = hashlib.blake2b(tokens.astype("<i4").tobytes(), digest_size=1).digest()
-    return hashed[0] % _HELD_OUT_EVERY == 0
 
 
 def _batch(problems: Sequence[Problem], batch_size: int, seq_len: int) -> Batch:

@@ -26,8 +26,10 @@ class ProgressBar:
         if self.is_visible:
             self._bar.stop()
 
-    def update(self, text: str, fraction: float) -> None:
-        self._bar.update(self._task, description=text, completed=fraction, total=1, refresh=True)
+    def update(self, text: str, fraction: float | None = None) -> None:
+        total = None if fraction is None else 1
+        self._bar.update(self._task, description=text, completed=fraction, total=total)
+        self._bar.refresh()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -26,8 +26,8 @@ from kimijax.config.code_digest import is_installed
 from kimijax.config.plugins import Plugin, plugin_of
 from kimijax.data import Source, TaskSetConfig, Tokenizer
 from kimijax.data.config import YAML, TextConfig
+from kimijax.data.shards import prepared_folder
 from kimijax.data.sources.files import files_fingerprint, list_files
-from kimijax.data.splits.mixture import prepared_folder
 from kimijax.errors import UserError, suggest
 from kimijax.evaluate.lm_eval_model import DryRunModel, HarnessModel, generation_settings
 from kimijax.evaluate.perplexity import Scorer

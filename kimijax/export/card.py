@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kimijax.config.base import Raw
 from kimijax.config.loading import to_yaml
-from kimijax.export.hf.families.base import Family
+from kimijax.export.hf.config import Verification
+from kimijax.export.hf.families import Family, family_for
 from kimijax.export.hf.quantized import scheme_for
-from kimijax.export.hf.record import Verification
 from kimijax.export.hf.weight_map import Precision
 from kimijax.export.load import SavedModel, SavedRun
 from kimijax.runs.stages import tokens_up_to
@@ -73,14 +73,10 @@ def auto_class(saved: SavedModel) -> str:
 
 
 def model_card(
-    saved: SavedModel,
-    family: Family,
-    precision: Precision,
-    verification: Verification,
-    has_tokenizer: bool,
+    saved: SavedModel, precision: Precision, verification: Verification, has_tokenizer: bool
 ) -> str:
+    family, scheme = family_for(saved.config), scheme_for(saved.config)
     trust = ", trust_remote_code=True" if family.code else ""
-    scheme = scheme_for(saved.config)
     has_vision = saved.config.vision is not None
     example = _CAPTIONING if has_vision else _GENERATION
     # Indented, so that names and messages are shown as they are and never read as Markdown.

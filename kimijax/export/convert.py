@@ -20,28 +20,18 @@ from kimijax.data.tokenizer.kimi import kimi_template
 from kimijax.errors import UserError
 from kimijax.export.card import auto_class, model_card
 from kimijax.export.hf import quantized, safetensors
+from kimijax.export.hf.config import EXPORT_RECORD, ExportRecord, Verification, write_processor
 from kimijax.export.hf.families import family_for
 from kimijax.export.hf.families.base import Family
-from kimijax.export.hf.processor import write_processor
-from kimijax.export.hf.record import EXPORT_RECORD, ExportRecord, Verification
 from kimijax.export.hf.weight_map import Precision, Shape, Tensor
 from kimijax.export.load import SavedHuggingFace, SavedModel, SavedRun, open_model
-from kimijax.export.orbax_slices import SliceWriter
+from kimijax.export.slices import write_slices
 from kimijax.export.verify import verify
 from kimijax.plan.counts import plan
 from kimijax.runs.config import RunConfig
 from kimijax.runs.folder import ORIGIN, RunFolder
 from kimijax.runs.schema import Origin, RunRecord
-from kimijax.storage.files import (
-    as_path,
-    atomic_folder,
-    free_bytes,
-    local_path,
-    to_json,
-    write_atomic,
-    write_json,
-)
-from kimijax.storage.gcs import new_folder
+from kimijax.storage import files, gcs
 from kimijax.storage.integrity import file_checksum
 from kimijax.storage.text import read_json
 
@@ -85,16 +75,16 @@ def export_model(
     `quantize` rounds the routed experts of a model that was not trained in that format.
     If PyTorch disagrees with JAX, the folder is set aside under another name and this raises.
     """
-    out = local_path(out, "an export")
+    out = files.local_path(out, "an export")
     saved = open_model(path, trust_plugins=trust_plugins)
     precision = dtype or saved.exact_precision()
     if quantize:
         saved.quantize(quantize)
     family, tokenizer = family_for(saved.config), saved.tokenizer()
     scheme = quantized.scheme_for(saved.config)
-    with atomic_folder(out) as folder:
+    with files.atomic_folder(out) as folder:
         _write_weights(folder, saved, family, precision)
-        _write_settings(folder, saved, family, precision, tokenizer)
+        _write_settings(folder, saved, precision, tokenizer)
         sums = {f.name: file_checksum(f) for f in sorted(folder.iterdir()) if f.suffix in _SETTINGS}
         result = Verification("not verified", "verification was turned off")
         if verified:
@@ -102,8 +92,8 @@ def export_model(
         model = saved.config.to_raw()
         record = ExportRecord(verification=result, seq_len=saved.seq_len, model=model, files=sums)
         record.write(folder / EXPORT_RECORD)
-        card = model_card(saved, family, precision, result, tokenizer is not None)
-        write_atomic(folder / "README.md", card)
+        card = model_card(saved, precision, result, tokenizer is not None)
+        files.write_atomic(folder / "README.md", card)
         if result.status == "failed":
             others = (Path(f"{out.resolve()}-failed-{number}") for number in itertools.count(1))
             kept = folder.rename(next(other for other in others if not other.exists()))
@@ -117,7 +107,7 @@ def export_model(
 
 def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None = None) -> Imported:
     """Write a run folder whose config.yaml trains the model further."""
-    out = as_path(out)
+    out = files.as_path(out)
     if RunFolder(path).record():
         raise UserError(f"{path} is a run folder already. To train from it, set init={path}")
     saved = open_model(path)
@@ -129,13 +119,12 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
     config = validate(RunConfig, {"init": ".", "model": saved.config.to_raw(), **settings})
     size = plan(config)
     tensors = family_for(saved.config).tensors(saved.config)
-    with new_folder(out) as scratch:
+    with gcs.new_folder(out) as scratch:
         folder = RunFolder(scratch)
         item = folder.checkpoints / "0" / "weights"
         _check_disk_space(scratch, [(t.dtype(precision), t.shape) for t in tensors], precision)
-        writer = SliceWriter(item, saved.config, tensors, precision)
-        for tensor, rows in _row_blocks(tensors):
-            writer.write(tensor, rows, saved.read(tensor, rows))
+        blocks = ((tensor, rows, saved.read(tensor, rows)) for tensor, rows in _row_blocks(tensors))
+        write_slices(item, saved.config, precision, blocks)
         saved.origin.write(scratch / ORIGIN)
         folder.write_setup(config, tokenizer)
         folder.write_record(
@@ -160,7 +149,7 @@ def _check_disk_space(
 ) -> None:
     """Refuse a disk that is too small at once, since a conversion can take hours."""
     needed = sum(math.prod(shape) * dtype.itemsize for dtype, shape in arrays)
-    if needed > (free := free_bytes(folder)):
+    if needed > (free := files.free_bytes(folder)):
         raise UserError(
             f"The weights take {needed / 1e9:.1f} GB in {precision}, but {folder.parent} has "
             f"{free / 1e9:.1f} GB free. Choose another --out, or --dtype bfloat16."
@@ -183,7 +172,7 @@ def _write_weights(folder: Path, saved: SavedModel, family: Family, precision: P
     for tensor, rows in _row_blocks(sorted(tensors, key=lambda t: (t.path, t.index))):
         if tensor.format:
             packed = saved.read_packed(tensor, rows)
-            contents = quantized.SCHEMES[tensor.format].write(packed, tensor, precision)
+            contents = quantized.SCHEMES[tensor.format].write(packed, precision)
         else:
             contents = {"": saved.read(tensor, rows)}
         for suffix, values in contents.items():
@@ -194,11 +183,7 @@ def _write_weights(folder: Path, saved: SavedModel, family: Family, precision: P
 
 
 def _write_settings(
-    folder: Path,
-    saved: SavedModel,
-    family: Family,
-    precision: Precision,
-    tokenizer: Tokenizer | None,
+    folder: Path, saved: SavedModel, precision: Precision, tokenizer: Tokenizer | None
 ) -> None:
     if tokenizer:
         tokenizer.save(folder)
@@ -207,6 +192,7 @@ def _write_settings(
             _begin_with_eos(folder)
     origin = saved.origin or _own_origin(saved, tokenizer)
     staged = isinstance(saved, SavedRun) and saved.stages[-1].name  # it may have outgrown an import
+    family = family_for(saved.config)
     for file in family.code:
         shutil.copyfile(file, folder / file.name)
     usage = {
@@ -224,8 +210,8 @@ def _write_settings(
     generation = dict(origin.generation)
     if tokenizer and tokenizer.chat_template == kimi_template():
         generation["eos_token_id"] = sorted({tokenizer.eos_id, tokenizer.control_ids["<|im_end|>"]})
-    write_json(folder / "generation_config.json", generation)
-    write_json(folder / "config.json", settings | usage)
+    files.write_json(folder / "generation_config.json", generation)
+    files.write_json(folder / "config.json", settings | usage)
 
 
 def _own_origin(saved: SavedModel, tokenizer: Tokenizer | None) -> Origin:
@@ -249,7 +235,7 @@ def _begin_with_eos(folder: Path) -> None:
     }
     for name in ("add_bos_token", "add_eos_token"):
         settings.pop(name, None)
-    write_json(folder / "tokenizer_config.json", settings)
+    files.write_json(folder / "tokenizer_config.json", settings)
     (folder / "special_tokens_map.json").unlink(missing_ok=True)
     pipeline = read_json(folder / "tokenizer.json") | {"post_processor": None}
-    write_atomic(folder / "tokenizer.json", to_json(pipeline))
+    files.write_atomic(folder / "tokenizer.json", files.to_json(pipeline))

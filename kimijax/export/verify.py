@@ -24,11 +24,11 @@ from kimijax import params
 from kimijax.config.ffn import MixtureConfig
 from kimijax.config.vision import PatchConfig
 from kimijax.errors import UserError
-from kimijax.export.assemble import assemble
+from kimijax.export.hf.config import Verification
 from kimijax.export.hf.families import family_for
-from kimijax.export.hf.record import Verification
 from kimijax.export.hf.weight_map import Precision, Tensor, formats_of, weight_shapes
 from kimijax.export.load import SavedModel
+from kimijax.export.slices import assemble
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
 from kimijax.patches import Item, Patches, pack

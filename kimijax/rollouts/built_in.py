@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import Field, JsonValue, SerializeAsAny
 
 from kimijax.data import Source
-from kimijax.data.chat.images import with_images
-from kimijax.data.chat.messages import checked_messages, count_images
+from kimijax.data.chat.images import count_images, with_images
+from kimijax.data.chat.messages import checked_messages
 from kimijax.data.sources.files import list_files
 from kimijax.data.sources.readers import from_cell, is_blank, read_records
 from kimijax.errors import UserError, error_context, require, suggest

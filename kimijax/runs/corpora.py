@@ -9,15 +9,15 @@ from kimijax.data import Corpus, open_corpus
 from kimijax.data.chat.corpus import ChatCorpus
 from kimijax.data.config import TextConfig, texts_of
 from kimijax.data.media.corpus import MediaCorpus
-from kimijax.data.splits.decontaminate import TrainedEarlierError
 from kimijax.data.splits.examples import NOTHING, Seen
+from kimijax.data.splits.mixture import TrainedEarlierError
 from kimijax.errors import UserError
 from kimijax.rl.tasks import RlCorpus
 from kimijax.runs.config import RunConfig
 from kimijax.runs.folder import RunFolder
 from kimijax.runs.inherited import with_start_token
 from kimijax.runs.stages import stages_of
-from kimijax.storage.checkpoints import read_progress
+from kimijax.storage.integrity import read_progress
 
 
 def open_corpora(config: RunConfig, open_one: Callable[..., Corpus] = open_corpus) -> list[Corpus]:

@@ -16,9 +16,8 @@ from kimijax.runs.record import SPARE_CONFIG, StoredRun
 from kimijax.runs.schema import Diagnostics, Origin, ScoresFile, Transcripts
 from kimijax.runs.stages import Stage, stages_of, up_to
 from kimijax.storage import gcs
-from kimijax.storage.checkpoints import steps_in
 from kimijax.storage.files import write_atomic
-from kimijax.storage.integrity import CHECKSUMS, seal
+from kimijax.storage.integrity import CHECKSUMS, seal, steps_in
 
 if TYPE_CHECKING:
     from kimijax.models import LanguageModel

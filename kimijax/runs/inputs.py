@@ -12,9 +12,8 @@ from kimijax.config.plugins import plugin_at
 from kimijax.errors import UserError
 from kimijax.runs.schema import InputsFile
 from kimijax.storage import gcs
-from kimijax.storage.checkpoints import steps_in
 from kimijax.storage.files import as_path, cache_dir, is_remote
-from kimijax.storage.integrity import Record, file_checksum
+from kimijax.storage.integrity import Record, file_checksum, steps_in
 from kimijax.swarm.players import Checkpoint
 
 Inputs = dict[str, str]

@@ -8,7 +8,8 @@ from typing import Any
 
 from kimijax.config.base import Raw
 from kimijax.data.chat import Message
-from kimijax.data.chat.messages import checked_messages, count_images
+from kimijax.data.chat.images import count_images
+from kimijax.data.chat.messages import checked_messages
 from kimijax.errors import Limit, UserError
 from kimijax.rollouts import Episode, Group, save_groups
 from kimijax.rollouts.built_in import Outside

@@ -7,7 +7,6 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from kimijax.errors import UserError
@@ -41,7 +40,9 @@ def trim_after(built: Path) -> None:
 
 
 def trim() -> None:
-    entries = sorted((_last_used(entry), _size(entry), entry) for entry in set(_entries()))
+    found = {record.parent for record in cache_dir().glob(f"*/{_HASH}/{CHECKSUMS}")}
+    found.update(*map(cache_dir().glob, _ENTRIES))
+    entries = sorted((_last_used(entry), _size(entry), entry) for entry in found)
     excess = sum(size for _, size, _ in entries) - _limit()
     for used, size, entry in entries:
         if excess <= 0 or used > time.time() - IN_USE_SECONDS:
@@ -66,12 +67,6 @@ def _limit() -> float:
         if not math.isnan(size := float(given)):
             return size * 1e9
     raise UserError(f"KIMIJAX_CACHE_GB is {given!r}. Set it to a number of gigabytes.")
-
-
-def _entries() -> Iterator[Path]:
-    yield from (record.parent for record in cache_dir().glob(f"*/{_HASH}/{CHECKSUMS}"))
-    for pattern in _ENTRIES:
-        yield from cache_dir().glob(pattern)
 
 
 def _statuses(entry: Path) -> list[os.stat_result]:

@@ -133,15 +133,12 @@ def atomic_folder(path: Path, job: str | None = None) -> Iterator[Path]:
 def exclusive(folder: Path) -> Iterator[None]:
     """Lock a folder against other processes. The lock ends with the process, however it dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK)
     try:
-        lock.acquire(blocking=False)
+        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise in_use(folder) from None
-    try:
+    with lock:
         yield
-    finally:
-        lock.release()
 
 
 def in_use(folder: Path) -> UserError:

@@ -83,7 +83,6 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 
 def upload(source: Path, target: Path) -> None:
-    """Copy a local file into a bucket."""
     with source.open("rb") as file, target.open("wb") as destination:
         shutil.copyfileobj(file, destination)
 
@@ -109,66 +108,56 @@ def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
         thread.join()
 
 
-class _Lease:
-    """A lease is a lock object that a conditional write claims, and further writes renew.
+@contextlib.contextmanager
+def _lease(folder: Path) -> Iterator[None]:
+    """Hold a lock object, which a conditional write claims and further writes renew.
 
     An object that stops changing shows that its holder has died, so no two clocks have to agree.
     """
+    import tensorstore
 
-    def __init__(self, folder: Path) -> None:
-        import tensorstore
+    owner = uuid.uuid4().hex.encode()
 
-        self._folder, self._owner = folder, uuid.uuid4().hex.encode()
+    def read() -> Any:
         with explain_errors(folder):
-            self._store = tensorstore.KvStore.open(kvstore(folder)).result()
+            return store.read(files.LOCK).result()
 
-    def _read(self) -> Any:
-        with explain_errors(self._folder):
-            return self._store.read(files.LOCK).result()
-
-    def _replace(self, seen: Any, content: bytes | None) -> bool:
+    def replace(seen: Any, content: bytes | None) -> bool:
         """Write, or delete, unless the object has changed since it was seen."""
-        with explain_errors(self._folder):
-            written = self._store.write(files.LOCK, content, if_equal=seen.stamp.generation)
+        with explain_errors(folder):
+            written = store.write(files.LOCK, content, if_equal=seen.stamp.generation)
             return bool(written.result().generation)
 
-    def acquire(self) -> None:
-        seen, deadline = self._read(), time.monotonic() + LEASE_SECONDS
-        if seen.value:
-            logger.info("%s is locked. Waiting to see whether its holder lives", self._folder)
-        while seen.value and time.monotonic() < deadline:
-            time.sleep(RENEW_SECONDS / 4)
-            before, seen = seen, self._read()
-            if seen.value and seen.stamp.generation != before.stamp.generation:
-                raise files.in_use(self._folder)
-        if not self._replace(seen, self._owner):
-            raise files.in_use(self._folder)
+    def renew() -> None:
+        if (seen := read()).value == owner:
+            replace(seen, owner)
+        else:  # After a long freeze, say. Even an orderly stop would write into the other's run.
+            logger.error("error: another process has taken over %s. This one ends.", folder)
+            os._exit(1)
 
-    def renew(self) -> None:
-        if (seen := self._read()).value == self._owner:
-            self._replace(seen, self._owner)
-            return
-        # After a long freeze, say. Even an orderly stop would write into the other's run.
-        logger.error("error: another process has taken over %s. This one ends.", self._folder)
-        os._exit(1)
+    with explain_errors(folder):
+        store = tensorstore.KvStore.open(kvstore(folder)).result()
+    seen, deadline = read(), time.monotonic() + LEASE_SECONDS
+    if seen.value:
+        logger.info("%s is locked. Waiting to see whether its holder lives", folder)
+    while seen.value and time.monotonic() < deadline:
+        time.sleep(RENEW_SECONDS / 4)
+        before, seen = seen, read()
+        if seen.value and seen.stamp.generation != before.stamp.generation:
+            raise files.in_use(folder)
+    if not replace(seen, owner):
+        raise files.in_use(folder)
+    try:
+        with _repeating(renew, RENEW_SECONDS):
+            yield
+    finally:
+        if (seen := read()).value == owner:
+            replace(seen, None)
 
-    def release(self) -> None:
-        if (seen := self._read()).value == self._owner:
-            self._replace(seen, None)
 
-
-@contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Lock a folder. In a bucket, the lock of a killed process lasts for `LEASE_SECONDS`."""
-    with contextlib.ExitStack() as stack:
-        if files.is_remote(folder):
-            lease = _Lease(folder)
-            lease.acquire()
-            stack.callback(lease.release)
-            stack.enter_context(_repeating(lease.renew, RENEW_SECONDS))
-        else:
-            stack.enter_context(files.exclusive(folder))
-        yield
+    return _lease(folder) if files.is_remote(folder) else files.exclusive(folder)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,13 @@
-"""Checksums and format versions of what kimijax stores. Older files have no checksums."""
+"""Checksums and format versions of what kimijax stores, and whether a checkpoint is whole.
 
+Older files have no checksums. Nothing here needs JAX.
+"""
+
+import contextlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -11,12 +16,21 @@ import pydantic
 import xxhash
 
 from kimijax.errors import DamagedError, UserError
-from kimijax.storage.files import to_json, write_atomic
+from kimijax.storage.files import absolute, is_remote, to_json, write_atomic
 
 CHECKSUMS = "checksums.json"
 RESTORE = "Restore it from a copy."
 SUMS_SUFFIX = ".sums"
 _PAGE = 2**12  # The system reads this much anyway, so checking reads no more of the disk.
+
+COMMIT_MARKER = "commit_success.txt"
+_TRAIN_AGAIN = "Restore it from a copy, or train or import it again with another --out."
+_UNCHECKED = "Remove that file, and the checkpoint opens with its chunks' own checksums."
+# TensorStore's statuses that blame the machine or the network, and not what is stored.
+_NO_ACCESS = re.compile(
+    "ABORTED|CANCELLED|DEADLINE_EXCEEDED|PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAUTHENTICATED"
+    "|UNAVAILABLE"
+)
 
 
 def checksum(content: Any) -> str:
@@ -88,11 +102,8 @@ class _Checksums(Record):
     files: dict[str, str]
 
 
-def seal(folder: Path, names: Iterable[str] | None = None) -> None:
-    """Record the checksums of these files of a folder, or else of all that it holds."""
-    if names is None:
-        found = (file for file in folder.rglob("[!.]*") if file.is_file())
-        names = (file.relative_to(folder).as_posix() for file in found)
+def seal(folder: Path, names: Iterable[str]) -> None:
+    """Record the checksums of these files of a folder."""
     files = {name: file_checksum(folder / name) for name in sorted(set(names) - {CHECKSUMS})}
     _Checksums(files=files).write(folder / CHECKSUMS)
 
@@ -123,7 +134,8 @@ class CheckedArray:
     """A memory-mapped array, whose pages are checked on first use if the file has checksums."""
 
     def __init__(self, path: Path, dtype: np.typing.DTypeLike, remedy: str) -> None:
-        self._path, self._remedy = path, remedy
+        sums_file = path.with_suffix(SUMS_SUFFIX)
+        self._name, self._remedy = f"{path}, or {sums_file.name} beside it,", remedy
         content = _mapped(path)
         self._itemsize, self._bytes = np.dtype(dtype).itemsize, content.data
         pages = -(-len(content) // _PAGE)
@@ -131,9 +143,9 @@ class CheckedArray:
         if len(content) % self._itemsize:
             raise damaged(path, remedy)
         self._array = content.view(dtype)
-        if (sums_file := path.with_suffix(SUMS_SUFFIX)).exists():
+        if sums_file.exists():
             if len(sums := _mapped(sums_file)) != 8 * pages:
-                raise damaged(f"{path}, or {sums_file.name} beside it,", remedy)
+                raise damaged(self._name, remedy)
             self._sums, self._unchecked = sums.view("<u8"), bytearray(b"\1") * pages
 
     def __len__(self) -> int:
@@ -144,8 +156,7 @@ class CheckedArray:
         while (page := self._unchecked.find(1, page, end)) >= 0:
             content = self._bytes[page * _PAGE : (page + 1) * _PAGE]
             if xxhash.xxh3_64_intdigest(content) != self._sums.item(page):
-                name = self._path.with_suffix(SUMS_SUFFIX).name
-                raise damaged(f"{self._path}, or {name} beside it,", self._remedy)
+                raise damaged(self._name, self._remedy)
             self._unchecked[page] = 0
         return self._array[start:stop]
 
@@ -154,3 +165,43 @@ def _mapped(path: Path) -> np.ndarray:
     if not path.stat().st_size:  # An empty file cannot be mapped.
         return np.zeros(0, np.uint8)
     return np.asarray(np.memmap(path, np.uint8, mode="r"))
+
+
+def steps_in(folder: Path) -> list[int]:
+    """List the steps that have a complete checkpoint, oldest first."""
+    return sorted(int(entry.name) for entry in folder.glob("*") if is_complete(entry))
+
+
+def is_complete(step: Path) -> bool:
+    """Return whether a save finished. An imported step 0 has no commit marker: run.json serves."""
+    if not step.name.isdigit():
+        return False
+    return not is_remote(step) or step.name == "0" or (step / COMMIT_MARKER).exists()
+
+
+@contextlib.contextmanager
+def reading(item: Path) -> Iterator[None]:
+    """Explain a failure to read an item. Orbax reports damage in any way, even as `Exception`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError | MemoryError) or type(error).__name__ == "JaxRuntimeError":
+            raise
+        cause = error.__cause__ or error
+        if _NO_ACCESS.search(str(cause)) or isinstance(cause, PermissionError | ConnectionError):
+            raise UserError(
+                f"{item} cannot be read now: {str(cause)[:300]}\nCheck the access, and try again."
+            ) from error
+        raise damaged(item, _TRAIN_AGAIN) from error
+
+
+def verify_item(item: Path) -> None:
+    names = sealed(item.parent, _UNCHECKED)
+    verify(item.parent, [n for n in names if n.startswith(f"{item.name}/")], _TRAIN_AGAIN)
+
+
+def read_progress(step: Path) -> dict[str, Any]:
+    """Read the seconds trained so far, and the objective's state."""
+    with reading(path := absolute(step / "progress")):
+        verify_item(path)
+        return dict(json.loads((path / "metadata").read_bytes()))

@@ -15,8 +15,8 @@ from kimijax.models import LanguageModel, materialize
 from kimijax.runs.folder import RunFolder
 from kimijax.runs.schema import RunRecord
 from kimijax.runtime import distributed
-from kimijax.storage.checkpoints import read_progress
 from kimijax.storage.files import as_path
+from kimijax.storage.integrity import read_progress
 from kimijax.train import identity
 from kimijax.train.pipeline import Pipeline
 from kimijax.train.setup import RunSetup, StageSetup

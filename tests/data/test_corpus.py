@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kimijax.data import Batch, DataConfig, load_tokenizer, open_corpus, prepare_corpus
-from kimijax.data.batches import pack
-from kimijax.data.corpus import Corpus, Part
+from kimijax.data.corpus import Corpus, Part, pack
 from kimijax.data.shards import StreamRecord
 
 EOS = 256

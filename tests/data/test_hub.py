@@ -130,7 +130,7 @@ def test_a_new_commit_with_the_same_files_is_not_tokenized_again(server, jsonl, 
     before = open_corpus(DataConfig(sources=NAME)).fingerprint
     server.files["README.md"] += ", edited"
     hub.resolve.cache_clear()
-    monkeypatch.delattr("kimijax.data.sources.documents.read_file")
+    monkeypatch.delattr("kimijax.data.sources.files.read_file")
     assert open_corpus(DataConfig(sources=NAME)).fingerprint == before
 
 

@@ -5,7 +5,7 @@ import sys
 
 PROGRAM = """
 import sys
-import kimijax.data, kimijax.data.chat, kimijax.storage.checkpoints, kimijax.storage.gcs
+import kimijax.data, kimijax.data.chat, kimijax.storage.integrity, kimijax.storage.gcs
 
 on_demand = {"bs4", "chardet", "datasets", "huggingface_hub", "jinja2", "PIL", "pyarrow", "rich"}
 assert not on_demand & sys.modules.keys(), on_demand & sys.modules.keys()

@@ -28,7 +28,7 @@ def first_batch(corpus):
 @pytest.mark.parametrize("tokenizer", ["bytes", "bpe:300"])
 def test_a_second_opening_reads_no_text(jsonl, monkeypatch, tokenizer):
     first = corpus_of(jsonl, tokenizer=tokenizer)
-    monkeypatch.delattr("kimijax.data.sources.documents.read_file")
+    monkeypatch.delattr("kimijax.data.sources.files.read_file")
     assert corpus_of(jsonl, tokenizer=tokenizer).fingerprint == first.fingerprint
 
 

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from kimijax.data import DataConfig, Source, Tokenizer, load_tokenizer, open_corpus, prepare_corpus
-from kimijax.data.sources.documents import sample_passages
+from kimijax.data.sources.files import sample_passages
 from kimijax.data.splits.texts import SplitText
 from kimijax.data.tokenizer.base import BYTE_ALPHABET
-from kimijax.data.tokenizer.bpe import train_bpe
 from kimijax.data.tokenizer.kimi import CHAT_TOKENS, SPLIT_PATTERN, kimi_template, with_chat
+from kimijax.data.tokenizer.loading import train_bpe
 from kimijax.errors import UserError
 
 TEXT = "It's naïve , 路由器Router DON'T  \r\n\n\t12345 🙂 x==y .\n"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kimijax.data import DataConfig, open_corpus, prepare_corpus
-from kimijax.data.splits.decontaminate import TrainedEarlierError
+from kimijax.data.splits.mixture import TrainedEarlierError
 
 
 def texts(count, words, seed=0):

@@ -110,7 +110,7 @@ def test_streams_in_row_blocks_chunks_and_shards(case, assert_parity, monkeypatc
     source = case("kimijax-everything")
     monkeypatch.setattr(weight_map, "BLOCK_ELEMENTS", 250)
     monkeypatch.setattr(safetensors, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr(checkpoint.write, "_CHUNK_BYTES", 4096)
+    monkeypatch.setattr(checkpoint, "_CHUNK_BYTES", 4096)
     sizes, read = [], SavedRun.read
     monkeypatch.setattr(
         SavedRun, "read", lambda *a: (block := read(*a), sizes.append(block.size))[0]
@@ -183,7 +183,7 @@ from kimijax import checkpoint
 from kimijax.config.mesh import MeshConfig
 from tests.export import zoo
 
-checkpoint.write._CHUNK_BYTES = 4096
+checkpoint._CHUNK_BYTES = 4096
 mesh = MeshConfig(fsdp=2, expert=2).build()
 with jax.set_mesh(mesh):
     zoo.save_run(sys.argv[1], zoo.model_config(zoo.CASES["deepseek_v3-plain"]), mesh=mesh)

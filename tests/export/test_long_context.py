@@ -16,7 +16,7 @@ from kimijax.errors import UserError
 from kimijax.evaluate.perplexity import score_windows
 from kimijax.evaluate.recall import FILLER, NeedlePrompts, measure_recall
 from kimijax.evaluate.windows import Window, WindowScore
-from kimijax.export import long_context, score_context
+from kimijax.export import score_context, scoring
 from kimijax.export.scoring import ScoringSetup
 from kimijax.runs.long_context import ContextScores
 from tests.export import zoo
@@ -90,7 +90,7 @@ def test_an_answer_takes_in_a_space_that_the_tokenizer_joins_to_it(tmp_path):
 @hypothesis.given(st.integers(1, 4), st.integers(1, 300))
 def test_bands_cover_each_position_once(windows, length):
     losses = np.arange(1, length + 1) + np.arange(windows)[:, None] - (windows - 1) / 2
-    found = long_context.in_bands(losses)
+    found = scoring.in_bands(losses)
     assert [n for b in found.bands for n in range(b.first, b.last + 1)] == [*range(1, length + 1)]
     for first, last in [*found.octaves(), (1, length)]:
         assert found.mean(first, last) == pytest.approx((first + last) / 2)
@@ -99,9 +99,9 @@ def test_bands_cover_each_position_once(windows, length):
 
 def test_held_out_windows_lie_inside_one_document(documents):
     corpus = open_corpus(DataConfig(sources=documents, held_out=0.3))
-    windows = long_context._held_out_windows(corpus, 128, 20)
+    windows = scoring._held_out_windows(corpus, 128, 20)
     assert len(windows) >= 20 and all(len(set(tokens[1:-1] % 32)) == 1 for tokens in windows)
-    assert long_context._held_out_windows(corpus, 600, 20) == []
+    assert scoring._held_out_windows(corpus, 600, 20) == []
 
 
 def test_marks_are_those_of_each_window_alone(case):

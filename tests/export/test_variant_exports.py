@@ -13,7 +13,7 @@ from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model
 from kimijax.export.hf.config import Fields
 from kimijax.export.hf.families import family_of
-from kimijax.export.hf.families.kimi import text_model
+from kimijax.export.hf.families.latent import text_model
 from kimijax.train import load_run_config
 from tests.export import zoo
 

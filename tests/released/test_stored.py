@@ -12,7 +12,7 @@ import pytest
 
 import kimijax
 from kimijax.data import DataConfig, Source, open_corpus
-from kimijax.data.sources.documents import read_sources
+from kimijax.data.sources.files import read_sources
 from kimijax.export import export_model, score_model
 from kimijax.fit import compare, read_table
 from kimijax.report import write_report

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kimijax.export.long_context import in_bands
+from kimijax.export.scoring import in_bands
 from kimijax.report import build_report
 from kimijax.results.study import score_study
 from kimijax.runs.long_context import FILE, ContextScores, Recall

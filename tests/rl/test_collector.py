@@ -9,7 +9,7 @@ import pytest
 
 from kimijax.config.base import validate
 from kimijax.data import DataConfig, open_corpus
-from kimijax.data.batches import pack
+from kimijax.data.corpus import pack
 from kimijax.errors import UserError
 from kimijax.rl.batch import episode_metrics, rl_batch
 from kimijax.rl.collector import Collector

@@ -15,7 +15,7 @@ import pytest
 import kimijax
 from kimijax import checkpoint, params
 from kimijax.config.mesh import MeshConfig
-from kimijax.data import Batch, open_corpus, prepare
+from kimijax.data import Batch, open_corpus, shards
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import score_model
 from kimijax.runtime import distributed
@@ -40,7 +40,7 @@ def check_shares():
 def check_tokenizing_once(config, scratch):
     with (
         mock.patch.dict("os.environ", KIMIJAX_CACHE=str(scratch / "cache")),
-        mock.patch.object(prepare, "write_shards", wraps=prepare.write_shards) as write_shards,
+        mock.patch.object(shards, "write_shards", wraps=shards.write_shards) as write_shards,
     ):
         distributed.all_gather("both are ready")
         open_corpus(config.data)

@@ -17,7 +17,7 @@ from kimijax import checkpoint
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import export_model, import_model
 from kimijax.runs.long_context import ContextScores
-from kimijax.storage.checkpoints import reading
+from kimijax.storage.integrity import reading
 from kimijax.train import RunFolder, load_run_config, pipeline, train
 from tests.train.interrupted import train_until
 

@@ -51,7 +51,7 @@ def test_the_loaded_model_is_the_one_that_was_scored(finished, config):
 
 
 def test_partial_characters_count_as_one_byte_each(finished):
-    from kimijax.data.batches import pack
+    from kimijax.data.corpus import pack
 
     model, tokenizer = finished.model(), finished.tokenizer()
     uniform = params.with_arrays(model, {"head": 0 * model.head[...]})

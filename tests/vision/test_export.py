@@ -10,7 +10,7 @@ import kimijax
 from kimijax import params
 from kimijax.data import load_tokenizer
 from kimijax.data.media.decode import Media, decode
-from kimijax.data.media.render import render
+from kimijax.data.media.store import render
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model, verify
 from kimijax.export.hf.config import Fields

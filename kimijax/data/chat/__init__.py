@@ -2,6 +2,6 @@
 
 from kimijax.data.chat.format import Chat, Example
 from kimijax.data.chat.messages import Message
-from kimijax.data.chat.parser import Parser
+from kimijax.data.chat.template import Parser
 
 __all__ = ["Chat", "Example", "Message", "Parser"]

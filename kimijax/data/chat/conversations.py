@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from kimijax.data.chat.images import images_of, with_images
-from kimijax.data.chat.messages import Message, checked_messages, count_images
+from kimijax.data.chat.images import count_images, images_of, with_images
+from kimijax.data.chat.messages import Message, checked_messages
 from kimijax.data.config import Source
 from kimijax.data.media.decode import content_of
 from kimijax.data.media.store import files_key
-from kimijax.data.sources.documents import hash_to_unit
-from kimijax.data.sources.files import files_fingerprint, list_files
+from kimijax.data.sources.files import files_fingerprint, hash_to_unit, list_files
 from kimijax.data.sources.readers import from_cell, is_blank, read_records, to_nfc
 from kimijax.data.splits.examples import SplitKeys, held_out
 from kimijax.data.splits.index import Overlap
 from kimijax.data.splits.texts import Text
-from kimijax.errors import UserError, suggest
+from kimijax.errors import UserError, error_context, suggest
 from kimijax.storage.integrity import checksum
 
 SPLIT_BY = "split_by"
@@ -31,15 +30,13 @@ def read_conversations(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
     field = "messages" if source.text_field == "text" else source.text_field
     for file in list_files(source):
         for line, record in read_records(file, [field, "tools", "thinking", "image", "images"]):
-            try:
+            with error_context(place := f"{file}, {line}"):
                 if field not in record:
                     advice = f"Set the source's text_field. {suggest(field, record)}"
                     raise UserError(f"no field {field!r}. {advice}")
                 record |= {k: from_cell(record.get(k)) for k in (field, "tools", "thinking")}
                 messages = with_images(checked_messages(record[field]), record, file.parent)
-            except UserError as error:
-                raise UserError(f"{file}, {line}: {error}") from None
-            yield f"{file}, {line}", record | {"messages": messages}
+            yield place, record | {"messages": messages}
 
 
 def split_keys(messages: Sequence[Message]) -> list[float]:

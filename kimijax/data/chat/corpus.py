@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Int
+from more_itertools import chunked
 
 from kimijax.config.base import digest
 from kimijax.config.vision import MERGE, PatchConfig
-from kimijax.data.batches import Batch, MediaBatch
 from kimijax.data.chat.examples import Examples, Segment
 from kimijax.data.chat.format import Chat
 from kimijax.data.config import DataConfig
-from kimijax.data.corpus import Corpus, data_order
+from kimijax.data.corpus import Batch, Corpus, MediaBatch, data_order
 from kimijax.data.splits.examples import NOTHING, Seen, split
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
@@ -83,8 +83,8 @@ class ChatCorpus(Corpus):
             for numbers in subset.packed(seq_len, 0)[: max(int(weight * max_tokens / seq_len), 1)]
         ]
         batch = self._batcher(self._held_out, seq_len, seed=0)
-        for first in range(0, len(chosen), batch_size):
-            some = [subset.read(numbers) for subset, numbers in chosen[first : first + batch_size]]
+        sequences = ([subset.examples[n] for n in numbers] for subset, numbers in chosen)
+        for some in chunked(sequences, batch_size):
             yield batch(some + [unscored(some[0])] * (batch_size - len(some)))
 
     def check_length(self, seq_len: int) -> None:
@@ -102,7 +102,7 @@ class ChatCorpus(Corpus):
 
         def sequence(number: int) -> Segments:
             source, index = order[number]
-            return self._training[source].read(packed[source][index])
+            return [self._examples[source][n] for n in packed[source][index]]
 
         return lambda numbers: batch(list(map(sequence, numbers)))
 
@@ -137,9 +137,6 @@ class _Subset:
         self._name = f"{'held-out' if held_out else 'training'} examples of {examples.keys.name}"
         self.tokens = float(examples.lengths[self._numbers].sum())
         self.packed = functools.lru_cache(2)(self._packed)
-
-    def read(self, numbers: Sequence[int]) -> Segments:
-        return [self.examples[number] for number in numbers]
 
     def fitting(self, seq_len: int) -> Int[np.ndarray, " n"]:
         sizes = self.examples.lengths - 1  # The last token is only a target, and takes no place.

@@ -1,7 +1,6 @@
 """One source's conversations as training examples, tokenized once into the cache."""
 
 import dataclasses
-import functools
 import hashlib
 import logging
 from array import array
@@ -16,13 +15,12 @@ from kimijax.config.vision import MERGE, PatchConfig
 from kimijax.data.cache import cached, remedy_for
 from kimijax.data.chat.conversations import read_conversations, record_keys
 from kimijax.data.chat.format import Chat, Example
-from kimijax.data.chat.images import PAD, images_of, placed
-from kimijax.data.chat.messages import count_images
+from kimijax.data.chat.images import PAD, count_images, images_of, placed
 from kimijax.data.config import Source
 from kimijax.data.media.decode import Media, decode
 from kimijax.data.media.store import TOKEN, DecodedDocument, fingerprint_with_media, store_of
 from kimijax.data.splits.examples import SplitKeys
-from kimijax.errors import UserError
+from kimijax.errors import UserError, error_context
 from kimijax.patches import Placed
 from kimijax.storage.integrity import CheckedArray, write_sums
 
@@ -65,7 +63,7 @@ class Examples:
 
     def __init__(self, source: Source, chat: Chat, vision: PatchConfig | None = None) -> None:
         tokenizer = chat.tokenizer
-        state = fingerprint_with_media("conversations", source, lambda: _all_images(source))
+        state = fingerprint_with_media("conversations", source, _all_images(source))
         key = [state, tokenizer.fingerprint, tokenizer.chat_template, tokenizer.spellings]
         folder = cached("conversations", [_VERSION, key], lambda out: _write(out, source, chat))
         with np.load(folder / "tables.npz") as stored:
@@ -78,8 +76,8 @@ class Examples:
         counts = np.diff(self._images).ravel()
         self.has_images, self.patches = bool(counts.any()), np.zeros_like(counts)
         if vision and self.has_images:
-            read = functools.partial(_decoded, source, vision)
-            self._store = store_of(source.path, state, read, vision, tokenizer)
+            documents = (DecodedDocument([*decode(each, vision)]) for each in _all_images(source))
+            self._store = store_of(source.path, state, documents, vision, tokenizer)
             self._pad = tokenizer.control_ids[PAD]
             before = np.append(0, np.cumsum(self._store.items["grid"].prod(1)))
             self.patches = np.diff(before[self._images]).ravel()
@@ -105,21 +103,15 @@ class Examples:
 
 
 def record_examples(record: dict[str, Any], place: str, chat: Chat) -> list[Example]:
-    try:
+    with error_context(place):
         if not isinstance(thinking := record.get("thinking"), bool | None):
             raise UserError("thinking: must be true or false.")
         return chat.examples(record["messages"], record.get("tools"), thinking=thinking)
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
 
 
 def _all_images(source: Source) -> Iterator[Media]:
     for place, record in read_conversations(source):
         yield from (m._replace(name=f"{place}: {m.name}") for m in images_of(record["messages"]))
-
-
-def _decoded(source: Source, vision: PatchConfig, skipped: list[str]) -> Iterator[DecodedDocument]:
-    return (DecodedDocument([*decode(image, vision)]) for image in _all_images(source))
 
 
 def _write(folder: Path, source: Source, chat: Chat) -> None:

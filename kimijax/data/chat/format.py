@@ -1,21 +1,15 @@
 """A tokenizer's chat format: prompts, training examples, and what goes between two replies."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from more_itertools import ilen, longest_common_prefix
+
 from kimijax.data.chat import template
-from kimijax.data.chat.images import PAD
-from kimijax.data.chat.messages import (
-    Declaration,
-    Message,
-    checked_messages,
-    checked_tools,
-    count_images,
-    with_kimi_ids,
-    with_parsed_arguments,
-)
-from kimijax.data.chat.parser import CALL, Parser
-from kimijax.data.chat.template import END_THINK, THINK, Controls
+from kimijax.data.chat.images import PAD, count_images
+from kimijax.data.chat.messages import Declaration, Message, checked_messages, checked_tools
+from kimijax.data.chat.template import CALL, END_THINK, THINK, Controls, Parser
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.data.tokenizer.kimi import CHAT_TOKENS, kimi_template
 from kimijax.errors import UserError
@@ -147,7 +141,7 @@ class Chat:
 
     def parser(self, prompt: Sequence[int]) -> Parser:
         """Return a parser for the reply to a prompt, whose end says whether reasoning has begun."""
-        tail = [self._controls.name(index) for index in prompt[-2:]]
+        tail = [self._controls.names.get(index) for index in prompt[-2:]]
         opened = THINK in tail and END_THINK not in tail
         return Parser(self.tokenizer, self._controls, self.stop_ids, reasoning=opened)
 
@@ -170,8 +164,8 @@ class Chat:
                     f"This model's chat template has no place for {what}. Leave them out, or "
                     "train it on Kimi's template by adding +chat to the tokenizer's name."
                 )
-        turns = with_kimi_ids(turns) if self.parses_calls else with_parsed_arguments(turns)
-        return self._controls.hide(turns), self._controls.hide(declared)
+        adapt = template.with_kimi_ids if self.parses_calls else template.with_parsed_arguments
+        return self._controls.hide(adapt(turns)), self._controls.hide(declared)
 
     def _render(
         self,
@@ -187,7 +181,7 @@ class Chat:
             **self.tokenizer.spellings,
             messages=messages,
             tools=tools or None,
-            tools_ts_str=template.typescript(tools) if wanted else None,
+            tools_ts_str=template.typescript(json.dumps(tools)) if wanted else None,
             documents=None,
             add_generation_prompt=prompt,
             thinking=thinking,
@@ -201,7 +195,7 @@ class Chat:
         if reasoning := turn.get("reasoning_content"):
             # Kimi's templates drop it as soon as the reply is finished.
             whole = whole.replace(THINK + END_THINK, THINK + reasoning + END_THINK, 1)
-        shared = _common_prefix(prompt, whole)
+        shared = ilen(longest_common_prefix([prompt, whole]))
         for control in self._controls.pattern.finditer(prompt):
             if control.start() < shared < control.end():
                 shared = control.start()
@@ -215,15 +209,10 @@ class Chat:
             prompt = self._controls.encode(given, after)
             both = self._controls.encode(given + written, after)
             # A token that joins the prompt's end to the reply's start counts as written.
-            shared = _common_prefix(prompt, both)
+            shared = ilen(longest_common_prefix([prompt, both]))
             example.ids.extend(both)
             example.mask.extend(index >= shared for index in range(len(both)))
         return example
-
-
-def _common_prefix(one: Sequence[Any], other: Sequence[Any]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _checked_sizes(messages: Sequence[Message], sizes: Sequence[int] | None) -> Sequence[int]:

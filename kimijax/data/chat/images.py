@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kimijax.config.vision import PatchConfig
-from kimijax.data.chat.messages import Message, count_images
+from kimijax.data.chat.messages import IMAGE_TYPES, Message
 from kimijax.data.media.decode import Media, content_of, decode, mime_type
 from kimijax.data.media.records import named_media
 from kimijax.data.sources.readers import from_cell
@@ -48,6 +48,11 @@ def image_parts(messages: Sequence[Message]) -> Iterator[tuple[str, Part]]:
         for index, part in enumerate(() if isinstance(c := message["content"], str) else c):
             if part["type"] != "text":
                 yield f"messages.{number}.content.{index}", part
+
+
+def count_images(messages: Sequence[Message]) -> int:
+    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    return sum(part["type"] in IMAGE_TYPES for parts in lists for part in parts)
 
 
 def given_in(part: Part) -> Any:

@@ -1,7 +1,7 @@
 """Messages and tool declarations as OpenAI's API writes them, checked and in one plain form."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from kimijax.errors import Limit, UserError, suggest
@@ -13,7 +13,7 @@ Declaration = dict[str, Any]
 """A tool is declared as `{"type": "function", "function": {"name", "parameters", ...}}`."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_IMAGES = ("image", "image_url")
+IMAGE_TYPES = ("image", "image_url")
 
 MESSAGES = Limit("Messages in a conversation", 4096, "Split it, or leave out its oldest turns.")
 PARTS = Limit("Parts, or tool calls, in a message", 4096, "Join them, or split the message.")
@@ -55,54 +55,6 @@ def checked_tools(raw: Any) -> list[Declaration]:
     return tools
 
 
-def count_images(messages: Sequence[Message]) -> int:
-    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
-    return sum(part["type"] in _IMAGES for parts in lists for part in parts)
-
-
-def with_kimi_ids(messages: Sequence[Message]) -> list[Message]:
-    """Rename call ids to `functions.NAME:INDEX`, as only its id names a function in Kimi's format.
-
-    Calls are counted across the conversation. A result with no id answers the next call in order.
-    """
-    renamed, count = [], 0
-    calls: list[tuple[str | None, str]] = []
-    results = 0
-    for message in messages:
-        if "tool_calls" in message:
-            calls, results, written = [], 0, []
-            for call in message["tool_calls"]:
-                stem, given = f"functions.{call['function']['name']}:", call.get("id")
-                calls.append((given, given if (given or "").startswith(stem) else f"{stem}{count}"))
-                written.append(call | {"id": calls[-1][1]})
-                count += 1
-            message = message | {"tool_calls": written}
-        elif message["role"] == "tool":
-            given = message.get("tool_call_id")
-            matches = [call for call in calls if call[0] == given] if given else calls[results:]
-            message = message | {"tool_call_id": matches[0][1] if matches else given or ""}
-            results += 1
-        renamed.append(message)
-    return renamed
-
-
-def with_parsed_arguments(messages: Sequence[Message]) -> list[Message]:
-    """Parse each call's arguments, which templates other than Kimi's take as an object."""
-
-    def parsed(call: dict[str, Any]) -> dict[str, Any]:
-        try:
-            arguments = json.loads(call["function"]["arguments"])
-            check_nesting(arguments, "arguments")
-        except (ValueError, RecursionError, UserError):
-            return call
-        return call | {"function": call["function"] | {"arguments": arguments}}
-
-    return [
-        m | {"tool_calls": list(map(parsed, m["tool_calls"]))} if "tool_calls" in m else m
-        for m in messages
-    ]
-
-
 def _message(raw: Mapping[str, Any], place: str) -> Message:
     role = _text(raw, "role", place)
     if role not in _ROLES:
@@ -131,7 +83,7 @@ def _content(raw: Any, place: str) -> str | list[dict[str, Any]]:
     for where, part in _items(raw, place):
         if (kind := _text(part, "type", where)[:40]) == "text":
             parts.append({"type": "text", "text": _text(part, "text", where)})
-        elif kind in _IMAGES:
+        elif kind in IMAGE_TYPES:
             check_nesting(part, where)
             parts.append(dict(part))
         else:

@@ -1,20 +1,22 @@
-"""Running a chat template in a sandbox, and keeping messages from spelling control tokens.
+"""Running a chat template in a sandbox, and parsing a reply from its token ids.
 
 Before the template sees a message, each character that could begin a control token is swapped for
-a secret code. So any control token that is spelled out in the result came from the template.
+a secret code. So any control token that is spelled out in the result came from the template. In a
+reply too, only control tokens give structure, and one that is spelled out in text is just text.
 """
 
 import datetime
 import functools
+import itertools
 import json
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from tokenizers import AddedToken
 
-from kimijax.data.chat.messages import Declaration
+from kimijax.data.chat.messages import Message, check_nesting
 from kimijax.data.sources.readers import well_formed
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.data.tokenizer.kimi import kimi_template
@@ -30,6 +32,24 @@ _CACHED = 2**13
 # transformers' own tag, which marks text and writes none.
 _GENERATION_TAG = re.compile(r"(?<=\{%)([-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
+CALL = "<|tool_call_begin|>"
+
+# The state machine: from the part of a reply that is being read and a control token, to the next.
+_NEXT = {
+    ("start", THINK): "reasoning_content",
+    ("reasoning_content", END_THINK): "content",
+    ("start", "<|tool_calls_section_begin|>"): "section",
+    ("reasoning_content", "<|tool_calls_section_begin|>"): "section",
+    ("content", "<|tool_calls_section_begin|>"): "section",
+    ("section", CALL): "id",
+    ("id", "<|tool_call_argument_begin|>"): "arguments",
+    ("arguments", "<|tool_call_end|>"): "section",
+    ("section", "<|tool_calls_section_end|>"): "content",
+}
+
+Delta = dict[str, Any]
+"""A delta is what a streamed chunk of OpenAI's API adds to the message."""
+
 
 def render(source: str, **variables: Any) -> str:
     try:
@@ -41,13 +61,9 @@ def render(source: str, **variables: Any) -> str:
         ) from error
 
 
-def typescript(tools: Sequence[Declaration]) -> str:
-    """Declare tools in TypeScript, as Kimi K2.5 does. It is cached, as episodes repeat them."""
-    return _typescript(json.dumps(tools))
-
-
-@functools.lru_cache(maxsize=64)
-def _typescript(tools: str) -> str:
+@functools.lru_cache(maxsize=64)  # Episodes repeat their tools.
+def typescript(tools: str) -> str:
+    """Declare a JSON list of tools in TypeScript, as Kimi K2.5 does."""
     message = render(kimi_template(), messages=[], tools=json.loads(tools))
     return message.partition("<|im_middle|>")[2].removesuffix("<|im_end|>")
 
@@ -60,7 +76,8 @@ def _compiled(source: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
     plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
     return sandbox.from_string(plain)
 
@@ -69,8 +86,47 @@ def _refuse(reason: str) -> NoReturn:
     raise ValueError(reason)
 
 
-def _now(pattern: str) -> str:
-    return datetime.datetime.now().strftime(pattern)
+def with_kimi_ids(messages: Sequence[Message]) -> list[Message]:
+    """Rename call ids to `functions.NAME:INDEX`, as only its id names a function in Kimi's format.
+
+    Calls are counted across the conversation. A result with no id answers the next call in order.
+    """
+    renamed, count = [], 0
+    calls: list[tuple[str | None, str]] = []
+    results = 0
+    for message in messages:
+        if "tool_calls" in message:
+            calls, results, written = [], 0, []
+            for call in message["tool_calls"]:
+                stem, given = f"functions.{call['function']['name']}:", call.get("id")
+                calls.append((given, given if (given or "").startswith(stem) else f"{stem}{count}"))
+                written.append(call | {"id": calls[-1][1]})
+                count += 1
+            message = message | {"tool_calls": written}
+        elif message["role"] == "tool":
+            given = message.get("tool_call_id")
+            matches = [call for call in calls if call[0] == given] if given else calls[results:]
+            message = message | {"tool_call_id": matches[0][1] if matches else given or ""}
+            results += 1
+        renamed.append(message)
+    return renamed
+
+
+def with_parsed_arguments(messages: Sequence[Message]) -> list[Message]:
+    """Parse each call's arguments, which templates other than Kimi's take as an object."""
+
+    def parsed(call: dict[str, Any]) -> dict[str, Any]:
+        try:
+            arguments = json.loads(call["function"]["arguments"])
+            check_nesting(arguments, "arguments")
+        except (ValueError, RecursionError, UserError):
+            return call
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        m | {"tool_calls": list(map(parsed, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in messages
+    ]
 
 
 class Controls:
@@ -84,7 +140,7 @@ class Controls:
             if token.special or (token.content.strip() and token.content in written)
         }
         self.ids = {token.content: index for index, token in tokens.items()}
-        self._names = {index: name for name, index in self.ids.items()}
+        self.names = {index: name for name, index in self.ids.items()}
         self._eats_left = {token.content for token in tokens.values() if token.lstrip}
         self._eats_right = {token.content for token in tokens.values() if token.rstrip}
         longest_first = sorted(self.ids, key=len, reverse=True)
@@ -97,9 +153,6 @@ class Controls:
         self._text = tokenizer.extended([*added, AddedToken(_ANCHOR, normalized=False)])
         # Roles, system prompts and declarations come again and again.
         self._recent = functools.lru_cache(256)(self._encode_run)
-
-    def name(self, index: int) -> str | None:
-        return self._names.get(index)
 
     def hide(self, value: Any) -> Any:
         """Escape a JSON value so that no text spells a control token, even with what follows it."""
@@ -137,3 +190,71 @@ class Controls:
         if follows_token:
             return self._text.encode(_ANCHOR + self.reveal(run))[1:]
         return self._text.encode(self.reveal(run))
+
+
+class Parser:
+    """A streaming parser that accepts any ids. It ignores a control token that is out of place.
+
+    Attributes:
+        message: the reply so far.
+        stopped: whether a stop token has come. Nothing after it is read.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, controls: Controls, stop: Collection[int], *, reasoning: bool
+    ) -> None:
+        self.message: Message = {"role": "assistant", "content": ""}
+        self.stopped = False
+        self._tokenizer, self._controls, self._stop = tokenizer, controls, stop
+        self._part = "reasoning_content" if reasoning else "start"
+        self._id = ""
+        self._context: list[int] = []
+        self._held: list[int] = []
+
+    def feed(self, ids: Iterable[int], *, last: bool = False) -> list[Delta]:
+        """Return what these ids add. Part of a character is held back, unless they are the last."""
+        deltas: list[Delta] = []
+        for name, run in itertools.groupby(map(int, ids), self._controls.names.get):
+            if self.stopped:
+                break
+            if name is None:
+                self._held += run
+                continue
+            deltas += self._release(whole=True)
+            self._context = []
+            self.stopped = self._controls.ids[name] in self._stop
+            if part := _NEXT.get((self._part, name)):
+                deltas += self._enter(part)
+        return deltas + self._release(whole=last)
+
+    def _enter(self, part: str) -> list[Delta]:
+        self._part, identity, self._id = part, self._id.strip(), ""
+        if part != "arguments":
+            return []
+        name = identity.removeprefix("functions.").rsplit(":", 1)[0] or "unnamed"
+        calls = self.message.setdefault("tool_calls", [])
+        function = {"name": name, "arguments": ""}
+        calls.append({"id": identity, "type": "function", "function": function})
+        return [{"tool_calls": [{"index": len(calls) - 1, **calls[-1], "function": {**function}}]}]
+
+    def _release(self, *, whole: bool) -> list[Delta]:
+        """Decode the held ids after their context, as some decoders drop a text's leading space."""
+        if not self._held:
+            return []
+        text = self._tokenizer.decode(self._context + self._held)
+        if text.endswith("\ufffd") and not whole:
+            return []
+        text = text[len(self._tokenizer.decode(self._context)) :]
+        self._context, self._held = self._held, []
+        if not text or self._part == "section":
+            return []
+        if self._part == "id":
+            self._id += text
+            return []
+        if self._part == "arguments":
+            calls = self.message["tool_calls"]
+            calls[-1]["function"]["arguments"] += text
+            return [{"tool_calls": [{"index": len(calls) - 1, "function": {"arguments": text}}]}]
+        self._part = "content" if self._part == "start" else self._part
+        self.message[self._part] = self.message.get(self._part, "") + text
+        return [{self._part: text}]

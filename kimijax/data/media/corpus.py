@@ -1,24 +1,115 @@
-"""Sequences with media among sequences of text, in an order that the seed and the step decide."""
+"""Sequences with media: how documents are packed into them, and their order among text."""
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
+from more_itertools import grouper
 
 from kimijax.config.base import digest
 from kimijax.config.vision import PatchConfig
-from kimijax.data.batches import MediaBatch
 from kimijax.data.config import DataConfig, VisionData
-from kimijax.data.corpus import Corpus, data_order
+from kimijax.data.corpus import Corpus, MediaBatch, data_order
 from kimijax.data.media.decode import BadMediaError
-from kimijax.data.media.packing import Capacity, PackedSequence, pack_documents, to_batch
 from kimijax.data.media.store import MediaStore, open_store
 from kimijax.data.splits.examples import NOTHING, Seen, split
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
+from kimijax.patches import Placed, pack
 from kimijax.storage.integrity import checksum
+
+
+class Capacity(NamedTuple):
+    tokens: int
+    patches: int
+
+
+class Span(NamedTuple):
+    """A span of a store's tokens and items is a document, or as much of one as a sequence holds."""
+
+    tokens: range
+    items: range
+    patches: int
+
+
+class PackedSequence(NamedTuple):
+    store: MediaStore
+    spans: list[Span]
+
+
+def pack_documents(
+    store: MediaStore, chosen: Bool[np.ndarray, " documents"], capacity: Capacity
+) -> list[PackedSequence]:
+    """Pack documents in the order of their split keys, which is unrelated to that of the files."""
+    sequences: list[PackedSequence] = []
+    left = Capacity(0, 0)
+    for span in _spans(store, np.sort(store.documents[chosen], order="key"), capacity):
+        if len(span.tokens) > left.tokens or span.patches > left.patches:
+            sequences.append(PackedSequence(store, []))
+            left = capacity
+        sequences[-1].spans.append(span)
+        left = Capacity(left.tokens - len(span.tokens), left.patches - span.patches)
+    return sequences
+
+
+def _spans(store: MediaStore, documents: np.ndarray, capacity: Capacity) -> Iterator[Span]:
+    """Cut long documents to the capacity, anywhere but inside an item."""
+    starts, stops = store.items["start"].tolist(), store.items["stop"].tolist()
+    sizes = store.items["grid"].prod(1).tolist()
+    needed = Capacity(int(np.subtract(stops, starts).max()) + 1, max(sizes))
+    if needed.tokens > capacity.tokens or needed.patches > capacity.patches:
+        raise UserError(
+            f"{store.name} has images or clips that take {needed.tokens} tokens and "
+            f"{needed.patches} patches, but a sequence holds {capacity.tokens} (train.seq_len) and "
+            f"{capacity.patches} (data.vision.patches). Raise those, or lower "
+            "model.vision.image_patches and model.vision.frame_patches."
+        )
+    for start, end in documents[["start", "stop"]].tolist():
+        item = bisect.bisect_left(starts, start)
+        while start < end:
+            stop, first, used = min(start + capacity.tokens, end), item, 0
+            while item < len(starts) and starts[item] < stop:
+                if stops[item] > stop or used + sizes[item] > capacity.patches:
+                    stop = starts[item]
+                else:
+                    item, used = item + 1, used + sizes[item]
+            yield Span(range(start, stop), range(first, item), used)
+            start = stop
+
+
+def to_batch(
+    sequences: Sequence[PackedSequence | None],
+    capacity: Capacity,
+    config: PatchConfig,
+    owners: Sequence[int] | None = None,
+) -> MediaBatch:
+    """Make each span a segment, and the padding another. Any `owners` alone get patches."""
+    shape = len(sequences), capacity.tokens
+    tokens, targets, segment_ids, positions = np.zeros((4, *shape), np.int32)
+    weights = np.zeros(shape, np.float32)
+    placed: list[list[Placed]] = [[] for _ in sequences]
+    for number, (store, spans) in ((n, each) for n, each in enumerate(sequences) if each):
+        end = 0
+        for segment, span in enumerate(spans, 1):
+            own = number, slice(end, end + len(span.tokens))
+            stream = store.tokens.read(span.tokens.start, span.tokens.stop + 1)
+            tokens[own], targets[own] = stream["id"][:-1], stream["id"][1:]
+            weights[own], positions[own] = stream["scored"][1:], np.arange(len(span.tokens))
+            segment_ids[own] = segment
+            for item in span.items:
+                place = end + store.items["place"][item] - span.tokens.start
+                placed[number].append((place, store.item(item)))
+            end += len(span.tokens)
+        segment_ids[number, end:] = len(spans) + 1
+        positions[number, end:] = np.arange(capacity.tokens - end)
+    owners = range(len(sequences)) if owners is None else owners
+    media = pack([placed[owner] for owner in owners], config, capacity.patches)
+    media.owners[:] = owners
+    return MediaBatch(tokens, targets, segment_ids, positions, weights, media)
 
 
 class StageRange(NamedTuple):
@@ -108,12 +199,8 @@ class MediaCorpus(Corpus):
         chosen = []
         for weight, sequences in zip(self._weights, self.sequences(held_out=True), strict=True):
             chosen += sequences[: max(int(weight * max_tokens / self._capacity.tokens), 1)]
-        batches = _batched(chosen, batch_size, self._capacity, self._config)
-        return map(self._with_start_token, batches)
-
-    def _with_start_token(self, batch: MediaBatch) -> MediaBatch:
-        batch.tokens[batch.tokens == self.tokenizer.eos_id] = self.start_id
-        return batch
+        for some in grouper(chosen, batch_size):
+            yield self._with_start_token(to_batch(some, self._capacity, self._config))
 
 
 def whole_sources(
@@ -128,16 +215,8 @@ def whole_sources(
     usual = settings.patch_capacity(seq_len)
     capacity = Capacity(seq_len, usual * math.ceil(largest / usual))
     packed = (pack_documents(s, np.ones(len(s.documents), bool), capacity) for s in stores)
-    return _batched([each for some in packed for each in some], batch_size, capacity, config)
-
-
-def _batched(
-    sequences: Sequence[PackedSequence], batch_size: int, capacity: Capacity, config: PatchConfig
-) -> Iterator[MediaBatch]:
-    """Yield batches, padding the last with empty sequences."""
-    for first in range(0, len(sequences), batch_size):
-        some = [*sequences[first : first + batch_size], *[None] * batch_size][:batch_size]
-        yield to_batch(some, capacity, config, range(batch_size))
+    groups = grouper([each for some in packed for each in some], batch_size)
+    return (to_batch(some, capacity, config) for some in groups)
 
 
 @functools.lru_cache(16)  # A study opens its data for every run.

@@ -5,7 +5,6 @@ Nothing is enlarged, tiled or cropped.
 
 import contextlib
 import io
-import itertools
 import math
 import os
 import warnings
@@ -15,6 +14,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import UInt8
+from more_itertools import chunked
 
 from kimijax.config.vision import LONGEST_SIDE, MERGE, PatchConfig
 from kimijax.data.config import MediaLimits
@@ -78,7 +78,7 @@ def decode(media: Media, config: PatchConfig, limits: MediaLimits | None = None)
     if media.kind != "video":
         return [TimedItem(to_item([shrunk(frame, size, budget)], size)) for frame, _ in frames]
     small = ((shrunk(frame, size, config.frame_patches), seconds) for frame, seconds in frames)
-    clips = iter(lambda: list(itertools.islice(small, config.frames)), [])
+    clips = chunked(small, config.frames)
     return [TimedItem(to_item([frame for frame, _ in clip], size), clip[0][1]) for clip in clips]
 
 
@@ -113,7 +113,6 @@ def content_of(image: Media) -> bytes:
 
 
 def page_texts(media: Media) -> list[str]:
-    """Return the text of each page of a PDF."""
     pdfium = _library("pypdfium2", media)
     with _opened(media) as file, pdfium.PdfDocument(file) as pages:
         return [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in pages]

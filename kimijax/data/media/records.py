@@ -39,8 +39,7 @@ def read_records(source: Source) -> Iterator[Document]:
     """Yield documents without decoding their media. PDFs are documents if no file has records."""
     files = list(list_files(source))
     listings = [path for path in files if _is_tar(path) or readers.holds_records(path)]
-    # Beside other records, a .json file or a table holds settings or statistics.
-    listings = [path for path in listings if not _is_doubtful(path)] or listings
+    listings = [p for p in listings if readers.suffix_of(p) not in readers.DOUBTFUL] or listings
     pdfs = [path for path in files if kind_of(path) == "pdf"]
     if not listings and not pdfs:
         raise UserError(
@@ -127,10 +126,6 @@ def named_media(
     if "\\" in value and not os.path.exists(path):  # noqa: PTH110 (which raises for a long name)
         path = folder / value.replace("\\", "/")
     return Media(kind, f"{place}: {value[:200]}", (members or {}).get(value, path))
-
-
-def _is_doubtful(path: Path) -> bool:
-    return readers.suffix_of(path) in {".json", *readers.TABLES}
 
 
 def _is_tar(path: Path) -> bool:

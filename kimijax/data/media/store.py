@@ -1,12 +1,14 @@
-"""One source's documents with media, decoded and tokenized once into a folder of the cache."""
+"""Documents with media as tokens and patches: rendered, and stored once in the cache."""
 
 import contextlib
 import functools
 import hashlib
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import zstandard
@@ -15,26 +17,19 @@ from kimijax.config.base import digest
 from kimijax.config.vision import PatchConfig
 from kimijax.data.cache import cached, cached_json, remedy_for
 from kimijax.data.config import Source, VisionData
-from kimijax.data.media import fashion
-from kimijax.data.media.decode import (
-    BadMediaError,
-    Media,
-    TimedItem,
-    content_of,
-    decode,
-    page_texts,
-)
+from kimijax.data.media import decode, fashion
+from kimijax.data.media.decode import BadMediaError, Media, TimedItem, media_file
 from kimijax.data.media.records import Document, read_records
-from kimijax.data.media.render import media_token_ids, render
-from kimijax.data.sources.documents import hash_to_unit
-from kimijax.data.sources.files import files_fingerprint, state_of
+from kimijax.data.sources.files import files_fingerprint, hash_to_unit, state_of
 from kimijax.data.splits.examples import SplitKeys
 from kimijax.data.tokenizer.base import Tokenizer
 from kimijax.errors import UserError
-from kimijax.patches import Item
+from kimijax.patches import Item, Placed
 from kimijax.storage.integrity import CheckedArray, Record, checksum, write_sums
 
 logger = logging.getLogger(__name__)
+
+MEDIA_TOKENS = ("<|media_begin|>", "<|media_content|>", "<|media_pad|>", "<|media_end|>")
 
 # Raise this with any change to what is read, how it is cut up or how it is stored.
 _VERSION = 3
@@ -49,6 +44,76 @@ _TABLES = {"documents": _DOCUMENT, "items": _ITEM, "keys": _KEY}
 _LARGE = {"tokens": TOKEN, "pixels": np.dtype("u1")}
 
 
+class Rendered(NamedTuple):
+    """A rendered document. `spans` has the tokens of each item, none of which is `scored`."""
+
+    tokens: list[int]
+    scored: list[bool]
+    items: list[Placed]
+    spans: list[range]
+
+
+def media_prompt(
+    parts: Iterable[str | Path], tokenizer: Tokenizer, config: PatchConfig | None
+) -> tuple[list[int], list[Placed]]:
+    """Return a prompt's tokens and its placed items, as such documents appear in training.
+
+    A string among the parts is text, and a `Path` is a file. `config` is the model's `vision`.
+    """
+    if config is None:
+        raise UserError("This model has no vision tower. Give it only text.")
+    shown: list[str | TimedItem] = []
+    for part in parts:
+        shown += [part] if isinstance(part, str) else decode.decode(media_file(part), config)
+    rendered = render(shown, tokenizer, tokenizer.opening or [tokenizer.eos_id])
+    return rendered.tokens, rendered.items
+
+
+def media_token_ids(tokenizer: Tokenizer) -> list[int]:
+    if missing := [name for name in MEDIA_TOKENS if name not in tokenizer.control_ids]:
+        raise UserError(
+            f"The tokenizer has no {missing[0]}, so it cannot mark images. "
+            "Add +chat to data.tokenizer, as in bytes+chat."
+        )
+    return [tokenizer.control_ids[name] for name in MEDIA_TOKENS]
+
+
+def render(
+    parts: Iterable[str | TimedItem], tokenizer: Tokenizer, start: Iterable[int]
+) -> Rendered:
+    """Render the parts after the tokens of `start`. Text never becomes a placeholder."""
+    begin, content, pad, end = media_token_ids(tokenizer)
+    tokens = list(start)
+    rendered = Rendered(tokens, [True] * len(tokens), [], [])
+    for part in _joined(parts):
+        first = len(tokens)
+        if isinstance(part, str):
+            tokens += tokenizer.encode(part)
+        else:
+            is_clip = part.seconds is not None
+            tokens += tokenizer.encode(_timestamp(part.seconds or 0)) if is_clip else []
+            tokens += [begin, *tokenizer.encode("video" if is_clip else "image"), content]
+            rendered.items.append((len(tokens), part.item))
+            tokens += [*[pad] * part.item.tokens, end]
+            rendered.spans.append(range(first, len(tokens)))
+        rendered.scored.extend([isinstance(part, str)] * (len(tokens) - first))
+    return rendered
+
+
+def _joined(parts: Iterable[str | TimedItem]) -> Iterator[str | TimedItem]:
+    """Put a newline after each image, and join adjacent texts."""
+    spaced: list[str | TimedItem] = []
+    for part in parts:
+        spaced += [part, "\n"] if isinstance(part, TimedItem) and part.seconds is None else [part]
+    for is_text, group in itertools.groupby(spaced, lambda part: isinstance(part, str)):
+        run = list(group)
+        yield from ["".join(map(str, run))] if is_text else run
+
+
+def _timestamp(seconds: float) -> str:
+    return f"{time.strftime('%H:%M:%S', time.gmtime(seconds))}.{int(seconds % 1 * 1000):03d}"
+
+
 class DecodedDocument(NamedTuple):
     """A decoded document, with any split that its data gives it, and its image files' keys."""
 
@@ -57,8 +122,8 @@ class DecodedDocument(NamedTuple):
     keys: Sequence[float] = ()
 
 
-Read = Callable[[list[str]], Iterable[DecodedDocument]]
-"""A reader yields documents, and appends to the list its reason for each that it skips."""
+Decoded = Iterable[DecodedDocument | BadMediaError]
+"""A stream of documents has an error in the place of each one that is skipped."""
 
 
 class _StoreRecord(Record):
@@ -111,35 +176,32 @@ def open_store(
 ) -> MediaStore:
     media_token_ids(tokenizer)
     limits = settings.max_pixels, settings.max_frames, settings.bad_files
-    read = functools.partial(_decoded, source, settings, config)
-    return store_of(source.path, _source_fingerprint(source), read, config, tokenizer, limits)
+    state = [_source_fingerprint(source), limits]
+    return store_of(source.path, state, _decoded(source, settings, config), config, tokenizer)
 
 
 def store_of(
-    name: str, state: str, read: Read, config: PatchConfig, tokenizer: Tokenizer, limits: Any = None
+    name: str, state: object, documents: Decoded, config: PatchConfig, tokenizer: Tokenizer
 ) -> MediaStore:
-    """Open the store of what `read` yields. `state` and `limits` must change whenever that does."""
+    """Open the store of a lazy stream of documents. `state` must change whenever they do."""
     cutting = {key: getattr(config, key) for key in PatchConfig.model_fields}
-    key = [_VERSION, state, cutting, limits, tokenizer.fingerprint]
-    folder = cached("media", key, lambda out: _write(out, name, read, tokenizer))
+    key = [_VERSION, state, cutting, tokenizer.fingerprint]
+    folder = cached("media", key, lambda out: _write(out, name, documents, tokenizer))
     return _opened(folder, name, (folder / "media.json").stat().st_mtime_ns)
 
 
 def _source_fingerprint(source: Source) -> str:
     if source.path in fashion.BUILT_IN:
         return digest([source.path, _states(fashion.files())])
-
-    def named() -> Iterator[Media]:
-        return (p for doc in read_records(source) for p in doc.parts if isinstance(p, Media))
-
+    named = (p for doc in read_records(source) for p in doc.parts if isinstance(p, Media))
     return fingerprint_with_media("media", source, named)
 
 
-def fingerprint_with_media(kind: str, source: Source, named: Callable[[], Iterable[Media]]) -> str:
+def fingerprint_with_media(kind: str, source: Source, named: Iterable[Media]) -> str:
     """Return a hash that changes with a source's records, and with any file that they name."""
 
     def paths() -> list[str]:
-        return [str(each.content.absolute()) for each in named() if isinstance(each.content, Path)]
+        return [str(each.content.absolute()) for each in named if isinstance(each.content, Path)]
 
     records = files_fingerprint([source])
     return digest([records, _states(map(Path, cached_json(kind, [_VERSION, records], paths)))])
@@ -153,17 +215,16 @@ def _states(paths: Iterable[Path]) -> str:
     return state.hexdigest()
 
 
-def _decoded(
-    source: Source, settings: VisionData, config: PatchConfig, skipped: list[str]
-) -> Iterator[DecodedDocument]:
+def _decoded(source: Source, settings: VisionData, config: PatchConfig) -> Decoded:
     def decoded(document: Document) -> list[DecodedDocument]:
         parts: list[str | TimedItem] = []
         for part in document.parts:
-            parts += [part] if isinstance(part, str) else decode(part, config, settings)
+            parts += [part] if isinstance(part, str) else decode.decode(part, config, settings)
         if document.paged and isinstance(pdf := document.parts[0], Media):
-            return [DecodedDocument([*page]) for page in zip(parts, page_texts(pdf), strict=True)]
+            pages = zip(parts, decode.page_texts(pdf), strict=True)
+            return [DecodedDocument([*page]) for page in pages]
         images = [p for p in document.parts if isinstance(p, Media) and p.kind == "image"]
-        sums = [checksum(content_of(p)) for p in images if not isinstance(p.content, list)]
+        sums = [checksum(decode.content_of(p)) for p in images if not isinstance(p.content, list)]
         return [DecodedDocument(parts, document.held_out, [files_key([each]) for each in sums])]
 
     built_in = fashion.BUILT_IN.get(source.path)
@@ -173,10 +234,10 @@ def _decoded(
         except BadMediaError as error:
             if settings.bad_files == "refuse":
                 raise UserError(f"{error} Or set data.vision.bad_files=skip.") from error
-            skipped.append(str(error))
+            yield error
 
 
-def _write(out: Path, name: str, read: Read, tokenizer: Tokenizer) -> None:
+def _write(out: Path, name: str, documents: Decoded, tokenizer: Tokenizer) -> None:
     logger.info("Decoding %s", name)
     skipped: list[str] = []
     content, compressor = hashlib.sha256(), zstandard.ZstdCompressor(level=1)
@@ -187,8 +248,12 @@ def _write(out: Path, name: str, read: Read, tokenizer: Tokenizer) -> None:
         def append(table: str, entries: list[tuple]) -> None:
             files[table].write(np.array(entries, dtypes[table]).tobytes())
 
-        start = 0
-        for number, (parts, held_out, keys) in enumerate(read(skipped)):
+        start = number = 0
+        for document in documents:
+            if isinstance(document, BadMediaError):
+                skipped.append(str(document))
+                continue
+            parts, held_out, keys = document
             tokens, scored, items, spans = render(parts, tokenizer, [tokenizer.eos_id])
             # The media alone give the primary key, so all captions of one image fall in one split.
             media_hash = hashlib.sha256(b"" if items else repr(tokens).encode())
@@ -205,7 +270,7 @@ def _write(out: Path, name: str, read: Read, tokenizer: Tokenizer) -> None:
             append("documents", [(start, start + len(tokens), _to_unit(media_hash), split)])
             append("keys", [(key, number) for key in keys])
             append("tokens", list(zip(tokens, scored, strict=True)))
-            start += len(tokens)
+            start, number = start + len(tokens), number + 1
         append("tokens", [(tokenizer.eos_id, True)])
         if not files["pixels"].tell():
             cause = skipped[0] if skipped else "Give records that name images, videos or PDFs."

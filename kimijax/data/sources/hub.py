@@ -1,15 +1,15 @@
 """The files of a data set on the Hugging Face Hub, listed and hashed before any is fetched."""
 
 import contextlib
-import dataclasses
 import functools
 import glob
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from kimijax.data.config import ALL, TRAIN, Source
+from kimijax.data.sources import selection
 from kimijax.data.sources.selection import EVALUATION, LeftOut, fixed_part, matches, select, walk
 from kimijax.errors import UserError, require, suggest
 from kimijax.storage import hub
@@ -17,8 +17,7 @@ from kimijax.storage import hub
 _CARDS = ["README.md", ".huggingface.yaml", ".gitattributes"]
 
 
-@dataclasses.dataclass(frozen=True)
-class HubFiles:
+class HubFiles(NamedTuple):
     """The files of a data set at one commit. `hashes` has Git's hash of each, by its path."""
 
     address: str
@@ -51,7 +50,9 @@ def resolve(address: str, split: str, subset: str | None) -> HubFiles:
 
 
 def of_source(source: Source) -> HubFiles:
-    return resolve(source.path, source.split, source.subset)
+    files = resolve(source.path, source.split, source.subset)
+    selection.warn_left_out(source.path, files.left_out)
+    return files
 
 
 def parse(address: str) -> Any:
@@ -142,7 +143,7 @@ def _check_one_subset(skeleton: Path, address: str, inside: set[str]) -> None:
         configs = huggingface_hub.DatasetCard.load(skeleton / "README.md").data.get("configs") or []
     shares = {}
     for config in configs:
-        files = {file for pattern in _patterns(config) for file in _glob(skeleton, pattern)}
+        files = {file for each in _patterns(config) for file in selection.expand(skeleton, each)}
         if share := files & inside:
             shares[config.get("config_name", "default")] = share
     if shares and set().union(*shares.values()) not in shares.values():
@@ -160,7 +161,3 @@ def _patterns(declared: Any) -> list[str]:
     if isinstance(declared, list):
         return [pattern for each in declared for pattern in _patterns(each)]
     return [str(declared)]
-
-
-def _glob(folder: Path, pattern: str) -> list[str]:
-    return glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207

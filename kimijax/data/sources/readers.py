@@ -26,6 +26,8 @@ CORPUS_RECORD = "kimijax-corpus.json"
 
 JSON = {".jsonl", ".ndjson", ".json"}
 TABLES = {".csv", ".tsv"}
+DOUBTFUL = {".json", *TABLES}
+"""Many files of these formats hold settings or results, and not records."""
 CONTAINERS = {".arc", ".ipynb", ".mbox", ".rtf", ".warc", ".wat", ".wet"}
 """These formats are text, but much of it is markup around their documents."""
 BINARY = {".arrow", ".docx", ".pdf", ".tar", ".tgz", ".xlsx", ".zip"}
@@ -39,10 +41,6 @@ _NAME = re.compile(r"[^\W\d][\w .()-]{0,63}")
 
 Record = tuple[str, dict[str, Any]]
 """A record is its place in the file, for messages, and its fields."""
-
-
-def is_prepared(folder: Path) -> bool:
-    return (folder / CORPUS_RECORD).is_file()
 
 
 def suffix_of(path: PurePath) -> str:
@@ -127,8 +125,7 @@ def _last_break(text: str, start: int, stop: int) -> int:
 def _texts(path: Path, field: str) -> Iterator[str]:
     is_parquet = suffix_of(path) == ".parquet"
     records = _parquet_records(path, field) if is_parquet else read_records(path, [field])
-    # Many such files are settings or results, so they have to prove themselves with a first record.
-    is_doubtful = suffix_of(path) in {".json", *TABLES}
+    is_doubtful = suffix_of(path) in DOUBTFUL  # until a first record proves the file to be data
     try:
         for place, record in records:
             if field not in record:

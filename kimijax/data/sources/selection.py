@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 
 from kimijax.data.config import ALL, TRAIN
 from kimijax.data.sources.readers import CORPUS_RECORD, holds_records, suffix_of
+from kimijax.display.formatting import abridged
 from kimijax.errors import UserError, warn_once
 from kimijax.storage.files import LOCK, cache_dir
 
@@ -43,7 +44,6 @@ _PLAIN = {".raw", ".text", ".tokens", ".txt"}
 _CHECKSUM = re.compile(r"(.*\.)?(md5|sha\d+)(sums?)?(\.txt)?|checksums?(\.txt)?", re.IGNORECASE)
 _CARDS = {"citation", "licence", "license", "readme", "requirements"}
 _SCRIPTS = {".log", ".out", ".py", ".sbatch", ".sh", ".toml", ".yaml", ".yml"}
-_MOST_NAMED = 20
 
 _REPORT_INDEX = ".index.json"
 _OUR_RECORDS = (CORPUS_RECORD, "run.json", "study.json", "kimijax.json", _REPORT_INDEX)
@@ -69,8 +69,7 @@ def select(sizes: Mapping[PurePath, int], split: str, where: str) -> tuple[list[
 
 def warn_left_out(where: str, left_out: LeftOut) -> None:
     for reason, names in left_out.items():
-        more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-        warn_once(f"Left out of {where}, {reason}: {', '.join(names[:_MOST_NAMED])}{more}")
+        warn_once(f"Left out of {where}, {reason}: {abridged(names, most=20)}")
 
 
 def _companions(sizes: Mapping[PurePath, int]) -> set[PurePath]:
@@ -147,11 +146,7 @@ def _shape(parts: tuple[str, ...]) -> tuple[str, ...]:
 
 def matches(root: Path, pattern: str, name: str) -> Iterator[Path]:
     """Yield the files and folders that a path or a glob names, none of them inside another."""
-    if (root / pattern).exists():
-        found = [pattern]
-    else:
-        # Path.glob takes no absolute pattern, and it matches hidden files.
-        found = sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
+    found = [pattern] if (root / pattern).exists() else expand(root, pattern)
     if not found:
         raise UserError(
             f"{name}: no such file or folder. Check the path. "
@@ -166,6 +161,11 @@ def matches(root: Path, pattern: str, name: str) -> Iterator[Path]:
         elif not match.is_file():
             raise UserError(f"{match} is a pipe, a device or a broken link. Give a regular file.")
         yield match
+
+
+def expand(root: Path, pattern: str) -> list[str]:
+    """Expand a glob. `Path.glob` takes no absolute pattern, and it matches hidden files."""
+    return sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
 
 
 def fixed_part(pattern: str) -> PurePath:

@@ -1,13 +1,11 @@
 """The files that `split_version: 1` reads, so that a run stored by 0.1.0 keeps its text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-from kimijax.data.config import PYTHON, Source
+from kimijax.data.config import Source
 from kimijax.data.sources import hub, readers, selection
-from kimijax.data.sources.built_in import python_files
-from kimijax.data.sources.files import fingerprint_of, state_of
 from kimijax.errors import UserError
 from kimijax.storage.text import read_chunks, read_lines
 
@@ -16,14 +14,7 @@ _AS_WINDOWS = {0xDC00 + b: bytes([b]).decode("cp1252", "replace") for b in range
 _SPLITS = {"train", "test", "validation", "valid", "val", "dev"}
 
 
-def files_fingerprint(sources: Sequence[Source]) -> str:
-    return fingerprint_of((source, map(state_of, list_files(source))) for source in sources)
-
-
 def list_files(source: Source) -> Iterator[Path]:
-    if source.path == PYTHON:
-        yield from python_files()
-        return
     root, pattern = Path(), str(Path(source.path).expanduser())
     if source.is_on_hub:
         pattern = hub.parse(source.path).path_in_repo
@@ -50,9 +41,8 @@ def read_file(path: Path, text_field: str) -> Iterator[str]:
 def _json_texts(path: Path, field: str) -> Iterator[str]:
     for number, line in enumerate(filter(str.strip, read_lines(path, _decode))):
         try:
-            if not isinstance(
-                text := readers.json_object(line, str(path)).get(field, 0), str | None
-            ):
+            text = readers.json_object(line, str(path)).get(field, 0)
+            if not isinstance(text, str | None):
                 raise UserError(f"{path}: a record has no text under {field!r}. Restore the file.")
         except UserError:
             if not number and readers.suffix_of(path) == ".json":

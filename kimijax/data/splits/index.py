@@ -11,7 +11,7 @@ import numpy as np
 from kimijax.config.base import digest
 from kimijax.data.cache import cached, cached_json, remedy_for
 from kimijax.data.shards import PREPARE_AGAIN, in_batches
-from kimijax.data.sources.documents import sample_in_order, sample_passages
+from kimijax.data.sources.files import sample_in_order, sample_passages
 from kimijax.data.splits.overlap import BlockMatcher, Hashes, Mask, hashes_of
 from kimijax.data.splits.texts import VERSION, PreparedText, Text
 from kimijax.errors import Limit
@@ -89,6 +89,7 @@ def _write(folder: Path, text: Text) -> None:
     _Sample(documents=sample).write(folder / "sample.json")
     _Sizes(sizes=(sizes[0], sizes[1])).write(folder / "sizes.json")
     for name in _HASH_FILES:
+        (folder / name).touch()  # A text may have no documents.
         write_sums(folder / name)
 
 

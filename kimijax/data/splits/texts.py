@@ -10,9 +10,7 @@ from typing import Protocol
 from kimijax.config.base import digest
 from kimijax.data.config import Source
 from kimijax.data.shards import open_shards
-from kimijax.data.sources import version_1
-from kimijax.data.sources.documents import hash_to_unit, name_of, read_sources
-from kimijax.data.sources.files import files_fingerprint
+from kimijax.data.sources.files import files_fingerprint, hash_to_unit, name_of, read_sources
 from kimijax.data.splits.overlap import BLOCK, BlockMatcher, pieces
 from kimijax.data.tokenizer.loading import load_tokenizer
 from kimijax.errors import UserError, warn_once
@@ -46,7 +44,7 @@ class SplitText:
 
     So copies never leak across the split, and adding, moving or renaming files changes nothing
     for the others. Where that would leave too few documents in a split, as with a single file,
-    evenly spaced stretches of the text are held out instead.
+    evenly spaced stretches of the text are held out instead. A share of 1 holds out everything.
     """
 
     sources: tuple[Source, ...]
@@ -60,11 +58,11 @@ class SplitText:
     @functools.cached_property
     def key(self) -> object:
         if self.version == 1:
-            return [version_1.files_fingerprint(self.sources), self.held_out]
+            return [files_fingerprint(self.sources, version=1), self.held_out]
         return [files_fingerprint(self.sources), self.held_out, self.version]
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
-        if (length := self._length_if_few) is not None:
+        if self.held_out < 1 and (length := self._length_if_few) is not None:
             return self._by_stretch(length)
         return ((text, hash_to_unit(text) < self.held_out) for text in self._documents())
 
@@ -120,24 +118,6 @@ class SplitText:
 
 
 @dataclasses.dataclass(frozen=True)
-class WholeText:
-    """All the documents of some sources, held out."""
-
-    sources: tuple[Source, ...]
-
-    @property
-    def name(self) -> str:
-        return name_of(self.sources)
-
-    @functools.cached_property
-    def key(self) -> object:
-        return files_fingerprint(self.sources)
-
-    def __iter__(self) -> Iterator[tuple[str, bool]]:
-        return ((document, True) for document in read_sources(self.sources))
-
-
-@dataclasses.dataclass(frozen=True)
 class PreparedText:
     """One part of a prepared folder, decoded from its tokens."""
 
@@ -160,21 +140,15 @@ class PreparedText:
 
 
 @dataclasses.dataclass(frozen=True)
-class DerivedText:
-    """The base of texts that are made from another `text`."""
+class AlsoHeldOut:
+    """A text that also holds out some passages, wherever they occur in it."""
 
     text: Text
+    passages: tuple[str, ...]
 
     @property
     def name(self) -> str:
         return self.text.name
-
-
-@dataclasses.dataclass(frozen=True)
-class AlsoHeldOut(DerivedText):
-    """A text that also holds out some passages, wherever they occur in it."""
-
-    passages: tuple[str, ...]
 
     @functools.cached_property
     def key(self) -> object:
@@ -186,14 +160,3 @@ class AlsoHeldOut(DerivedText):
             mask = matcher.within(document) | is_held_out
             yield from zip(pieces(document, ~mask), itertools.repeat(False))
             yield from zip(pieces(document, mask), itertools.repeat(True))
-
-
-class TrainingSplit(DerivedText):
-    """A text without its held-out documents."""
-
-    @property
-    def key(self) -> object:
-        return ["training", self.text.key]
-
-    def __iter__(self) -> Iterator[tuple[str, bool]]:
-        return (pair for pair in self.text if not pair[1])

@@ -1,20 +1,29 @@
-"""Loading a tokenizer from a file, a model folder or the Hub. Code found there is never run."""
+"""Loading a tokenizer from a file, a model folder or the Hub, or training a byte-level BPE.
 
+Code that comes with a tokenizer is never run.
+"""
+
+import logging
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import models, trainers
 
 from kimijax.data.config import BYTES, CHAT
+from kimijax.data.sources.files import sample_passages
 from kimijax.data.sources.readers import well_formed
-from kimijax.data.tokenizer.base import EOS, ByteTokenizer, Tokenizer
-from kimijax.data.tokenizer.kimi import read_tiktoken, with_chat
+from kimijax.data.tokenizer.base import BYTE_ALPHABET, EOS, ByteTokenizer, Tokenizer, byte_level
+from kimijax.data.tokenizer.kimi import SPLIT_PATTERN, read_tiktoken, with_chat
 from kimijax.errors import UserError
 from kimijax.storage import hub
 from kimijax.storage.files import as_path
 from kimijax.storage.gcs import local_copy
 from kimijax.storage.text import read_json, read_text
+
+logger = logging.getLogger(__name__)
 
 VOCABULARIES = ("tokenizer.json", "tiktoken.model")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
@@ -29,6 +38,10 @@ _FETCHED = (*VOCABULARIES, *_SETTINGS, *_KEPT_FILES)
 _USUAL_EOS = (EOS, "<|end_of_text|>", "[EOS]", "</s>", "<eos>", "[SEP]")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _CHOICES = "Give bytes, bpe:N, a tokenizer.json, a tiktoken.model, their folder or a Hub name."
+
+_SAMPLE_PER_TOKEN = 1000
+_SMALLEST_SAMPLE = 2**22
+_PASSAGE = 2**12
 
 
 def load_tokenizer(spec: str | Path) -> Tokenizer:
@@ -100,3 +113,25 @@ def _find_eos(pipeline: tokenizers.Tokenizer, folder: Path | None) -> str:
         if isinstance(token, str) and pipeline.token_to_id(token := well_formed(token)) is not None:
             return token
     return next((token for token in _USUAL_EOS if pipeline.token_to_id(token) is not None), EOS)
+
+
+def train_bpe(
+    texts: Collection[tuple[Iterable[tuple[str, bool]], float]], vocab_size: int
+) -> Tokenizer:
+    """Train on texts of (document, is held out) pairs, each by its weight. The last id is eos."""
+    budget = max(_SAMPLE_PER_TOKEN * vocab_size, _SMALLEST_SAMPLE)
+    logger.info("Training a BPE of %d tokens", vocab_size)
+    passages, total = [], sum(weight for _, weight in texts)
+    for text, weight in texts:
+        training = (document for document, is_held_out in text if not is_held_out)
+        passages += sample_passages(training, int(budget * weight / total), _PASSAGE)
+
+    pipeline = byte_level(models.BPE(), SPLIT_PATTERN)
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size - 1, initial_alphabet=list(BYTE_ALPHABET), show_progress=False
+    )
+    pipeline.train_from_iterator(passages, trainer)
+    tokenizer = Tokenizer(pipeline)
+    if tokenizer.vocab_size < vocab_size:
+        logger.warning("The text gives only %d of %d tokens.", tokenizer.vocab_size, vocab_size)
+    return tokenizer

@@ -1,21 +1,63 @@
-"""Reading a Hugging Face config.json with errors that name the field, and its RoPE settings."""
+"""The settings in a Hugging Face folder: config.json, K2.5's processor, and kimijax.json."""
 
+import dataclasses
 import json
 import math
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
-from kimijax.config.base import Raw
+import pydantic
+
+from kimijax.config.base import Raw, validate
 from kimijax.config.rope import Llama3RoPEConfig, RotaryConfig, YaRNConfig
+from kimijax.config.vision import LONGEST_SIDE, MERGE
+from kimijax.data import Tokenizer, load_tokenizer
+from kimijax.data.media.store import MEDIA_TOKENS
 from kimijax.errors import UserError
+from kimijax.models import ModelConfig
+from kimijax.storage.files import to_json, write_atomic, write_json
+from kimijax.storage.integrity import Record
+from kimijax.storage.text import read_json
+
+# transformers' name for each setting of a scaled RoPE, by the kind.
+_SCALED_ROPES = {
+    "yarn": {name: name for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")},
+    "llama3": {"low_turns": "low_freq_factor", "high_turns": "high_freq_factor"},
+}
+
+PLACEHOLDER_IDS = ("image_token_id", "video_token_id")
+EXPORT_RECORD = "kimijax.json"
+
+_PROCESSOR = "processor_config.json"
+_VIDEO_TOKEN = "<|kimi_k25_video_placeholder|>"
+_FIXED = {
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "merge_size": MERGE,
+    "size": {"max_height": LONGEST_SIDE, "max_width": LONGEST_SIDE},
+}
+# Each part's class, its file in older folders, and our name for each of its settings.
+_PARTS = {
+    "image_processor": (
+        "Kimi_K25ImageProcessor",
+        "preprocessor_config.json",
+        {"max_patches": "image_patches"},
+    ),
+    "video_processor": (
+        "Kimi_K25VideoProcessor",
+        "video_preprocessor_config.json",
+        {"max_patches": "frame_patches", "temporal_patch_size": "frames", "fps": "fps"},
+    ),
+}
 
 
 class Fields:
     """One object of a config.json. A field that has several names is asked for by all of them."""
 
     def __init__(self, raw: Mapping[str, Any], source: str | Path, prefix: str = "") -> None:
-        self.raw, self.source, self._prefix = raw, source, prefix
+        self.raw, self.source, self.prefix = raw, source, prefix
 
     def get(self, *names: str, default: Any = None) -> Any:
         return next((self.raw[name] for name in names if self.raw.get(name) is not None), default)
@@ -23,7 +65,7 @@ class Fields:
     def need(self, *names: str) -> Any:
         """Return a field that must be present, as any default would be a guess at the model."""
         if not any(name in self.raw for name in names):
-            raise UserError(f"{self.source} lacks {self._prefix}{names[0]}. Add it.")
+            raise UserError(f"{self.source} lacks {self.prefix}{names[0]}. Add it.")
         return self.get(*names)
 
     def size(self, *names: str, default: int | None = None) -> int:
@@ -36,10 +78,7 @@ class Fields:
         name = next((name for name in names if self.raw.get(name)), names[0])
         if not isinstance(content := self.get(name, default={}), Mapping):
             self.refuse(name, "it must be an object")
-        return Fields(content, self.source, f"{self._prefix}{name}.")
-
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
-        return Fields({**defaults, **self.raw}, self.source, self._prefix)
+        return Fields(content, self.source, f"{self.prefix}{name}.")
 
     def expect(self, **supported: Any) -> None:
         """Refuse any of these fields that is present with another value."""
@@ -51,7 +90,7 @@ class Fields:
     def refuse(self, name: str, reason: str) -> NoReturn:
         found = json.dumps(self.raw.get(name))[:80]
         raise UserError(
-            f"{self.source}: {self._prefix}{name} is {found}, but {reason}. "
+            f"{self.source}: {self.prefix}{name} is {found}, but {reason}. "
             "Correct the file if that is a mistake; otherwise this model cannot be imported."
         )
 
@@ -59,26 +98,15 @@ class Fields:
 def write_rope(rope: RotaryConfig) -> Raw:
     """Write RoPE as `rope_theta` and `rope_scaling`, as the releases do and old tools expect."""
     scaling: Raw | None = None
-    if isinstance(rope, YaRNConfig):
+    if isinstance(rope, YaRNConfig | Llama3RoPEConfig):
         scaling = {
-            "rope_type": "yarn",
+            "rope_type": rope.kind,
             "factor": rope.factor,
             "original_max_position_embeddings": rope.original_length,
-            "beta_fast": rope.beta_fast,
-            "beta_slow": rope.beta_slow,
-            "mscale": rope.mscale,
-            "mscale_all_dim": rope.mscale_all_dim,
+            **{theirs: getattr(rope, ours) for ours, theirs in _SCALED_ROPES[rope.kind].items()},
         }
-        if not rope.mscale_all_dim:  # transformers would then ignore mscale
-            scaling["attention_factor"] = rope.amplitude()
-    elif isinstance(rope, Llama3RoPEConfig):
-        scaling = {
-            "rope_type": "llama3",
-            "factor": rope.factor,
-            "original_max_position_embeddings": rope.original_length,
-            "low_freq_factor": rope.low_turns,
-            "high_freq_factor": rope.high_turns,
-        }
+        if isinstance(rope, YaRNConfig) and not rope.mscale_all_dim:
+            scaling["attention_factor"] = rope.amplitude()  # transformers then ignores mscale
     return {"rope_theta": rope.theta, "rope_scaling": scaling}
 
 
@@ -91,7 +119,7 @@ def read_rope(fields: Fields) -> Raw:
     kind = scaling.get("rope_type", "type", default="default")
     if kind == "default":
         return {"kind": "rope", "theta": theta}
-    if kind not in ("yarn", "llama3"):
+    if str(kind) not in _SCALED_ROPES:
         name = "rope_type" if "rope_type" in scaling.raw else "type"
         scaling.refuse(name, "kimijax computes only default, yarn and llama3")
     original = "original_max_position_embeddings"
@@ -104,10 +132,7 @@ def read_rope(fields: Fields) -> Raw:
     }
     if kind == "yarn":
         return rope | _read_yarn(scaling)
-    return rope | {
-        "low_turns": scaling.need("low_freq_factor"),
-        "high_turns": scaling.need("high_freq_factor"),
-    }
+    return rope | {ours: scaling.need(theirs) for ours, theirs in _SCALED_ROPES[kind].items()}
 
 
 def _read_yarn(scaling: Fields) -> Raw:
@@ -129,3 +154,80 @@ def _read_yarn(scaling: Fields) -> Raw:
         "mscale": mscale,
         "mscale_all_dim": all_dim,
     }
+
+
+def write_processor(folder: Path, config: ModelConfig, tokenizer: Tokenizer | None) -> Raw:
+    """Write the processor beside the saved tokenizer, and return any placeholders' ids."""
+    settings: Raw = {"processor_class": "Kimi_K25Processor"}
+    for part, (kind, _, names) in _PARTS.items():
+        own = (names | {"patch_size": "patch_size"}).items()
+        sizes = {theirs: getattr(config.vision, ours) for theirs, ours in own}
+        settings[part] = {f"{part}_type": kind, **_FIXED, **sizes}
+    write_json(folder / _PROCESSOR, settings)
+    if tokenizer is None or (pad := tokenizer.control_ids.get(MEDIA_TOKENS[2])) is None:
+        return {}
+    # The processor spells its placeholders out. It gives video one of its own, which transformers
+    # adds after the last token and never looks up.
+    file = folder / "tokenizer_config.json"
+    write_json(file, read_json(file) | {"split_special_tokens": False, "video_token": _VIDEO_TOKEN})
+    video = tokenizer.control_ids.get(_VIDEO_TOKEN, tokenizer.vocab_size)
+    return dict(zip(PLACEHOLDER_IDS, (pad, video), strict=True))
+
+
+def with_processor(config: ModelConfig, folder: Path) -> ModelConfig:
+    """Return the model's config with the sizes of media that the folder's processor uses."""
+    raw = config.to_raw()
+    for part, (_, older, names) in _PARTS.items():
+        for file in filter(Path.is_file, (folder / older, folder / _PROCESSOR)):
+            fields = Fields(read_json(file), file)
+            fields = fields.section(part) if file.name == _PROCESSOR else fields
+            fields.expect(**_FIXED)
+            raw["vision"] |= {ours: fields.get(x) for x, ours in names.items() if fields.get(x)}
+    return validate(ModelConfig, raw, folder / _PROCESSOR)
+
+
+def without_video_token(tokenizer: Tokenizer, vocabulary: int) -> Tokenizer:
+    """Drop the video token if transformers saved it past the vocabulary. kimijax never uses it."""
+    if tokenizer.control_ids.get(_VIDEO_TOKEN, 0) < vocabulary:
+        return tokenizer
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(folder)
+        pipeline = read_json(file := Path(folder, "tokenizer.json"))
+        kept = [token for token in pipeline["added_tokens"] if token["content"] != _VIDEO_TOKEN]
+        write_atomic(file, to_json(pipeline | {"added_tokens": kept}))
+        return load_tokenizer(Path(folder))
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """The result of comparing PyTorch with JAX. A routing is one token's experts in one layer."""
+
+    status: Literal["verified", "partly verified", "not verified", "failed"]
+    reason: str | None = None
+    logit_error: float | None = None
+    tolerance: float | None = None
+    positions: int = 0
+    routings: int = 0
+    near_ties: int = 0
+    versions: str | None = None
+
+    def summary(self) -> str:
+        if self.status in ("not verified", "failed"):
+            outcome = "verification failed" if self.status == "failed" else self.status
+            return f"{outcome}: {self.reason}"
+        experts = f"; {self.routings} expert choices agree, near ties ({self.near_ties}) aside"
+        part = f" ({self.reason})" if self.reason else ""
+        return (
+            f"{self.status}{part} with {self.versions}: float32 logits at {self.positions} "
+            f"positions differ from JAX's by at most {self.logit_error:.1e}"
+            f"{experts if self.routings else ''}"
+        )
+
+
+class ExportRecord(Record):
+    """`model` is the kimijax config, and `files` has the checksum of each file of settings."""
+
+    verification: Verification
+    seq_len: int
+    model: Raw
+    files: dict[str, str] = pydantic.Field(default_factory=dict)

@@ -3,10 +3,9 @@
 Here, as in PyTorch, a matrix is [out, in]: the transpose of `kimijax.layers.ffn.quantization`'s.
 """
 
-import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -43,35 +42,49 @@ _IGNORED = [
 
 
 @dataclasses.dataclass(frozen=True)
-class Scheme(abc.ABC):
-    """A way to store four-bit weights. In other tools' files, `group` may be any multiple of 32."""
+class Scheme:
+    """A way to store four-bit weights. MXFP4 stores a scale as its exponent's byte in float32.
 
+    Attributes:
+        exact_dtype: it holds any unpacked weight exactly.
+        group: in other tools' files, this may be any multiple of 32.
+    """
+
+    name: FormatName
+    format: str
+    exact_dtype: Precision
+    numbers: Raw
     group: int = GROUP
 
-    name: ClassVar[FormatName]
-    format: ClassVar[str]
-    numbers: ClassVar[Raw]
-    exact_dtype: ClassVar[Precision]
-    """This dtype holds any unpacked weight exactly."""
-
-    @abc.abstractmethod
     def layout(self, tensor: Tensor, precision: Precision) -> Layout:
         """Return the dtype and shape of the tensors that replace a matrix, by their suffixes."""
+        rows, columns = tensor.shape
+        if self.name == "mxfp4":
+            return {
+                WORDS: (np.dtype(np.uint8), (rows, columns // 2)),
+                SCALES: (np.dtype(np.uint8), (rows, columns // self.group)),
+            }
+        return {
+            WORDS: (np.dtype(np.int32), (rows, columns // PER_WORD)),
+            SCALES: (np.dtype(precision), (rows, columns // self.group)),
+            SHAPE: (np.dtype(np.int32), (2,)),
+        }
 
-    @abc.abstractmethod
-    def _write_scales(self, scales: np.ndarray, precision: Precision) -> np.ndarray: ...
-
-    @abc.abstractmethod
-    def _read_scales(self, stored: np.ndarray) -> np.ndarray: ...
-
-    def write(
-        self, packed: PackedRows, tensor: Tensor, precision: Precision
-    ) -> dict[str, np.ndarray]:
-        words = np.ascontiguousarray(packed[0]).view(self.layout(tensor, precision)[WORDS][0])
-        return {WORDS: words, SCALES: self._write_scales(packed[1], precision)}
+    def write(self, packed: PackedRows, precision: Precision) -> dict[str, np.ndarray]:
+        words, scales = np.ascontiguousarray(packed[0]), packed[1]
+        if self.name == "mxfp4":
+            return {WORDS: words.view(np.uint8), SCALES: scales.view(np.uint32) >> 23}
+        if not np.array_equal(scales.astype(precision).astype(np.float32), scales, equal_nan=True):
+            raise UserError(
+                f"The experts were rounded with scales that {precision} cannot hold, so this "
+                "would change them. Export with --dtype float32."
+            )
+        return {WORDS: words.view(np.int32), SCALES: scales}
 
     def read(self, words: np.ndarray, scales: np.ndarray) -> PackedRows:
-        return words.view(np.uint32), self._read_scales(scales).repeat(self.group // GROUP, 1)
+        if self.name == "mxfp4":
+            scales = (scales.astype(np.uint32) << 23).view(np.float32)
+        return words.view(np.uint32), scales.astype(np.float32).repeat(self.group // GROUP, 1)
 
     def settings(self) -> Raw:
         """Return the `quantization_config` of config.json."""
@@ -87,52 +100,12 @@ class Scheme(abc.ABC):
         }
 
 
-class _Int4(Scheme):
-    name, format, exact_dtype = "int4", "pack-quantized", "float32"
-    numbers: ClassVar = {"type": "int"}
-
-    def layout(self, tensor: Tensor, precision: Precision) -> Layout:
-        rows, columns = tensor.shape
-        return {
-            WORDS: (np.dtype(np.int32), (rows, columns // PER_WORD)),
-            SCALES: (np.dtype(precision), (rows, columns // self.group)),
-            SHAPE: (np.dtype(np.int32), (2,)),
-        }
-
-    def _write_scales(self, scales: np.ndarray, precision: Precision) -> np.ndarray:
-        stored = scales.astype(precision)
-        if not np.array_equal(stored.astype(np.float32), scales, equal_nan=True):
-            raise UserError(
-                f"The experts were rounded with scales that {precision} cannot hold, so this "
-                "would change them. Export with --dtype float32."
-            )
-        return stored
-
-    def _read_scales(self, stored: np.ndarray) -> np.ndarray:
-        return stored.astype(np.float32)
-
-
-class _MXFP4(Scheme):
-    """MXFP4 stores a scale as the byte that is its exponent in float32."""
-
-    name, format, exact_dtype = "mxfp4", "mxfp4-pack-quantized", "bfloat16"
-    numbers: ClassVar = {"type": "float", "scale_dtype": "torch.uint8"}
-
-    def layout(self, tensor: Tensor, precision: Precision) -> Layout:
-        rows, columns = tensor.shape
-        return {
-            WORDS: (np.dtype(np.uint8), (rows, columns // 2)),
-            SCALES: (np.dtype(np.uint8), (rows, columns // self.group)),
-        }
-
-    def _write_scales(self, scales: np.ndarray, precision: Precision) -> np.ndarray:
-        return (scales.view(np.uint32) >> 23).astype(np.uint8)
-
-    def _read_scales(self, stored: np.ndarray) -> np.ndarray:
-        return (stored.astype(np.uint32) << 23).view(np.float32)
-
-
-SCHEMES: dict[FormatName, Scheme] = {scheme.name: scheme for scheme in (_Int4(), _MXFP4())}
+SCHEMES: dict[FormatName, Scheme] = {
+    "int4": Scheme("int4", "pack-quantized", "float32", {"type": "int"}),
+    "mxfp4": Scheme(
+        "mxfp4", "mxfp4-pack-quantized", "bfloat16", {"type": "float", "scale_dtype": "torch.uint8"}
+    ),
+}
 
 
 def read_scheme(settings: Fields) -> Scheme:

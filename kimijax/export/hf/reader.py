@@ -14,13 +14,11 @@ from kimijax.config.base import validate
 from kimijax.config.model import LAYERS
 from kimijax.errors import UserError
 from kimijax.export.hf import quantized
-from kimijax.export.hf.config import Fields
+from kimijax.export.hf.config import EXPORT_RECORD, ExportRecord, Fields, with_processor
 from kimijax.export.hf.families import family_of
 from kimijax.export.hf.families.base import Family
-from kimijax.export.hf.families.kimi import text_model
-from kimijax.export.hf.processor import with_processor
+from kimijax.export.hf.families.latent import text_model
 from kimijax.export.hf.quantized import SCALES, SHAPE, WORDS, PackedRows, Scheme
-from kimijax.export.hf.record import EXPORT_RECORD, ExportRecord
 from kimijax.export.hf.safetensors import CODES, StoredTensor, list_tensors
 from kimijax.export.hf.weight_map import EMBEDDING, HEAD, VISION, Tensor
 from kimijax.models import ModelConfig

@@ -17,6 +17,7 @@ from typing import BinaryIO
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from more_itertools import constrained_batches
 
 from kimijax.errors import UserError
 from kimijax.export.hf.weight_map import Shape
@@ -37,14 +38,11 @@ _DTYPES: dict[str, np.dtype] = {
     "F16": jnp.dtype("float16"),
     "BF16": jnp.dtype("bfloat16"),
     "F8_E4M3": jnp.dtype("float8_e4m3fn"),
-}
-_ALL_DTYPES: dict[str, np.dtype] = {
-    **_DTYPES,
     "I64": np.dtype("int64"),
     "I32": np.dtype("int32"),
     "U8": np.dtype("uint8"),
 }
-CODES = {dtype: code for code, dtype in _ALL_DTYPES.items()}
+CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 class _Pages:
@@ -83,18 +81,18 @@ class StoredTensor:
     @property
     def dtype(self) -> np.dtype | None:
         """The dtype, or None unless it is one of the floating-point types that weights come in."""
-        return _DTYPES.get(self.code)
+        return _DTYPES.get(self.code) if "F" in self.code else None
 
     def read(self, shape: Shape, rows: slice) -> np.ndarray:
         """Read some rows of the tensor, viewed as having `shape`."""
-        dtype, width = _ALL_DTYPES[self.code], math.prod(shape[1:])
+        dtype, width = _DTYPES[self.code], math.prod(shape[1:])
         start, stop = (row * width * dtype.itemsize for row in (rows.start, rows.stop))
         with self.file.open("rb") as file:
             content = self.pages.read(file, self.offset + start, stop - start)
         return np.frombuffer(content, dtype).reshape(-1, *shape[1:])
 
     def write(self, values: np.ndarray, first_row: int) -> None:
-        content = np.ascontiguousarray(values, _ALL_DTYPES[self.code])
+        content = np.ascontiguousarray(values, _DTYPES[self.code])
         with self.file.open("r+b") as file:
             file.seek(self.pages.start + self.offset + first_row * content[:1].nbytes)
             file.write(content.view(np.uint8).data)
@@ -146,21 +144,13 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
 def lay_out(folder: Path, tensors: Mapping[str, tuple[np.dtype, Shape]]) -> dict[str, StoredTensor]:
     """Write the headers and the index. The tensors can then be filled in, in any order."""
     sizes = {name: dtype.itemsize * math.prod(shape) for name, (dtype, shape) in tensors.items()}
-    shards: list[list[str]] = []
-    space = 0
-    for name, size in sizes.items():
-        if size > max(space, 0):
-            shards.append([])
-            space = SHARD_BYTES
-        shards[-1].append(name)
-        space -= size
-
+    shards = list(constrained_batches(sizes, SHARD_BYTES, get_len=sizes.__getitem__, strict=False))
     placed: dict[str, StoredTensor] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else _SINGLE
         # The widest types come first, which keeps every tensor aligned.
-        names.sort(key=lambda name: -tensors[name][0].itemsize)
-        placed |= _write_header(folder / file, {name: tensors[name] for name in names})
+        ordered = sorted(names, key=lambda name: -tensors[name][0].itemsize)
+        placed |= _write_header(folder / file, {name: tensors[name] for name in ordered})
     if shards[1:]:
         files = {name: placed[name].file.name for name in tensors}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}

@@ -225,15 +225,3 @@ def _names(config: ModelConfig, moe_names: MoENames) -> Iterator[tuple[str, str,
             for ours, theirs in _BLOCK.items():
                 name = f"vision_tower.encoder.blocks.{number}.{theirs}.{kind}"
                 yield name, f"vision.blocks.{ours}.{kind}", (number,)
-
-
-def empty_shared_experts(config: ModelConfig, moe_names: MoENames) -> dict[str, Shape]:
-    """Return the tensors of width 0 that transformers expects where no experts are shared."""
-    return {
-        f"model.layers.{number}.{moe_names.moe}.shared_experts.{theirs}": (
-            (config.width, 0) if ours == "down" else (0, config.width)
-        )
-        for number, spec in enumerate(config.layer_specs())
-        if getattr(spec.ffn, "shared", None) == 0
-        for ours, theirs in _SWIGLU.items()
-    }

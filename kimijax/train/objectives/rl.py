@@ -20,8 +20,7 @@ from kimijax.config.base import Raw
 from kimijax.config.vision import MERGE
 from kimijax.data import AnyBatch, MediaBatch
 from kimijax.data.chat import Chat
-from kimijax.data.chat.images import abridged
-from kimijax.data.chat.messages import count_images
+from kimijax.data.chat.images import abridged, count_images
 from kimijax.decode import Engine
 from kimijax.errors import UserError
 from kimijax.evaluate.perplexity import Score

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from kimijax.data import load_tokenizer
 from kimijax.data.chat import Chat
-from kimijax.data.chat.messages import checked_messages, with_kimi_ids
+from kimijax.data.chat.messages import checked_messages
+from kimijax.data.chat.template import with_kimi_ids
 from kimijax.data.tokenizer.kimi import CHAT_TOKENS
 from kimijax.errors import UserError
 

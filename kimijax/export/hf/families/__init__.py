@@ -2,9 +2,8 @@
 
 from kimijax.export.hf.config import Fields
 from kimijax.export.hf.families.base import Family
-from kimijax.export.hf.families.deepseek import DeepseekV3
-from kimijax.export.hf.families.kimi import KimiK3, KimiLinear, text_model
 from kimijax.export.hf.families.kimijax import Kimijax
+from kimijax.export.hf.families.latent import DeepseekV3, KimiK3, KimiLinear, text_model
 from kimijax.export.hf.families.llama import Llama, Mistral
 from kimijax.export.hf.families.vision import KimijaxVision, KimiK25
 from kimijax.export.hf.weight_map import check_known

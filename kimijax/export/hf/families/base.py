@@ -9,7 +9,7 @@ from kimijax.config.base import Raw, validate
 from kimijax.config.model import LAYERS
 from kimijax.errors import UserError
 from kimijax.export.hf.config import Fields
-from kimijax.export.hf.weight_map import MoENames, Shape, Tensor, empty_shared_experts, tensors_of
+from kimijax.export.hf.weight_map import MoENames, Shape, Tensor, tensors_of
 from kimijax.layers import MLPConfig, MoEConfig, PlainResidualConfig
 from kimijax.models import ModelConfig
 
@@ -80,21 +80,20 @@ class Family(abc.ABC):
         return tensors_of(config, self.moe_names)
 
     def empty_tensors(self, config: ModelConfig) -> dict[str, Shape]:
-        """Return the tensors without elements that the class expects all the same."""
-        return empty_shared_experts(config, self.moe_names)
+        """Return the tensors of width 0 that the class expects where no experts are shared."""
+        shapes = {"gate": (0, config.width), "up": (0, config.width), "down": (config.width, 0)}
+        return {
+            f"model.layers.{number}.{self.moe_names.moe}.shared_experts.{name}_proj.weight": shape
+            for number, spec in enumerate(config.layer_specs())
+            if getattr(spec.ffn, "shared", None) == 0
+            for name, shape in shapes.items()
+        }
 
 
-def distinct(parts: Sequence[Part]) -> list[Part]:
+def parts_of(config: ModelConfig, kind: type[Part]) -> list[Part]:
+    """Return the distinct settings of the model's mixers or feed-forwards of one kind."""
+    parts = (part for spec in config.layer_specs() for part in spec if isinstance(part, kind))
     return list(dict.fromkeys(parts))
-
-
-def mixers_of(config: ModelConfig, kind: type[Part]) -> list[Part]:
-    """Return the distinct settings of the model's mixers of one kind."""
-    return distinct([spec.mixer for spec in config.layer_specs() if isinstance(spec.mixer, kind)])
-
-
-def feed_forwards_of(config: ModelConfig, kind: type[Part]) -> list[Part]:
-    return distinct([spec.ffn for spec in config.layer_specs() if isinstance(spec.ffn, kind)])
 
 
 def is_ordinary(config: ModelConfig, *mixers: type) -> bool:
@@ -106,7 +105,7 @@ def is_ordinary(config: ModelConfig, *mixers: type) -> bool:
         isinstance(config.residual, PlainResidualConfig)
         and all(type(spec.mixer) in mixers for spec in config.layer_specs())
         and all(type(spec.ffn) in (MLPConfig, MoEConfig) for spec in config.layer_specs())
-        and all(len(mixers_of(config, kind)) <= 1 for kind in mixers)
+        and all(len(parts_of(config, kind)) <= 1 for kind in mixers)
     )
 
 

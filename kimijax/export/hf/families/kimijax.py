@@ -6,7 +6,7 @@ from pathlib import Path
 from kimijax.config.base import Component, Raw
 from kimijax.config.ffn import MixtureConfig
 from kimijax.export.hf.config import Fields
-from kimijax.export.hf.families.base import Family, as_pattern, distinct, with_routing
+from kimijax.export.hf.families.base import Family, as_pattern, with_routing
 from kimijax.export.hf.weight_map import Shape
 from kimijax.layers import KDAConfig
 from kimijax.models import ModelConfig
@@ -77,13 +77,11 @@ class Kimijax(Family):
 def _named(parts: Sequence[Component]) -> tuple[dict[str, Raw], list[str]]:
     """Name each distinct part, as in kda or kda_2. Return their settings, and each layer's name."""
     names: dict[Component, str] = {}
-    for part in distinct(parts):
+    settings = {}
+    for part in dict.fromkeys(parts):
         earlier = sum(other.kind == part.kind for other in names)
-        names[part] = f"{part.kind}_{earlier + 1}" if earlier else part.kind
-    settings = {
-        name: part.model_dump(mode="json", exclude=_TRAINING_ONLY) for part, name in names.items()
-    }
-    for part, name in names.items():
+        name = names[part] = f"{part.kind}_{earlier + 1}" if earlier else part.kind
+        settings[name] = part.model_dump(mode="json", exclude=_TRAINING_ONLY)
         if isinstance(part, MixtureConfig):
             settings[name]["normalize"] = part.normalizes
     return settings, [names[part] for part in parts]

@@ -2,7 +2,7 @@
 
 from kimijax.config.base import Raw
 from kimijax.export.hf.config import Fields, read_rope, write_rope
-from kimijax.export.hf.families.base import Family, feed_forwards_of, is_ordinary, mixers_of
+from kimijax.export.hf.families.base import Family, is_ordinary, parts_of
 from kimijax.layers import GQAConfig, MLPConfig, MoEConfig
 from kimijax.models import ModelConfig
 
@@ -12,16 +12,14 @@ class Llama(Family):
     architecture = "LlamaForCausalLM"
 
     def supports(self, config: ModelConfig) -> bool:
-        if not is_ordinary(config, GQAConfig) or feed_forwards_of(config, MoEConfig):
+        if not is_ordinary(config, GQAConfig) or parts_of(config, MoEConfig):
             return False
-        [gqa] = mixers_of(config, GQAConfig)
+        [gqa] = parts_of(config, GQAConfig)
         is_accepted = config.width % gqa.heads == 0 and config.init_std <= 1  # by LlamaConfig
-        return (
-            is_accepted and gqa.rope is not None and len(feed_forwards_of(config, MLPConfig)) == 1
-        )
+        return is_accepted and gqa.rope is not None and len(parts_of(config, MLPConfig)) == 1
 
     def _write(self, config: ModelConfig) -> Raw:
-        [gqa], [mlp] = mixers_of(config, GQAConfig), feed_forwards_of(config, MLPConfig)
+        [gqa], [mlp] = parts_of(config, GQAConfig), parts_of(config, MLPConfig)
         assert gqa.rope
         return {
             "hidden_act": "silu",

@@ -5,8 +5,8 @@ import dataclasses
 from kimijax.config.base import Raw, validate
 from kimijax.config.vision import MERGE, VisionConfig
 from kimijax.export.hf.config import Fields
-from kimijax.export.hf.families.deepseek import DeepseekV3
 from kimijax.export.hf.families.kimijax import Kimijax
+from kimijax.export.hf.families.latent import DeepseekV3
 from kimijax.export.hf.weight_map import Shape, Tensor
 from kimijax.models import ModelConfig
 from kimijax.models.vision.moonvit import NORM_EPS

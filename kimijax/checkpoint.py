@@ -1,25 +1,38 @@
-"""Saving checkpoints with their checksums, and removing those that are no longer needed."""
+"""Orbax checkpoints: one folder per step, holding `weights`, `optimizer` and `progress`.
 
+Weights and optimizer state are stored by dotted path, so reading them needs no class of ours, and
+they restore onto any mesh. A step's folder gets its name only once it is complete. A bucket
+cannot rename folders, so there Orbax marks a complete one with a file.
+
+Each chunk of an array ends in a CRC-32C, which TensorStore checks whenever it reads that chunk.
+The small files that describe the arrays are sealed.
+"""
+
+import asyncio
 import contextlib
 import errno
+import json
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+import tensorstore
+from etils import epath
+from orbax.checkpoint._src.metadata import array_metadata_store
 from orbax.checkpoint._src.serialization.types import NoCompression
 
 from kimijax.errors import UserError
 from kimijax.params import by_path
 from kimijax.runtime import distributed
 from kimijax.storage import gcs, integrity
-from kimijax.storage.checkpoints import COMMIT_MARKER, is_complete, steps_in
 from kimijax.storage.files import absolute, is_remote
+from kimijax.storage.integrity import COMMIT_MARKER, is_complete, reading, steps_in, verify_item
 
 CRC = {"name": "crc32c"}
 """Zarr's codec that ends a chunk in its checksum."""
@@ -27,14 +40,7 @@ CRC = {"name": "crc32c"}
 _CHUNK_BYTES = 2**25
 _BYTES_IN_FLIGHT = 96 * 10**9  # as Orbax's standard handler allows
 _DESCRIPTIONS = ("progress/metadata", "*/_METADATA", "*/*/zarr.json")
-
-
-def _invalidate(step: Path) -> Path:
-    """Done before removal, so that a kill cannot leave half a checkpoint that looks whole."""
-    if not is_remote(step):
-        return step.rename(step.with_suffix(".discarded"))
-    (step / COMMIT_MARKER).unlink()
-    return step
+_MOST_NAMED = 8
 
 
 def seal_step(step: Path) -> None:
@@ -46,7 +52,7 @@ def seal_step(step: Path) -> None:
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[None]:
     """Explain a failure to write, which Orbax and TensorStore report in several ways."""
-    logging.getLogger("absl").addFilter(_is_not_raised_too)
+    logging.getLogger("absl").addFilter(_is_news)
     try:
         yield
     except (OSError, ValueError) as error:
@@ -96,9 +102,10 @@ def _checkpointer() -> ocp.AsyncCheckpointer:
     return ocp.AsyncCheckpointer(step, async_options=options)
 
 
-def _is_not_raised_too(record: logging.LogRecord) -> bool:
-    """Orbax logs the traceback of a failed save, and then raises its error."""
-    return not (record.exc_info and "orbax" in record.pathname)
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax logs the traceback of an error that it then raises, and notes any plain checkpoint."""
+    is_raised = record.exc_info and "orbax" in record.pathname
+    return not (is_raised or "Skipping merge of OCDBT" in record.getMessage())
 
 
 def _is_not_abandoned(record: logging.LogRecord) -> bool:
@@ -172,9 +179,13 @@ class Writer:
         unwanted = set(self.finished_steps()) - set(steps)
 
         def discard() -> None:
-            for step in unwanted:
-                remains = _invalidate(self._folder / str(step))
-                self._removals.append(self._remover.submit(gcs.remove_tree, remains))
+            for step in (self._folder / str(number) for number in unwanted):
+                # It is invalidated first, so that a kill cannot leave half of it looking whole.
+                if is_remote(step):
+                    (step / COMMIT_MARKER).unlink()
+                else:
+                    step = step.rename(step.with_suffix(".discarded"))
+                self._removals.append(self._remover.submit(gcs.remove_tree, step))
 
         distributed.on_primary(discard)
 
@@ -184,3 +195,76 @@ class Writer:
                 self._orbax.close()
         finally:
             self._remover.shutdown()
+
+
+class _TidyArrays(ocp.type_handlers.ArrayHandler):
+    """When one read fails, Orbax abandons the others, which hold memory and print tracebacks."""
+
+    async def deserialize(self, *arguments: Any, **options: Any) -> Any:
+        callers = asyncio.all_tasks()
+        try:
+            return await super().deserialize(*arguments, **options)
+        except Exception:
+            while reads := asyncio.all_tasks() - callers:
+                await asyncio.gather(*reads, return_exceptions=True)
+            raise
+
+
+def restore(folder: Path, item: str, abstract: Any) -> Any:
+    """Read one item of a step's folder into a tree of `ShapeDtypeStruct`s, placed as they say.
+
+    With several processes, each reads its own shards, and all fail if one does.
+    """
+    wanted = by_path(abstract)
+    if not wanted:
+        return abstract
+    path = absolute(folder / item)
+    arrays = _TidyArrays(array_metadata_store=array_metadata_store.Store())
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+    args = ocp.args.PyTreeRestore(wanted, ocp.checkpoint_utils.construct_restore_args(wanted))
+    reader = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+    with distributed.sync_errors(), reading(path), contextlib.closing(reader):
+        verify_item(path)
+        try:
+            found = reader.restore(epath.Path(path), args=args)
+        except Exception:
+            open_arrays(path, {name: array.shape for name, array in wanted.items()})
+            raise
+    return jax.tree.unflatten(jax.tree.structure(abstract), [found[name] for name in wanted])
+
+
+def open_arrays(
+    item: Path, wanted: Mapping[str, tuple[int, ...]], context: tensorstore.Context | None = None
+) -> dict[str, tensorstore.TensorStore]:
+    """Open an item's arrays for reading in part, if it holds just those of these shapes."""
+    with reading(item):
+        verify_item(item)
+        metadata = json.loads((item / "_METADATA").read_bytes())
+        store: Any = gcs.kvstore(item)
+        if (item / "manifest.ocdbt").exists():  # as Orbax tells; older metadata does not say
+            store = {"driver": "ocdbt", "base": store}
+        spec = {
+            "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
+            "kvstore": store,
+            "recheck_cached_data": False,
+            "fill_missing_data_reads": False,  # a lost chunk is an error, not zeros
+        }
+        paths = [entry["key_metadata"][0]["key"] for entry in metadata["tree_metadata"].values()]
+        arrays = {
+            path: tensorstore.open(spec | {"path": path}, read=True, context=context).result()
+            for path in paths
+        }
+    stored = {path: array.shape for path, array in arrays.items()}
+    differences = [
+        f"\n  {path} is {stored.get(path, 'absent')} there and {wanted.get(path, 'absent')} here"
+        for path in {**wanted, **stored}
+        if stored.get(path) != wanted.get(path)
+    ]
+    if differences:
+        rest = len(differences) - _MOST_NAMED
+        listing = "".join(differences[:_MOST_NAMED]) + f"\n  and {rest} more" * (rest > 0)
+        raise UserError(
+            f"{item} belongs to a model of another shape:{listing}\n"
+            "Take the `model` settings from the config.yaml of that run."
+        )
+    return arrays
