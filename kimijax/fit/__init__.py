@@ -6,11 +6,9 @@ package for its types, and should not wait for SciPy.
 
 from kimijax.fit.comparison.attribution import Share
 from kimijax.fit.comparison.compare import Comparison, Prediction, compare
-from kimijax.fit.comparison.differences import Differences
-from kimijax.fit.comparison.verdict import DifferenceVerdict, Verdict
-from kimijax.fit.laws.forecast import Forecast
+from kimijax.fit.comparison.verdict import Differences, DifferenceVerdict, Verdict
 from kimijax.fit.laws.isoflop import IsoFlop, fit_isoflop
-from kimijax.fit.laws.law import Law, fit_params_tokens_law, fit_power_law
+from kimijax.fit.laws.law import Forecast, Law, fit_params_tokens_law, fit_power_law
 from kimijax.fit.observations import Result
 from kimijax.fit.tables.table import read_table
 

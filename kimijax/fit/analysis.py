@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
+from kimijax.display.formatting import with_warnings
 from kimijax.errors import UserError
 from kimijax.fit.comparison.compare import Comparison, compare
-from kimijax.fit.comparison.differences import Differences
+from kimijax.fit.comparison.verdict import Differences
 from kimijax.fit.laws.form import converged_runs
 from kimijax.fit.laws.isoflop import IsoFlop, fit_isoflop
 from kimijax.fit.laws.law import Law, fit_params_tokens_law, fit_power_law
@@ -32,6 +33,8 @@ class Analysis:
 
     table: Table
     one_arm: bool
+    floor: float | None
+    least_squares: bool
     laws: dict[str, Law | IsoFlop] = field(default_factory=dict)
     without_floor: dict[str, Law] = field(default_factory=dict)
     comparison: Comparison | Differences | None = None
@@ -70,8 +73,7 @@ class Analysis:
                 f"{self.label(each['arm'])}At {size}, the predicted {measure} is "
                 f"{each['loss']:.4f} (95%: {each['low']:.4f} to {each['high']:.4f})."
             )
-        parts += [f"Warning: {warning}" for warning in self.warnings]
-        return "\n".join([*parts, self.table.summary()])
+        return f"{with_warnings(parts, self.warnings)}\n{self.table.summary()}"
 
     def label(self, arm: str) -> str:
         return "" if self.one_arm else f"{arm}: "
@@ -106,7 +108,7 @@ def analyse(
     if not sizes(table.sheets[0]) and (baseline is None or law or targets):
         raise needs_sizes(table.sheets[0], "its arms are only compared, with --baseline")
     chosen = law or _default_law(arms, baseline, targets)
-    analysis = Analysis(table, one_arm=len(arms) == 1, warnings=list(table.warnings))
+    analysis = Analysis(table, len(arms) == 1, floor, least_squares, warnings=list(table.warnings))
     steps = 1 + (baseline is not None) + len(arms) * bool(chosen) + bool(targets)
     done = itertools.count(1)
 
@@ -114,7 +116,7 @@ def analyse(
         progress(step, next(done) / steps)
 
     try:
-        _check_options(table, baseline, chosen, floor, least_squares)
+        _check_options(analysis, baseline, chosen)
         if baseline is not None:
             start(f"Comparing {len(table.results()):,} runs")
             baseline = _arm_called(baseline, arms)
@@ -124,7 +126,7 @@ def analyse(
             if floor is not None and not chosen and isinstance(analysis.comparison, Differences):
                 raise UserError("These runs are compared without a curve. Leave out --floor.")
         if chosen:
-            _add_laws(analysis, chosen, floor, least_squares, start, is_named=bool(law))
+            _add_laws(analysis, chosen, start, is_named=bool(law))
         if targets:
             start("Predicting")
             analysis.predictions = list(_predictions(analysis, targets, by_law=bool(law)))
@@ -146,10 +148,8 @@ def _default_law(
     return "params-tokens" if is_sized and len(arms) == 1 else "power"
 
 
-def _check_options(
-    table: Table, baseline: str | None, law: LawName | None, floor: float | None, squares: bool
-) -> None:
-    runs = table.results()
+def _check_options(analysis: Analysis, baseline: str | None, law: LawName | None) -> None:
+    table, runs = analysis.table, analysis.table.results()
     if baseline is None and len({run.arm for run in runs}) > 1 and is_one_size(runs):
         raise UserError("Runs of one size fit no law. Compare their arms with --baseline ARM.")
     if baseline is not None and "arm" not in table.columns:
@@ -159,9 +159,9 @@ def _check_options(
             f"Laws describe a loss, and {table.columns['loss']!r} is a score. Compare arms in it "
             "with --baseline and no --law, or name a loss with --column loss=NAME."
         )
-    if squares and law in (None, "isoflop"):
+    if analysis.least_squares and law in (None, "isoflop"):
         raise UserError("--least-squares is for --law power, params-tokens or same-exponent.")
-    if floor is not None and law == "isoflop" and baseline is None:
+    if analysis.floor is not None and law == "isoflop" and baseline is None:
         raise UserError("An IsoFLOP fit has no floor. Leave out --floor.")
 
 
@@ -173,13 +173,9 @@ def _arm_called(name: str, arms: Collection[str]) -> str:
 
 
 def _add_laws(
-    analysis: Analysis,
-    name: LawName,
-    floor: float | None,
-    least_squares: bool,
-    start: Callable[[str], None],
-    is_named: bool,
+    analysis: Analysis, name: LawName, start: Callable[[str], None], is_named: bool
 ) -> None:
+    floor, least_squares = analysis.floor, analysis.least_squares
     power = partial(fit_power_law, floor=floor, least_squares=least_squares)
     params_tokens = partial(fit_params_tokens_law, floor=floor, least_squares=least_squares)
     fitters: dict[LawName, Callable[[list[Result]], Law | IsoFlop]] = {

@@ -57,9 +57,8 @@ def log_token_ratios(rows: Sequence[Row]) -> np.ndarray:
     All arms at a point share one ratio. Without both counts, every size's smallest budget is
     assumed to have the same ratio.
     """
-    sizes = [
-        grouped(own, lambda row: row.branch) for own in grouped(rows, lambda r: r.size).values()
-    ]
+    by_size = grouped(rows, lambda row: row.size).values()
+    sizes = [grouped(own, lambda row: row.branch) for own in by_size]
     if sum(len(points) > 1 for points in sizes) < 2:
         return np.zeros(len(rows))
     is_sized = all(row.result.params and row.result.tokens for row in rows)
@@ -116,10 +115,8 @@ def _match(series: list[list[Result]], points: list[list[Result]], reach: float)
         np.log([[runs[0].flops, runs[0].params or 1] for runs in side]) * [1, 0.1]
         for side in (series, points)
     )
-    nearest, back = (
-        scipy.spatial.KDTree(theirs).query(ours)[1],
-        scipy.spatial.KDTree(ours).query(theirs)[1],
-    )
+    _, nearest = scipy.spatial.KDTree(theirs).query(ours)
+    _, back = scipy.spatial.KDTree(ours).query(theirs)
     return {
         i: int(j)
         for i, j in enumerate(nearest)

@@ -17,7 +17,6 @@ EXTRAPOLATION_ERROR = 0.4
 It is calibrated on the Chinchilla runs; see experiments/predictions.
 """
 
-
 Vector = Float[np.ndarray, " n"]
 BySeed = Mapping[Any, float]
 
@@ -42,11 +41,6 @@ class Estimate:
     def interval(self) -> Interval:
         margin = self.error * float(scipy.special.stdtrit(self.dof, (1 + CONFIDENCE) / 2))
         return Interval(self.value, self.value - margin, self.value + margin)
-
-    def factor(self) -> Interval:
-        """Return the interval of `exp(value)`, kept within floating point."""
-        logs = self.interval()
-        return Interval(*np.exp(np.clip([logs.value, logs.low, logs.high], -50, 50)).tolist())
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The results that a fit takes as input, and the screening of those that it cannot use."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -61,10 +60,10 @@ def is_positive(value: float | None) -> bool:
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
+    groups: dict[K, list[T]] = {}
     for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def levels(values: Iterable[float]) -> list[float]:

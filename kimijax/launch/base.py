@@ -1,25 +1,18 @@
-"""The `launch` section of a study, and the protocols of the launchers that it builds."""
+"""The `launch` section of a study, and the base class of the launchers that it builds."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import pydantic
 
 from kimijax.config.base import Component, Config, Raw, validate
 from kimijax.errors import UserError, suggest
+from kimijax.launch.slurm.queue import Queue
+from kimijax.launch.trainer import Job
 
 CORE_FLOPS = 20e9
 ACCELERATOR_FLOPS = 100e12
-
-
-class Clock(Protocol):
-    """The source of time for scheduling. The module `time` is one."""
-
-    def monotonic(self) -> float: ...
-
-    def sleep(self, seconds: float, /) -> None: ...
 
 
 class Request(NamedTuple):
@@ -36,31 +29,27 @@ class Allocation(NamedTuple):
     processes: int = 1
 
 
-class Job(Protocol):
-    def poll(self) -> str | None:
-        """Return None until the job ends, and then the reason to give if its run has not ended."""
+class Launcher:
+    """A launcher starts up to `workers` jobs at once. `speed` guesses one job's FLOP/s.
 
-    def interrupt(self) -> None:
-        """Ask the job to save and end, unless it can go on without the study."""
+    The base class starts nothing, which suits runs that another scheduler starts. Every launcher
+    has the study's Slurm `queue`, since a study may move between machines.
+    """
 
-    def close(self) -> None:
-        """Return once nothing of the job is left on this machine, by force if need be."""
+    workers = 1
+    speed = ACCELERATOR_FLOPS
+    poll_seconds = 0.1
 
-
-class Launcher(Protocol):
-    """A launcher starts up to `workers` jobs at once. `speed` guesses one job's FLOP/s."""
-
-    workers: int
-    speed: float
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
 
     def allocation(self, request: Request) -> Allocation:
         """Return what a run would get, or refuse a request that cannot be met."""
-
-    def adopt(self, runs: Path) -> AbstractContextManager[Mapping[Path, Job]]:
-        """Take over the live jobs that an earlier command left for the folders in `runs`."""
+        return Allocation(None)
 
     def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, Job]]:
         """Start the trainers of the first run folders for which there is room."""
+        return iter(())
 
 
 class _Choice(Config):
@@ -108,10 +97,8 @@ class LaunchConfig(Component):
                     configs[rung] = configs[rung].override(settings)
         return configs
 
-    def build(
-        self, sizes: Mapping[str, int], folder: Path, workers: int | None, clock: Clock
-    ) -> Launcher:
-        """Return a launcher for the study in `folder`. This starts nothing and writes nothing."""
+    def build(self, sizes: Mapping[str, int], queue: Queue, workers: int | None) -> Launcher:
+        """Return a launcher for one study. This starts nothing and writes nothing."""
         raise NotImplementedError
 
 

@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,21 +15,13 @@ from pydantic import PositiveInt
 
 from kimijax.errors import UserError
 from kimijax.launch import trainer
-from kimijax.launch.base import (
-    ACCELERATOR_FLOPS,
-    CORE_FLOPS,
-    Allocation,
-    Clock,
-    Job,
-    LaunchConfig,
-    Launcher,
-    Request,
-)
+from kimijax.launch.base import CORE_FLOPS, Allocation, LaunchConfig, Launcher, Request
 from kimijax.launch.slurm.queue import Queue
 
 # Importing kimijax.sharding first keeps JAX from trying a plugin whose hardware is absent.
 _PROBE = "import kimijax.sharding, jax; print(jax.default_backend(), jax.local_device_count())"
 _GUARD = Path(__file__).with_name("guard.py")
+_SECONDS_TO_SAVE = 30
 
 
 @dataclass(frozen=True)
@@ -81,25 +72,18 @@ class LocalConfig(LaunchConfig):
     kind: str = "local"
     gpus: PositiveInt | None = None
 
-    def build(
-        self, sizes: Mapping[str, int], folder: Path, workers: int | None, clock: Clock
-    ) -> Launcher:
+    def build(self, sizes: Mapping[str, int], queue: Queue, workers: int | None) -> Launcher:
         gpus = {rung: config.gpus for rung, config in self.by_rung(sizes).items()}
-        return LocalLauncher(gpus, folder, workers, clock)
+        return LocalLauncher(queue, gpus, workers)
 
 
-class LocalJob:
+class LocalJob(trainer.Job):
     """A local job is a command that cannot outlive this process."""
 
     def __init__(
-        self,
-        command: Sequence[str],
-        log: Path,
-        cores: Sequence[int] = (),
-        env: Mapping[str, str] | None = None,
-        seconds_to_save: float = 30,
+        self, command: list[str], log: Path, cores: Sequence[int] = (), **env: str
     ) -> None:
-        self._log, self._seconds_to_save = log, seconds_to_save
+        self._log = log
         guard = [sys.executable, "-I", "-S", str(_GUARD), ",".join(map(str, cores))]
         with log.open("ab") as output:
             # In a group of its own, Ctrl-C reaches the trainer once, through `interrupt`.
@@ -109,15 +93,11 @@ class LocalJob:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 process_group=0,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(env or {})},
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **env},
             )
 
-    @property
-    def running(self) -> bool:
-        return self._guard.poll() is None
-
     def poll(self) -> str | None:
-        if self.running:
+        if self._guard.poll() is None:
             return None
         return trainer.explain(self._guard.returncode, self._log, "try --set workers=1")
 
@@ -129,41 +109,20 @@ class LocalJob:
     def close(self) -> None:
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._guard.wait(self._seconds_to_save)
+                self._guard.wait(_SECONDS_TO_SAVE)
         finally:
             self._guard.communicate()
 
 
-class NullLauncher:
-    """A launcher that starts nothing, for runs that another scheduler starts.
-
-    Like every launcher it adopts a study's queued jobs, since a study may move between machines.
-    """
-
-    workers = 1
-    speed = ACCELERATOR_FLOPS
-
-    def __init__(self, folder: Path, clock: Clock = time) -> None:
-        self.adopt = Queue(folder, clock).adopt
-
-    def allocation(self, request: Request) -> Allocation:
-        return Allocation(None)
-
-    def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, Job]]:
-        return iter(())
-
-
-class LocalLauncher(NullLauncher):
+class LocalLauncher(Launcher):
     """A pool of slots: one for each GPU, one for each share of the cores, or a whole TPU host.
 
     With more workers than GPUs, runs share them. On a CPU, runs finish sooner side by side than in
     turn, since compiling uses one core and a small model keeps few busy.
     """
 
-    def __init__(
-        self, gpus: Mapping[str, int | None], folder: Path, workers: int | None, clock: Clock
-    ) -> None:
-        super().__init__(folder, clock)
+    def __init__(self, queue: Queue, gpus: Mapping[str, int | None], workers: int | None) -> None:
+        super().__init__(queue)
         machine = this_machine()
         if any(gpus.values()) and not machine.gpus:
             raise UserError(
@@ -199,8 +158,8 @@ class LocalLauncher(NullLauncher):
             )
         return count
 
-    def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, Job]]:
-        self._held = {job: slots for job, slots in self._held.items() if job.running}
+    def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, LocalJob]]:
+        self._held = {job: slots for job, slots in self._held.items() if job.poll() is None}
         limit = len(self._held) + most
         for run, request in ready.items():
             load = collections.Counter(slot for slots in self._held.values() for slot in slots)
@@ -212,7 +171,8 @@ class LocalLauncher(NullLauncher):
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[slot] for slot in slots)
             if self._gpus and self._runs_per_slot > 1:  # The first would take most of the memory.
                 env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-            job = LocalJob(trainer.command(run), trainer.log_file(run), self._slots[slots[0]], env)
+            cores = self._slots[slots[0]]
+            job = LocalJob(trainer.command(run), trainer.log_file(run), cores, **env)
             self._held[job] = slots
             yield run, job
 

@@ -1,4 +1,4 @@
-"""The `kimijax train` process of one run of a study: its command, its config and its log."""
+"""The `kimijax train` process of one run of a study: its job, command, config and log."""
 
 import re
 import sys
@@ -7,6 +7,20 @@ from pathlib import Path
 _TAIL_BYTES = 2**13
 _KILLED = 128 + 9
 """The exit code that a shell gives to SIGKILL."""
+
+
+class Job:
+    """A job is a trainer that has been started, here or on a cluster."""
+
+    def poll(self) -> str | None:
+        """Return None until the job ends, and then the reason to give if its run has not ended."""
+        raise NotImplementedError
+
+    def interrupt(self) -> None:
+        """Ask the job to save and end, unless it can go on without the study."""
+
+    def close(self) -> None:
+        """Return once nothing of the job is left on this machine, by force if need be."""
 
 
 def config_file(run: Path) -> Path:

@@ -7,9 +7,8 @@ from typing import Any
 
 from kimijax.errors import UserError
 from kimijax.report.html import Page, Section, render
-from kimijax.results.progress import Progress
 from kimijax.results.run_log import RunLog
-from kimijax.results.study import read_study
+from kimijax.results.study import Progress, read_study
 from kimijax.runs.long_context import FILE, ContextScores
 from kimijax.storage.files import is_vacant, local_path, write_atomic
 from kimijax.storage.integrity import read_record, write_record
@@ -77,7 +76,7 @@ def write_context_report(name: str, scores: ContextScores, out: Path) -> Path:
     with style.house_style():
         sections = [long_context.of_model(scores, name)]
     headline = "How the model does at long range."
-    page = Page("Model", name, headline, Progress({}, []), [], Section.of(""), sections)
+    page = Page("Model", name, headline, Progress({}, []), [], Section(""), sections)
     path, _ = _write(page, out)
     scores.write(out / FILE)
     return path

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jinja2
 
 from kimijax.display.table import TextTable
-from kimijax.results.progress import Progress
+from kimijax.results.study import Progress
 
 
 class Chart(NamedTuple):
@@ -51,27 +51,22 @@ class Transcript(NamedTuple):
     passages: list[Passage]
 
 
-class Section(NamedTuple):
-    title: str
-    text: str
-    charts: list[Chart]
-    tables: list[TextTable]
-    notes: list[Note]
-    transcripts: list[Transcript]
+class Section:
+    """A section keeps only those of its parts that have data, and is false if none has."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         title: str,
         text: str = "",
         charts: Iterable[Chart | None] = (),
         tables: Iterable[TextTable] = (),
         notes: Iterable[Note] = (),
         transcripts: Iterable[Transcript] = (),
-    ) -> Self:
-        """Build a section without the parts that have no data."""
-        filled = [table for table in tables if table.rows], [note for note in notes if note.lines]
-        return cls(title, text, list(filter(None, charts)), *filled, list(transcripts))
+    ) -> None:
+        self.title, self.text, self.transcripts = title, text, list(transcripts)
+        self.charts = [chart for chart in charts if chart]
+        self.tables = [table for table in tables if table.rows]
+        self.notes = [note for note in notes if note.lines]
 
     def __bool__(self) -> bool:
         return bool(self.charts or self.tables or self.notes or self.transcripts)

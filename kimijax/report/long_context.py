@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.colors import Normalize
 
 from kimijax.display import formatting
 from kimijax.display.table import TextTable
@@ -66,7 +65,7 @@ def _section(entries: Sequence[Scored], text: str = "") -> Section:
         *(_recall_map(entry, task) for entry in entries[:MOST_ARMS] for task in _TASKS),
     ]
     tables = [_losses(entries), _recalls(entries)]
-    return Section.of("Long context", text=text, charts=charts, tables=tables)
+    return Section("Long context", text=text, charts=charts, tables=tables)
 
 
 def _by_position(entries: Sequence[Scored]) -> Chart | None:
@@ -123,7 +122,7 @@ def _recall_map(entry: Scored, task: str) -> Chart | None:
     title = f"{_TASKS[task]}: {entry.name}" if entry.suffix else _TASKS[task]
     axes = style.new_axes(title, "Length in tokens", "Depth of the fact")
     shares = 100 * np.mean([seed.accuracy for seed in seeds], axis=0).T
-    style.heat_map(axes, shares, "viridis", Normalize(0, 100), "Exact answers (%)")
+    style.heat_map(axes, shares, "viridis", 100, "Exact answers (%)")
     for (row, column), share in np.ndenumerate(shares):
         ink = style.INK if share > 60 else "white"
         axes.text(column, row, f"{share:.0f}", color=ink, ha="center", va="center")

@@ -4,12 +4,12 @@ from kimijax.config.base import leaves
 from kimijax.display import formatting
 from kimijax.display.table import TextTable
 from kimijax.report import long_context, sections
-from kimijax.report.charts import rl, scores, style, training
+from kimijax.report.charts import scores, style, training
 from kimijax.report.charts.style import Pen
 from kimijax.report.charts.training import Trace
 from kimijax.report.html import Highlight, Note, Page, Section
-from kimijax.results.progress import Progress
 from kimijax.results.run_log import RunLog
+from kimijax.results.study import Progress
 from kimijax.runs.schema import RunRecord
 
 _AFTER_RL = (
@@ -30,16 +30,16 @@ def page(log: RunLog) -> Page:
     ]
     settings = [[key, formatting.setting(value)] for key, value in leaves(log.config)]
     body = [
-        Section.of("Reinforcement learning", charts=rl.charts(traces)),
+        Section("Reinforcement learning", charts=scores.during_rl(traces)),
         _transcripts(log),
-        Section.of("Training", charts=charts),
+        Section("Training", charts=charts),
         long_context.of_model(log.long_context, name, record.loss),
         sections.diagnostics(traces),
-        Section.of("Config", tables=[TextTable("config", "Settings", ["Key", "Value"], settings)]),
+        Section("Config", tables=[TextTable("config", "Settings", ["Key", "Value"], settings)]),
         sections.conventions([record]),
     ]
     progress, highlights = Progress.of_run(name, record.status, log), _highlights(record, log)
-    opening = Section.of("", notes=_concerns(record))
+    opening = Section("", notes=_concerns(record))
     return Page("Run", name, _headline(record, log), progress, highlights, opening, body)
 
 
@@ -48,7 +48,7 @@ def _transcripts(log: RunLog) -> Section:
     whens = {step: f"Step {step:,}" for step in steps[-1:]} | dict.fromkeys(steps[:1], "Before RL")
     shown = (t for step, when in whens.items() for t in sections.transcripts(log, step, when, 4))
     text = "Held-out episodes. The run's transcripts/ has more, with nothing shortened."
-    return Section.of("Transcripts", text, transcripts=shown)
+    return Section("Transcripts", text, transcripts=shown)
 
 
 def _headline(record: RunRecord, log: RunLog) -> str:
@@ -84,9 +84,8 @@ def _highlights(record: RunRecord, log: RunLog) -> list[Highlight]:
         flops = f"{formatting.flops(record.flops)} FLOPs"
         found.append(Highlight(label, formatting.compact(record.tokens), flops))
     if record.seconds:
-        found.append(
-            Highlight("Wall time", formatting.duration(record.seconds), record.device or "")
-        )
+        time = formatting.duration(record.seconds)
+        found.append(Highlight("Wall time", time, record.device or ""))
     return found
 
 

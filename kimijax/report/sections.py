@@ -8,7 +8,7 @@ from typing import Any
 
 from kimijax.display.formatting import shortened
 from kimijax.fit.observations import grouped
-from kimijax.report.charts import depth, training
+from kimijax.report.charts import training
 from kimijax.report.charts.style import MOST_ARMS
 from kimijax.report.charts.training import Trace
 from kimijax.report.html import Note, Passage, Section, Transcript
@@ -21,12 +21,12 @@ _IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
 
 def diagnostics(traces: Sequence[Trace], text: str = "") -> Section:
     keys = "max_logit", "clipped_heads", "expert_load", "grad_norm"
-    charts = [*(training.over_steps(key, traces) for key in keys), *depth.by_depth(traces)]
-    for draw in (depth.expert_map, depth.source_map):
+    charts = [*(training.over_steps(key, traces) for key in keys), *training.by_depth(traces)]
+    for draw in (training.expert_map, training.source_map):
         charts += itertools.islice(filter(None, map(draw, traces)), MOST_ARMS)
     if len(traces) > MOST_ARMS:
         text += f" Maps are drawn for {MOST_ARMS} arms at most; any run's own report has its maps."
-    return Section.of("Diagnostics", text, charts=charts)
+    return Section("Diagnostics", text, charts=charts)
 
 
 def conventions(records: Sequence[RunRecord], first: Iterable[Note] = ()) -> Section:
@@ -60,7 +60,7 @@ def conventions(records: Sequence[RunRecord], first: Iterable[Note] = ()) -> Sec
         Note("Device", devices),
         Note("Software", [", ".join(versions)] if versions else []),
     ]
-    return Section.of("Conventions", notes=notes)
+    return Section("Conventions", notes=notes)
 
 
 def transcripts(log: RunLog, step: int, when: str, most: int) -> list[Transcript]:

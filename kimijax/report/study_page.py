@@ -10,14 +10,13 @@ from kimijax.fit import DifferenceVerdict
 from kimijax.fit.comparison.verdict import Multiplier
 from kimijax.fit.observations import grouped
 from kimijax.report import long_context, sections, tables
-from kimijax.report.charts import laws, rl, scaling, scores, style, training
+from kimijax.report.charts import laws, scaling, scores, style, training
 from kimijax.report.charts.style import MOST_ARMS
 from kimijax.report.charts.training import Trace
 from kimijax.report.html import Chart, Highlight, Note, Page, Section
 from kimijax.results import standings, summary
-from kimijax.results.progress import Progress
 from kimijax.results.schema import RunEntry, StudyVerdict
-from kimijax.results.study import StudyResults
+from kimijax.results.study import Progress, StudyResults
 
 _LINES = "Lines are training loss, and markers held-out loss."
 _OWN_DATA = (
@@ -46,13 +45,13 @@ def page(study: StudyResults) -> Page:
     ]
     body = [
         *(_after_rl if study.has_rl else _scores)(study, traces, which),
-        Section.of("Evaluation sets", tables=[tables.metrics(study)]),
+        Section("Evaluation sets", tables=[tables.metrics(study)]),
         long_context.of_study(study),
-        Section.of("Each change", "", [scaling.shares(study)], [tables.shares(study)]),
+        Section("Each change", "", [scaling.shares(study)], [tables.shares(study)]),
         *_laws(study),
-        Section.of("Loss curves", own_data, curves),
+        Section("Loss curves", own_data, curves),
         sections.diagnostics(traces, which),
-        Section.of("Runs", f"{progress.tally()} {own_data}".strip(), tables=runs),
+        Section("Runs", f"{progress.tally()} {own_data}".strip(), tables=runs),
         sections.conventions([x.record for x in study.logs.values() if x.record], _method(study)),
     ]
     headline, opening = summary.headline(study, progress.under_way), _opening(study, progress)
@@ -105,20 +104,20 @@ def _opening(study: StudyResults, progress: Progress) -> Section:
     shown = [tables.multipliers(study), tables.differences(study)] * (len(verdict.verdicts) > 1)
     shown.append(standings.final_table(verdict.standings))
     shown.append(standings.differences_table(verdict.standings, study.baseline))
-    return Section.of("", summary.lead(study, progress.under_way), tables=shown, notes=notes)
+    return Section("", summary.lead(study, progress.under_way), tables=shown, notes=notes)
 
 
 def _scores(study: StudyResults, traces: list[Trace], which: str) -> Iterator[Section]:
     charts = [scores.accuracy_over_steps(traces, which), scores.accuracy_by_size(study)]
-    yield Section.of("Accuracy", "", charts, [scores.accuracy_table(study)])
+    yield Section("Accuracy", "", charts, [scores.accuracy_table(study)])
     is_single = len(study.verdict.verdicts) == 1  # The table of several is in the opening.
     charts = [scores.seeds(study), scores.intervals(study)]
-    yield Section.of("Differences", "", charts, [tables.differences(study)] * is_single)
+    yield Section("Differences", "", charts, [tables.differences(study)] * is_single)
     if not (study.verdict.differences and len(study.rungs) == len(study.budgets) == 1):
         charts = [scaling.loss_against_compute(study), scaling.multipliers(study)]
         charts.append(scaling.multiplier_against_compute(study))
         shown = [tables.multipliers(study)] * is_single + [tables.held_out(study)]
-        yield Section.of("Scaling", "", charts, shown)
+        yield Section("Scaling", "", charts, shown)
 
 
 def _laws(study: StudyResults) -> Iterator[Section]:
@@ -126,12 +125,12 @@ def _laws(study: StudyResults) -> Iterator[Section]:
     text = f"The first {MOST_ARMS} arms have a chart of their own." * (len(study.arms) > MOST_ARMS)
     charts = [*laws.isoflop_profiles(study), laws.best_sizes(study)]
     caveats = [Note("Caveats", tables.caveats(verdict.isoflop), flagged=True)]
-    yield Section.of("IsoFLOP", text, charts, [tables.isoflop(study)], caveats)
+    yield Section("IsoFLOP", text, charts, [tables.isoflop(study)], caveats)
     caveats = [Note("Caveats", tables.caveats(verdict.laws), flagged=True)]
     charts = [*laws.size_and_data(study)]
-    yield Section.of("Size and data", text, charts, [tables.laws(study)], caveats)
+    yield Section("Size and data", text, charts, [tables.laws(study)], caveats)
     origins, charts = [Note("Fitted or assumed", tuning.origins)], [*laws.searches(study)]
-    yield Section.of("Tuning", tuning.sentence, charts, [tables.rules(study)], origins)
+    yield Section("Tuning", tuning.sentence, charts, [tables.rules(study)], origins)
 
 
 def _after_rl(study: StudyResults, traces: list[Trace], which: str) -> Iterator[Section]:
@@ -139,9 +138,12 @@ def _after_rl(study: StudyResults, traces: list[Trace], which: str) -> Iterator[
     runs |= study.largest(run for run in study.ladder if run.status == "finished")
     arms = [Trace.of_arm(study, runs[arm]) for arm in study.arms if arm in runs]
     text = "Each line is the mean of an arm's seeds, at its largest rung and budget."
-    charts, found = [*rl.charts(arms), scores.accuracy_by_size(study)], study.verdict.standings
+    charts, found = (
+        [*scores.during_rl(arms), scores.accuracy_by_size(study)],
+        study.verdict.standings,
+    )
     shown = [standings.gains_table(found), standings.details_table(found)]
-    yield Section.of("Reinforcement learning", text, charts, shown)
+    yield Section("Reinforcement learning", text, charts, shown)
     episodes = [
         transcript
         for trace in traces
@@ -149,7 +151,7 @@ def _after_rl(study: StudyResults, traces: list[Trace], which: str) -> Iterator[
         for transcript in sections.transcripts(trace.log, row["step"], trace.name, 2)
     ]
     text = f"Held-out episodes of the last evaluation. {which}"
-    yield Section.of("Transcripts", text, transcripts=episodes)
+    yield Section("Transcripts", text, transcripts=episodes)
 
 
 def _examples(study: StudyResults) -> list[RunEntry]:

@@ -1,6 +1,5 @@
 """The page of a swarm's evaluation: both ledgers, and episodes as timelines."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -30,17 +29,6 @@ _LABELS = {
     "failed_calls": "Failed calls",
     "repeated_calls": "Repeated calls",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class _Lane:
-    """One agent. Each of its steps has a place, from 0, on the axis of critical steps."""
-
-    name: str
-    steps: list[tuple[int, str]]
-    outcome: str
-    is_sound: bool
-    messages: list[tuple[str, str]]
 
 
 def table(played: Mapping[str, Sequence[Episode]]) -> list[list[str]]:
@@ -77,20 +65,21 @@ def _task(by_arm: Mapping[str, Episode]) -> Raw:
     return {"prompt": by_arm["swarm"].task["prompt"], "width": width, "arms": arms}
 
 
-def _lanes(episode: Episode, name: str, start: int) -> Iterator[_Lane]:
+def _lanes(episode: Episode, name: str, start: int) -> Iterator[Raw]:
+    """Yield a lane for each agent. Each step has a place, from 0, among the critical steps."""
     messages, waits = ledger.history(episode), ledger.waits(episode)
     replies = [_as_text(message) for message in messages if message["role"] == "assistant"]
     places = [
         start + step + sum(wait for after, wait in waits.items() if after <= step)
         for step in range(ledger.own_steps(episode))
     ]
-    yield _Lane(
-        name,
-        list(zip(places, [*replies, ""], strict=False)),
-        f"{episode.error or episode.status}, {episode.state.get('seconds', 0):.1f} s",
-        ledger.has_answer(episode),
-        [(message["role"], _as_text(message)) for message in messages],
-    )
+    yield {
+        "name": name,
+        "steps": list(zip(places, [*replies, ""], strict=False)),
+        "outcome": f"{episode.error or episode.status}, {episode.state.get('seconds', 0):.1f} s",
+        "is_sound": ledger.has_answer(episode),
+        "messages": [(message["role"], _as_text(message)) for message in messages],
+    }
     for child in episode.children:
         after = places[(child.parent_turn or 1) - 1]
         yield from _lanes(child, child.task.get("agent", "subagent"), after + 1)

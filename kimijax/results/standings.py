@@ -1,7 +1,7 @@
 """The verdict of a study with RL, as sentences and tables."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from kimijax.display.table import TextTable
 from kimijax.fit.intervals import Mean
@@ -29,10 +29,10 @@ def format_mean(name: str, mean: Mean | None, *, signed: bool = False) -> str:
     return f"{value}{unit}" + (f" ({low} to {high})" if signed and mean.low is not None else "")
 
 
-def labels(standings: Sequence[Standing]) -> list[str]:
+def _labelled(standings: Sequence[Standing]) -> list[tuple[str, Standing]]:
     """Name each standing by its arm, and by its rung and budget where there are several."""
     parts = [part for part in ("rung", "budget") if len({getattr(s, part) for s in standings}) > 1]
-    return [", ".join(getattr(s, part) for part in ("arm", *parts)) for s in standings]
+    return [(", ".join(getattr(s, part) for part in ("arm", *parts)), s) for s in standings]
 
 
 def outcome(name: str, gap: Mean) -> str:
@@ -43,7 +43,7 @@ def outcome(name: str, gap: Mean) -> str:
 
 def sentences(standings: Sequence[Standing], baseline: str) -> list[str]:
     lines = []
-    for label, standing in zip(labels(standings), standings, strict=True):
+    for label, standing in _labelled(standings):
         if gaps := standing.differences:
             accuracy, reward, length = (format_mean(n, gaps[n], signed=True) for n in MAIN_SCORES)
             accuracy += f", {outcome('accuracy', gaps['accuracy'])}"
@@ -55,8 +55,7 @@ def sentences(standings: Sequence[Standing], baseline: str) -> list[str]:
 
 
 def headline(standings: Sequence[Standing], baseline: str) -> str | None:
-    named = zip(labels(standings), standings, strict=True)
-    gaps = {label: s.differences for label, s in named if s.differences}
+    gaps = {label: s.differences for label, s in _labelled(standings) if s.differences}
     if not gaps:
         return "What RL did, with no baseline to set it against." if standings else None
     found = collections.Counter(
@@ -83,7 +82,7 @@ def final_table(standings: Sequence[Standing]) -> TextTable:
             str(s.scores["accuracy"].seeds),
             *(format_mean(n, s.scores.get(when + n)) for n in MAIN_SCORES for when in (BEFORE, "")),
         ]
-        for label, s in zip(labels(standings), standings, strict=True)
+        for label, s in _labelled(standings)
     ]
     header = ["Arm", "Seeds"]
     header += (cell for name in MAIN_SCORES.values() for cell in (f"{name} before", "after"))
@@ -92,21 +91,21 @@ def final_table(standings: Sequence[Standing]) -> TextTable:
 
 def differences_table(standings: Sequence[Standing], baseline: str) -> TextTable:
     title = f"Differences from {baseline}, with 95% intervals over seeds"
-    return _changes("score_differences", title, standings, lambda s: s.differences)
+    return _changes(
+        "score_differences", title, [(n, s.differences) for n, s in _labelled(standings)]
+    )
 
 
 def gains_table(standings: Sequence[Standing]) -> TextTable:
     title = "What RL added, with 95% intervals over seeds"
-    return _changes("score_gains", title, standings, lambda s: s.gains)
+    return _changes("score_gains", title, [(n, s.gains) for n, s in _labelled(standings)])
 
 
-def _changes(
-    name: str, title: str, standings: Sequence[Standing], of: Callable[[Standing], dict[str, Mean]]
-) -> TextTable:
+def _changes(name: str, title: str, changes: list[tuple[str, dict[str, Mean]]]) -> TextTable:
     rows = [
-        [label, *(format_mean(score, of(s).get(score), signed=True) for score in MAIN_SCORES)]
-        for label, s in zip(labels(standings), standings, strict=True)
-        if of(s)
+        [label, *(format_mean(score, own.get(score), signed=True) for score in MAIN_SCORES)]
+        for label, own in changes
+        if own
     ]
     return TextTable(name, title, ["Arm", *MAIN_SCORES.values()], rows, range(1, 4))
 
@@ -124,7 +123,7 @@ def details_table(standings: Sequence[Standing]) -> TextTable:
             format_mean(score, s.gains.get(score), signed=True),
             format_mean(score, s.differences.get(score), signed=True),
         ]
-        for label, s in zip(labels(standings), standings, strict=True)
+        for label, s in _labelled(standings)
         for score in s.scores
         if score in nonzero and score not in MAIN_SCORES
     ]

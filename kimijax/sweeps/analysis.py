@@ -1,41 +1,29 @@
-"""Fits a study's finished runs, and gathers all that verdict.json holds."""
+"""Fits a study's finished runs, predicts its held-out rung, and gathers what verdict.json holds."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from kimijax import fit
 from kimijax.config.base import Raw
 from kimijax.errors import UserError
-from kimijax.fit import (
-    Comparison,
-    Differences,
-    IsoFlop,
-    Law,
-    Result,
-    Share,
-    fit_isoflop,
-    fit_params_tokens_law,
-)
+from kimijax.fit import Comparison, Differences, Result
 from kimijax.fit.intervals import difference, mean_of
-from kimijax.results import summary
-from kimijax.results.schema import (
-    BEFORE,
-    Fairness,
-    FittedLaw,
-    Standing,
-    StudyVerdict,
-    TuningCurve,
-    TuningRecord,
-)
+from kimijax.fit.observations import grouped
+from kimijax.fit.optima import mean_loss
+from kimijax.results import schema, summary
+from kimijax.results.schema import BEFORE, FittedLaw, HeldOutCheck, HeldOutPrediction, StudyVerdict
 from kimijax.results.study import StudyResults
 from kimijax.sweeps.fairness import config_differences, findings
-from kimijax.sweeps.forecast import check_predictions
 from kimijax.sweeps.grid import Design
 from kimijax.sweeps.lr_search import SearchCurve
 from kimijax.sweeps.metrics import Metric
 from kimijax.sweeps.rules import SETTINGS, LearningRateRule, Rule, Setting
+from kimijax.sweeps.runs import Run
 from kimijax.sweeps.state import StudyState
 
 _UNPREDICTED = "The top rung ran without a prediction: the rungs below it supported no fit."
@@ -81,12 +69,12 @@ def conclude(state: StudyState) -> StudyOutcome:
         metric=metric.column,
         common_text=design.common and design.common.sentence,
         metrics={name: own for name, (_, own) in fits.items() if not design.has_rl},
-        fairness=Fairness(differences=config_differences(design), findings=findings(state)),
+        fairness=schema.Fairness(differences=config_differences(design), findings=findings(state)),
         tuning=_tuning(state),
         shares=_shares(design, comparison) if isinstance(comparison, Comparison) else [],
         held_out=list(check_predictions(state)),
-        laws=_laws(design, losses, fit_params_tokens_law) if losses and has_budgets else {},
-        isoflop=_laws(design, losses, fit_isoflop) if losses and design.study.flops else {},
+        laws=_laws(design, losses, fit.fit_params_tokens_law) if losses and has_budgets else {},
+        isoflop=_laws(design, losses, fit.fit_isoflop) if losses and design.study.flops else {},
         standings=list(_standings(state)),
         failures=[f"{run.label}: {state.failures[run.name]}" for run in failed],
     )
@@ -112,7 +100,7 @@ def _fit(state: StudyState, metric: Metric) -> tuple[Comparison | Differences | 
     return comparison, raw | comparison.to_raw()
 
 
-def _shares(design: Design, comparison: Comparison) -> list[Share]:
+def _shares(design: Design, comparison: Comparison) -> list[fit.Share]:
     changes = design.study.changes
     if len(changes) < 2 or design.arms[0].changes != frozenset():
         return []
@@ -121,19 +109,19 @@ def _shares(design: Design, comparison: Comparison) -> list[Share]:
 
 
 def _laws(
-    design: Design, results: list[Result], fit: Callable[[list[Result]], Law | IsoFlop]
+    design: Design, results: list[Result], fit_law: Callable[[list[Result]], fit.Law | fit.IsoFlop]
 ) -> dict[str, FittedLaw]:
     laws = {}
     for arm in (arm.name for arm in design.arms):
         try:
-            law = fit([result for result in results if result.arm == arm])
+            law = fit_law([result for result in results if result.arm == arm])
             laws[arm] = FittedLaw(sentence=f"{arm}: {law.summary()}", fit=law.to_raw())
         except UserError as error:
             laws[arm] = FittedLaw(sentence=f"{arm}: no fit. {error}", fit=None)
     return laws
 
 
-def _standings(state: StudyState) -> Iterator[Standing]:
+def _standings(state: StudyState) -> Iterator[schema.Standing]:
     """Compare the arms of a study with RL by their scores on held-out episodes, seed by seed."""
     points: dict[tuple[str, str, str], dict[str, dict[int, float]]] = {}
     for run in state.endpoints:
@@ -144,7 +132,7 @@ def _standings(state: StudyState) -> Iterator[Standing]:
     baseline = state.design.baseline
     for (arm, rung, budget), own in points.items():
         theirs = points.get((baseline, rung, budget), {}) if arm != baseline else {}
-        yield Standing(
+        yield schema.Standing(
             arm=arm,
             rung=rung,
             budget=budget,
@@ -167,13 +155,13 @@ def _rl_warnings(state: StudyState) -> Iterator[str]:
         yield "One seed gives no interval. Set seeds=3."
 
 
-def _tuning(state: StudyState) -> TuningRecord:
+def _tuning(state: StudyState) -> schema.TuningRecord:
     rules = {arm.name: state.rules(arm) for arm in state.design.arms}
     sections = {
         each.section: {arm: own[each].to_raw() for arm, own in rules.items() if each in own}
         for each in SETTINGS
     }
-    return TuningRecord(
+    return schema.TuningRecord(
         searched=state.design.study.tuning is not None,
         sentence=_tuning_sentence(state.design, rules.values()),
         origins=[f"{arm}: {rule.origin()}." for arm, own in rules.items() for rule in own.values()],
@@ -187,9 +175,9 @@ def _tuning(state: StudyState) -> TuningRecord:
     )
 
 
-def _tuning_curve(arm: str, rung: str, setting: str, curve: SearchCurve) -> TuningCurve:
+def _tuning_curve(arm: str, rung: str, setting: str, curve: SearchCurve) -> schema.TuningCurve:
     losses = curve.losses
-    return TuningCurve(
+    return schema.TuningCurve(
         arm=arm,
         rung=rung,
         setting=setting,
@@ -214,3 +202,80 @@ def _tuning_sentence(design: Design, rules: Iterable[dict[Setting, Rule]]) -> st
     if any(searched):
         return f"{start} The intervals include the uncertainty of those that came from a search."
     return f"{start} The verdict holds at these learning rates, which may not be the arms' best."
+
+
+logger = logging.getLogger(__name__)
+
+
+def write_predictions(state: StudyState) -> None:
+    """Predict each held-out point that has no prediction yet. Earlier ones are never changed."""
+    stored, metric = _stored_predictions(state), state.metrics[0]
+    missing = [runs for runs in _held_out_points(state) if not _prediction_for(state, stored, runs)]
+    if not missing:
+        return
+    try:
+        comparison = state.compare((r for r in state.runs if r.purpose == "ladder"), metric)
+        if isinstance(comparison, Differences):
+            raise UserError("No curve fits the rungs below it.")
+    except UserError as error:
+        logger.warning("The top rung will run without a prediction. %s", error)
+        return
+    for runs in missing:
+        first, arm = runs[0], runs[0].point.arm.name
+        if arm != comparison.baseline and arm not in comparison.verdicts:
+            continue
+        branch = sorted(first.point.steps.values()).index(first.steps)
+        prediction = HeldOutPrediction(
+            rung=first.point.rung,
+            budget=first.budget,
+            runs=[str(run.name) for run in runs],
+            written=datetime.now(UTC).isoformat(timespec="seconds"),
+            blind=not any(state.path(run).exists() for run in runs),
+            metric=metric.column,
+            **asdict(comparison.predict(arm, first.flops, seeds=len(runs), branch=branch)),
+        )
+        stored.append(prediction)
+    schema.Predictions(predictions=stored).write(state.folder)
+
+
+def check_predictions(state: StudyState) -> Iterator[HeldOutCheck]:
+    """Yield each prediction together with the loss that its runs reached, once they have."""
+    stored = _stored_predictions(state)
+    for runs in _held_out_points(state):
+        if not (made := _prediction_for(state, stored, runs)):
+            continue
+        found = state.results((run for run in runs if run.name in made.runs), state.metrics[0])
+        actual, inside, outcome = None, None, "it has no result"
+        if found:
+            actual = mean_loss(found.values())
+            side = "below" if actual < made.low else "above" if actual > made.high else "inside"
+            inside = made.low <= actual <= made.high
+            outcome = f"reached {actual:.4f}, {side} the interval"
+        budget = f", {runs[0].budget}" if len(runs[0].point.steps) > 1 else ""
+        sentence = (
+            f"{made.arm} at {runs[0].point.rung}{budget}: predicted {made.loss:.4f} "
+            f"(95%: {made.low:.4f} to {made.high:.4f})"
+            f"{'' if made.blind else ', though after it had run'}; {outcome}."
+        )
+        yield HeldOutCheck(**dict(made), actual=actual, inside=inside, sentence=sentence)
+
+
+def _held_out_points(state: StudyState) -> list[list[Run]]:
+    """Group the held-out runs by arm and budget."""
+    held_out = (run for run in state.runs if run.purpose == "held_out" and run.name)
+    return list(grouped(held_out, lambda run: (run.point.arm.name, run.budget)).values())
+
+
+def _prediction_for(
+    state: StudyState, stored: list[HeldOutPrediction], runs: list[Run]
+) -> HeldOutPrediction | None:
+    """Return the first prediction for any of these runs, so that a new seed does not replace it."""
+    names, metric = {run.name for run in runs}, state.metrics[0]
+    alike = metric.column, metric.column if metric.of_set or state.design.study.metric else None
+    own = (each for each in stored if each.arm == runs[0].point.arm.name and each.metric in alike)
+    return next((each for each in own if names.intersection(each.runs)), None)
+
+
+def _stored_predictions(state: StudyState) -> list[HeldOutPrediction]:
+    exists = (state.folder / schema.Predictions.FILE).exists()
+    return schema.Predictions.read(state.folder).predictions if exists else []

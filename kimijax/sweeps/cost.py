@@ -14,7 +14,7 @@ from kimijax.display.formatting import duration
 from kimijax.display.progress import ProgressBar
 from kimijax.display.table import aligned
 from kimijax.errors import UserError
-from kimijax.launch.base import Clock, Launcher
+from kimijax.launch.base import Launcher
 from kimijax.plan.counts import sampling_flops
 from kimijax.results.schema import Finding
 from kimijax.runs.folder import RunFolder
@@ -68,9 +68,10 @@ def makespan(seconds: Iterable[float], workers: int) -> float:
 class StudyProgress:
     """Shows a study's progress as a bar on a terminal, and elsewhere as a line every minute."""
 
-    def __init__(self, state: StudyState, launcher: Launcher, clock: Clock) -> None:
+    def __init__(self, state: StudyState, launcher: Launcher) -> None:
         self.bar = ProgressBar()
-        self._state, self._workers, self._now = state, launcher.workers, clock.monotonic
+        self._state, self._workers = state, launcher.workers
+        self._now = launcher.queue.clock.monotonic
         self._estimator = TimeEstimator(state, launcher.speed)
         self._began = self._shown = self._now()
         self._active: dict[Run, float] = {}

@@ -20,16 +20,14 @@ _FOR_SCORING = ("data.eval.", "data.also_held_out")
 
 def config_differences(design: Design) -> dict[str, Raw]:
     """Return the settings in which each arm differs from the baseline, on the lowest rung."""
-    rung = design.rungs[0]
-    baseline = _settings(design.points[design.baseline, rung])
     found = {}
-    for arm in design.arms[1:]:
-        own = _settings(design.points[arm.name, rung])
+    for arm, pairs in _variants(design):
+        own, baseline = map(_settings, pairs[0])
         # A setting that only one side has comes with a change of kind, which is listed.
         changed = [key for key in own if key in baseline and own[key] != baseline[key]]
-        stated = {key for overrides in arm.overrides for key, _ in leaves(overrides)}
+        stated = {key for overrides in pairs[0][0].arm.overrides for key, _ in leaves(overrides)}
         changed += [key for key in own if key not in baseline and key in stated]
-        found[arm.name] = {key: {"baseline": baseline.get(key), "arm": own[key]} for key in changed}
+        found[arm] = {key: {"baseline": baseline.get(key), "arm": own[key]} for key in changed}
     return found
 
 
@@ -59,12 +57,11 @@ def findings(state: StudyState) -> list[Finding]:
     return [Finding(kind=kind, message=each) for kind, found in checks.items() for each in found]
 
 
-def _pairs(design: Design, arm: str) -> list[tuple[GridPoint, GridPoint]]:
-    return [(design.points[arm, r], design.points[design.baseline, r]) for r in design.rungs]
-
-
-def _variants(design: Design) -> list[str]:
-    return [arm.name for arm in design.arms[1:]]
+def _variants(design: Design) -> Iterator[tuple[str, list[tuple[GridPoint, GridPoint]]]]:
+    """Yield each arm but the baseline, with its point and the baseline's at each rung."""
+    points = design.points
+    for arm in (arm.name for arm in design.arms[1:]):
+        yield arm, [(points[arm, rung], points[design.baseline, rung]) for rung in design.rungs]
 
 
 def _unequal_search(state: StudyState) -> Iterator[str]:
@@ -81,8 +78,7 @@ def _unequal_learning_rates(state: StudyState) -> Iterator[str]:
     if LearningRateRule in design.study.searched:
         return
     lrs = {(run.point.arm.name, run.point.rung): run.lr for run in state.endpoints}
-    for arm in _variants(design):
-        own, baseline = _pairs(design, arm)[0]
+    for arm, [(own, baseline), *_] in _variants(design):
         # QK-Clip changes no step size, so one learning rate suits Muon with and without it.
         kinds = {point.config.optimizer.kind.removesuffix("_clip") for point in (own, baseline)}
         same_lrs = all(lrs[arm, rung] == lrs[design.baseline, rung] for rung in design.rungs)
@@ -115,7 +111,7 @@ def _edges(state: StudyState) -> Iterator[str]:
 
 def _unmatched_flops(state: StudyState) -> Iterator[str]:
     design, points = state.design, state.points
-    for arm in _variants(design):
+    for arm, _ in _variants(design):
         pairs = [(points[arm, rung], points[design.baseline, rung]) for rung in design.rungs]
         ratios = [
             own.flops(steps) / baseline.flops(baseline.stage_steps[budget])
@@ -138,8 +134,7 @@ def _different_data(design: Design) -> Iterator[str]:
             f"The arms share no text, so they are scored on that of {design.baseline}, which "
             "favours it. Name a neutral set under data.eval, and make it the `metric`."
         )
-    for arm in _variants(design):
-        pairs = _pairs(design, arm)
+    for arm, pairs in _variants(design):
         if any(a.corpus.tokenizer.fingerprint != b.corpus.tokenizer.fingerprint for a, b in pairs):
             yield f"{arm} has another tokenizer, so arms are compared in bits per byte."
         elif not is_common and any(a.corpus.contents != b.corpus.contents for a, b in pairs):
@@ -154,8 +149,8 @@ def _different_data(design: Design) -> Iterator[str]:
 
 
 def _different_tasks(design: Design) -> Iterator[str]:
-    for arm in _variants(design):
-        own, baseline = (_rl_evaluation(point) for point in _pairs(design, arm)[0])
+    for arm, pairs in _variants(design):
+        own, baseline = map(_rl_evaluation, pairs[0])
         keys = sorted(key for key in own | baseline if own.get(key) != baseline.get(key))
         if own and baseline and keys:
             yield f"{arm} is evaluated differently: see {abridged(keys, 3)}."
@@ -183,7 +178,7 @@ def _different_software(state: StudyState) -> Iterator[str]:
     facts = [(point, {"hardware": r.hardware, **r.versions}) for point, r in records]
     names = list(dict.fromkeys(name for _, each in facts for name in each))
     places = grouped(facts, lambda pair: (pair[0].arm.name, pair[0].rung))
-    for arm in _variants(design):
+    for arm, _ in _variants(design):
         found: dict[str, str] = {}
         for rung, name in itertools.product(design.rungs, names):
             ours, theirs = (
@@ -199,8 +194,8 @@ def _different_software(state: StudyState) -> Iterator[str]:
 
 
 def _unpaired_seeds(design: Design) -> Iterator[str]:
-    for arm in _variants(design):
-        pairs = [(set(a.seeds), set(b.seeds)) for a, b in _pairs(design, arm)]
+    for arm, points in _variants(design):
+        pairs = [(set(a.seeds), set(b.seeds)) for a, b in points]
         if any(not ours & theirs for ours, theirs in pairs):
             yield f"{arm} has other seeds than {design.baseline}, and so another data order."
         elif any(ours != theirs for ours, theirs in pairs):
@@ -212,7 +207,7 @@ def _identical_arms(state: StudyState) -> Iterator[str]:
     for run in state.endpoints:
         names.setdefault(run.point.arm.name, set()).add(run.name)
     baseline = state.design.baseline
-    for arm in _variants(state.design):
+    for arm, _ in _variants(state.design):
         if names[arm] == names[baseline] and None not in names[arm]:
             yield (
                 f"{arm} consists of the very runs of {baseline}. Check its overrides; for an A/A "
@@ -231,7 +226,7 @@ def _repeated_data(state: StudyState) -> Iterator[str]:
 
 def _uncooled(design: Design) -> Iterator[str]:
     for arm in design.arms:
-        ends = [own.stages[-1].config for own, _ in _pairs(design, arm.name)]
+        ends = [design.points[arm.name, rung].stages[-1].config for rung in design.rungs]
         if not all(config.rl or config.optimizer.schedule.cools_down for config in ends):
             yield f"{arm} ends at its peak learning rate, so its losses overstate the real ones."
 

@@ -1,4 +1,4 @@
-"""Locks a study's folder, sets aside what is damaged, and writes its manifest and its table."""
+"""Checks a study's folder, sets aside what is damaged, and writes its manifest and its table."""
 
 import contextlib
 import csv
@@ -6,14 +6,14 @@ import io
 import itertools
 import logging
 import shutil
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 from kimijax.errors import DamagedError, UserError
 from kimijax.results.schema import FORMAT_VERSION, Manifest, Predictions, StudyVerdict
 from kimijax.runs import inputs
-from kimijax.storage.files import exclusive, is_vacant, local_path, write_atomic
+from kimijax.storage.files import is_vacant, local_path, write_atomic
 from kimijax.storage.integrity import CHECKSUMS, file_checksum, read_record, seal, sealed
 from kimijax.sweeps.config import Study
 from kimijax.sweeps.state import StudyState
@@ -38,15 +38,7 @@ def checked(study: Study, out: Path | None) -> Path:
     return folder
 
 
-@contextlib.contextmanager
-def locked(study: Study, folder: Path) -> Iterator[None]:
-    """Hold a study's folder, or an empty one, against other processes."""
-    with exclusive(checked(study, folder)):
-        _clear_damage(folder)
-        yield
-
-
-def _clear_damage(folder: Path) -> None:
+def clear_damage(folder: Path) -> None:
     """Move aside the study's damaged files, all of which can be written again from the runs."""
     altered = []
     for name in (Manifest.FILE, StudyVerdict.FILE, Predictions.FILE, inputs.FILE, CHECKSUMS):

@@ -18,7 +18,8 @@ from kimijax.data import CommonText, Corpus, open_corpus
 from kimijax.data.config import texts_of
 from kimijax.errors import DamagedError, UserError, error_context
 from kimijax.evaluate.sets import EvalSets, eval_sets, on_one_yardstick
-from kimijax.launch.base import Clock, Launcher, Request
+from kimijax.launch.base import Launcher, Request
+from kimijax.launch.slurm.queue import Clock, Queue
 from kimijax.plan.counts import plan
 from kimijax.runs.config import RunConfig
 from kimijax.runs.corpora import fingerprint, open_corpora
@@ -191,7 +192,7 @@ class Design:
 
     def launcher(self, folder: Path, clock: Clock = time) -> Launcher:
         sizes = {rung: self.points[self.baseline, rung].params for rung in self.rungs}
-        return self.study.launch.build(sizes, folder, self.study.workers, clock)
+        return self.study.launch.build(sizes, Queue(folder, clock), self.study.workers)
 
     def _began_with_first_split(self, folder: Path, configs: Iterable[RunConfig]) -> bool:
         """Return whether the folder's runs used these data with the first release's split."""
@@ -286,9 +287,8 @@ class Design:
         asked = self.study.model_fields_set
         as_stated = self.has_rl and not rung.tokens and "tokens_per_param" not in asked
         if as_stated or "train.steps" in _keys(self.study.overrides):
-            steps = {
-                f"{baseline.config.train.steps} steps": [stage.steps for stage in point.stages]
-            }
+            budget = f"{baseline.config.train.steps} steps"
+            steps = {budget: [stage.steps for stage in point.stages]}
         if not as_stated and "train.steps" in _keys(*point.arm.overrides, rung.overrides):
             raise UserError(
                 f"{point.label}: train.steps follows from the budget. "

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -106,24 +105,18 @@ def fit_rule(
     return setting(params=params, exponent=exponent, search=provenance, **value)
 
 
-@dataclass(frozen=True)
 class ArmSearch:
     """One arm's search, with its `curves` by rung. It has `rules` once it ends with a result."""
 
-    curves: dict[str, dict[Setting, SearchCurve]]
-    complete: bool
-    rules: dict[Setting, Rule]
-
-    @classmethod
-    def of(cls, curves: dict[str, dict[Setting, SearchCurve]], uses_mup: bool) -> Self:
+    def __init__(self, curves: dict[str, dict[Setting, SearchCurve]], uses_mup: bool) -> None:
         """Fit the rules. With muP, the learning rate is assumed not to change with size."""
-        complete = all(curve.complete for own in curves.values() for curve in own.values())
-        rules = {}
-        for setting in next(iter(curves.values())) if complete else ():
+        self.curves = curves
+        self.complete = all(curve.complete for own in curves.values() for curve in own.values())
+        self.rules: dict[Setting, Rule] = {}
+        for setting in next(iter(curves.values())) if self.complete else ():
             assumed = 0.0 if uses_mup and setting is LearningRateRule else None
             if rule := fit_rule([own[setting] for own in curves.values()], setting, assumed):
-                rules[setting] = rule
-        return cls(curves, complete, rules)
+                self.rules[setting] = rule
 
     def settled(self, rung: str) -> dict[Setting, SearchCurve]:
         """Return a rung's curves if its search has ended with a best run, which is then reused."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kimijax.config.base import Raw, digest
-from kimijax.config.optimizer import ScheduleConfig, WSDConfig
+from kimijax.config.optimizer import WSDConfig
 from kimijax.errors import DamagedError
 from kimijax.launch import trainer
 from kimijax.results.schema import Purpose
@@ -127,7 +127,7 @@ class Run:
         branches = len(self.point.steps) > 1 and not config.stages and not config.rl
         if (vision := config.data.vision) and vision.is_scheduled:
             return None
-        if not branches or not isinstance(self._schedule, WSDConfig):
+        if not branches or not isinstance(config.optimizer.schedule, WSDConfig):
             return None
         return f"{self.point.arm.name}/{self.point.rung}/{self.seed}"
 
@@ -136,13 +136,9 @@ class Run:
         """The step at which it leaves its trunk or its first stage, or 0 if it has neither."""
         if len(self.stage_steps) > 1:
             return self.stage_steps[0]
-        if self.trunk and isinstance(self._schedule, WSDConfig):
-            return self._schedule.cooldown_start(self.steps)
+        if self.trunk and isinstance(schedule := self.point.config.optimizer.schedule, WSDConfig):
+            return schedule.cooldown_start(self.steps)
         return 0
-
-    @property
-    def _schedule(self) -> ScheduleConfig:
-        return self.point.config.optimizer.schedule
 
     @functools.cached_property
     def parent(self) -> "Run | None":

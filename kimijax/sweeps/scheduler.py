@@ -1,11 +1,9 @@
 """The scheduler of a study: it starts the runs that are ready, and records those that end."""
 
 import contextlib
-import functools
 import logging
 import math
 import shlex
-import time
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -14,15 +12,14 @@ from kimijax.config.loading import to_yaml
 from kimijax.display.formatting import count
 from kimijax.errors import UserError, error_context
 from kimijax.launch import trainer
-from kimijax.launch.base import Allocation, Clock, Job, Launcher
-from kimijax.launch.local import NullLauncher
+from kimijax.launch.base import Allocation, Launcher
+from kimijax.launch.slurm.queue import Queue
 from kimijax.runs.folder import RunFolder
-from kimijax.storage.files import write_atomic
+from kimijax.storage.files import exclusive, write_atomic
 from kimijax.sweeps import folder
-from kimijax.sweeps.analysis import StudyOutcome, conclude
+from kimijax.sweeps.analysis import StudyOutcome, conclude, write_predictions
 from kimijax.sweeps.config import Study
 from kimijax.sweeps.cost import StudyProgress, cost_of
-from kimijax.sweeps.forecast import write_predictions
 from kimijax.sweeps.grid import Design, GridPoint
 from kimijax.sweeps.runs import Run
 from kimijax.sweeps.state import StudyState
@@ -31,12 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def run_study(
-    study: Study,
-    out: Path | None = None,
-    launcher: Launcher | None = None,
-    *,
-    clock: Clock = time,
-    poll_seconds: float = 0.1,
+    study: Study, out: Path | None = None, launcher: Launcher | None = None
 ) -> StudyOutcome:
     """Train whatever the study still lacks, and then fit it. It is safe to kill and repeat.
 
@@ -44,12 +36,12 @@ def run_study(
     """
     out = folder.checked(study, out)
     design = Design(study, out)
-    launcher = launcher or design.launcher(out, clock)
+    launcher = launcher or design.launcher(out)
     with _opened(design, out, launcher) as (state, live):
         if _waiting(state):
             logger.info("%s\n", cost_of(state, launcher).summary())
             conclude(state)
-        _Scheduler(state, launcher, clock, poll_seconds).run(live)
+        _Scheduler(state, launcher).run(live)
         return conclude(state)
 
 
@@ -59,27 +51,30 @@ def next_commands(study: Study, out: Path | None = None) -> tuple[list[str], Stu
     The commands are independent of each other. Once they have run, ask again for the next.
     """
     out = folder.checked(study, out)
-    with _opened(Design(study, out), out, NullLauncher(out)) as (state, live):
+    launcher = Launcher(Queue(out))
+    with _opened(Design(study, out), out, launcher) as (state, live):
         if live:
             logger.info("Left out: %s in the cluster's queue.", count(len(live), "run"))
-        ready = _ReadyRuns(state).find({path.name for path in live})
+        ready = _Scheduler(state, launcher).ready({path.name for path in live})
         return [shlex.join(trainer.command(run)) for run in ready], conclude(state)
 
 
 @contextlib.contextmanager
 def _opened(
     design: Design, out: Path, launcher: Launcher
-) -> Iterator[tuple[StudyState, Mapping[Path, Job]]]:
+) -> Iterator[tuple[StudyState, Mapping[Path, trainer.Job]]]:
     """Check the meshes, lock the folder, and yield its state and the jobs that are still live."""
     state = StudyState(design, out)
     for point in dict.fromkeys(run.point for run in state.with_status("waiting", state.runs)):
         with error_context(point.label):
             _check_mesh(point, launcher.allocation(point.request))
-    # The jobs are listed before the runs, so that one which ends in between is not started again.
-    with folder.locked(design.study, out), launcher.adopt(out / "runs") as live:
-        state = StudyState(design, out)
-        folder.write_runs(state)
-        yield state, live
+    with exclusive(folder.checked(design.study, out)):
+        folder.clear_damage(out)
+        # The jobs are listed before the runs, so that none that ends in between is started again.
+        with launcher.queue.adopt(out / "runs") as live:
+            state = StudyState(design, out)
+            folder.write_runs(state)
+            yield state, live
 
 
 def _check_mesh(point: GridPoint, allocation: Allocation) -> None:
@@ -103,16 +98,14 @@ def _waiting(state: StudyState) -> list[Run]:
 
 
 class _Scheduler:
-    def __init__(
-        self, state: StudyState, launcher: Launcher, clock: Clock, poll_seconds: float
-    ) -> None:
+    def __init__(self, state: StudyState, launcher: Launcher) -> None:
         self._state, self._launcher = state, launcher
-        self._sleep = functools.partial(clock.sleep, poll_seconds)
-        self._ready = _ReadyRuns(state)
-        self._progress = StudyProgress(state, launcher, clock)
-        self._jobs: dict[Run, Job] = {}
+        self._progress = StudyProgress(state, launcher)
+        self._jobs: dict[Run, trainer.Job] = {}
+        self._predicted = False
+        self._written: set[Run] = set()
 
-    def run(self, live: Mapping[Path, Job]) -> None:
+    def run(self, live: Mapping[Path, trainer.Job]) -> None:
         with self._progress.bar, contextlib.ExitStack() as stack:
             if adopted := [run for run in _waiting(self._state) if self._state.path(run) in live]:
                 logger.info("Following %s already in the queue.", count(len(adopted), "run"))
@@ -128,12 +121,12 @@ class _Scheduler:
                     stack.callback(job.close)
                     job.interrupt()
 
-    def _follow(self, run: Run, job: Job) -> None:
+    def _follow(self, run: Run, job: trainer.Job) -> None:
         self._jobs[run] = job
         self._progress.started(run)
 
     def _start_ready_runs(self) -> None:
-        ready = self._ready.find({run.name for run in self._jobs})
+        ready = self.ready({run.name for run in self._jobs})
         requests = {path: run.point.request for path, run in ready.items()}
         room = max(self._launcher.workers - len(self._jobs), 0)
         with self._progress.bar.paused():
@@ -146,7 +139,7 @@ class _Scheduler:
             if ended := {run: reason for run, reason in polls.items() if reason is not None}:
                 break
             self._progress.update()
-            self._sleep()
+            self._launcher.queue.clock.sleep(self._launcher.poll_seconds)
         self._state.refresh()
         for run, reason in ended.items():
             self._jobs.pop(run).close()
@@ -163,17 +156,8 @@ class _Scheduler:
             return f"diverged at step {record.step} ({record.reason})"
         return f"failed: {self._state.failures.setdefault(run.name, reason)}"
 
-
-class _ReadyRuns:
-    """Finds the runs that wait for no search, trunk or prediction, and writes their configs."""
-
-    def __init__(self, state: StudyState) -> None:
-        self._state = state
-        self._predicted = False
-        self._written: set[Run] = set()
-
-    def find(self, under_way: Collection[str | None]) -> dict[Path, Run]:
-        """Return the runs by folder, the most urgent first."""
+    def ready(self, under_way: Collection[str | None]) -> dict[Path, Run]:
+        """Find the runs that wait for no search, trunk or prediction, and write their configs."""
         runs = _waiting(self._state)
         if lower := [run for run in runs if run.purpose != "held_out"]:
             runs = lower

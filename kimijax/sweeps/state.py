@@ -69,10 +69,8 @@ class StudyState:
     def _share_first_stages(self) -> None:
         leaders: dict[str, Run] = {}
         for index, run in enumerate(self.runs):
-            if (
-                run.first_stage_digest
-                and (leader := leaders.setdefault(run.first_stage_digest, run)).name != run.name
-            ):
+            stage = run.first_stage_digest
+            if stage and (leader := leaders.setdefault(stage, run)).name != run.name:
                 fields = run.point, run.seed, run.budget, run.purpose, run.lr, run.searches
                 self.runs[index] = self._run(*fields, leader)
 
@@ -84,7 +82,7 @@ class StudyState:
             point.rung: search_in_turn(tuning, point.params, functools.partial(self._trial, point))
             for point in points
         }
-        return ArmSearch.of(curves, points[0].config.model.uses_mup)
+        return ArmSearch(curves, points[0].config.model.uses_mup)
 
     def _trial(self, point: GridPoint, setting: Setting, values: Values) -> float | None:
         values = _following(point.arm.rules, point) | values

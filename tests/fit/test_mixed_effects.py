@@ -13,16 +13,17 @@ from kimijax.fit.comparison.mixed_effects import (
     VarianceComponents,
 )
 
-OWN, PAIR = RandomEffect("own", id), RandomEffect("pair", id)
+OWN, PAIR = RandomEffect("own", lambda row: row), RandomEffect("pair", lambda row: row // 2)
 
 
 def paired(pairs, variances):
     rng = np.random.default_rng(0)
-    groups = {OWN: range(2 * pairs), PAIR: np.repeat(range(pairs), 2).tolist()}
     design = np.tile([[1.0, 0.0], [1.0, 1.0]], (pairs, 1))
     targets = rng.normal(size=2 * pairs) + np.repeat(10 * rng.normal(size=pairs), 2)
     given = VarianceComponents(
-        EffectDesign.of(groups, np.ones(2 * pairs)), np.array(variances), np.eye(2)
+        EffectDesign(range(2 * pairs), [OWN, PAIR], np.ones(2 * pairs)),
+        np.array(variances),
+        np.eye(2),
     )
     return MixedModel(design, targets, np.zeros(2), given)
 

@@ -15,7 +15,8 @@ from kimijax.config.base import digest
 from kimijax.config.loading import to_yaml
 from kimijax.data import open_corpus
 from kimijax.launch import trainer
-from kimijax.launch.local import NullLauncher
+from kimijax.launch.base import Launcher
+from kimijax.launch.slurm.queue import Queue
 from kimijax.storage.files import to_json
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunConfig, RunFolder, RunRecord, load_run_config, plan
@@ -72,11 +73,11 @@ class _Ended:
     def close(self) -> None: ...
 
 
-class _Launcher(NullLauncher):
+class _Launcher(Launcher):
     workers, speed = 10_000, 1e10
 
     def __init__(self, out: Path, fate: Callable[[RunConfig], str | None]) -> None:
-        super().__init__(out)
+        super().__init__(Queue(out))
         self.fate = fate
 
     def start(self, ready: Mapping[Path, object], most: int) -> Iterator[tuple[Path, _Ended]]:

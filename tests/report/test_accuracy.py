@@ -5,7 +5,8 @@ import pytest
 from kimijax.config.loading import to_yaml
 from kimijax.data import open_corpus
 from kimijax.launch import trainer
-from kimijax.launch.local import NullLauncher
+from kimijax.launch.base import Launcher
+from kimijax.launch.slurm.queue import Queue
 from kimijax.report import build_report
 from kimijax.storage.files import to_json
 from kimijax.sweeps import load_study, plan_study, run_study
@@ -19,7 +20,7 @@ STUDY = {
 }
 
 
-class Launcher(NullLauncher):
+class FakeLauncher(Launcher):
     """Trains nothing. KDA is always right, and attention's accuracy follows width and seed."""
 
     workers, speed = 100, 1e9
@@ -51,7 +52,7 @@ def test_a_study_on_a_task_shows_accuracy_everywhere(tmp_path, drawn, html):
     (tmp_path / "study.yaml").write_text(to_yaml(STUDY))
     study, out = load_study(tmp_path / "study.yaml"), tmp_path / "out"
     assert "all generated" in plan_study(study, out).summary()
-    summary = run_study(study, out, Launcher(out)).summary()
+    summary = run_study(study, out, FakeLauncher(Queue(out))).summary()
     assert "0.2100  0.3700  0.6900" in summary.partition("held-out accuracy")[2]
     with (out / "results.csv").open(newline="") as file:
         accuracies = [float(row["accuracy"]) for row in csv.DictReader(file)]

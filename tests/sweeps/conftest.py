@@ -11,7 +11,8 @@ import pytest
 from kimijax.config.base import digest
 from kimijax.config.loading import to_yaml
 from kimijax.launch import trainer
-from kimijax.launch.local import NullLauncher
+from kimijax.launch.base import Launcher
+from kimijax.launch.slurm.queue import Queue
 from kimijax.runs.corpora import fingerprint, open_corpora
 from kimijax.sweeps import load_study, run_study
 from kimijax.train import RunFolder, RunRecord, eval_sets, load_run_config, plan
@@ -66,12 +67,13 @@ class FakeClock:
     def on_sleep(self): ...
 
 
-class Lab(NullLauncher):
+class Lab(Launcher):
     """A launcher, and the study that it serves. Muon is worth `gain` times the compute."""
 
     workers = 2
     gain = 1.3
     speed = 1e9
+    poll_seconds = 10
 
     def __init__(self, study_file, out):
         self.study_file, self.out = study_file, out
@@ -89,7 +91,7 @@ class Lab(NullLauncher):
 
     def run(self, **overrides):
         self.started, self.flops_spent = [], 0.0
-        return run_study(self.study(**overrides), self.out, self, clock=self.clock, poll_seconds=10)
+        return run_study(self.study(**overrides), self.out, self)
 
     def read(self, name):
         return json.loads((self.out / name).read_text())
@@ -98,8 +100,9 @@ class Lab(NullLauncher):
         with (self.out / "results.csv").open(newline="") as file:
             return list(csv.DictReader(file))
 
-    def adopt(self, runs):
-        return NullLauncher(self.out, self.clock).adopt(runs)
+    @property
+    def queue(self):
+        return Queue(self.out, self.clock)
 
     def start(self, ready, most):
         for run in list(ready)[:most]:

@@ -49,10 +49,11 @@ def test_an_interrupted_job_may_save_its_work(tmp_path):
     assert log.read_text().endswith("saved\n")
 
 
-def test_a_job_that_ignores_the_request_is_killed(tmp_path):
+def test_a_job_that_ignores_the_request_is_killed(monkeypatch, tmp_path):
+    monkeypatch.setattr(local, "_SECONDS_TO_SAVE", 0.1)
     deaf = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
     log = tmp_path / "log"
-    job = LocalJob([sys.executable, "-c", deaf + SLEEPER], log, seconds_to_save=0.1)
+    job = LocalJob([sys.executable, "-c", deaf + SLEEPER], log)
     pid = int(until(log.read_text))
     job.interrupt()
     job.close()

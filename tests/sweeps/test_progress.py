@@ -20,7 +20,7 @@ def test_time_left_comes_from_the_running_job(lab, terminal, monkeypatch, caplog
     state.path(run).mkdir(parents=True)
     (state.path(run) / "metrics.jsonl").write_text(json.dumps(a_step_a_second) + "\n")
 
-    progress = StudyProgress(state, lab, lab.clock)
+    progress = StudyProgress(state, lab)
     with progress.bar:
         progress.started(run)
         lab.clock.sleep(60)

@@ -16,8 +16,7 @@ from submitit.core.utils import DelayedSubmission
 
 from kimijax.errors import UserError
 from kimijax.launch.slurm import queue
-from kimijax.results.progress import Progress
-from kimijax.results.study import read_study
+from kimijax.results.study import Progress, read_study
 from kimijax.storage.integrity import read_record, write_record
 from kimijax.sweeps import load_study, next_commands, plan_study, run_study
 from kimijax.sweeps.grid import Design
@@ -43,8 +42,10 @@ class Slurm:
 
     def run(self, **overrides):
         settings = {"rungs": [16, 32], "launch.kind": "slurm", **overrides}
-        study = self.lab.study(**settings)
-        return run_study(study, self.lab.out, clock=self.lab.clock, poll_seconds=10)
+        study, out = self.lab.study(**settings), self.lab.out
+        launcher = Design(study, out).launcher(out, self.lab.clock)
+        launcher.poll_seconds = 10
+        return run_study(study, out, launcher)
 
     def run_until_ctrl_c(self, **overrides):
         def press(job):

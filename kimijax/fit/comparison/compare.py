@@ -10,31 +10,15 @@ import numpy as np
 
 from kimijax.display.formatting import with_warnings
 from kimijax.errors import Limit, UserError, suggest
-from kimijax.fit.comparison.attribution import Share, shares
+from kimijax.fit import observations
+from kimijax.fit.comparison import attribution, diagnostics
 from kimijax.fit.comparison.curves import Curve, FreeFloor, PinnedFloor
-from kimijax.fit.comparison.diagnostics import (
-    fit_warnings,
-    uneven_multiplier,
-    uneven_tuning,
-    unmatched_arms,
-    without_a_fit,
-)
-from kimijax.fit.comparison.differences import Differences, differences
 from kimijax.fit.comparison.model import FlatError, SharedFit, fit_shared
 from kimijax.fit.comparison.power import extra_runs, larger_rung
-from kimijax.fit.comparison.verdict import Multiplier, RungMultiplier, Trend, Verdict, conclusion
+from kimijax.fit.comparison.verdict import Differences, Multiplier, Trend, Verdict, conclusion
 from kimijax.fit.grouping import Row, place
 from kimijax.fit.intervals import Estimate, Interval, extrapolation_margin
-from kimijax.fit.observations import (
-    Result,
-    check_floor,
-    grouped,
-    is_one_size,
-    is_positive,
-    levels,
-    usable_results,
-    without_diverged,
-)
+from kimijax.fit.observations import Result, check_floor, grouped, is_one_size, is_positive, levels
 from kimijax.fit.optima import best_sizes
 
 ARMS = Limit(
@@ -45,8 +29,6 @@ ARMS = Limit(
 
 _BAND_POINTS = 16
 _BAND_MARGIN = 1.5
-_MOST_RUNGS = 50
-"""More sizes than this are no ladder, and are not shown one by one."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +74,9 @@ class Comparison:
         margin = math.hypot(loss.high - loss.value, form)
         return Prediction(arm, flops, loss.value, loss.value - margin, loss.value + margin)
 
-    def shares(self, changes: Mapping[str, Collection[str]]) -> list[Share]:
+    def shares(self, changes: Mapping[str, Collection[str]]) -> list[attribution.Share]:
         """Return each change's part in the multiplier, given the changes that each arm holds."""
-        return shares(self._constant, self.baseline, changes)
+        return attribution.shares(self._constant, changes)
 
     def to_raw(self) -> dict[str, Any]:
         """Return plain JSON values, with enough to draw each arm's law without fitting again."""
@@ -103,7 +85,7 @@ class Comparison:
         return {
             "baseline": self.baseline,
             "verdicts": {arm: asdict(verdict) for arm, verdict in self.verdicts.items()},
-            "curve": {"exponent": curve.exponent(own), "floor": curve.floor(own)},
+            "curve": {"exponent": float(own[-1]), "floor": curve.floor(own)},
             "bands": {arm: self._band(arm) for arm in self._arms()},
             "noise": self._as_run.mixed.components.deviations(),
             "warnings": list(self.warnings),
@@ -120,9 +102,11 @@ class Comparison:
         return [self.baseline, *self.verdicts]
 
     def _band(self, arm: str) -> dict[str, list[float]]:
-        spent = np.exp(self._as_run.compute + self._as_run.model.centre)
+        fit = self._as_run
+        spent = np.exp(fit.compute + fit.model.centre)
         grid = np.geomspace(spent.min() / _BAND_MARGIN, spent.max() * _BAND_MARGIN, _BAND_POINTS)
-        losses = [self._as_scored(loss) for loss in self._as_run.law(arm, grid)]
+        law = fit.at(arm, grid)
+        losses = map(self._as_scored, map(fit.mixed.estimate, law.loss, law.by_parameter))
         loss, low, high = map(list, zip(*map(astuple, losses), strict=True))
         return {"flops": grid.tolist(), "loss": loss, "low": low, "high": high}
 
@@ -146,37 +130,36 @@ def compare(
     results = list(results)
     is_unbounded = higher_is_better and any(run.loss < 0 or run.loss > 1 for run in results)
     results = _as_error_rates(results) if higher_is_better else results
-    finite, warnings = usable_results(results)
+    finite, warnings = observations.usable_results(results)
     best, grid = best_sizes(finite)
-    usable, diverged = (best, []) if higher_is_better else without_diverged(best)
+    usable, diverged = (best, []) if higher_is_better else observations.without_diverged(best)
     _check_arms({result.arm for result in usable}, baseline)
     rows, warnings = place(usable), warnings + grid + diverged
     if is_unbounded:
         warnings.append("There is no multiplier, as the scores are not shares from 0 to 1.")
     if is_unbounded or is_one_size(best):
-        warnings += unmatched_arms(rows, baseline)
-        return differences(rows, baseline, warnings, of_errors=higher_is_better)
+        warnings += diagnostics.unmatched_arms(rows, baseline)
+        return Differences.of(rows, baseline, warnings, of_errors=higher_is_better)
     try:
         curve = _choose_curve(rows, baseline, floor)
-        constant = fit_shared(rows, [row.result.flops for row in rows], baseline, curve)
+        constant = fit_shared(rows, baseline, curve)
     except UserError as error:
         if higher_is_better:
             warnings.append("There is no multiplier, as no rising curve fits these scores.")
-            return differences(rows, baseline, warnings, of_errors=True)
-        raise UserError(" ".join([str(error), *without_a_fit(rows, baseline)])) from None
-    trending = _with_trends(constant, baseline)
-    as_run = _as_run(trending, baseline)
+            return Differences.of(rows, baseline, warnings, of_errors=True)
+        points = diagnostics.without_a_fit(rows, baseline)
+        raise UserError(" ".join([str(error), *points])) from None
+    trending = _with_trends(constant)
+    as_run = _as_run(trending)
     try:
-        timed = _against_time(constant, baseline)
+        timed = _against_time(constant)
     except UserError as error:
         timed = None
         warnings.append(f"There is no verdict in wall time. {error}")
     arms = dict.fromkeys(result.arm for result in usable if result.arm != baseline)
     metric = "score" if higher_is_better else "loss"
-    verdicts = {arm: _verdict(arm, baseline, constant, trending, timed, metric) for arm in arms}
-    warnings += [*uneven_tuning(rows), *fit_warnings(as_run, baseline)]
-    for arm, verdict in verdicts.items():
-        warnings.extend(uneven_multiplier(arm, [rung.multiplier for rung in verdict.rungs]))
+    verdicts = {arm: _verdict(arm, constant, trending, timed, metric) for arm in arms}
+    warnings += diagnostics.of_fit(rows, as_run, verdicts)
     return Comparison(baseline, verdicts, warnings, constant, as_run, higher_is_better)
 
 
@@ -207,37 +190,35 @@ def _choose_curve(rows: list[Row], baseline: str, floor: float | None) -> Curve:
     return PinnedFloor(floor)
 
 
-def _with_trends(constant: SharedFit, baseline: str) -> SharedFit:
+def _with_trends(constant: SharedFit) -> SharedFit:
     """Refit with multipliers that may change with scale, for the arms that have three rungs."""
-    rows = constant.rows
+    rows, baseline = constant.rows, constant.model.baseline
     by_arm = grouped(rows, lambda row: row.result.arm)
     long = [arm for arm, own in by_arm.items() if len(levels(row.result.flops for row in own)) >= 3]
     trending = sorted(set(long) - {baseline})
     if trending and baseline in long:
         with contextlib.suppress(UserError):
-            flops = [row.result.flops for row in rows]
-            return fit_shared(rows, flops, baseline, constant.model.curve, trending, constant)
+            return fit_shared(rows, baseline, constant.model.curve, trending, constant)
     return constant
 
 
-def _as_run(fit: SharedFit, baseline: str) -> SharedFit:
+def _as_run(fit: SharedFit) -> SharedFit:
     """Refit without the tuning regret: a law describes the runs as they were, not at their best."""
     if any(row.result.tuning_regret for row in fit.rows):
         rows = [replace(row, result=replace(row.result, tuning_regret=None)) for row in fit.rows]
         with contextlib.suppress(UserError):
-            flops = [row.result.flops for row in rows]
-            return fit_shared(rows, flops, baseline, fit.model.curve, fit.model.trending)
+            return fit_shared(rows, fit.model.baseline, fit.model.curve, fit.model.trending)
     return fit
 
 
-def _against_time(fit: SharedFit, baseline: str) -> SharedFit | None:
-    seconds = [row.result.seconds or 0.0 for row in fit.rows]
+def _against_time(fit: SharedFit) -> SharedFit | None:
+    seconds = [row.result.seconds for row in fit.rows]
     if not any(map(is_positive, seconds)):
         return None
     if not all(map(is_positive, seconds)):
         raise UserError("Only some runs have their seconds.")
     try:
-        return fit_shared(fit.rows, seconds, baseline, fit.model.curve, like=fit)
+        return fit_shared(fit.rows, fit.model.baseline, fit.model.curve, like=fit, cost="seconds")
     except FlatError:
         raise UserError(
             "The runs' seconds do not grow steadily with their compute, as happens when runs are "
@@ -246,41 +227,25 @@ def _against_time(fit: SharedFit, baseline: str) -> SharedFit | None:
 
 
 def _verdict(
-    arm: str,
-    baseline: str,
-    constant: SharedFit,
-    trending: SharedFit,
-    timed: SharedFit | None,
-    metric: str,
+    arm: str, constant: SharedFit, trending: SharedFit, timed: SharedFit | None, metric: str
 ) -> Verdict:
-    overall = Multiplier.of(constant.log_multiplier(arm).factor())
-    rungs = _rungs(trending, arm, baseline)
-    trend = Trend.of(trending.trend(arm).factor()) if arm in trending.model.trending else None
+    baseline = constant.model.baseline
+    overall = Multiplier.of(constant.log_multiplier(arm))
+    rungs = attribution.by_rung(trending, arm)
+    trend = Trend.of(trending.trend(arm)) if arm in trending.model.trending else None
     if (outcome := overall.classify()) != "cannot tell":
         advice = None
     elif trend and trend.direction != "cannot tell":
         advice = larger_rung(trend)
     else:
-        advice = extra_runs(constant, arm, baseline) if rungs else None
+        advice = extra_runs(constant, arm) if rungs else None
     return Verdict(
         **asdict(overall),
         outcome=outcome,
         sentence=f"{conclusion(arm, baseline, outcome)}: to match its {metric}, {baseline} needs "
         f"{overall} the FLOPs.",
-        wall_time=Multiplier.of(timed.log_multiplier(arm).factor()) if timed else None,
+        wall_time=Multiplier.of(timed.log_multiplier(arm)) if timed else None,
         rungs=rungs,
         trend=trend,
         extra_runs=advice,
     )
-
-
-def _rungs(fit: SharedFit, arm: str, baseline: str) -> list[RungMultiplier]:
-    sizes = fit.by_size[arm]
-    if len(sizes) > _MOST_RUNGS:
-        return []
-    rungs = []
-    for size, estimate in fit.log_multipliers_by_size(arm, baseline).items():
-        factor, name = estimate.factor(), fit.rows[sizes[size][0]].rung
-        flops = math.exp(fit.compute[sizes[size]].mean() + fit.model.centre)
-        rungs.append(RungMultiplier(factor.value, factor.low, factor.high, name, flops))
-    return rungs

@@ -1,4 +1,8 @@
-"""The two forms of the curve that all arms share, as loss against centred log compute."""
+"""The two forms of the curve that all arms share, as loss against centred log compute.
+
+The last parameter of each is its exponent. `prior` holds the mean and the precision of each
+parameter's prior, where a precision of 0 is no prior.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,13 +27,11 @@ class FreeFloor:
     ladder's may. A wide prior on the exponent keeps a noisy ladder from bending it wildly.
     """
 
+    prior = (0.0, 0.0, 0.1), (0.0, 0.0, 0.25**-2)
+
     def start(self, loss: float, slope: float) -> list[float]:
         """Return the parameters that give this loss and downward slope at the centre."""
         return [loss, slope, 0.1]
-
-    def prior(self) -> tuple[list[float], list[float]]:
-        """Return the mean and precision of each parameter's prior. Precision 0 is no prior."""
-        return [0.0, 0.0, 0.1], [0.0, 0.0, 0.25**-2]
 
     def at(self, parameters: Vector, compute: Vector) -> Values:
         height, slope, exponent = parameters
@@ -38,9 +40,6 @@ class FreeFloor:
         fall_by_exponent = -(compute**2) * scipy.special.hyp1f1(2, 3, decay) / 2
         by_parameter = np.stack([np.ones_like(fall), -fall, -slope * fall_by_exponent], axis=1)
         return Values(height - slope * fall, -slope * np.exp(decay), by_parameter)
-
-    def exponent(self, parameters: Vector) -> float:
-        return float(parameters[2])
 
     def floor(self, parameters: Vector) -> float | None:
         height, slope, exponent = parameters
@@ -52,21 +51,16 @@ class PinnedFloor:
     """The curve E + A C^-a with E given, parametrised by its log height and its exponent."""
 
     value: float
+    prior = (0.0, 0.0), (0.0, 0.0)
 
     def start(self, loss: float, slope: float) -> list[float]:
         return [np.log(loss - self.value), slope / (loss - self.value)]
-
-    def prior(self) -> tuple[list[float], list[float]]:
-        return [0.0, 0.0], [0.0, 0.0]
 
     def at(self, parameters: Vector, compute: Vector) -> Values:
         log_height, exponent = parameters
         excess = np.exp(np.clip(log_height - exponent * compute, -100, 100))
         by_parameter = np.stack([excess, -compute * excess], axis=1)
         return Values(self.value + excess, -exponent * excess, by_parameter)
-
-    def exponent(self, parameters: Vector) -> float:
-        return float(parameters[1])
 
     def floor(self, parameters: Vector) -> float | None:
         return self.value

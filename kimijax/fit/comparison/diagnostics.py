@@ -8,6 +8,7 @@ import scipy
 
 from kimijax.display.formatting import abridged
 from kimijax.fit.comparison.model import SharedFit
+from kimijax.fit.comparison.verdict import Verdict
 from kimijax.fit.grouping import Row
 from kimijax.fit.observations import MATCHED_FLOPS, describe, grouped, levels
 
@@ -23,8 +24,10 @@ def unmatched_arms(rows: list[Row], baseline: str) -> Iterator[str]:
         yield from _unmatched_arm(arm, by_arm[arm], by_arm[baseline])
 
 
-def fit_warnings(fit: SharedFit, baseline: str) -> Iterator[str]:
-    yield from unmatched_arms(fit.rows, baseline)
+def of_fit(rows: list[Row], fit: SharedFit, verdicts: dict[str, Verdict]) -> Iterator[str]:
+    """Yield a comparison's warnings. The `rows` still have the tuning regret that `fit` lacks."""
+    yield from _uneven_tuning(rows)
+    yield from unmatched_arms(fit.rows, fit.model.baseline)
     if fit.assumes_interaction:
         yield (
             "With one seed, the seed-by-arm interaction (a seed that favours one arm on every "
@@ -34,6 +37,13 @@ def fit_warnings(fit: SharedFit, baseline: str) -> Iterator[str]:
     yield from _short_ladder(fit.rows)
     yield from _rising(fit.rows)
     yield from _outliers(fit)
+    for arm, verdict in verdicts.items():
+        by_rung = [rung.multiplier for rung in verdict.rungs]
+        if by_rung and max(by_rung) > _UNEVEN_MULTIPLIER * min(by_rung):
+            yield (
+                f"The multiplier of {arm} differs over {_UNEVEN_MULTIPLIER}-fold between rungs, so "
+                "one number describes it badly. Read the rungs' intervals and the trend."
+            )
 
 
 def without_a_fit(rows: list[Row], baseline: str) -> Iterator[str]:
@@ -54,15 +64,7 @@ def without_a_fit(rows: list[Row], baseline: str) -> Iterator[str]:
     yield from _rising(rows)
 
 
-def uneven_multiplier(arm: str, by_rung: list[float]) -> Iterator[str]:
-    if by_rung and max(by_rung) > _UNEVEN_MULTIPLIER * min(by_rung):
-        yield (
-            f"The multiplier of {arm} differs over {_UNEVEN_MULTIPLIER}-fold between rungs, so one "
-            "number describes it badly. Read the rungs' intervals and the trend."
-        )
-
-
-def uneven_tuning(rows: list[Row]) -> Iterator[str]:
+def _uneven_tuning(rows: list[Row]) -> Iterator[str]:
     sizes = grouped(rows, lambda row: row.size).values()
     errors = [np.mean([row.result.tuning_error for row in own]) for own in sizes]
     if max(errors) > _UNEVEN_TUNING * min(errors):
@@ -131,8 +133,7 @@ def _outliers(fit: SharedFit) -> Iterator[str]:
     if dof < 2:
         return
     rest = np.maximum(mixed.targets @ residuals - squares, 0.01) / dof
-    limit = scipy.special.stdtrit(
-        min(dof, mixed.components.probes.shape[1]), 1 - 0.005 / len(fit.rows)
-    )
+    dof = min(dof, mixed.components.probes.shape[1])
+    limit = scipy.special.stdtrit(dof, 1 - 0.005 / len(fit.rows))
     if odd := [describe(fit.rows[i].result) for i in np.flatnonzero(squares / rest > limit**2)]:
         yield f"Far from the fitted curve, but kept in the fit: {abridged(odd)}."

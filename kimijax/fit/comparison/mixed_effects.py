@@ -14,14 +14,14 @@ probes, so that the cost is linear in its rows.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import scipy
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from kimijax.fit.grouping import Row
 from kimijax.fit.intervals import Estimate
@@ -60,9 +60,6 @@ class RandomEffect:
     known: bool = False
 
 
-Groups = dict[RandomEffect, Sequence[Hashable]]
-"""Each row's group under each random effect."""
-
 RUN = RandomEffect("run", id)
 TRUNK = RandomEffect("trunk", lambda row: row.trunk, may_dominate=True)
 # This is the curve's lack of fit. It cancels between arms, and only makes the slope less certain.
@@ -93,47 +90,39 @@ TUNING_ERRORS = (
 )
 
 
-@dataclass(frozen=True)
 class EffectDesign:
     """The design matrix Z = [Z_1 ... Z_K] of the random effects. The first is the residual."""
 
-    effects: list[RandomEffect]
-    loadings: Any  # [rows, offsets], dense or sparse
-    counts: Int[np.ndarray, " effects"]
-    scale: ByRow
-
-    @classmethod
-    def of(cls, groups: Groups, scale: ByRow, known: ByRow | None = None) -> Self:
+    def __init__(
+        self, rows: Sequence[Row], effects: list[RandomEffect], scale: ByRow, known: Any = None
+    ) -> None:
         """Build Z from each row's groups, and its relative `scale` or `known` error size."""
-        numbers = np.array([number_groups(labels) for labels in groups.values()])
-        counts = numbers.max(axis=1) + 1
-        columns = (numbers + (counts.cumsum() - counts)[:, None]).ravel()
-        rows = np.tile(np.arange(len(scale)), len(groups))
-        sizes = np.ravel([known if effect.known else scale for effect in groups])
-        loadings = scipy.sparse.coo_array((sizes, (rows, columns)))
-        large = len(scale) > _SPARSE_ABOVE_ROWS
-        return cls(list(groups), loadings.tocsc() if large else loadings.toarray(), counts, scale)
-
-    @property
-    def is_large(self) -> bool:
-        return scipy.sparse.issparse(self.loadings)
+        self.effects, self.scale = effects, scale
+        numbers = np.array([number_groups(map(effect.group, rows)) for effect in effects])
+        self.counts = numbers.max(axis=1) + 1
+        self._starts = self.counts.cumsum() - self.counts
+        columns = (numbers + self._starts[:, None]).ravel()
+        indices = np.tile(np.arange(len(rows)), len(effects))
+        sizes = np.ravel([known if effect.known else scale for effect in effects])
+        loadings = scipy.sparse.coo_array((sizes, (indices, columns)))
+        self.is_large = len(scale) > _SPARSE_ABOVE_ROWS
+        self.loadings = loadings.tocsc() if self.is_large else loadings.toarray()  # [rows, offsets]
 
     @cached_property
     def blocks(self) -> list[Any]:
         """The matrix Z_k of each effect."""
-        ends = self.counts.cumsum()
-        return [self.loadings[:, a:b] for a, b in zip(ends - self.counts, ends, strict=True)]
+        return [self.loadings[:, a : a + n] for a, n in zip(self._starts, self.counts, strict=True)]
 
     def totals(self, values: Float[np.ndarray, " offsets"]) -> ByEffect:
         """Sum the values over each effect's offsets."""
-        return np.add.reduceat(values, self.counts.cumsum() - self.counts)
+        return np.add.reduceat(values, self._starts)
 
     def covariance(self, variances: ByEffect) -> Float[np.ndarray, "rows rows"]:
         product = (self.loadings * np.repeat(variances, self.counts)) @ self.loadings.T
         return product.toarray() if scipy.sparse.issparse(product) else product
 
 
-def number_groups(labels: Sequence[Hashable]) -> tuple[int, ...]:
+def number_groups(labels: Iterable[Hashable]) -> tuple[int, ...]:
     """Number the labels in order of appearance, so that equal groupings compare equal."""
     seen: dict[Hashable, int] = {}
     return tuple(seen.setdefault(label, len(seen)) for label in labels)
@@ -315,13 +304,12 @@ class MixedModel:
         return self.project(self.targets) / np.sqrt(np.maximum(variances, 1e-12))
 
 
-def distinct_groups(rows: Sequence[Row], effects: Sequence[RandomEffect]) -> Groups:
-    """Return the groups of those effects that are confounded with no other, nor with the arms."""
+def identifiable(rows: Sequence[Row], effects: Sequence[RandomEffect]) -> list[RandomEffect]:
+    """Return those effects that are confounded with no earlier one, nor with the arms."""
     arms = [row.result.arm for row in rows]
-    groups: Groups = {}
+    by_grouping: dict[tuple[int, ...], RandomEffect] = {}
     for effect in effects:
-        numbers = number_groups([effect.group(row) for row in rows])
-        varies_in_an_arm = len(set(zip(arms, numbers, strict=True))) > len(set(arms))
-        if varies_in_an_arm and numbers not in groups.values():
-            groups[effect] = numbers
-    return groups
+        numbers = number_groups(map(effect.group, rows))
+        if len(set(zip(arms, numbers, strict=True))) > len(set(arms)):
+            by_grouping.setdefault(numbers, effect)
+    return list(by_grouping.values())

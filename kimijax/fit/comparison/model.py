@@ -10,24 +10,15 @@ variances, and this module alternates that with Gauss-Newton steps on the curve.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from jaxtyping import Float
 
 from kimijax.errors import UserError
+from kimijax.fit.comparison import mixed_effects
 from kimijax.fit.comparison.curves import Curve, Values
-from kimijax.fit.comparison.mixed_effects import (
-    BETWEEN_ARMS,
-    RUN,
-    SEED_BY_ARM,
-    TRUNK,
-    TUNING_ERRORS,
-    EffectDesign,
-    Groups,
-    MixedModel,
-    VarianceComponents,
-    distinct_groups,
-)
+from kimijax.fit.comparison.mixed_effects import EffectDesign, MixedModel, VarianceComponents
 from kimijax.fit.grouping import Row, log_token_ratios
 from kimijax.fit.intervals import Estimate, Vector
 from kimijax.fit.observations import grouped, levels
@@ -50,14 +41,15 @@ class FixedEffects:
     """
 
     curve: Curve
+    baseline: str
     variants: list[str]
     trending: list[str]
     centre: float
     ratio_terms: int
 
-    @cached_property
+    @property
     def curve_size(self) -> int:
-        return len(self.curve.prior()[0])
+        return len(self.curve.prior[0])
 
     @property
     def size(self) -> int:
@@ -85,7 +77,7 @@ class FixedEffects:
         Each rung then counts equally, which keeps the standard errors valid even if the noise
         shrinks in another way.
         """
-        exponent = self.curve.exponent(parameters[: self.curve_size])
+        exponent = parameters[self.curve_size - 1]
         return np.exp(-np.clip(exponent, 0, 0.3) * compute)
 
 
@@ -107,7 +99,7 @@ class SharedFit:
     def assumes_interaction(self) -> bool:
         """Whether every arm has one seed, so that the seed-by-arm variance cannot be estimated."""
         places = {(row.result.arm, row.size, row.branch) for row in self.rows}
-        seeds = set(map(SEED_BY_ARM.group, self.rows))
+        seeds = set(map(mixed_effects.SEED_BY_ARM.group, self.rows))
         return len(seeds) == len(self.model.variants) + 1 and len(places) == len(self.rows)
 
     def shift_weights(self, arm: str, compute: float = 0.0) -> Vector:
@@ -121,14 +113,14 @@ class SharedFit:
         """Estimate the change in the log multiplier per tenfold compute."""
         return self.combination(self.shift_weights(arm, np.log(10)) - self.shift_weights(arm))
 
-    def log_multipliers_by_size(self, arm: str, baseline: str) -> Mapping[int, Estimate]:
+    def log_multipliers_by_size(self, arm: str) -> Mapping[int, Estimate]:
         """Estimate the log multiplier at each size alone, to first order about the fit."""
         mixed, estimates = self.mixed, {}
         slopes = mixed.design @ self.shift_weights(arm)
         for size, own in self.by_size[arm].items():
             # The fit is corrected by how far the two arms' residuals differ at this size.
             gap = np.zeros(len(self.rows))
-            for rows, sign in ((own, 1), (self.by_size[baseline].get(size), -1)):
+            for rows, sign in ((own, 1), (self.by_size[self.model.baseline].get(size), -1)):
                 if rows:
                     gap[rows] = sign / (len(rows) * slopes[own].mean())
             gap -= mixed.weights(gap[gap != 0] @ mixed.design[gap != 0])
@@ -142,11 +134,6 @@ class SharedFit:
         """The indices of the rows, by arm and size."""
         arms = grouped(range(len(self.rows)), lambda index: self.rows[index].result.arm)
         return {arm: grouped(own, lambda index: self.rows[index].size) for arm, own in arms.items()}
-
-    def law(self, arm: str, costs: Vector) -> list[Estimate]:
-        """Estimate the arm's fitted loss at each cost."""
-        values = self.at(arm, costs)
-        return list(map(self.mixed.estimate, values.loss, values.by_parameter))
 
     def predict(self, arm: str, cost: float, seeds: int, branch: int | None) -> Estimate:
         """Predict the mean loss of `seeds` new runs of a new size, with their random effects."""
@@ -166,32 +153,30 @@ class SharedFit:
 
 def fit_shared(
     rows: list[Row],
-    costs: Sequence[float],
     baseline: str,
     curve: Curve,
     trending: Sequence[str] = (),
     like: SharedFit | None = None,
+    cost: Literal["flops", "seconds"] = "flops",
 ) -> SharedFit:
     """Fit loss against a cost, FLOPs or seconds, or say why these rows cannot support it.
 
     The variance components start from those of `like`, another fit of the same rows.
     """
-    arms = [row.result.arm for row in rows]
-    variants = sorted(set(arms) - {baseline})
+    costs = [getattr(row.result, cost) for row in rows]
+    by_arm = grouped((row.result for row in rows), lambda result: result.arm)
+    variants = sorted(by_arm.keys() - {baseline})
     log_ratio = log_token_ratios(rows)
     ratio_terms = min(max(row.branch for row in rows), 2) if log_ratio.any() else 0
-    model = FixedEffects(curve, variants, list(trending), float(np.log(costs).mean()), ratio_terms)
-    by_arm = grouped(zip(arms, costs, strict=True), lambda pair: pair[0]).values()
-    points = sum(len(levels(cost for _, cost in own)) for own in by_arm)
+    centre = float(np.log(costs).mean())
+    model = FixedEffects(curve, baseline, variants, list(trending), centre, ratio_terms)
+    points = sum(len(levels(getattr(run, cost) for run in own)) for own in by_arm.values())
     if points <= model.size:
         raise UserError(
             f"{points} distinct points cannot support a fit of {model.size} parameters. Add a rung."
         )
     try:
-        groups = distinct_groups(rows, BETWEEN_ARMS)
-        if any(row.result.tuning_regret for row in rows):
-            groups |= {effect: list(map(effect.group, rows)) for effect in TUNING_ERRORS}
-        fit = _alternate(model, rows, np.log(costs) - model.centre, log_ratio, groups, like)
+        fit = _alternate(model, rows, np.log(costs) - centre, log_ratio, like)
         slope = fit.combination(np.eye(model.size)[1])
     except np.linalg.LinAlgError:
         slope = None
@@ -201,16 +186,17 @@ def fit_shared(
         if any(row.result.tuning_error > _POORLY_TUNED for row in rows):
             cause, fix = "The runs' tuning_regret hides how fast loss falls", "Search more widely."
         raise FlatError(f"{cause}, so a difference in loss cannot be turned into compute. {fix}")
-    return _with_assumed_interaction(fit, groups) if fit.assumes_interaction else fit
+    return _with_assumed_interaction(fit) if fit.assumes_interaction else fit
 
 
-def _with_assumed_interaction(fit: SharedFit, groups: Groups) -> SharedFit:
+def _with_assumed_interaction(fit: SharedFit) -> SharedFit:
     """Set the variance of the seed-by-arm interaction to that of one run."""
     components = fit.mixed.components
-    own = components.variances * [effect in (RUN, TRUNK) for effect in components.z.effects]
-    groups = groups | {SEED_BY_ARM: list(map(SEED_BY_ARM.group, fit.rows))}
+    effects, of_one_run = components.z.effects, (mixed_effects.RUN, mixed_effects.TRUNK)
+    own = components.variances * [effect in of_one_run for effect in effects]
     tie = np.vstack([np.eye(len(own)), own / own.sum()])
-    z = EffectDesign.of(groups, components.z.scale, _tuning_errors(fit.rows, fit.compute))
+    effects, known = [*effects, mixed_effects.SEED_BY_ARM], _tuning_errors(fit.rows, fit.compute)
+    z = EffectDesign(fit.rows, effects, components.z.scale, known)
     variances = np.append(components.variances, own.sum())
     wider = VarianceComponents(z, variances, tie @ components.log_covariance @ tie.T)
     return replace(fit, mixed=replace(fit.mixed, components=wider))
@@ -223,7 +209,7 @@ def _with_residual_bounded(components: VarianceComponents) -> VarianceComponents
     curve's, decide the multiplier.
     """
     variances = components.variances.copy()
-    trunk = variances @ [effect is TRUNK for effect in components.z.effects]
+    trunk = variances @ [effect is mixed_effects.TRUNK for effect in components.z.effects]
     variances[0] = max(variances[0], _BRANCH_SHARE * trunk)
     return replace(components, variances=variances)
 
@@ -235,28 +221,27 @@ def _tuning_errors(rows: list[Row], compute: Vector) -> Vector:
     """
     logs = np.log([row.result.loss for row in rows])
     smooth = np.exp(np.polynomial.Polynomial.fit(compute, logs, 1)(compute))
-    return smooth * [row.result.tuning_error for row in rows] / np.sqrt(len(TUNING_ERRORS))
+    errors = smooth * [row.result.tuning_error for row in rows]
+    return errors / np.sqrt(len(mixed_effects.TUNING_ERRORS))
 
 
 def _alternate(
-    model: FixedEffects,
-    rows: list[Row],
-    compute: Vector,
-    log_ratio: Vector,
-    groups: Groups,
-    like: SharedFit | None,
+    model: FixedEffects, rows: list[Row], compute: Vector, log_ratio: Vector, like: SharedFit | None
 ) -> SharedFit:
     """Fit the curve given the variances, and the variances given the curve, in turn."""
     losses = np.array([row.result.loss for row in rows])
     shifts = model.shifts([row.result.arm for row in rows], compute, log_ratio)
-    prior_mean, ridge = np.pad(model.curve.prior(), ((0, 0), (0, model.size - model.curve_size)))
+    prior_mean, ridge = np.pad(model.curve.prior, ((0, 0), (0, model.size - model.curve_size)))
 
     sizes = np.array([row.size for row in rows])
     compute_of_size = (np.bincount(sizes, compute) / np.bincount(sizes))[sizes]
     tuning_error = _tuning_errors(rows, compute)
+    effects = mixed_effects.identifiable(rows, mixed_effects.BETWEEN_ARMS)
+    if any(row.result.tuning_regret for row in rows):
+        effects += mixed_effects.TUNING_ERRORS
 
     def effect_design(parameters: Vector) -> EffectDesign:
-        return EffectDesign.of(groups, model.scale(parameters, compute_of_size), tuning_error)
+        return EffectDesign(rows, effects, model.scale(parameters, compute_of_size), tuning_error)
 
     def linearise(parameters: Vector, components: VarianceComponents) -> MixedModel:
         values = model.at(parameters, shifts, compute)
@@ -287,7 +272,7 @@ def _alternate(
     parameters = _straight_start(model, shifts, compute, losses)
     components = VarianceComponents.guess(effect_design(parameters), 2e-3 * losses.mean())
     if like:
-        components = replace(components, variances=like.mixed.components.variances[: len(groups)])
+        components = replace(components, variances=like.mixed.components.variances[: len(effects)])
     for tolerance in (0.1, 0.002):
         parameters = fit_curve(parameters, components)
         components = replace(components, z=effect_design(parameters))

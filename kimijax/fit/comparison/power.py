@@ -1,16 +1,15 @@
 """A power analysis: the cheapest extra runs that would turn "cannot tell" into an answer."""
 
+import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import scipy
 
-from kimijax.fit.comparison.mixed_effects import EffectDesign, Groups, VarianceComponents
+from kimijax.fit.comparison.mixed_effects import EffectDesign, VarianceComponents
 from kimijax.fit.comparison.model import SharedFit
 from kimijax.fit.comparison.verdict import ExtraRuns, Trend
-from kimijax.fit.grouping import Row
 from kimijax.fit.intervals import CONFIDENCE, Estimate
 from kimijax.fit.observations import grouped
 
@@ -37,12 +36,14 @@ def larger_rung(trend: Trend) -> ExtraRuns:
     return ExtraRuns(0, [], 0.0, advice)
 
 
-def extra_runs(fit: SharedFit, arm: str, baseline: str) -> ExtraRuns:
+def extra_runs(fit: SharedFit, arm: str) -> ExtraRuns:
     """Search over new paired seeds on the smallest rungs, taking the estimate as the truth."""
     estimate = fit.log_multiplier(arm)
     parts = fit.mixed.parts(fit.mixed.weights(fit.shift_weights(arm)))
     persistent = float(parts @ [effect.persistent for effect in fit.mixed.components.z.effects])
-    runs = _one_seed(fit.rows, arm, baseline)
+    pair = [i for i, row in enumerate(fit.rows) if row.result.arm in (arm, fit.model.baseline)]
+    points = grouped(pair, lambda i: (fit.rows[i].result.arm, fit.rows[i].size, fit.rows[i].branch))
+    runs = [point[0] for point in points.values()]  # One seed of both arms.
     names = {fit.rows[index].size: fit.rows[index].rung for index in runs}
     sizes = sorted(names)
     had = len({row.result.seed for row in fit.rows if row.result.arm == arm})
@@ -57,7 +58,7 @@ def extra_runs(fit: SharedFit, arm: str, baseline: str) -> ExtraRuns:
         return ExtraRuns(0, [], 0.0, _SEARCH_MORE if is_tuned else _TOO_SMALL)
     flops, seeds, count = min(options)
     rungs = [names[size] for size in sizes[:count]]
-    spent = sum(row.result.flops for row in fit.rows if row.result.arm in (arm, baseline))
+    spent = sum(fit.rows[index].result.flops for index in pair)
     advice = (
         f"To settle it, run {seeds} more seed{'s' * (seeds > 1)} of both arms on "
         f"rung{'s' * (count > 1)} {', '.join(map(str, rungs))}: {flops:.2g} FLOPs, "
@@ -67,25 +68,17 @@ def extra_runs(fit: SharedFit, arm: str, baseline: str) -> ExtraRuns:
     return ExtraRuns(seeds, rungs, flops, advice)
 
 
-def _one_seed(rows: Sequence[Row], arm: str, baseline: str) -> list[int]:
-    """Return the index of one row of each of the two arms at each of their points."""
-    pair = [index for index, row in enumerate(rows) if row.result.arm in (arm, baseline)]
-    points = grouped(pair, lambda i: (rows[i].result.arm, rows[i].size, rows[i].branch))
-    return [point[0] for point in points.values()]
-
-
 def _information(fit: SharedFit, arm: str, chosen: list[int]) -> float:
     """Return the Fisher information about the log multiplier in one more seed of these rows."""
     components = fit.mixed.components
     rows = (fit.rows[index] for index in chosen)
     fresh = [replace(row, result=replace(row.result, seed=0, trunk=None)) for row in rows]
-    groups: Groups = {
-        k: [k.group(row) for row in fresh] for k in components.z.effects if not k.persistent
-    }
-    variances = components.variances[[not effect.persistent for effect in components.z.effects]]
-    z = EffectDesign.of(groups, components.z.scale[chosen])
+    is_drawn_anew = [not effect.persistent for effect in components.z.effects]
+    effects = list(itertools.compress(components.z.effects, is_drawn_anew))
+    z = EffectDesign(fresh, effects, components.z.scale[chosen])
+    variances = components.variances[is_drawn_anew]
     effect = fit.mixed.design[chosen] @ fit.shift_weights(arm)
-    return float(effect @ VarianceComponents(z, variances, np.eye(len(groups))).solve(effect))
+    return float(effect @ VarianceComponents(z, variances, np.eye(len(effects))).solve(effect))
 
 
 def _seeds_needed(

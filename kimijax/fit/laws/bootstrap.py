@@ -7,17 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from kimijax.fit.comparison.mixed_effects import (
-    WITHIN_ARM,
-    EffectDesign,
-    MixedModel,
-    VarianceComponents,
-    distinct_groups,
-    number_groups,
-)
+from kimijax.fit.comparison import mixed_effects
+from kimijax.fit.comparison.mixed_effects import MixedModel, VarianceComponents, number_groups
 from kimijax.fit.grouping import Row
 from kimijax.fit.intervals import CONFIDENCE, Estimate, Vector
-from kimijax.fit.laws.forecast import Sizes
+from kimijax.fit.laws.form import Sizes
 from kimijax.fit.laws.solver import Rows
 from kimijax.fit.observations import grouped, levels
 
@@ -52,9 +46,13 @@ def resample(rows: Sequence[Row], residuals: Vector, jacobian: Jacobian) -> Resa
     scatter = float(np.quantile(np.abs(residuals), CONFIDENCE))
     if len(rows) > _MOST_ROWS:
         bins = _pool(rows)
-        middles = np.array([each.middle for each in bins])
-        medians = np.array([np.median(residuals[each.members]) for each in bins])
-        draws, _ = _parametric([each.row for each in bins], medians, jacobian[middles], rng)
+        middles = np.array([members[len(members) // 2] for members in bins.values()])
+        medians = np.array([np.median(residuals[members]) for members in bins.values()])
+        pooled = [
+            Row(replace(rows[middle].result, arm="", seed=seed, trunk=None), size, branch)
+            for middle, (size, branch, seed) in zip(middles.tolist(), bins, strict=True)
+        ]
+        draws, _ = _parametric(pooled, medians, jacobian[middles], rng)
         return Resamples(middles, draws, np.ones((1, len(bins))), "pooled noise", scatter)
 
     every = np.arange(len(rows))
@@ -73,7 +71,8 @@ def _parametric(
     rows: Sequence[Row], residuals: Vector, jacobian: Jacobian, rng: np.random.Generator
 ) -> tuple[Rows, float]:
     """Return draws from the random effects fitted to these rows, and one row's 95% margin."""
-    z = EffectDesign.of(distinct_groups(rows, WITHIN_ARM), np.ones(len(rows)))
+    effects = mixed_effects.identifiable(rows, mixed_effects.WITHIN_ARM)
+    z = mixed_effects.EffectDesign(rows, effects, np.ones(len(rows)))
     # The law is linear only near its optimum, so a prior keeps the parameters within about 1 of it.
     ridge = np.ones(jacobian.shape[1])
     mixed = MixedModel(jacobian, residuals, ridge, VarianceComponents.guess(z, 1e-3))
@@ -87,16 +86,8 @@ def _parametric(
     return draws, Estimate(0.0, own.error, dof).interval().high
 
 
-class Bin(NamedTuple):
-    """A bin of neighbouring runs. `row` is the middle one, positioned in the ladder of bins."""
-
-    row: Row
-    middle: int
-    members: list[int]
-
-
-def _pool(rows: Sequence[Row]) -> list[Bin]:
-    """Bin neighbouring sizes, neighbouring token budgets, and seeds, keeping their groupings."""
+def _pool(rows: Sequence[Row]) -> dict[tuple[int, int, int], list[int]]:
+    """Group the rows' indices into bins of neighbouring sizes, token budgets, and seeds."""
     sizes = Sizes([row.result for row in rows])
     size, branch = np.array([(row.size, row.branch) for row in rows]).T
     scale, budget = sizes.flops, np.log1p(branch)
@@ -108,12 +99,7 @@ def _pool(rows: Sequence[Row]) -> list[Bin]:
     rungs = _bin_numbers(scale, _MOST_POINTS // (branches.max() + 1))
     seeds = np.array(number_groups([row.result.seed for row in rows])) % _MOST_SEEDS
     places = list(zip(rungs.tolist(), branches.tolist(), seeds.tolist(), strict=True))
-    bins = []
-    for (*point, seed), members in grouped(range(len(rows)), places.__getitem__).items():
-        middle = members[len(members) // 2]
-        result = replace(rows[middle].result, arm="", seed=seed, trunk=None)
-        bins.append(Bin(Row(result, *point), middle, members))
-    return bins
+    return grouped(range(len(rows)), places.__getitem__)
 
 
 def _bin_numbers(logs: Vector, most: int) -> Int[np.ndarray, " rows"]:

@@ -1,28 +1,21 @@
-"""The functional form of a law, its parametrisation for the solver, and its diverged runs."""
+"""The functional form of a law, as the solver sees it, and the runs that it is fitted to."""
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from kimijax.errors import UserError
+from kimijax.fit import observations
 from kimijax.fit.laws.solver import HuberOnLogs, Objective, Parameters, Terms, minimise
-from kimijax.fit.observations import (
-    DIVERGED,
-    SAME_COMPUTE,
-    Result,
-    check_floor,
-    describe,
-    is_positive,
-    levels,
-    usable_results,
-    without_diverged,
-)
+from kimijax.fit.observations import DIVERGED, SAME_COMPUTE, Result, describe, is_positive, levels
 
 _MOST_SEARCHED = 500
+_OTHER_RATIO = 30
 
 
 class Power(NamedTuple):
@@ -48,6 +41,7 @@ class Form:
         self, runs: list[Result], powers: Powers, floor: float | None = None, tied: bool = False
     ) -> None:
         self.powers, self.floor, self.tied = powers, floor, tied
+        self.sizes = Sizes(runs)
         self.losses = np.array([run.loss for run in runs])
         self.lowest = float(self.losses.min())
         self.logs = self.logs_of(runs)
@@ -108,7 +102,7 @@ class Form:
             raise UserError(
                 f"{points} distinct points cannot support a law of {self.size} parameters. {fix}"
             )
-        check_floor(self.floor, self.lowest)
+        observations.check_floor(self.floor, self.lowest)
         for power, logs in zip(self.powers, self.logs, strict=True):
             if (count := len(levels(np.exp(logs)))) < (needed := 2 if self.tied else 3):
                 raise UserError(
@@ -122,14 +116,50 @@ class Form:
             )
 
 
+class Sizes:
+    """The logs of the runs' FLOPs, and of their params and tokens if every run has both.
+
+    FLOPs per parameter and token vary with size, so each conversion follows the nearest run.
+    """
+
+    def __init__(self, runs: list[Result]) -> None:
+        self.flops = np.log([float(run.flops) for run in runs])
+        shapes = [(run.params, run.tokens) for run in runs]
+        known = all(map(is_positive, itertools.chain(*shapes)))
+        self.shapes = np.log(np.array(shapes, dtype=float)) if known else None
+
+    def convert(self, value: float, to: Literal["flops", "product"]) -> float:
+        """Convert the product of a run's params and tokens to its FLOPs, or back."""
+        if self.shapes is None:
+            raise UserError(
+                "This law is in FLOPs, and its runs do not say what params and tokens cost. "
+                "Give flops alone, or add params and tokens to the table."
+            )
+        products = self.shapes.sum(axis=1)
+        given, wanted = (products, self.flops) if to == "flops" else (self.flops, products)
+        nearest = np.abs(given - math.log(value)).argmin()
+        return value * math.exp(wanted[nearest] - given[nearest])
+
+    def check_ratio(self, ratio: float) -> None:
+        """Refuse a ratio of tokens to params far from the runs', where a law in FLOPs fails."""
+        assert self.shapes is not None
+        seen = np.exp(self.shapes[:, 1] - self.shapes[:, 0])
+        if not seen.min() / _OTHER_RATIO <= ratio <= seen.max() * _OTHER_RATIO:
+            raise UserError(
+                f"That run has {ratio:.3g} tokens per parameter, and this law's runs have "
+                f"{seen.min():.3g} to {seen.max():.3g}. Predict from flops alone, or fit a law in "
+                "params and tokens to several token budgets."
+            )
+
+
 def converged_runs(results: Iterable[Result]) -> tuple[list[Result], list[str]]:
     """Return the runs that finished and did not diverge, and a warning for each of the others.
 
     A high loss only makes a run a suspect, since it is normal for the smallest runs and at the ends
     of an IsoFLOP budget. It has diverged if it is also far above the law of the other runs.
     """
-    usable, warnings = usable_results(results)
-    plausible, notes = without_diverged(usable)
+    usable, warnings = observations.usable_results(results)
+    plausible, notes = observations.without_diverged(usable)
     limit = DIVERGED * np.median([run.loss for run in usable])
     trusted = dict.fromkeys(run for run in plausible if run.loss <= limit)
     suspects = [run for run in usable if run not in trusted]

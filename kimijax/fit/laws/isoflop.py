@@ -11,9 +11,9 @@ import numpy as np
 from kimijax.display.formatting import with_warnings
 from kimijax.errors import UserError
 from kimijax.fit.intervals import Estimate
-from kimijax.fit.laws.forecast import Forecast, check_variables
+from kimijax.fit.laws import law
 from kimijax.fit.laws.form import converged_runs
-from kimijax.fit.laws.law import Law, fit_params_tokens_law, fit_power_law
+from kimijax.fit.laws.law import Forecast, Law, check_variables
 from kimijax.fit.observations import Result, is_positive, levels
 from kimijax.fit.optima import budgets
 
@@ -79,12 +79,12 @@ class IsoFlop:
 
     @cached_property
     def _frontier(self) -> Law:
-        law = fit_power_law(Result("best", best.flops, best.loss) for best in self.optima)
-        return replace(law, scatter=math.hypot(law.scatter, self._scatter))
+        fitted = law.fit_power_law(Result("best", best.flops, best.loss) for best in self.optima)
+        return replace(fitted, scatter=math.hypot(fitted.scatter, self._scatter))
 
     @cached_property
     def _surface(self) -> Law:
-        return fit_params_tokens_law(self._runs)
+        return law.fit_params_tokens_law(self._runs)
 
     def to_raw(self) -> dict[str, Any]:
         return {

@@ -3,53 +3,53 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 from kimijax.display.formatting import with_warnings
 from kimijax.errors import UserError
 from kimijax.fit.grouping import place
-from kimijax.fit.intervals import CONFIDENCE, Vector, extrapolation_margin
+from kimijax.fit.intervals import CONFIDENCE, extrapolation_margin
 from kimijax.fit.laws.bootstrap import resample
-from kimijax.fit.laws.forecast import Forecast, Sizes, check_variables
 from kimijax.fit.laws.form import IN_COMPUTE, IN_PARAMS_AND_TOKENS, Form, Powers, converged_runs
 from kimijax.fit.laws.solver import HuberOnLogs, Objective, Parameters, Squares, minimise
 from kimijax.fit.observations import Result, is_positive
 
 _TAILS = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
+_SMALLEST, _LARGEST = 1e-20, 1e35
 
 
 @dataclass(frozen=True)
-class _Refits:
-    """A law's optimum, those of its resamples, and one reweighted towards the costliest runs."""
+class Forecast:
+    """The loss of one new run with its 95% interval, and what is known of that run's size."""
 
-    form: Form
-    best: Parameters
-    resampled: Parameters
-    reweighted: Parameters
+    loss: float
+    low: float
+    high: float
+    flops: float
+    params: float | None
+    tokens: float | None
 
-    def margins(self, run: dict[str, float]) -> tuple[float, float]:
-        """Return the margins in log loss, below and above, for the parameters and the form."""
-        wanted = np.log([run[power.variable] for power in self.form.powers])
-        terms = self.form.terms(wanted[:, None])
-        loss = terms.loss(self.best)
-        below, above = np.quantile(np.log(terms.loss(self.resampled) / loss), _TAILS)
-        # If the form is wrong, the costliest runs pull elsewhere. That counts as a standard error.
-        pull = 2 * math.log((terms.loss(self.reweighted) / loss).item())
-        unseen = extrapolation_margin(self._log_loss, self.form.logs.T, wanted)
-        return math.hypot(below, min(pull, 0), unseen), math.hypot(above, max(pull, 0), unseen)
 
-    def _log_loss(self, logs: Float[np.ndarray, "n variables"]) -> Vector:
-        return np.log(self.form.terms(logs.T).loss(self.best)[0])
+def check_variables(flops: float | None, params: float | None, tokens: float | None) -> None:
+    for name, value in {"flops": flops, "params": params, "tokens": tokens}.items():
+        if value is not None and not (isinstance(value, Real) and _SMALLEST <= value <= _LARGEST):
+            raise UserError(
+                f"Cannot predict at {name}={value!r}. Give a positive number, from "
+                f"{_SMALLEST:g} to {_LARGEST:g}."
+            )
+    if flops is None and (params is None or tokens is None):
+        raise UserError("A prediction needs flops, or both params and tokens. Give them.")
 
 
 @dataclass(frozen=True)
 class Law:
     """A fitted law. `values`, `errors` (standard) and `intervals` (95%) go by parameter name.
 
-    `scatter` is the distance from the true law, in log loss, that 95% of runs stay within.
+    `scatter` is the distance from the true law, in log loss, that 95% of runs stay within. Beside
+    the `_best` parameters, it keeps its resamples', and a fit weighted towards the costliest runs.
     """
 
     powers: Powers
@@ -61,8 +61,10 @@ class Law:
     resampled: str
     warnings: list[str]
     scatter: float
-    _sizes: Sizes = field(repr=False, compare=False)
-    _refits: _Refits = field(repr=False, compare=False)
+    _form: Form = field(repr=False, compare=False)
+    _best: Parameters = field(repr=False, compare=False)
+    _refits: Parameters = field(repr=False, compare=False)
+    _reweighted: Parameters = field(repr=False, compare=False)
 
     def loss(self, **variables: float) -> float:
         """Evaluate the law at `flops=...`, or at `params=..., tokens=...`."""
@@ -84,23 +86,36 @@ class Law:
         check_variables(flops, params, tokens)
         run = {name: float(value) for name, value in self._complete(flops, params, tokens).items()}
         if self.powers == IN_COMPUTE and (params or tokens):
-            self._sizes.check_ratio(run["tokens"] / run["params"])
+            self._form.sizes.check_ratio(run["tokens"] / run["params"])
         loss = self.loss(**run)
-        below, above = (math.hypot(end, self.scatter) for end in self._refits.margins(run))
+        below, above = (math.hypot(end, self.scatter) for end in self._margins(run))
         low, high = loss * math.exp(-below), loss * math.exp(above)
         return Forecast(loss, low, high, run["flops"], run.get("params"), run.get("tokens"))
+
+    def _margins(self, run: dict[str, float]) -> tuple[float, float]:
+        """Return the margins in log loss, below and above, for the parameters and the form."""
+        form, wanted = self._form, np.log([run[power.variable] for power in self.powers])
+        terms = form.terms(wanted[:, None])
+        loss = terms.loss(self._best)
+        below, above = np.quantile(np.log(terms.loss(self._refits) / loss), _TAILS)
+        # If the form is wrong, the costliest runs pull elsewhere. That counts as a standard error.
+        pull = 2 * math.log((terms.loss(self._reweighted) / loss).item())
+        unseen = extrapolation_margin(
+            lambda logs: np.log(form.terms(logs.T).loss(self._best)[0]), form.logs.T, wanted
+        )
+        return math.hypot(below, min(pull, 0), unseen), math.hypot(above, max(pull, 0), unseen)
 
     def _complete(
         self, flops: float | None, params: float | None, tokens: float | None
     ) -> dict[str, float]:
-        sizes = self._sizes
+        sizes = self._form.sizes
         if params and tokens:
-            flops = flops or sizes.to_flops(float(params) * float(tokens))
+            flops = flops or sizes.convert(float(params) * float(tokens), to="flops")
             return {"flops": flops, "params": params, "tokens": tokens}
         assert flops
         if self.powers == IN_COMPUTE and (sizes.shapes is None or not (params or tokens)):
             return {"flops": flops}
-        product = sizes.to_product(flops)
+        product = sizes.convert(flops, to="product")
         params = params or (product / tokens if tokens else self._best_params(product))
         return {"flops": flops, "params": params, "tokens": tokens or product / params}
 
@@ -182,9 +197,8 @@ def _fit(
             )
 
     terms = form.terms(form.logs)
-    sizes = Sizes(runs)
     # The costliest third of the runs count in full, and the others in proportion to their FLOPs.
-    shares = np.exp(np.minimum(sizes.flops - np.quantile(sizes.flops, 2 / 3), 0))
+    shares = np.exp(np.minimum(form.sizes.flops - np.quantile(form.sizes.flops, 2 / 3), 0))
     reweighted, _ = minimise(terms, objective, best, form.losses[None], shares[None])
     fitted = terms.loss(best)[0]
     jacobian = terms.jacobian(best)[0] / fitted[:, None]
@@ -204,8 +218,10 @@ def _fit(
         resampled=others.method,
         warnings=warnings,
         scatter=others.scatter,
-        _sizes=sizes,
-        _refits=_Refits(form, best, refits, reweighted),
+        _form=form,
+        _best=best,
+        _refits=refits,
+        _reweighted=reweighted,
     )
     return replace(law, warnings=[*warnings, *_instabilities(law, form.losses, fitted)])
 

@@ -78,8 +78,10 @@ def is_loss(name: str) -> bool:
     return bool(words(name) & {*_MEASURES, *_PERPLEXITY, "bits", "nats", "error", "err", "mse"})
 
 
-def is_held_out(name: str) -> bool:
-    return bool(words(name) & _VALIDATION)
+def are_same_loss(one: str, other: str) -> bool:
+    """Return whether both names spell `loss`, or both spell `val_loss`."""
+    held_out = {bool(words(name) & _VALIDATION) for name in (one, other)}
+    return is_plain_loss(one) and is_plain_loss(other) and len(held_out) == 1
 
 
 def is_plain_loss(name: str) -> bool:

@@ -10,7 +10,6 @@ from kimijax.fit.tables.columns import SWEPT, column_kind, is_plain_loss, is_stu
 from kimijax.fit.tables.entries import Entry, Value, by_arm, repeats
 from kimijax.fit.tables.sheet import TABLE
 
-_SHOWN = 4
 _SCORED = {"eval", "evaluation", "val", "validation", "test"}
 
 
@@ -148,5 +147,4 @@ def _shown(value: Value) -> str:
 
 
 def _listed(values: list[Value]) -> str:
-    shown = [_shown(value) or "blank" for value in values[:_SHOWN]]
-    return ", ".join(shown + ["..."] * (len(values) > _SHOWN))
+    return abridged([_shown(value) or "blank" for value in values], 4)

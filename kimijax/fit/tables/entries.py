@@ -96,10 +96,8 @@ def _entry(sheet: Sheet, row: Line, settings: dict[str, Value]) -> Entry:
     fields |= {role: without_zeros(text[role]) for role in _LABELS if text.get(role)}
     exclusion, diverged = None, False
     if text.get("status", "").lower().rstrip(".") not in _FINISHED:
-        exclusion, diverged = (
-            f"its status is {text['status']!r}",
-            text["status"].lower() == "diverged",
-        )
+        exclusion = f"its status is {text['status']!r}"
+        diverged = text["status"].lower() == "diverged"
     elif settings.pop("diverged", "") in ("true", "yes", 1):
         exclusion, diverged = "it is marked as diverged", True
     elif line == sheet.cells.rows[-1][0] and cells[0].lower().rstrip(":") in _TOTALS:
@@ -149,9 +147,8 @@ def _check_units(sheet: Sheet, entries: list[Entry]) -> None:
         column = sheet.columns[role]
         if column.scale is None or (role == "flops" and column.scale != 1):
             name = sheet.cells.header[column.index]
-            derive = " To use 6 x params x tokens, give --column flops=" * (
-                role == "flops" and len(numbers) == 3
-            )
+            can_derive = role == "flops" and len(numbers) == 3
+            derive = " To use 6 x params x tokens, give --column flops=" * can_derive
             raise UserError(
                 f"{sheet.path}, line {entries[row].line}, column {column.name!r}: {evidence}, so "
                 f"the column seems to be in another unit. State it in the header or like "

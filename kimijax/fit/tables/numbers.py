@@ -105,9 +105,8 @@ _COUNTS = {"thousands": 1e3, "millions": 1e6, "billions": 1e9, "trillions": 1e12
 _LETTERS = {"k": 1e3, "m": 1e6, "b": 1e9, "bn": 1e9, "g": 1e9, "t": 1e12}
 _PREFIXES = {"mega": 1e6, "giga": 1e9, "tera": 1e12, "peta": 1e15, "exa": 1e18, "zetta": 1e21}
 _PF_DAY = 1e15 * SECONDS["day"]
-_COMPUTE = {f"{prefix[0].upper()}FLOPs": scale for prefix, scale in _PREFIXES.items()} | {
-    "PF-days": _PF_DAY
-}
+_COMPUTE = {f"{prefix[0].upper()}FLOPs": scale for prefix, scale in _PREFIXES.items()}
+_COMPUTE["PF-days"] = _PF_DAY
 _SCALES = _LETTERS | _COUNTS | {word[:-1]: scale for word, scale in _COUNTS.items()}
 _OF_COMPUTE = {
     start + end: scale

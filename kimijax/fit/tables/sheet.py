@@ -1,6 +1,7 @@
 """One file of results: its columns, the values in its cells, and the tests of `--where`."""
 
 import contextlib
+import functools
 import json
 import math
 import operator
@@ -10,15 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from kimijax.errors import UserError
+from kimijax.fit.tables import numbers
 from kimijax.fit.tables.columns import Column, find_columns, is_loss, is_score, named, recognised
-from kimijax.fit.tables.numbers import (
-    DecimalMark,
-    decimal_marks,
-    key,
-    number_or_nan,
-    parse_duration,
-    parse_number,
-)
+from kimijax.fit.tables.numbers import DecimalMark, key, number_or_nan, parse_number
 from kimijax.fit.tables.reader import Line, read_cells
 from kimijax.storage.text import read_text
 
@@ -55,10 +50,17 @@ class Sheet:
         self.columns = find_columns(self.path, self.cells, mapped, bool(higher_is_better))
         if higher_is_better is None and self.columns["loss"].name == metric:
             higher_is_better = rises
-        self._marks: dict[int, set[DecimalMark]] = {}
+        self._marks_in = functools.cache(
+            lambda index: numbers.decimal_marks(row[index] for _, row in self.cells.rows)
+        )
         numeric = [self.columns[role].index for role in NUMERIC if role in self.columns]
         self._all_marks = set().union(*map(self._marks_in, numeric))
-        self.higher_is_better = self._direction(higher_is_better)
+        if higher_is_better is None and self._looks_like_a_score():
+            raise UserError(
+                f"{self.path}: {self.columns['loss'].name!r} may be a score, not a loss. "
+                "Say which way it runs with --higher-is-better or --lower-is-better."
+            )
+        self.higher_is_better = bool(higher_is_better)
         self.warnings = [*flags, *self._check_against(metric)]
 
     def place(self, line: int) -> str:
@@ -68,7 +70,7 @@ class Sheet:
         """Parse a cell, with the decimal mark of its column, or else of the whole table."""
         text = row[1][column.index]
         is_time = column is self.columns.get("seconds")
-        if is_time and (seconds := parse_duration(text)) is not None:
+        if is_time and (seconds := numbers.parse_duration(text)) is not None:
             return seconds
         marks = self._marks_in(column.index) or self._all_marks
         if not marks and self.cells.separator != ";" and "," not in text:
@@ -93,24 +95,11 @@ class Sheet:
                     values[text] = "" if math.isnan(number) else number
         return values
 
-    def _marks_in(self, index: int) -> set[DecimalMark]:
-        if index not in self._marks:
-            self._marks[index] = decimal_marks(row[index] for _, row in self.cells.rows)
-        return self._marks[index]
-
-    def _direction(self, higher_is_better: bool | None) -> bool:
-        measure = self.columns["loss"].name
-        if higher_is_better is None and (is_score(measure) or self._looks_like_a_score()):
-            raise UserError(
-                f"{self.path}: {measure!r} may be a score, not a loss. "
-                "Say which way it runs with --higher-is-better or --lower-is-better."
-            )
-        return bool(higher_is_better)
-
     def _looks_like_a_score(self) -> bool:
-        """Return whether the values lie outside the usual range of a loss, as percentages do."""
-        if is_loss((column := self.columns["loss"]).name):
-            return False
+        """Go by the measure's name, or else by whether it lies outside a loss's usual range."""
+        column = self.columns["loss"]
+        if is_score(column.name) or is_loss(column.name):
+            return is_score(column.name)
         values = [value for value in self.values(column).values() if isinstance(value, float)]
         return bool(values) and not _USUAL_LOSS[0] < statistics.median(values) < _USUAL_LOSS[1]
 
@@ -154,12 +143,12 @@ def condition(text: str, sheet: Sheet) -> Callable[[Line], bool]:
         return lambda row: _ORDERINGS[relation](sheet.number(row, column), limit)
 
     choices = {choice.strip().casefold() for choice in wanted.split("|")}
-    numbers = [number_or_nan(choice) for choice in choices]
+    amounts = [number_or_nan(choice) for choice in choices]
     equal = {
         cell
         for cell, value in sheet.values(column).items()
         if cell.casefold() in choices
-        or (isinstance(value, float) and any(math.isclose(value, each) for each in numbers))
+        or (isinstance(value, float) and any(math.isclose(value, each) for each in amounts))
     }
     return lambda row: (row[1][column.index] in equal) != (relation == "!=")
 

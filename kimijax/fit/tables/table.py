@@ -12,15 +12,7 @@ from kimijax.display.formatting import abridged
 from kimijax.errors import UserError, error_context, suggest
 from kimijax.fit.observations import Result, grouped
 from kimijax.fit.tables import confounds, selection
-from kimijax.fit.tables.columns import (
-    ROLES,
-    SWEPT,
-    column_kind,
-    is_held_out,
-    is_plain_loss,
-    named,
-    words,
-)
+from kimijax.fit.tables.columns import ROLES, SWEPT, are_same_loss, column_kind, named, words
 from kimijax.fit.tables.entries import Entry, needs_sizes, read_entries, sizes, without_zeros
 from kimijax.fit.tables.numbers import DecimalMark, key
 from kimijax.fit.tables.reader import ROWS
@@ -217,9 +209,8 @@ def _check_sizes(table: Table) -> None:
         or len({(run.arm, run.seed) for run in runs}) < len(runs)
         or len({(run.arm, run.rung, run.params, run.tokens) for run in runs}) > len(arms)
     ):
-        raise needs_sizes(
-            sheet, "it has one size, a seed column, and one row for each arm and seed"
-        )
+        unless = "it has one size, a seed column, and one row for each arm and seed"
+        raise needs_sizes(sheet, unless)
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
@@ -232,8 +223,7 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
 def _check_agreement(sheets: Sequence[Sheet], is_measure_named: bool) -> Iterator[str]:
     for one, other in itertools.permutations(sheets, 2):
         ours, theirs = one.columns["loss"].name, other.columns["loss"].name
-        is_synonym = is_plain_loss(ours) and is_plain_loss(theirs)
-        is_synonym &= is_held_out(ours) == is_held_out(theirs)
+        is_synonym = are_same_loss(ours, theirs)
         is_synonym &= key(ours) not in map(key, other.cells.header)
         if one.higher_is_better != other.higher_is_better or not (
             is_measure_named or is_synonym or key(ours) == key(theirs)

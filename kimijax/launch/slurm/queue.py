@@ -12,21 +12,19 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import pydantic
 
 from kimijax.display import formatting
 from kimijax.errors import UserError
 from kimijax.launch import trainer
-from kimijax.launch.base import Clock, Job
 from kimijax.runs.record import StoredRun
-from kimijax.storage.integrity import damaged, read_record, write_record
+from kimijax.storage.integrity import Record
 from kimijax.storage.text import read_text
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1
 _REMEDY = "Once the study's jobs have ended, remove it."
 _SECONDS_TO_ANSWER = 120
 _SECONDS_BETWEEN_QUERIES = 10.0
@@ -52,6 +50,14 @@ _ENDINGS = {
 _ENDED = {*_ENDINGS, "COMPLETED", "FAILED", FORGOTTEN}
 
 
+class Clock(Protocol):
+    """The source of time for scheduling. The module `time` is one."""
+
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
 class Submission(pydantic.BaseModel, frozen=True):
     """A submission is a run's position in a job array.
 
@@ -62,6 +68,10 @@ class Submission(pydantic.BaseModel, frozen=True):
     array: str
     index: int
     id: str | None = pydantic.Field(None, pattern=r"^\d+(_\d+)?$")
+
+
+class _JobsFile(Record):
+    jobs: dict[str, Submission]
 
 
 class QueuedJob(NamedTuple):
@@ -86,12 +96,8 @@ def ask_slurm(*command: str) -> str:
     return done.stdout
 
 
-def failure_file(folder: Path, job: str, requeues: int = 0) -> Path:
-    """Return the file in which a job's first failing task says why. A requeued job keeps its id."""
-    return folder / f"{job}_failure{requeues or ''}.txt"
-
-
 def failure_files(folder: Path, job: str) -> list[Path]:
+    """Return the files in which a job's first failing task says why, one for each attempt."""
     return list(folder.glob(f"{job}_failure*.txt"))
 
 
@@ -154,7 +160,7 @@ class Queue:
         return f"{cause} (job {job.id}, {f'see {log}' if log.exists() else 'which left no log'})"
 
     @contextlib.contextmanager
-    def adopt(self, runs: Path) -> Iterator[Mapping[Path, Job]]:
+    def adopt(self, runs: Path) -> Iterator[Mapping[Path, trainer.Job]]:
         """Take over the live jobs. If the block is cut short, say how to cancel those it leaves."""
         try:
             yield {runs / name: SlurmJob(self, runs / name) for name in self._forget_ended()}
@@ -185,24 +191,15 @@ class Queue:
                 break
             self.clock.sleep(1)
         if (stored := self._submissions()) and shutil.which("squeue"):
-            self._write({run: stored[run].model_copy(update={"id": live[run].id}) for run in live})
+            kept = {run: stored[run].model_copy(update={"id": live[run].id}) for run in live}
+            _JobsFile(jobs=kept).write(self._file)
         return live
 
     def add(self, submissions: Mapping[str, Submission]) -> None:
-        self._write(self._submissions() | dict(submissions))
-
-    def _write(self, submissions: Mapping[str, Submission]) -> None:
-        jobs = {run: each.model_dump() for run, each in submissions.items()}
-        write_record(self._file, {"jobs": jobs}, version=_VERSION)
+        _JobsFile(jobs=self._submissions() | dict(submissions)).write(self._file)
 
     def _submissions(self) -> dict[str, Submission]:
-        if not self._file.exists():
-            return {}
-        jobs = read_record(self._file, version=_VERSION, remedy=_REMEDY).get("jobs")
-        try:
-            return pydantic.TypeAdapter(dict[str, Submission]).validate_python(jobs)
-        except pydantic.ValidationError:
-            raise damaged(self._file, _REMEDY) from None
+        return _JobsFile.read(self._file, _REMEDY).jobs if self._file.exists() else {}
 
 
 def _requeue_preempted(job: QueuedJob) -> QueuedJob:
@@ -214,7 +211,7 @@ def _requeue_preempted(job: QueuedJob) -> QueuedJob:
     return job
 
 
-class SlurmJob:
+class SlurmJob(trainer.Job):
     """A job in the queue. It outlives the study's process, so stopping leaves it alone."""
 
     def __init__(self, queue: Queue, run: Path) -> None:
@@ -232,7 +229,3 @@ class SlurmJob:
                 if (not record or record.status == "running") and now < self._stale_until:
                     return None
         return self._queue.explain(job)
-
-    def interrupt(self) -> None: ...
-
-    def close(self) -> None: ...

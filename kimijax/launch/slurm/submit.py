@@ -16,16 +16,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from kimijax.display import formatting
 from kimijax.errors import UserError
-from kimijax.launch.base import (
-    ACCELERATOR_FLOPS,
-    CORE_FLOPS,
-    Allocation,
-    Clock,
-    Job,
-    LaunchConfig,
-    Launcher,
-    Request,
-)
+from kimijax.launch.base import CORE_FLOPS, Allocation, LaunchConfig, Launcher, Request
 from kimijax.launch.slurm.queue import Queue, SlurmJob, Submission, ask_slurm
 
 logger = logging.getLogger(__name__)
@@ -106,23 +97,22 @@ class SlurmConfig(LaunchConfig):
         }
         return {k: v for k, v in options.items() if v is not None and v is not False}
 
-    def build(
-        self, sizes: Mapping[str, int], folder: Path, workers: int | None, clock: Clock
-    ) -> Launcher:
-        return SlurmLauncher(Queue(folder, clock), self.by_rung(sizes), workers)
+    def build(self, sizes: Mapping[str, int], queue: Queue, workers: int | None) -> Launcher:
+        return SlurmLauncher(queue, self.by_rung(sizes), workers)
 
 
-class SlurmLauncher:
+class SlurmLauncher(Launcher):
     """Submits the runs that are ready and ask for the same resources as one array."""
 
     def __init__(
         self, queue: Queue, configs: Mapping[str, SlurmConfig], workers: int | None
     ) -> None:
-        self._queue, self._configs, self.adopt = queue, configs, queue.adopt
+        super().__init__(queue)
+        self._configs = configs
         self._check_once = functools.cache(self._check_request)
         self.workers = workers or _MOST_JOBS
-        on_gpus = any(config.gpus for config in configs.values())
-        self.speed = ACCELERATOR_FLOPS if on_gpus else CORE_FLOPS
+        if not any(config.gpus for config in configs.values()):
+            self.speed = CORE_FLOPS
 
     def allocation(self, request: Request) -> Allocation:
         self._check_once(config := self._configs[request.rung])
@@ -136,9 +126,9 @@ class SlurmLauncher:
                 "launch.kind is slurm, but there is no `sbatch` here. Run this on a login node, "
                 "or train on this machine: leave out --cluster, or --set launch=null."
             )
-        if set("%\\\n") & set(str(self._queue.folder)):
+        if set("%\\\n") & set(str(self.queue.folder)):
             raise UserError(
-                f"Slurm cannot write logs under {self._queue.folder}: it reads % and \\ in a path "
+                f"Slurm cannot write logs under {self.queue.folder}: it reads % and \\ in a path "
                 "as patterns, and a line break as its end. Choose another folder with --out."
             )
         flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in config.options().items()]
@@ -149,14 +139,14 @@ class SlurmLauncher:
                 f"Slurm refuses {shlex.join(flags)}: {error} Change `launch` to suit the cluster."
             ) from None
 
-    def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, Job]]:
+    def start(self, ready: Mapping[Path, Request], most: int) -> Iterator[tuple[Path, SlurmJob]]:
         arrays: dict[SlurmConfig, list[Path]] = {}
         for run, request in list(ready.items())[:most]:
             arrays.setdefault(self._configs[request.rung], []).append(run)
         for config, runs in arrays.items():
             for first in range(0, len(runs), _MOST_JOBS):
                 self._submit(config, runs[first : first + _MOST_JOBS])
-            yield from ((run, SlurmJob(self._queue, run)) for run in runs)
+            yield from ((run, SlurmJob(self.queue, run)) for run in runs)
 
     def _submit(self, config: SlurmConfig, runs: list[Path]) -> None:
         import submitit
@@ -170,7 +160,7 @@ class SlurmLauncher:
         platforms = "cuda,cpu" if config.gpus else "cpu"
         env = {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": platforms}
         cpus = config.options().get("cpus-per-task")
-        executor = submitit.SlurmExecutor(self._queue.folder, python=python)
+        executor = submitit.SlurmExecutor(self.queue.folder, python=python)
         executor.update_parameters(
             job_name=name,
             time=config.minutes,
@@ -187,7 +177,7 @@ class SlurmLauncher:
 
         def record(ids: Iterable[str | None]) -> None:
             pairs = enumerate(zip(runs, ids, strict=True))
-            self._queue.add({r.name: Submission(array=name, index=i, id=j) for i, (r, j) in pairs})
+            self.queue.add({r.name: Submission(array=name, index=i, id=j) for i, (r, j) in pairs})
 
         record([None] * len(runs))
         # The study may itself be a job, whose variables must not reach those that it submits.

@@ -12,7 +12,7 @@ import submitit
 
 from kimijax.errors import UserError
 from kimijax.launch import trainer
-from kimijax.launch.slurm.queue import RUNNING, ask_slurm, failure_file, failure_files
+from kimijax.launch.slurm.queue import RUNNING, ask_slurm, failure_files
 
 # Below the range from which Linux hands out ports of its own accord.
 _PORTS = range(20_000, 30_000)
@@ -81,9 +81,9 @@ def _checkpoints(run: Path) -> set[str]:
 
 
 def _failure_file(job: submitit.JobEnvironment) -> Path:
-    """Return the failure file of this attempt."""
+    """Return the failure file of this attempt. A requeued job keeps its id."""
     requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    return failure_file(job.paths.folder, job.job_id, requeues)
+    return job.paths.folder / f"{job.job_id}_failure{requeues or ''}.txt"
 
 
 def _fail(job: submitit.JobEnvironment, reason: str) -> None:

@@ -94,7 +94,7 @@ def searches(study: StudyResults) -> list[Chart]:
         axes = style.new_axes(f"Search at {rung}", SETTINGS[setting], "Held-out loss")
         entries: Legend = {}
         for arm, own in grouped(runs, lambda run: run.arm).items():
-            _draw_search(axes, _last_pass(own), chosen.get((arm, rung, setting)), pens[arm])
+            _draw_search(axes, own, chosen.get((arm, rung, setting)), pens[arm])
             entries[arm] = pens[arm].handle()
         caption = "Loss at each value tried."
         if any(chosen.get((arm, rung, setting)) for arm in entries):
@@ -107,20 +107,15 @@ def searches(study: StudyResults) -> list[Chart]:
     return charts
 
 
-def _last_pass(runs: list[RunEntry]) -> dict[float, float | None]:
-    """Return the loss by value, with the other settings as they were in the last pass."""
+def _draw_search(axes: Axes, runs: list[RunEntry], best: float | None, pen: Pen) -> None:
+    """Draw the loss by value, with the other settings as they were in the last pass."""
     last = runs[-1]
     others = [name for name in SETTINGS if name != last.varied]
     alike = (run for run in runs if all(getattr(run, n) == getattr(last, n) for n in others))
-    return dict(sorted({getattr(run, last.varied): run.loss for run in alike}.items()))
-
-
-def _draw_search(
-    axes: Axes, losses: dict[float, float | None], best: float | None, pen: Pen
-) -> None:
+    losses = dict(sorted({getattr(run, last.varied): run.loss for run in alike}.items()))
     reached = {value: loss for value, loss in losses.items() if loss}
     axes.plot(list(reached), list(reached.values()), **pen.dotted_line)
-    if best in reached:
+    if best and best in reached:
         axes.plot(best, reached[best], "o", color=pen.colour, ms=11, fillstyle="none")
     if diverged := [value for value in losses if value not in reached]:
         top, edge = [1] * len(diverged), axes.get_xaxis_transform()

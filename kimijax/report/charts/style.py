@@ -18,12 +18,10 @@ import matplotlib.style
 import numpy as np
 from fontTools import subset
 from fontTools.ttLib import TTFont
-from jaxtyping import Float
 from matplotlib import font_manager, ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
@@ -248,15 +246,10 @@ def _font_with(character: str) -> str:
     return _FONT
 
 
-def heat_map(
-    axes: Axes,
-    values: Float[np.ndarray, "rows columns"],
-    colours: str,
-    scale: Normalize,
-    label: str,
-) -> None:
-    image = axes.imshow(values, cmap=colours, norm=scale, aspect="auto", interpolation="none")
-    extend = "max" if (values > scale.vmax).any() else "neither"
+def heat_map(axes: Axes, values: np.ndarray, colours: str, top: float, label: str) -> None:
+    """Draw a matrix, with colours for the values from 0 to `top`."""
+    image = axes.imshow(values, colours, vmin=0, vmax=top, aspect="auto", interpolation="none")
+    extend = "max" if (values > top).any() else "neither"
     bar = axes.figure.colorbar(image, label=label, extend=extend, aspect=16)
     bar.outline.set_visible(False)  # type: ignore[operator]
     axes.grid(visible=False)
