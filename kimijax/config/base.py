@@ -33,8 +33,9 @@ class Config(pydantic.BaseModel):
         if not isinstance(raw, Mapping):
             return raw
         known = cls.model_fields
-        for key in raw.keys() - known.keys() - {INHERITED, *raw.get(INHERITED, ())}:
-            raise _UnknownKeyError(str(key), suggest(str(key), known))
+        unknown = raw.keys() - known.keys() - {INHERITED, *raw.get(INHERITED, ())}
+        for key in sorted(map(str, unknown)):
+            raise _UnknownKeyError(key, suggest(key, known))
         settings = {key: value for key, value in raw.items() if key in known}
         for key, value in settings.items():
             if isinstance(value, Mapping) and isinstance(default := known[key].default, Component):
