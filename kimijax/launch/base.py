@@ -1,14 +1,14 @@
 """The `launch` section of a study, and the base class of the launchers that it builds."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import pydantic
 
 from kimijax.config.base import Component, Config, Raw, validate
 from kimijax.errors import UserError, suggest
-from kimijax.launch.slurm.queue import Queue
 from kimijax.launch.trainer import Job
 
 CORE_FLOPS = 20e9
@@ -29,18 +29,33 @@ class Allocation(NamedTuple):
     processes: int = 1
 
 
+class Clock(Protocol):
+    """The source of time for scheduling. The module `time` is one."""
+
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+class JobQueue(Protocol):
+    """A study's jobs that outlive its process. Any launcher adopts them, since a study may move."""
+
+    clock: Clock
+
+    def adopt(self, runs: Path) -> AbstractContextManager[Mapping[Path, Job]]: ...
+
+
 class Launcher:
     """A launcher starts up to `workers` jobs at once. `speed` guesses one job's FLOP/s.
 
-    The base class starts nothing, which suits runs that another scheduler starts. Every launcher
-    has the study's Slurm `queue`, since a study may move between machines.
+    The base class starts nothing, which suits runs that another scheduler starts.
     """
 
     workers = 1
     speed = ACCELERATOR_FLOPS
     poll_seconds = 0.1
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: JobQueue) -> None:
         self.queue = queue
 
     def allocation(self, request: Request) -> Allocation:
@@ -97,7 +112,9 @@ class LaunchConfig(Component):
                     configs[rung] = configs[rung].override(settings)
         return configs
 
-    def build(self, sizes: Mapping[str, int], queue: Queue, workers: int | None) -> Launcher:
+    def build(
+        self, sizes: Mapping[str, int], out: Path, clock: Clock, workers: int | None
+    ) -> Launcher:
         """Return a launcher for one study. This starts nothing and writes nothing."""
         raise NotImplementedError
 

@@ -15,7 +15,7 @@ from pydantic import PositiveInt
 
 from kimijax.errors import UserError
 from kimijax.launch import trainer
-from kimijax.launch.base import CORE_FLOPS, Allocation, LaunchConfig, Launcher, Request
+from kimijax.launch.base import CORE_FLOPS, Allocation, Clock, LaunchConfig, Launcher, Request
 from kimijax.launch.slurm.queue import Queue
 
 # Importing kimijax.sharding first keeps JAX from trying a plugin whose hardware is absent.
@@ -72,9 +72,11 @@ class LocalConfig(LaunchConfig):
     kind: str = "local"
     gpus: PositiveInt | None = None
 
-    def build(self, sizes: Mapping[str, int], queue: Queue, workers: int | None) -> Launcher:
+    def build(
+        self, sizes: Mapping[str, int], out: Path, clock: Clock, workers: int | None
+    ) -> Launcher:
         gpus = {rung: config.gpus for rung, config in self.by_rung(sizes).items()}
-        return LocalLauncher(queue, gpus, workers)
+        return LocalLauncher(Queue(out, clock), gpus, workers)
 
 
 class LocalJob(trainer.Job):

@@ -18,8 +18,7 @@ from kimijax.data import CommonText, Corpus, open_corpus
 from kimijax.data.config import texts_of
 from kimijax.errors import DamagedError, UserError, error_context
 from kimijax.evaluate.sets import EvalSets, eval_sets, on_one_yardstick
-from kimijax.launch.base import Launcher, Request
-from kimijax.launch.slurm.queue import Clock, Queue
+from kimijax.launch.base import Clock, Launcher, Request
 from kimijax.plan.counts import plan
 from kimijax.runs.config import RunConfig
 from kimijax.runs.corpora import fingerprint, open_corpora
@@ -192,7 +191,7 @@ class Design:
 
     def launcher(self, folder: Path, clock: Clock = time) -> Launcher:
         sizes = {rung: self.points[self.baseline, rung].params for rung in self.rungs}
-        return self.study.launch.build(sizes, Queue(folder, clock), self.study.workers)
+        return self.study.launch.build(sizes, folder, clock, self.study.workers)
 
     def _began_with_first_split(self, folder: Path, configs: Iterable[RunConfig]) -> bool:
         """Return whether the folder's runs used these data with the first release's split."""

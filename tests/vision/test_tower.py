@@ -10,7 +10,7 @@ from kimijax.config.base import validate
 from kimijax.config.vision import VisionConfig
 from kimijax.errors import UserError
 from kimijax.models import materialize
-from kimijax.models.vision import Projector, Tower, positions
+from kimijax.models.vision import Projector, Tower, cubic_weights
 from kimijax.params import Init
 from kimijax.patches import Item, pack
 
@@ -95,7 +95,7 @@ def test_only_the_time_embedding_tells_a_clip_from_its_reverse(tower, items):
 
 
 def test_a_table_of_the_right_size_is_used_as_it_is():
-    weights = positions.cubic_weights(jnp.arange(6), jnp.full(6, 6), 6)
+    weights = cubic_weights(jnp.arange(6), jnp.full(6, 6), 6)
     np.testing.assert_allclose(weights, np.eye(6), atol=1e-6)
 
 

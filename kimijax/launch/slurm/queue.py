@@ -12,13 +12,14 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import pydantic
 
 from kimijax.display import formatting
 from kimijax.errors import UserError
 from kimijax.launch import trainer
+from kimijax.launch.base import Clock
 from kimijax.runs.record import StoredRun
 from kimijax.storage.integrity import Record
 from kimijax.storage.text import read_text
@@ -48,14 +49,6 @@ _ENDINGS = {
     "TIMEOUT": "it had not saved by its time limit; raise launch.notice_seconds",
 }
 _ENDED = {*_ENDINGS, "COMPLETED", "FAILED", FORGOTTEN}
-
-
-class Clock(Protocol):
-    """The source of time for scheduling. The module `time` is one."""
-
-    def monotonic(self) -> float: ...
-
-    def sleep(self, seconds: float, /) -> None: ...
 
 
 class Submission(pydantic.BaseModel, frozen=True):

@@ -16,7 +16,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from kimijax.display import formatting
 from kimijax.errors import UserError
-from kimijax.launch.base import CORE_FLOPS, Allocation, LaunchConfig, Launcher, Request
+from kimijax.launch.base import CORE_FLOPS, Allocation, Clock, LaunchConfig, Launcher, Request
 from kimijax.launch.slurm.queue import Queue, SlurmJob, Submission, ask_slurm
 
 logger = logging.getLogger(__name__)
@@ -97,8 +97,10 @@ class SlurmConfig(LaunchConfig):
         }
         return {k: v for k, v in options.items() if v is not None and v is not False}
 
-    def build(self, sizes: Mapping[str, int], queue: Queue, workers: int | None) -> Launcher:
-        return SlurmLauncher(queue, self.by_rung(sizes), workers)
+    def build(
+        self, sizes: Mapping[str, int], out: Path, clock: Clock, workers: int | None
+    ) -> Launcher:
+        return SlurmLauncher(Queue(out, clock), self.by_rung(sizes), workers)
 
 
 class SlurmLauncher(Launcher):
@@ -107,7 +109,7 @@ class SlurmLauncher(Launcher):
     def __init__(
         self, queue: Queue, configs: Mapping[str, SlurmConfig], workers: int | None
     ) -> None:
-        super().__init__(queue)
+        self.queue: Queue = queue
         self._configs = configs
         self._check_once = functools.cache(self._check_request)
         self.workers = workers or _MOST_JOBS

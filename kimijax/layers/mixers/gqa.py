@@ -5,8 +5,7 @@ from jax.typing import DTypeLike
 from kimijax.config.mixers import GQAConfig
 from kimijax.layers.base import Activations, Cache, Context, Mixer
 from kimijax.layers.cache import History
-from kimijax.layers.mixers.attention import attend, merge_heads, split_heads
-from kimijax.layers.mixers.cached_attention import attend_to_history
+from kimijax.layers.mixers.attention import attend, attend_to_history, merge_heads, split_heads
 from kimijax.layers.stats import Stats
 from kimijax.params import Clip, Init, linear
 

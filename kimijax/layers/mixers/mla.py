@@ -12,10 +12,10 @@ from kimijax.layers.cache import History
 from kimijax.layers.mixers.attention import (
     BY_HEAD,
     attend,
+    attend_to_history,
     merge_heads,
     split_heads,
 )
-from kimijax.layers.mixers.cached_attention import attend_to_history
 from kimijax.layers.norm import rms_norm
 from kimijax.layers.stats import Stats
 from kimijax.params import Clip, Init, for_shards, gain, linear

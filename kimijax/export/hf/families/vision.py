@@ -9,7 +9,7 @@ from kimijax.export.hf.families.kimijax import Kimijax
 from kimijax.export.hf.families.latent import DeepseekV3
 from kimijax.export.hf.weight_map import Shape, Tensor
 from kimijax.models import ModelConfig
-from kimijax.models.vision.moonvit import NORM_EPS
+from kimijax.models.vision import NORM_EPS
 
 # transformers' names, then Moonshot's.
 _SIZES = {

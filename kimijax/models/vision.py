@@ -1,18 +1,18 @@
-"""MoonViT's encoder and projector. Images and clips share weights, and each attends to itself."""
+"""MoonViT-3D (Kimi K2.5, arXiv 2602.02276, section 4.2): the vision tower and its projector."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from kimijax import sharding
 from kimijax.config.vision import MERGE, VisionConfig
 from kimijax.layers.base import Activations, Context
 from kimijax.layers.mixers.attention import attend, split_heads
-from kimijax.layers.rope import Rotation, apply_rope
+from kimijax.layers.rope import Rotation, apply_rope, cos_sin
 from kimijax.models import materialize
-from kimijax.models.vision import positions
 from kimijax.params import Init, Role, for_shards, gain, linear, parameter, zeros
 from kimijax.patches import Patches
 
@@ -98,15 +98,15 @@ class Tower(nnx.Module):
         firsts = jnp.asarray(patches.firsts)
 
         def locate(table: Array, coordinates: Array, grids: Array) -> Array:
-            where = positions.interpolated(table, coordinates, grids)
+            where = interpolated(table, coordinates, grids)
             if c.time_embedding:
-                where += positions.temporal(coordinates, grids, c.frames, c.width).astype(dtype)
+                where += temporal(coordinates, grids, c.frames, c.width).astype(dtype)
             return where
 
         layout = (coordinates, _BY_PATCH), (grids, _BY_PATCH)
         x = self.patches((pixels.astype(jnp.float32) / 127.5 - 1).astype(dtype))
         x += sharding.on_shards(locate, for_shards(self.positions, dtype), *layout, out=_BY_PATCH)
-        context, rotation = Context.of(firsts), positions.rope_2d(coordinates, c.head_dim, c.theta)
+        context, rotation = Context.of(firsts), rope_2d(coordinates, c.head_dim, c.theta)
 
         def step(x: Features, block: Block) -> tuple[Features, None]:
             return block(x, context, rotation), None
@@ -158,3 +158,49 @@ def insert(text: Activations, seen: Float[Array, "R N width"], patches: Patches)
         (jnp.asarray(patches.owners), "batch"),
         out="batch time _",
     )
+
+
+_CUBIC = -0.75  # PyTorch's. `jax.image.resize` has another kernel, and treats edges otherwise.
+
+
+def cubic_weights(
+    index: Int[Array, "..."], length: Int[Array, "..."], size: int
+) -> Float[Array, "... size"]:
+    """The mix of `size` entries that gives entry `index` when they are resampled to `length`."""
+    centre = (index + 0.5) * size / length - 0.5
+    taps = jnp.floor(centre)[..., None] + np.arange(-1, 3)
+    z = jnp.abs(centre[..., None] - taps)
+    near = ((_CUBIC + 2) * z - (_CUBIC + 3)) * z**2 + 1
+    far = _CUBIC * (((z - 5) * z + 8) * z - 4)
+    hits = jnp.clip(taps, 0, size - 1)[..., None] == np.arange(size)
+    return jnp.sum(jnp.where(z <= 1, near, far)[..., None] * hits, -2)
+
+
+def interpolated(
+    table: Float[Array, "G G D"], coordinates: Int[Array, "R P 3"], grids: Int[Array, "R P 3"]
+) -> Float[Array, "R P D"]:
+    """The table, resampled bicubically to each item's grid.
+
+    As a product it costs 1% of the published tower, and its gradient needs no scatter.
+    """
+    size, _, width = table.shape
+    weights = cubic_weights(coordinates[..., 1:], grids[..., 1:], size)
+    mix = (weights[..., 0, :, None] * weights[..., 1, None, :]).astype(table.dtype)
+    return (mix.reshape(-1, size**2) @ table.reshape(-1, width)).reshape(*mix.shape[:2], width)
+
+
+def temporal(
+    coordinates: Int[Array, "R P 3"], grids: Int[Array, "R P 3"], frames: int, width: int
+) -> Float[Array, "R P width"]:
+    """Fixed sinusoids of the frame's number. An item of one frame gets none."""
+    angles = np.outer(np.arange(frames), 10_000.0 ** (-np.arange(0, width, 2) / width))
+    table = jnp.asarray(np.concatenate([np.sin(angles), np.cos(angles)], 1), jnp.float32)
+    return table[coordinates[..., 0]] * (grids[..., :1] > 1)
+
+
+def rope_2d(coordinates: Int[Array, "R P 3"], head_dim: int, theta: float) -> Rotation:
+    """In 2D RoPE, even pairs of dimensions turn with the column, and odd ones with the row."""
+    frequencies = np.repeat(theta ** (-np.arange(0, head_dim, 4) / head_dim), 2).astype(np.float32)
+    _, row, column = jnp.split(coordinates[:, :, None], 3, axis=-1)
+    angles = jnp.where(np.arange(head_dim // 2) % 2, row, column) * frequencies
+    return cos_sin(angles)
