@@ -163,8 +163,8 @@ class Writer:
         with self._saving():
             self._orbax.save(self._folder / str(step), args=args)
 
-    def finished_steps(self) -> list[int]:
-        """Waits for any save or removal in progress."""
+    def wait(self) -> list[int]:
+        """Wait for any save or removal in progress, and return the complete steps."""
         with self._saving():
             self._orbax.wait_until_finished()
 
@@ -176,7 +176,7 @@ class Writer:
         return distributed.on_primary(listing)
 
     def keep_only(self, steps: Collection[int]) -> None:
-        unwanted = set(self.finished_steps()) - set(steps)
+        unwanted = set(self.wait()) - set(steps)
 
         def discard() -> None:
             for step in (self._folder / str(number) for number in unwanted):

@@ -134,8 +134,8 @@ def linear(
 ) -> Float[Array, "B T out"]:
     """Compute `x @ weight` in `x`'s dtype.
 
-    Each device returns a partial product on a leading axis. The sum over it is tensor
-    parallelism's all-reduce.
+    Each device returns a partial product on a leading axis. The sum over it is the all-reduce of
+    tensor parallelism.
     """
 
     def multiply(x: Array, matrix: Array) -> Array:

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class MeshConfig(Config):
-    """The degree of each kind of parallelism. `data` defaults to the devices left over."""
+    """The degrees of data, fully sharded, expert, context and tensor parallelism.
+
+    `data` defaults to the devices left over.
+    """
 
     data: PositiveInt | None = None
     fsdp: PositiveInt = 1

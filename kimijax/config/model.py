@@ -41,8 +41,8 @@ class ModelConfig(Config):
         vision: a tower that turns images and video into embeddings.
         mup_base_width: turns muP on. Initial scales and rates are as stated at this width, and
             follow the width from there.
-        dtype: of computation. "auto" is float32 on a CPU and bfloat16 elsewhere.
-        remat: what the backward pass recomputes: each "layer", or each "period" and its layers.
+        dtype: of computation, for mixed precision. "auto" is bfloat16, or float32 on a CPU.
+        remat: activation checkpointing of each "layer", or of each "period" and its layers.
         scan: false unrolls the layers, which compiles more slowly. The weights are the same.
     """
 

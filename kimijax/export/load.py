@@ -60,7 +60,7 @@ def open_model(path: str | Path, *, trust_plugins: bool = False) -> "SavedModel"
             f"{path} is a study. Give one of its runs: the `run` column of its results.csv names "
             "their folders."
         )
-    problem = "has neither a run.json nor a config.json" if folder.is_dir() else "is no folder"
+    problem = "has neither a run.json nor a config.json" if folder.is_dir() else "is not a folder"
     raise UserError(
         f"{path} {problem}. Give a run folder, a Hugging Face folder, or a Hub name as OWNER/NAME."
     )

@@ -18,6 +18,7 @@ def qk_clip(roles: Roles, threshold: float = 100.0) -> optax.GradientTransformat
 
         gamma_h = min(1, threshold / max_logit_h),  W_q *= sqrt(gamma_h),  W_k *= sqrt(gamma_h)
 
+    Where heads share a key, as in MLA and GQA, the query's `Clip` takes all of gamma_h instead.
     This must be the last link of a chain. `update` needs the parameters, and the keyword
     `max_logits`: for each `Clip.source`, the largest logit of each head over the whole batch.
     Leading axes there match the leading axes of a stacked weight.

@@ -136,7 +136,7 @@ class Planner:
         """Say why a mesh cannot work, if it cannot."""
         needed, machine = math.prod(sizes.values()), self.machine
         if needed > machine.devices:
-            lack = f"{_format(sizes)} needs {needed} devices, but there are {machine.devices}."
+            lack = f"{_format(sizes)} needs {needed} devices, but the run has {machine.devices}."
             hint = f" A CPU simulates them with JAX_NUM_CPU_DEVICES={needed}."
             return lack + hint * math.isinf(machine.memory)
         if machine.slices > 1 and (sizes["data"] % machine.slices or needed < machine.devices):

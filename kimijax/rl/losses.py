@@ -1,9 +1,9 @@
 """The RL objectives: Kimi's two policy-gradient losses.
 
-Neither has a value network or a fixed reference model. Both are written in the log ratio of each
-sampled token, log q = log pi(token) - log pi_old(token), where pi_old is the policy that sampled
-it, and in the advantage A of its episode, which `kimijax.rl.advantages` computes. One sequence of a
-batch is one episode.
+Neither has a value network or a fixed reference model. Both are written in the importance ratio q
+of each sampled token, log q = log pi(token) - log pi_old(token), where pi_old is the policy that
+sampled it, and in the advantage A of its episode, which `kimijax.rl.advantages` computes within a
+group, as GRPO does. One sequence of a batch is one episode.
 
 The losses are configs, so they take their functions from the array API namespace of their
 arguments, and reading a config imports no JAX.

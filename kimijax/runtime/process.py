@@ -88,12 +88,12 @@ def progress_bar(start: int, steps: int) -> Iterator[Callable[[int, float], None
 
     def show(step: int, loss: float) -> None:
         nonlocal shown_at
-        if (now := time.monotonic()) - shown_at > (0.5 if is_drawn else 30):
+        if (now := time.monotonic()) - shown_at > (0.5 if is_drawn else 30) or step == steps:
             shown_at, left = now, (now - began) * (steps - step) / (step - start)
             text = f"step {step} of {steps}: loss {loss:.4f}, {left:.0f} s left"
             if is_drawn:
                 bar.update(text, step / steps)
-            else:
+            elif step < steps:
                 logger.info(text)
 
     with bar if is_drawn else contextlib.nullcontext():

@@ -177,13 +177,15 @@ class StudyPlan:
             flops += f"; trunks save another {self.flops_saved_by_trunks:.2e}"
         if self.sampling_flops:
             flops += f"; sampling adds at most {self.sampling_flops:.2e}, and is not in the time"
-        supply = f"{self.tokens_at_hand:,} at hand" if self.tokens_at_hand else "all generated"
+        supply = (
+            f"{self.tokens_at_hand:,} in the corpus" if self.tokens_at_hand else "all generated"
+        )
         lines = [
             f"Study {self.name}: {', '.join(self.arms)}",
             *(f"  {line}" for line in aligned(rows, range(1, 5))),
             runs,
             flops,
-            f"Tokens: {self.tokens_needed:,} for one run, {supply}",
+            f"Tokens: {self.tokens_needed:,} for the longest run, {supply}",
             f"Time:   about {duration(self.seconds_left)}, up to {self.workers} at a time "
             f"({self.time_basis})",
         ]

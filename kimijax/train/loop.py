@@ -82,9 +82,9 @@ class Trainer:
         try:
             score = self.train_stage()
             while self.step < self.run.config.train.steps:
-                if self.step not in self.checkpoints.finished_steps():  # The run was forked here.
+                if self.step not in self.checkpoints.wait():  # The run was forked here.
                     self.save()
-                    self.checkpoints.finished_steps()
+                    self.checkpoints.wait()
                 self.pipeline = resume.next_stage(self.run, self.pipeline)
                 score = self.train_stage()
         except DivergedError as error:
@@ -150,7 +150,7 @@ class Trainer:
 
     def save(self) -> None:
         # The previous checkpoint stays until a later step has shown that this one is sound.
-        self.checkpoints.keep_only({*self.checkpoints.finished_steps()[-1:], *self.kept})
+        self.checkpoints.keep_only({*self.checkpoints.wait()[-1:], *self.kept})
         self.metrics.sync()
         progress = {"seconds": self.seconds, "objective": self.pipeline.setup.objective.state()}
         self.checkpoints.save(self.step, progress, **self.pipeline.state._asdict())
@@ -178,7 +178,7 @@ class Trainer:
     def _end(self, status: str, kept: Collection[int], **outcome: Any) -> RunRecord:
         """The record comes last, because nothing is repaired in a run that has ended."""
         self.checkpoints.keep_only(kept)
-        self.checkpoints.finished_steps()
+        self.checkpoints.wait()
         self.metrics.sync()
         return self._write_record(status, **outcome)
 

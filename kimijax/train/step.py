@@ -1,4 +1,4 @@
-"""One training step: accumulate gradients, clip them, update weights and buffers."""
+"""One training step: gradient accumulation, clipping, and the update of weights and buffers."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple

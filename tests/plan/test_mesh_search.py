@@ -55,7 +55,7 @@ def test_idle_devices_are_reported(caplog, monkeypatch):
     ("changes", "cause"),
     [
         ({"mesh.tensor": 8}, r"model\.mixers\.kda \(4\).* 8 .*mesh\.tensor"),
-        ({"mesh.fsdp": 16}, "needs 16 devices, but there are 8"),
+        ({"mesh.fsdp": 16}, r"mesh\.fsdp=16 .*16.* 8\b"),
         ({"mesh.data": 8, "train.microbatches": 2}, r"batch_size / train\.microbatches \(4\)"),
         ({"mesh.context": 8, "train.seq_len": 100}, r"train\.seq_len \(100\)"),
         ({"mesh.expert": 8, "model.moe.experts": 6}, r"number of experts \(6\)"),

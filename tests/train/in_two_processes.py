@@ -84,7 +84,7 @@ def check_damage_to_one_process(scratch):
     weights = {"w": jax.make_array_from_callback(whole.shape, placement, whole.__getitem__)}
     writer = checkpoint.Writer(scratch / "checkpoints")
     writer.save(1, {}, weights=weights)
-    writer.finished_steps()
+    writer.wait()
     writer.close()
     checkpoint.restore(scratch / "checkpoints/1", "weights", weights)
     files = (scratch / "checkpoints/1/weights/ocdbt.process_1/d").iterdir()

@@ -157,12 +157,12 @@ def test_a_full_disk_is_one_message_and_keeps_the_last_checkpoint(tmp_path, capl
     weights = {"head": jnp.asarray(np.random.default_rng(0).random((256, 256), np.float32))}
     writer, limits = checkpoint.Writer(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     writer.save(1, {}, weights=weights)
-    writer.finished_steps()
+    writer.wait()
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, limits[1]))
     try:
         with pytest.raises(UserError, match=os.strerror(errno.EFBIG)):
             writer.save(2, {}, weights=weights)
-            writer.finished_steps()
+            writer.wait()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         writer.close()

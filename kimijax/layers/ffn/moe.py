@@ -24,7 +24,8 @@ class MoE(FeedForward):
         s = sigmoid(W_router x)        chosen = TopK(s + bias)
         y = Shared(x) + scale * sum over chosen e of s_e / sum(s_chosen) * Expert_e(x)
 
-    The config chooses the experts' activation and latent, and the rule that updates the bias.
+    The shared expert sees every token. Without `normalize`, s_e is not divided by the sum. The
+    config chooses the experts' activation and latent, and the rule that updates the bias.
     """
 
     def __init__(self, config: MixtureConfig, width: int, norm_eps: float, init: Init) -> None:

@@ -22,11 +22,11 @@ class KDA(Mixer):
 
         q, k = L2Norm(SiLU(ShortConv(W_q,k x)))        v = SiLU(ShortConv(W_v x))
         beta = sigmoid(W_beta x)
-        g    = -exp(A_log) softplus(z),  with z = W_up W_down x + dt_bias         (the log decay)
+        g    = -exp(A_log) softplus(z),  with z = W_up W_down x + dt_bias         (KDA's decay)
         S_t  = (I - beta k k^T) Diag(exp(g)) S_t-1 + beta k v^T                    (equation 1)
         y    = W_o (sigmoid(W_gate x) * RMSNorm(S_t^T q / sqrt(head_dim)))
 
-    The config chooses the parts. Gated DeltaNet has one decay for each head, z = W x + dt_bias.
+    exp(g) is the forget gate. Gated DeltaNet has one decay for each head, z = W x + dt_bias.
     Kimi K3 bounds it, g = g_min sigmoid(exp(A_log) z), and gives W_gate full rank.
     """
 

@@ -31,8 +31,8 @@ class MLA(Mixer):
         q = [q_nope, RoPE(q_rope)]             k = [k_nope, RoPE(k_rope)]
         y = W_O softmax(q k^T / sqrt(key_dim)) v
 
-    All heads share k_rope. Without `q_rank`, c_q is x. Kimi K3 multiplies the attention's output
-    by sigmoid(W_gate x).
+    All heads share k_rope. Without `q_rank`, c_q is x. YaRN also scales the logits. Kimi K3
+    multiplies the attention's output by sigmoid(W_gate x).
     """
 
     def __init__(self, config: MLAConfig, width: int, init: Init) -> None:
