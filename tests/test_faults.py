@@ -103,7 +103,7 @@ def sound(tmp_path_factory):
     return folder, results
 
 
-@pytest.mark.parametrize("fault", ["kill", "full"])
+@pytest.mark.parametrize("fault", ["kill", pytest.param("full", marks=pytest.mark.exhaustive)])
 def test_work_that_is_cut_off_at_random_ends_as_if_it_was_not(fault, sound, tmp_path, monkeypatch):
     write_inputs(tmp_path)
     rng, faults = random.Random(fault), 0

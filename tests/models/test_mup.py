@@ -179,7 +179,14 @@ def changes_in_five_steps(config):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "tied"), [("adamw", False), ("muon", True), ("per_head_muon", False)]
+    ("kind", "tied"),
+    [
+        ("muon", True),
+        *(
+            pytest.param(kind, False, marks=pytest.mark.exhaustive)
+            for kind in ("adamw", "per_head_muon")
+        ),
+    ],
 )
 def test_coordinates_change_as_much_at_eight_times_the_width(kind, tied):
     """The bound allows for an output weight's initial values, which fade as 1 / sqrt(width)."""

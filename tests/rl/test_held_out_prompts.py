@@ -37,7 +37,7 @@ def sides(corpus):
     """Return what the user says in the examples that are trained on, and in the scored ones."""
     found = []
     for subsets in corpus._training, corpus._held_out:
-        examples = (example for each in subsets for example in each.read(each.fitting(999)))
+        examples = (each.examples[n] for each in subsets for n in each.fitting(999))
         texts = (corpus.tokenizer.decode(example.ids) for example in examples)
         found.append({word for text in texts for word in text.split("#")[1::2]})
     return found

@@ -58,17 +58,18 @@ def test_nothing_depends_on_how_arrays_are_split(tmp_path):
 
 
 LOGITS = "spans.0.layers.1.mixer.max_logit"
-MESHES = [
-    *({"data": 1, axis: 8} for axis in MeshConfig.model_fields),
-    {"data": 2, "fsdp": 2, "expert": 2},
-    {"expert": 2, "tensor": 2, "context": 2},
-    {"fsdp": 2, "context": 4},
-]
+EVERY_AXIS = [{"data": 2, "fsdp": 2, "expert": 2}, {"expert": 2, "tensor": 2, "context": 2}]
+OTHERS = [*({"data": 1, axis: 8} for axis in MeshConfig.model_fields), {"fsdp": 2, "context": 4}]
 
 
 @pytest.mark.slow
 @pytest.mark.eight_devices
-def test_training_is_the_same_on_every_mesh():
+@pytest.mark.parametrize(
+    "meshes",
+    [EVERY_AXIS, pytest.param(OTHERS, marks=pytest.mark.exhaustive)],
+    ids=["mixed", "rest"],
+)
+def test_training_is_the_same_on_every_mesh(meshes):
     eight_heads = {"model.mixers.kda": {"heads": 8, "head_dim": 8}, "model.mixers.mla.heads": 8}
     config = load_run_config("tiny", SMALL | eight_heads | {"train.grad_clip": None})
     tokens = np.random.default_rng(0).integers(0, 20, (20, 16, 16), np.int32)
@@ -97,7 +98,7 @@ def test_training_is_the_same_on_every_mesh():
     assert len(gradients) == len(params.roles(LanguageModel(config.model)))
     assert all(report.stats[LOGITS].value.max() > 0.002 for report in reports)
     assert reports[-1].loss < 0.9 * reports[0].loss
-    for sizes in MESHES:
+    for sizes in meshes:
         found_gradients, found, found_bytes = train(sizes)
         for name, expected in gradients.items():
             error = np.abs(found_gradients[name] - expected).max()

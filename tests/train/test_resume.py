@@ -24,6 +24,7 @@ def kill_when(process, condition, number):
     return process.wait()
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(
     config_file, finished, history, tmp_path
 ):
@@ -46,7 +47,7 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(
     assert [path.name for path in folder.checkpoints.iterdir()] == ["40"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_moves_from_four_devices_to_two_and_to_one(config_file, finished, tmp_path):
     folder = RunFolder(tmp_path)
     for devices, mesh, step in [("4", "{fsdp: 2, expert: 2}", 3), ("2", "{tensor: 2}", 9)]:
