@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
@@ -59,11 +60,13 @@ def test_a_run_moves_from_four_devices_to_two_and_to_one(config_file, finished, 
 
 
 @pytest.mark.slow
-def test_weights_and_biases_gets_the_metrics_offline(config_file, tmp_path):
+def test_weights_and_biases_gets_the_metrics_offline(config, config_file, tmp_path):
     pytest.importorskip("wandb")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     process = start(config_file, tmp_path, "train.trackers=[wandb]", "train.steps=3", **offline)
     assert process.wait() == 0
     log = next(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert b"eval_loss" in log.read_bytes()
-    assert loggers._last_wandb_id(RunFolder(tmp_path)) == [log.stem.removeprefix("run-")]
+    resumed = loggers.weights_and_biases(RunFolder(tmp_path), tmp_path, config)
+    with mock.patch("wandb.init") as init, resumed:
+        assert init.call_args.kwargs["id"] == log.stem.removeprefix("run-")
