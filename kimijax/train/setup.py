@@ -10,7 +10,7 @@ from kimijax import params
 from kimijax.data import Corpus
 from kimijax.evaluate.sets import EvalSets, eval_sets
 from kimijax.models import LanguageModel
-from kimijax.plan.counts import Plan, plan
+from kimijax.plan.counts import Plan, count
 from kimijax.plan.mesh_search import Machine, check_room, choose_for_stage
 from kimijax.runs.config import RunConfig
 from kimijax.runs.corpora import open_corpora
@@ -62,7 +62,7 @@ class RunSetup:
             if config.init:
                 config = config.override({"init": str(absolute(as_path(config.init)))})
             sets = eval_sets(config)
-        costs, stages = plan(config), stages_of(config)
+        costs, stages = count(config), stages_of(config)
         setups = list(map(StageSetup, stages, objectives_of(stages, corpora)))
         for each in sets.values():
             each.check(stages[-1].config.model, corpora[-1].tokenizer)
