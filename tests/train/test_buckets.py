@@ -177,3 +177,11 @@ def test_mistakes_are_explained(short, store, monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(UserError, match=r"\.\[gcs\]"):
         RunFolder(f"{ROOT}/run")
+
+
+def test_a_config_in_a_bucket_names_files_beside_it():
+    folder = files.as_path(f"{ROOT}/configs")
+    files.write_atomic(folder / "base.yaml", "extends: tiny\nseed: 7\n")
+    files.write_atomic(folder / "run.yaml", "extends: base.yaml\ninit: first\n")
+    config = load_run_config(f"{ROOT}/configs/run.yaml")
+    assert (config.seed, config.model.width, config.init) == (7, 64, f"{ROOT}/configs/first")
