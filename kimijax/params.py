@@ -114,9 +114,14 @@ class Init:
     """Declares parameters that start from the model's normal distribution."""
 
     std: float
+    vocabulary: int = 256
 
     def normal(self, shape: tuple[int, ...], role: Role) -> nnx.Param:
         return parameter(shape, role, lambda rng, s: self.std * rng.standard_normal(s, np.float32))
+
+    def embedding(self, width: int) -> nnx.Param:
+        """Declare a table with a row for each token of the vocabulary."""
+        return self.normal((self.vocabulary, width), Role("embedding", "_ embed"))
 
     def matrix(
         self,

@@ -210,11 +210,9 @@ class _Alone(nnx.Module):
     def init_cache(self, rows: int, length: int) -> Cache:
         return self.mixer.init_cache(rows, length, self.table.dtype)
 
-    def __call__(
-        self, tokens: Int[Array, "B T"], context: Context, cache: Cache
-    ) -> tuple[Activations, Cache]:
-        x = self.table.at[tokens].get(out_sharding=sharding.spec("batch time _"))
-        return self.mixer(x, context, cache)[:2]
+    def __call__(self, rows: None, context: Context, cache: Cache) -> tuple[Activations, Cache]:
+        x = self.table.at[context.tokens].get(out_sharding=sharding.spec("batch time _"))
+        return self.mixer(x, context.at(0, {}), cache)[:2]
 
 
 _advance = jax.jit(advance, static_argnums=3)
@@ -223,7 +221,7 @@ _empty = jax.jit(empty_cache, static_argnums=(1, 2))
 
 @jax.jit
 def _whole_pass(alone: _Alone, tokens: Int[Array, "B T"]) -> Activations:
-    return alone(tokens, Context.of(0 * tokens), None)[0]
+    return alone(None, Context.of(0 * tokens, tokens), None)[0]
 
 
 def check_decoding(declared: Mixer, width: int, length: int) -> None:

@@ -90,6 +90,11 @@ class Component(Config):
             )
         cls.kinds[kind] = cls
 
+    @property
+    def is_built_in(self) -> bool:
+        """A subclass of a built-in kind is not, as it may compute anything."""
+        return type(self).__module__.startswith("kimijax.")
+
     @pydantic.model_validator(mode="wrap")
     @classmethod
     def _choose_kind(cls, raw: Any, handler: Any) -> Any:

@@ -37,13 +37,17 @@ def _attention_flops(heads: int, key_dim: int, value_dim: int, seq_len: int) -> 
 
 
 class GQAConfig(MixerConfig):
-    """Grouped-query attention. A key and value head serves `group_size` query heads."""
+    """Grouped-query attention. A key and value head serves `group_size` query heads.
+
+    With `qk_norm`, each head's query and key pass through an RMSNorm before RoPE.
+    """
 
     kind: str = "gqa"
     heads: PositiveInt = 16
     group_size: PositiveInt = 1
     head_dim: PositiveInt = 128
     rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
+    qk_norm: bool = added(False)
 
     grows_with_width: ClassVar = ("heads",)
 
@@ -65,14 +69,17 @@ class GQAConfig(MixerConfig):
     def build(self, width: int, norm_eps: float, init: "Init") -> "Mixer":
         from kimijax.layers.mixers.gqa import GQA
 
-        return GQA(self, width, init)
+        return GQA(self, width, norm_eps, init)
+
+    def _projections(self, width: int) -> int:
+        return 2 * width * (self.heads + self.kv_heads) * self.head_dim
 
     def parameter_count(self, width: int) -> int:
-        return 2 * width * (self.heads + self.kv_heads) * self.head_dim
+        return self._projections(width) + 2 * self.head_dim * self.qk_norm
 
     def flops_per_token(self, width: int, seq_len: int) -> float:
         attention = _attention_flops(self.heads, self.head_dim, self.head_dim, seq_len)
-        return 2 * self.parameter_count(width) + attention
+        return 2 * self._projections(width) + attention
 
 
 class KDAConfig(MixerConfig):
@@ -180,6 +187,8 @@ class MLAConfig(MixerConfig):
             With `rope: null` (NoPE) it stays, unrotated.
         value_dim: the size of a value head (`v_head_dim`).
         interleaved: RoPE pairs neighbouring dimensions, not the two halves (`rope_interleave`).
+        qk_norm: each head's query and key pass through an RMSNorm before RoPE. Decoding then has
+            to cache whole keys and values, and not the latent.
     """
 
     kind: str = "mla"
@@ -191,6 +200,7 @@ class MLAConfig(MixerConfig):
     value_dim: PositiveInt = 128
     rope: SerializeAsAny[RotaryConfig] | None = RoPEConfig()
     interleaved: bool = added(True)
+    qk_norm: bool = added(False)
 
     output_gate: ClassVar[bool] = False
     grows_with_width: ClassVar = ("heads", "q_rank", "kv_rank")
@@ -227,7 +237,8 @@ class MLAConfig(MixerConfig):
         )
 
     def parameter_count(self, width: int) -> int:
-        return self._projections(width) + (self.q_rank or 0) + self.kv_rank
+        gains = (self.q_rank or 0) + self.kv_rank + 2 * self.key_dim * self.qk_norm
+        return self._projections(width) + gains
 
     def flops_per_token(self, width: int, seq_len: int) -> float:
         attention = _attention_flops(self.heads, self.key_dim, self.value_dim, seq_len)

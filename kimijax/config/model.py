@@ -13,9 +13,18 @@ from pydantic import (
     model_validator,
 )
 
-from kimijax.config.base import Config, added, leaves
+from kimijax.config.base import Component, Config, added, leaves, parts
+from kimijax.config.ends import (
+    CrossEntropyConfig,
+    EmbeddingConfig,
+    HeadConfig,
+    LinearHeadConfig,
+    LookupConfig,
+    LossConfig,
+)
 from kimijax.config.ffn import FeedForwardConfig, MixtureConfig
 from kimijax.config.mixers import MixerConfig
+from kimijax.config.norm import NormConfig, RMSNormConfig
 from kimijax.config.residual import PlainResidualConfig, ResidualConfig
 from kimijax.config.vision import VisionConfig
 from kimijax.errors import Limit, UserError, suggest
@@ -38,6 +47,8 @@ class ModelConfig(Config):
         last_mixer: replaces the pattern's choice in the last layer.
         mixers: settings by name. A name is also the kind, unless `kind` is given.
         dense_layers: how many leading layers take `mlp`. The rest take `moe`, if there is one.
+        norm: the one in front of each sublayer, and of the head.
+        loss: of pre-training and SFT. It is a part of the model because it may have weights.
         vision: a tower that turns images and video into embeddings.
         mup_base_width: turns muP on. Initial scales and rates are as stated at this width, and
             follow the width from there.
@@ -57,6 +68,10 @@ class ModelConfig(Config):
     mlp: SerializeAsAny[FeedForwardConfig]
     moe: SerializeAsAny[FeedForwardConfig] | None = None
     residual: SerializeAsAny[ResidualConfig] = PlainResidualConfig()
+    embedding: SerializeAsAny[EmbeddingConfig] = added(LookupConfig())
+    norm: SerializeAsAny[NormConfig] = added(RMSNormConfig())
+    head: SerializeAsAny[HeadConfig] = added(LinearHeadConfig())
+    loss: SerializeAsAny[LossConfig] = added(CrossEntropyConfig())
     vision: VisionConfig | None = added(None)
     tie_embeddings: bool = False
     norm_eps: PositiveFloat = 1e-5
@@ -92,6 +107,15 @@ class ModelConfig(Config):
         return self
 
     @model_validator(mode="after")
+    def _check_tying(self) -> Self:
+        if self.tie_embeddings and (rows := self.embedding.table_width(self.width)) != self.width:
+            raise ValueError(
+                f"the embedding's rows are {rows} wide, so a head cannot share them. "
+                "Set tie_embeddings to false."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         for key, size in leaves(self.to_raw()):
             if isinstance(size, int) and size > SIZE.most:
@@ -117,6 +141,13 @@ class ModelConfig(Config):
             for index, name in enumerate(names)
         ]
 
+    def plugin_parts(self) -> list[Component]:
+        """List the distinct parts in use that are not built in, at any depth."""
+        used: list[Any] = [self.embedding, self.norm, self.residual, self.head, self.loss]
+        used += dict.fromkeys(self.layer_specs())
+        found = (part for part in parts(used) if isinstance(part, Component))
+        return list(dict.fromkeys(part for part in found if not part.is_built_in))
+
     @property
     def vocabulary(self) -> int:
         if self.vocab_size is None:
@@ -125,16 +156,21 @@ class ModelConfig(Config):
 
     def flops_per_token(self, seq_len: int) -> float:
         """Count training as three forward passes, without embedding lookup or recomputation."""
-        parts = [part for layer in self.layer_specs() for part in layer]
-        sublayers = sum(part.flops_per_token(self.width, seq_len) for part in parts)
-        residual = self.residual.flops_per_token(self.width, len(parts))
-        return 3 * (sublayers + residual + 2 * self.width * self.vocabulary)
+        sublayers = [part for layer in self.layer_specs() for part in layer]
+        forward = sum(part.flops_per_token(self.width, seq_len) for part in sublayers)
+        forward += self.residual.flops_per_token(self.width, len(sublayers))
+        forward += self.head.flops_per_token(self.width, self.vocabulary)
+        forward += self.loss.flops_per_token(self.width, self.vocabulary)
+        forward += self.embedding.flops_per_token(self.width, seq_len)
+        forward += (len(sublayers) + 1) * self.norm.flops_per_token(self.width, seq_len)
+        return 3 * forward
 
     def resized(self, width: int, layers: int | None = None) -> Self:
         """Scale the width. Heads, ranks and hidden widths follow it, and head sizes stay."""
         changes = {"width": width, "layers": layers or self.layers}
         mixers = {f"mixers.{name}": mixer for name, mixer in self.mixers.items()}
-        for path, part in {"mlp": self.mlp, "moe": self.moe, **mixers}.items():
+        names = "mlp", "moe", "embedding", "norm", "head", "loss"
+        for path, part in ({name: getattr(self, name) for name in names} | mixers).items():
             for field in part.grows_with_width if part else ():
                 if size := getattr(part, field):
                     changes[f"{path}.{field}"] = max(round(size * width / self.width), 1)

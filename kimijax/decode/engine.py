@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import jax
 import numpy as np
 
+from kimijax.decode.consistency import check_decodes
 from kimijax.decode.kv_cache import KVCache
 from kimijax.decode.prefix_cache import Block, PrefixCache, cache_keys
 from kimijax.decode.requests import Completion, Request, check_count, check_type
@@ -41,6 +42,7 @@ class Engine:
         self.max_length, self._slots, self._vocabulary = max_length, slots, model.config.vocabulary
         self.vision, chunk = model.config.vision, min(chunk, max_length)
         self._runner = ModelRunner(model, slots, max_length, chunk)
+        check_decodes(model)
         self.prefix_cache = PrefixCache(chunk, prefix_bytes)
         histories, states = self._runner.cache
         self._block_bytes = sum(x.nbytes // len(x) // x.shape[2] * chunk for x in histories)

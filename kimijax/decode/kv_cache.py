@@ -16,9 +16,12 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from kimijax import params, sharding
-from kimijax.layers.base import Cache, Context
+from kimijax.errors import UserError
+from kimijax.layers.base import Activations, Cache, Context
 from kimijax.layers.cache import History
-from kimijax.models.language_model import LanguageModel, Output, embedding_lookup
+from kimijax.layers.head import Output
+from kimijax.layers.sequence import lookup
+from kimijax.models.language_model import LanguageModel
 from kimijax.models.stack import Layer
 
 
@@ -38,18 +41,19 @@ class Decoder(nnx.Module):
         self.ends = _cast(params.replaced(model, spans=nnx.List()), model.dtype)
 
     def init_cache(self, batch_size: int, length: int) -> list[Cache]:
-        return [
-            layer.mixer.init_cache(batch_size, length, self.ends.dtype) for layer in self.layers
-        ]
+        """Return the embedding's cache, and then each layer's."""
+        layers = self.ends.embedding_layer, *self.layers
+        return [each and each.init_cache(batch_size, length, self.ends.dtype) for each in layers]
 
     def __call__(
-        self, tokens: Int[Array, "B T"], context: Context, caches: list[Cache]
+        self, rows: Activations | None, context: Context, caches: list[Cache]
     ) -> tuple[Output, list[Cache]]:
-        carry, updated = self.ends.embed(tokens), []
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            carry, cache, _ = layer(self.ends.residual, carry, context, index, cache)
+        stream, cache, _ = self.ends.embed(rows, context, caches[0])
+        updated = [cache]
+        for index, (layer, cache) in enumerate(zip(self.layers, caches[1:], strict=True)):
+            stream, cache, _ = layer(self.ends.residual, stream, context, index, cache)
             updated.append(cache)
-        return self.ends.unembed(carry, {}), updated
+        return self.ends.unembed(stream, context, {}), updated
 
 
 def _layer(stacked: Layer, repeat: int) -> Layer:
@@ -97,12 +101,16 @@ def advance(
     slots, starts, counts = (sharding.place(jnp.asarray(x), "batch") for x in batch[:3])
     tokens = sharding.place(jnp.asarray(batch.tokens), "batch _")
     offsets = jnp.arange(tokens.shape[1])
-    context = Context((offsets < counts[:, None]).astype(jnp.int32), starts[:, None] + offsets)
+    segment_ids, positions = (
+        (offsets < counts[:, None]).astype(jnp.int32),
+        starts[:, None] + offsets,
+    )
+    context, rows = Context(segment_ids, positions, jnp.maximum(tokens, 0)), None
     histories, states = map(iter, cache)
     if batch.embeddings is not None:
-        text = embedding_lookup(decoder.ends.embedding[...], jnp.maximum(tokens, 0))
+        text = lookup(decoder.ends.embedding[...], context.tokens)
         media = sharding.place(jnp.asarray(batch.embeddings), "batch _ _")
-        tokens = jnp.where(tokens[..., None] < 0, media, text)
+        rows = jnp.where(tokens[..., None] < 0, media, text)
 
     def filled(empty: History | Array) -> History | Array:
         if isinstance(empty, History):
@@ -110,8 +118,10 @@ def advance(
         return _gather(next(states), slots)
 
     caches = jax.tree.map(filled, decoder.init_cache(len(slots), length), is_leaf=_is_history)
-    output, caches = decoder(tokens, context, caches)
+    output, caches = decoder(rows, context, caches)
     new = _flatten(caches)
+    if [[x.shape[1:] for x in part] for part in new] != [[x.shape[1:] for x in p] for p in cache]:
+        raise UserError("A layer returned a cache that is not shaped as its init_cache made it.")
     pairs = zip(cache.states, new.states, strict=True)
     return output, KVCache(new.histories, [_scatter(old, slots, state) for old, state in pairs])
 

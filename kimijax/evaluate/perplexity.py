@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Real
 
@@ -14,10 +13,10 @@ from kimijax import sharding
 from kimijax.data import AnyBatch, MediaBatch, Tokenizer
 from kimijax.evaluate.windows import Window, WindowScore, pack_windows
 from kimijax.layers import stats
+from kimijax.layers.head import map_logits
+from kimijax.layers.loss import token_losses
 from kimijax.layers.stats import Stats
 from kimijax.models import LanguageModel
-from kimijax.models.language_model import Output
-from kimijax.models.loss import token_losses
 from kimijax.patches import Patches
 from kimijax.runtime import distributed
 
@@ -49,25 +48,13 @@ class Score:
         return dataclasses.replace(self, bytes=size, bits_per_byte=bits_per_byte)
 
 
-def _argmax(output: Output) -> Int[Array, "B T"]:
-    def local(hidden: Array, head: Array) -> Array:
-        def argmax(token: Array) -> Array:
-            return jnp.matmul(token, head, preferred_element_type=jnp.float32).argmax(-1)
-
-        tokens = hidden.reshape(-1, hidden.shape[-1])
-        return jax.lax.map(argmax, tokens, batch_size=512).reshape(hidden.shape[:2])
-
-    inputs = (output.hidden, "batch time _"), (output.head, "_ _")
-    return sharding.on_shards(local, *inputs, out="batch time")
-
-
 def _predict(
     model: LanguageModel, inputs: tuple[Array, Array, Array, Patches | None], *, greedy: bool
 ) -> tuple[Float[Array, "B T"], Int[Array, "B T"] | None, Stats]:
     tokens, targets, segment_ids, media = inputs
     with model.mesh_context():
         output = model(tokens, segment_ids, media=media)
-        predicted = _argmax(output) if greedy else None
+        predicted = map_logits(lambda logits: logits.argmax(-1), output) if greedy else None
         reported = stats.combinable(stats.for_logs(output.stats), probes=True)
         return token_losses(output, targets), predicted, reported
 

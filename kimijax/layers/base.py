@@ -1,4 +1,4 @@
-"""The three interfaces of a decoder: token mixers, feed-forwards and residual connections."""
+"""The interfaces of a decoder's embedding, mixers, feed-forwards, norms and residual connection."""
 
 import abc
 from typing import Any, NamedTuple, Self
@@ -16,24 +16,33 @@ from kimijax.layers.stats import Stats
 
 Activations = Float[Array, "B T width"]
 Cache = Any
-"""A mixer's own pytree for decoding. It is None whenever whole sequences are processed."""
+"""A layer's own pytree for decoding. It is None whenever whole sequences are processed."""
 
 
 class Context(NamedTuple):
-    """Each token's document within its packed sequence, and its position in that document.
+    """What a layer knows besides its input.
 
-    In decoding, a sequence continues one document, and may end in padding with the id 0.
+    Attributes:
+        segment_ids: each token's document within its packed sequence. In decoding, a sequence
+            continues one document, and may end in padding with the id 0.
+        positions: within the document.
+        tokens: the ids, which are 0 at media. None if the model was given embeddings.
+        depth: the number of the layer, from 0. It is always traced.
+        shared: a layer may add arrays to this, or replace them, for later layers to read.
     """
 
     segment_ids: Int[Array, "B T"]
     positions: Int[Array, "B T"]
+    tokens: Any = None
+    depth: Any = None
+    shared: Any = None
 
     @property
     def real(self) -> Bool[Array, "B T"]:
         return self.segment_ids > 0
 
     @classmethod
-    def of(cls, segment_ids: Int[Array, "B T"]) -> Self:
+    def of(cls, segment_ids: Int[Array, "B T"], tokens: Int[Array, "B T"] | None = None) -> Self:
         """A new document begins wherever the id changes."""
 
         def number(ids: Array) -> tuple[Array, Array]:
@@ -42,16 +51,22 @@ class Context(NamedTuple):
             return jnp.cumsum(begins, 1), index - jax.lax.cummax(jnp.where(begins, index, 0), 1)
 
         whole = sharding.on_shards(number, (segment_ids, "batch _"), out=("batch _", "batch _"))
-        return cls(*(sharding.place(x, "batch time") for x in whole))
+        segment_ids, positions = (sharding.place(x, "batch time") for x in whole)
+        ids = None if tokens is None else sharding.place(tokens, "batch time")
+        return cls(segment_ids, positions, ids).at(0, {})
+
+    def at(self, depth: int | Int[Array, ""], shared: dict[str, Any]) -> Self:
+        """Return one layer's context, with a copy of `shared` that the layer is free to change."""
+        return self._replace(depth=jnp.int32(depth), shared=jax.tree.map(lambda x: x, shared))
 
 
 class Module(nnx.Module):
-    """The base of mixers, feed-forwards and residual connections."""
+    """The base of everything that a kind builds."""
 
     def updated_buffers(self, stats: Stats) -> dict[str, Array]:
         """Return new values for this module's buffers, given its stats over a whole step.
 
-        Buffers and stats both have a leading axis of stacked layers here.
+        In a layer of the stack, buffers and stats both have a leading axis of layers here.
         """
         return {}
 
@@ -79,15 +94,53 @@ class Mixer(Module):
         )
 
 
-class FeedForward(Module):
-    """A feed-forward, which transforms each token on its own."""
+class TokenWise(Module):
+    """A layer that transforms each token on its own, unless it defines `init_cache`.
+
+    With that method it may read earlier tokens, and takes and returns a cache as a mixer does.
+    """
 
     @abc.abstractmethod
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]: ...
 
+    def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> Cache:
+        return None
+
+
+class FeedForward(TokenWise):
+    """A feed-forward. The stack applies the pre-norm and the residual connection around it."""
+
     def idle_parameters(self) -> int:
         """Count the parameters of one layer that a single token does not use."""
         return 0
+
+
+class Embedding(TokenWise):
+    """An embedding turns the rows that the model has looked up into the first layer's input."""
+
+
+def takes_cache(layer: Mixer | TokenWise) -> bool:
+    return type(layer).init_cache is not TokenWise.init_cache
+
+
+def apply(
+    layer: Any, x: Activations, context: Context, cache: Cache = None
+) -> tuple[Activations, Cache, Stats]:
+    """Call a mixer, a feed-forward or an embedding, whether or not it takes a cache."""
+    results = layer(x, context, cache) if takes_cache(layer) else layer(x, context)
+    wanted = ("y", "cache", "stats") if takes_cache(layer) else ("y", "stats")
+    if not isinstance(results, tuple | list) or len(results) != len(wanted):
+        raise UserError(f"{type(layer).__name__} must return a tuple of {', '.join(wanted)}.")
+    return results[0], results[1] if takes_cache(layer) else None, results[-1]
+
+
+class Norm(Module):
+    """A norm works on each token alone. `gain` is the model's, and starts at one."""
+
+    @abc.abstractmethod
+    def __call__(
+        self, x: Activations, gain: Float[Array, " width"], context: Context
+    ) -> tuple[Activations, Stats]: ...
 
 
 class Residual(Module):

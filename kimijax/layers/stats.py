@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+Reduction = Literal["max", "sum", "mean", "loss", "none"]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -15,12 +17,13 @@ class Stat:
 
     Attributes:
         reduction: how batches combine. "none" marks per-token detail, which is never combined.
+            "loss" marks a sum over tokens, which joins the loss and is divided as the loss is.
         probe: computed on held-out text only, so that training steps do not pay for it.
         internal: only for `updated_buffers`, and too large to be logged.
     """
 
     value: jax.Array
-    reduction: Literal["max", "sum", "mean", "none"] = dataclasses.field(metadata={"static": True})
+    reduction: Reduction = dataclasses.field(metadata={"static": True})
     probe: bool = dataclasses.field(default=False, metadata={"static": True})
     internal: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -31,7 +34,7 @@ Stats = dict[str, Stat]
 Two names have effects: `max_logit` [heads] feeds QK-Clip, and `aux_loss` joins the loss.
 """
 
-_REDUCTIONS: dict[str, Any] = {"max": jnp.max, "sum": jnp.sum, "mean": jnp.mean}
+_REDUCTIONS: dict[str, Any] = {"max": jnp.max, "sum": jnp.sum, "mean": jnp.mean, "loss": jnp.sum}
 
 
 def under(path: str, stats: Stats) -> Stats:
@@ -52,6 +55,25 @@ def named(stats: Stats, name: str) -> dict[str, jax.Array]:
 
 def combinable(stats: Stats, *, probes: bool) -> Stats:
     return {k: s for k, s in stats.items() if s.reduction != "none" and (probes or not s.probe)}
+
+
+def loss_terms(stats: Stats, total_weight: jax.Array) -> Stats:
+    """Return the further terms of the loss, as shares of the mean over a batch."""
+    terms = ((key, stat) for key, stat in stats.items() if stat.reduction == "loss")
+    return {key: dataclasses.replace(s, value=s.value / total_weight) for key, s in terms}
+
+
+def by_layer(reports: list[tuple[int, Stats]]) -> Stats:
+    """Join the stats of so many layers each. One that a layer did not report counts as 0."""
+    examples = {key: stat for _, report in reports for key, stat in report.items()}
+
+    def joined(key: str) -> jax.Array:
+        missing = jnp.zeros_like(examples[key].value[:1])
+        return jnp.concatenate(
+            [r[key].value if key in r else jnp.repeat(missing, count, 0) for count, r in reports]
+        )
+
+    return {key: dataclasses.replace(stat, value=joined(key)) for key, stat in examples.items()}
 
 
 def for_logs(stats: Stats) -> Stats:

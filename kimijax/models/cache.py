@@ -1,7 +1,9 @@
 """The size of a model's decoding cache: its KV cache and its recurrent states."""
 
 import functools
-from typing import NamedTuple
+import itertools
+from collections import Counter
+from typing import Any, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
@@ -24,16 +26,16 @@ class CacheSize(NamedTuple):
 def cache_size(config: ModelConfig, dtype: DTypeLike | None = None) -> CacheSize:
     """Measure it, by default in the config's dtype, where "auto" counts as bfloat16."""
     dtype = dtype or ("bfloat16" if config.dtype == "auto" else config.dtype)
-    mixers = [spec.mixer for spec in config.layer_specs()]
+    init = Init(config.init_std, config.vocab_size or 1)  # A cache does not depend on it.
+    parts: Counter[Any] = Counter([config.embedding, *itertools.chain(*config.layer_specs())])
+    built = ((n, part.build(config.width, config.norm_eps, init)) for part, n in parts.items())
+    layers = [(count, layer) for count, layer in built if layer]
 
     def at(length: int) -> int:
         total = 0
-        for mixer in set(mixers):
-            module = mixer.build(config.width, config.norm_eps, Init(config.init_std))
-            cache = jax.eval_shape(functools.partial(module.init_cache, 1, length, dtype))
-            total += mixers.count(mixer) * sum(
-                leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache)
-            )
+        for count, layer in layers:
+            cache = jax.eval_shape(functools.partial(layer.init_cache, 1, length, dtype))
+            total += count * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
         return total
 
     length = 2**20  # past any window

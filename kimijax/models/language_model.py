@@ -1,6 +1,5 @@
 """The language model: embedding, layers and output head."""
 
-import dataclasses
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -15,50 +14,41 @@ from kimijax import sharding
 from kimijax.config.model import ModelConfig
 from kimijax.errors import UserError
 from kimijax.layers import stats
-from kimijax.layers.base import Activations, Context, Module
+from kimijax.layers.base import Activations, Cache, Context, Module, apply
+from kimijax.layers.head import Output
 from kimijax.layers.parts import part
+from kimijax.layers.sequence import lookup
 from kimijax.layers.stats import Stats
 from kimijax.models import materialize
 from kimijax.models.mup import reparametrise
-from kimijax.models.stack import StackedSpan, fold
+from kimijax.models.stack import StackedSpan, Stream, fold, init_of, pre_norm
 from kimijax.models.vision import Projector, Tower, insert
-from kimijax.params import Init, Role, gain, replaced
+from kimijax.params import Role, gain, replaced
 from kimijax.patches import Patches
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Output:
-    """Logits are formed only on request, so that a loss can work through them in chunks."""
-
-    hidden: Activations
-    head: Float[Array, "width vocab"]
-    stats: Stats
-
-    @property
-    def logits(self) -> Float[Array, "B T vocab"]:
-        placement = jax.typeof(self.head).sharding
-        head = self.head
-        if any(placement.spec):
-            head = jax.sharding.reshard(head, placement.update(spec=jax.P()))
-        return jnp.matmul(self.hidden, head, preferred_element_type=jnp.float32)
-
-
 class LanguageModel(nnx.Module):
+    """The `_layer` beside a weight is what its kind built, and is None for the plain kind."""
+
     def __init__(self, config: ModelConfig) -> None:
         """Declare the weights. `create` and `outline` return models that can be used."""
         self.config = config
-        init, width, vocabulary = Init(config.init_std), config.width, config.vocabulary
-        self.embedding = init.normal((vocabulary, width), Role("embedding", "_ embed"))
+        init, width = init_of(config), config.width
+        sizes, table_width = (width, config.norm_eps, init), config.embedding.table_width(width)
+        self.embedding = init.embedding(table_width)
+        self.embedding_layer = config.embedding.build(*sizes)
         self.residual = config.residual.build(width, config.norm_eps, 2 * config.layers)
         self.spans = nnx.List([StackedSpan(config, span) for span in fold(config.layer_specs())])
         # A tied table has the embedding's scale, so muP's scale for the head goes into this norm.
         self.final_norm = gain(width, readout=config.tie_embeddings)
+        self.final_norm_layer = config.norm.build(*sizes)
         if not config.tie_embeddings:
-            self.head = init.normal((width, vocabulary), Role("head", "embed _"))
+            self.head = init.normal((width, config.vocabulary), Role("head", "embed _"))
+        self.head_layer = config.head.build(*sizes)
+        self.loss = config.loss.build(*sizes)
         if config.vision:
             self.vision = Tower(config.vision, init, remat=config.remat != "none")
-            self.projector = Projector(config.vision, width, init)
+            self.projector = Projector(config.vision, table_width, init)
         if config.mup_base_width:
             wider = LanguageModel(config.resized(2 * width).override({"mup_base_width": None}))
             reparametrise(self, wider, width / config.mup_base_width)
@@ -93,13 +83,22 @@ class LanguageModel(nnx.Module):
         """
         if (tokens is None) == (embeddings is None):
             raise ValueError("Pass either tokens or embeddings.")
-        inputs = embeddings if tokens is None else self._checked(tokens)
+        ids = None if tokens is None else self._checked(tokens)
         if segment_ids is not None:
             segment_ids = jnp.asarray(segment_ids)
         with self.mesh_context():
             if media is not None:
-                inputs = self._with_media(inputs, media)
-            return self._forward(inputs, segment_ids)
+                ids, embeddings = self._with_media(ids, embeddings, media)
+            return self._forward(ids, embeddings, segment_ids)
+
+    @part("loss")
+    def training_loss(
+        self, output: Output, targets: Int[Array, "B T"], weights: Float[Array, "B T"]
+    ) -> tuple[Float[Array, ""], Stats]:
+        """Return the loss summed over tokens, and all stats, which include its further terms."""
+        with self.mesh_context():
+            summed, own = self.loss(output, targets, weights, self.embedding[...])
+        return summed, output.stats | stats.under("loss", own)
 
     def see(self, media: Patches) -> Float[Array, "R P/4 width"]:
         """Embed each sequence's images and clips, one after another."""
@@ -114,9 +113,14 @@ class LanguageModel(nnx.Module):
         return self.projector(self.vision(media, self.dtype))
 
     @jax.jit
-    def _with_media(self, x: Array, media: Patches) -> Activations:
-        x = embedding_lookup(self.embedding[...], x) if x.ndim == 2 else x
-        return insert(x.astype(self.dtype), self.see(media), media)
+    def _with_media(
+        self, tokens: Array | None, rows: Array | None, media: Patches
+    ) -> tuple[Array | None, Activations]:
+        seen = self.see(media)
+        rows = lookup(self.embedding[...], tokens) if rows is None else rows
+        if tokens is not None:
+            tokens = insert(tokens[..., None], jnp.zeros_like(seen[..., :1]), media)[..., 0]
+        return tokens, insert(rows.astype(self.dtype), seen, media)
 
     def mesh_context(self) -> AbstractContextManager[Any]:
         """Make the weights' mesh the current one, while tracing."""
@@ -136,39 +140,46 @@ class LanguageModel(nnx.Module):
         return ids
 
     @jax.jit
-    def _forward(self, x: Array, segment_ids: Int[Array, "B T"] | None) -> Output:
+    def _forward(self, tokens: Any, rows: Array | None, segment_ids: Array | None) -> Output:
         if segment_ids is None:
-            segment_ids = jnp.zeros(x.shape[:2], jnp.int32)
+            segment_ids = jnp.zeros((tokens if rows is None else rows).shape[:2], jnp.int32)
         is_scanned = any(span.is_scanned for span in self.spans)
         model = self if is_scanned else replaced(self, residual=self.residual.unrolled())
-        context, carry = Context.of(segment_ids), model.embed(x)
-        reported: Stats = {}
+        context = Context.of(segment_ids, tokens)
+        stream, _, reported = model.embed(rows, context)
         for number, span in enumerate(self.spans):
-            carry, span_stats = span(model.residual, carry, context)
+            stream, span_stats = span(model.residual, stream, context)
             reported |= stats.under(f"spans.{number}", span_stats)
-        return model.unembed(carry, reported)
+        return model.unembed(stream, context, reported)
 
     @part("embedding")
-    def embed(self, x: Int[Array, "B T"] | Activations) -> Any:
-        """Return the residual stream before the first layer, from tokens or embeddings."""
-        if x.ndim == 2:
-            x = embedding_lookup(self.embedding[...], x)
-        return self.residual.start(sharding.place(x.astype(self.dtype), "batch time _"))
+    def embed(
+        self, rows: Activations | None, context: Context, cache: Cache = None
+    ) -> tuple[Stream, Cache, Stats]:
+        """Return the stream before the first layer. `rows` stand in for those of the table."""
+        x = lookup(self.embedding[...], context.tokens) if rows is None else rows
+        x, context = sharding.place(x.astype(self.dtype), "batch time _"), context.at(0, {})
+        reported: Stats = {}
+        if self.embedding_layer:
+            x, cache, reported = apply(self.embedding_layer, x, context, cache)
+            x = sharding.place(x.astype(self.dtype), "batch time _")
+        stream = Stream(self.residual.start(x), context.shared)
+        return stream, cache, stats.under("embedding_layer", reported)
 
     @part("residual")
-    def unembed(self, carry: Any, reported: Stats) -> Output:
-        """Return the output, from the residual stream after the last layer."""
-        index, eps = 2 * self.config.layers, self.config.norm_eps
-        _, hidden, output_stats = self.residual.pre_norm(carry, index, self.final_norm, eps)
-        head = self.embedding[...].T if self.config.tie_embeddings else self.head[...]
-        return Output(
-            hidden=hidden,
-            head=head.astype(self.dtype),
-            stats=reported | stats.under("residual", output_stats),
+    def unembed(self, stream: Stream, context: Context, reported: Stats) -> Output:
+        """Return the output, from the stream after the last layer."""
+        context = context.at(layers := self.config.layers, stream.shared)
+        norm = self.final_norm_layer, self.final_norm, self.config.norm_eps
+        _, hidden, of_input, of_norm = pre_norm(
+            self.residual, stream.carry, 2 * layers, norm, context
         )
+        own = stats.under("residual", of_input) | stats.under("final_norm_layer", of_norm)
+        head = self.embedding[...].T if self.config.tie_embeddings else self.head[...]
+        return Output(hidden, head.astype(self.dtype), reported | own, self.head_layer, context)
 
     def parts(self) -> dict[str, Module]:
-        """Return the mixers, feed-forwards and residual connection, by dotted path."""
+        """Return all that the kinds have built, by dotted path."""
         nodes = nnx.iter_graph(self)
         return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, Module)}
 
@@ -179,19 +190,3 @@ class LanguageModel(nnx.Module):
             for path, module in self.parts().items()
             for name, value in module.updated_buffers(stats.of(reported, path)).items()
         }
-
-
-def embedding_lookup(
-    table: Float[Array, "vocab width"], tokens: Int[Array, "B T"]
-) -> Float[Array, "B T width"]:
-    """Each device looks up its dimensions for all the others' tokens, so the table never moves."""
-    placement = jax.typeof(table).sharding.spec
-    owners = sharding.axis_names(placement[1])
-
-    def local(table: Array, tokens: Array) -> Array:
-        if not owners:
-            return table[tokens]
-        channels = table[jax.lax.all_gather(tokens, owners)]
-        return jax.lax.all_to_all(channels, owners, 0, 3, tiled=True)[0]
-
-    return sharding.on_shards(local, (table, placement), (tokens, "batch time"), out="batch time _")

@@ -1,5 +1,6 @@
 """The layers of a decoder, folded so that a repeating period is traced only once."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,12 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from kimijax import sharding
 from kimijax.config.model import LayerSpec, ModelConfig
 from kimijax.layers import stats
-from kimijax.layers.base import Cache, Context, Residual
+from kimijax.layers.base import Activations, Cache, Context, Norm, Residual, apply
 from kimijax.layers.parts import part
 from kimijax.layers.stats import Stats
 from kimijax.models import materialize
@@ -69,35 +71,73 @@ def places(config: ModelConfig) -> list[Place]:
     ]
 
 
+class Stream(NamedTuple):
+    """What passes from layer to layer: the residual connection's carry, and `Context.shared`."""
+
+    carry: Any
+    shared: dict[str, Any]
+
+
+def init_of(config: ModelConfig) -> Init:
+    return Init(config.init_std, config.vocabulary)
+
+
+def pre_norm(
+    residual: Residual,
+    carry: Any,
+    index: Index,
+    norm: tuple[Norm | None, nnx.Param, float],
+    context: Context,
+) -> tuple[Any, Activations, Stats, Stats]:
+    """Return the carry, a sublayer's input, and the stats of the connection and of the norm."""
+    layer, gain, eps = norm
+    if layer is None:
+        return *residual.pre_norm(carry, index, gain, eps), {}
+    x, of_residual = residual.read(carry, index)
+    y, of_norm = layer(x, gain[...], context)
+    return carry, y.astype(x.dtype), of_residual, of_norm
+
+
 class Layer(nnx.Module):
     """A token mixer, then a feed-forward, each behind a norm."""
 
     def __init__(self, config: ModelConfig, spec: LayerSpec) -> None:
-        init = Init(config.init_std)
+        sizes = config.width, config.norm_eps, init_of(config)
         self.norm_eps = config.norm_eps
-        self.mixer_norm = gain(config.width)
-        self.mixer = spec.mixer.build(config.width, config.norm_eps, init)
-        self.ffn_norm = gain(config.width)
-        self.ffn = spec.ffn.build(config.width, config.norm_eps, init)
+        self.mixer_norm, self.mixer_norm_layer = gain(config.width), config.norm.build(*sizes)
+        self.mixer = spec.mixer.build(*sizes)
+        self.ffn_norm, self.ffn_norm_layer = gain(config.width), config.norm.build(*sizes)
+        self.ffn = spec.ffn.build(*sizes)
+
+    def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> list[Cache]:
+        return [sublayer.init_cache(rows, length, dtype) for sublayer in (self.mixer, self.ffn)]
 
     def __call__(
-        self, residual: Residual, carry: Any, context: Context, index: Index, cache: Cache = None
-    ) -> tuple[Any, Cache, Stats]:
-        with part("residual"):
-            carry, x, mixer_input = residual.pre_norm(
-                carry, 2 * index, self.mixer_norm, self.norm_eps
-            )
-            with part(type(self.mixer).__name__):
-                y, cache, mixer = self.mixer(x, context, cache)
-            carry = residual.write(carry, y, 2 * index)
-            carry, x, ffn_input = residual.pre_norm(
-                carry, 2 * index + 1, self.ffn_norm, self.norm_eps
-            )
-            with part(type(self.ffn).__name__):
-                y, ffn = self.ffn(x, context)
-            carry = residual.write(carry, y, 2 * index + 1)
-        reported = stats.under("mixer", mixer_input | mixer) | stats.under("ffn", ffn_input | ffn)
-        return carry, cache, reported
+        self,
+        residual: Residual,
+        stream: Stream,
+        context: Context,
+        index: Index,
+        caches: Sequence[Cache] = (None, None),
+    ) -> tuple[Stream, list[Cache], Stats]:
+        carry, context, updated = stream.carry, context.at(index, stream.shared), []
+        reported: Stats = {}
+        for place, (name, cache) in enumerate(zip(("mixer", "ffn"), caches, strict=True)):
+            sublayer, number = getattr(self, name), 2 * index + place
+            norm = getattr(self, f"{name}_norm_layer"), getattr(self, f"{name}_norm"), self.norm_eps
+            with part("residual"):
+                carry, x, of_input, of_norm = pre_norm(residual, carry, number, norm, context)
+                with part(type(sublayer).__name__):
+                    y, cache, own = apply(sublayer, x, context, cache)
+                carry = residual.write(carry, y.astype(x.dtype), number)
+            updated.append(cache)
+            reported |= stats.under(name, of_input | own)
+            reported |= stats.under(f"{name}_norm_layer", of_norm)
+        return Stream(carry, context.shared), updated, reported
+
+
+class _SharedChangedError(Exception):
+    """A period added to `Context.shared`, or changed a shape there, which a scan cannot carry."""
 
 
 class StackedSpan(nnx.Module):
@@ -117,33 +157,52 @@ class StackedSpan(nnx.Module):
     def is_scanned(self) -> bool:
         return self.span.repeats > 1 and bool(self.scan)
 
-    def __call__(self, residual: Residual, carry: Any, context: Context) -> tuple[Any, Stats]:
-        def period(carry: Any, repeat: tuple[Sequence[Layer], Index]) -> tuple[Any, Stats]:
-            layers, number = repeat
-            reported: Stats = {}
-            for offset, layer in enumerate(layers):
-                index = self.span.first + number * self.span.period + offset
-                run = functools.partial(layer, residual, context=context, index=index)
-                carry, _, found = (run if self.remat == "none" else jax.checkpoint(run))(carry)
-                reported |= stats.under(f"layers.{offset}", found)
-            return carry, reported
+    def __call__(
+        self, residual: Residual, stream: Stream, context: Context
+    ) -> tuple[Stream, Stats]:
+        """A scan begins at the first period that leaves the shared arrays' shapes as they are."""
+        period, reports = functools.partial(self._period, residual, context), []
+        leaves, structure = jax.tree.flatten(list(self.layers))
+        unstacked = functools.cache(lambda: list(map(_unstack, leaves)))
+        for number in range(repeats := self.span.repeats):
+            if self.is_scanned and number + 1 < repeats:
+                rest = jax.tree.unflatten(structure, [x[number:] if number else x for x in leaves])
+                with contextlib.suppress(_SharedChangedError):
+                    stream, found = self._scanned(period, stream, rest, number)
+                    reports.append((repeats - number, found))
+                    break
+            layers = jax.tree.unflatten(structure, [x[number] for x in unstacked()])
+            stream, found = period(stream, layers, number)
+            reports.append((1, jax.tree.map(lambda x: jnp.asarray(x)[None], found)))
+        return stream, stats.by_layer(reports)
 
-        if not self.is_scanned:
-            return _unrolled(period, carry, list(self.layers))
-        body = jax.checkpoint(period, prevent_cse=False) if self.remat == "period" else period
-        return jax.lax.scan(body, carry, (list(self.layers), jnp.arange(self.span.repeats)))
+    def _period(
+        self,
+        residual: Residual,
+        context: Context,
+        stream: Stream,
+        layers: Sequence[Layer],
+        number: Index,
+    ) -> tuple[Stream, Stats]:
+        reported: Stats = {}
+        for offset, layer in enumerate(layers):
+            index = self.span.first + number * self.span.period + offset
+            run = functools.partial(layer, residual, context=context, index=index)
+            stream, _, found = (run if self.remat == "none" else jax.checkpoint(run))(stream)
+            reported |= stats.under(f"layers.{offset}", found)
+        return stream, reported
 
+    def _scanned(
+        self, period: Callable[..., Any], stream: Stream, layers: list[Layer], first: int
+    ) -> tuple[Stream, Stats]:
+        def body(before: Stream, repeat: tuple[list[Layer], Index]) -> tuple[Stream, Stats]:
+            after, reported = period(before, *repeat)
+            if jax.tree.map(jax.typeof, after.shared) != jax.tree.map(jax.typeof, before.shared):
+                raise _SharedChangedError
+            return after, reported
 
-def _unrolled(
-    period: Callable[..., tuple[Any, Stats]], carry: Any, layers: list[Layer]
-) -> tuple[Any, Stats]:
-    """What the scan computes, as a plain loop."""
-    leaves, structure = jax.tree.flatten(layers)
-    reported = []
-    for number, slices in enumerate(zip(*map(_unstack, leaves), strict=True)):
-        carry, period_stats = period(carry, (jax.tree.unflatten(structure, slices), number))
-        reported.append(period_stats)
-    return carry, jax.tree.map(lambda *values: jnp.stack(values), *reported)
+        step = jax.checkpoint(body, prevent_cse=False) if self.remat == "period" else body
+        return jax.lax.scan(step, stream, (layers, jnp.arange(first, self.span.repeats)))
 
 
 def _unstack(stack: Array) -> Sequence[Array]:

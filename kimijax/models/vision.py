@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from kimijax import sharding
 from kimijax.config.vision import MERGE, VisionConfig
 from kimijax.layers.base import Activations, Context
-from kimijax.layers.mixers.attention import attend, split_heads
+from kimijax.layers.mixers.attention import attend, merge_heads, split_heads
 from kimijax.layers.rope import Rotation, apply_rope, cos_sin
 from kimijax.models import materialize
 from kimijax.params import Init, Role, for_shards, gain, linear, parameter, zeros
@@ -61,7 +61,8 @@ class Block(nnx.Module):
     def __call__(self, x: Features, context: Context, rotation: Rotation) -> Features:
         q, k, v = (split_heads(z, self.config.heads) for z in self._qkv(self.attention_norm(x)))
         q, k = (apply_rope(z, rotation, interleaved=True) for z in (q, k))
-        x += self.out(attend(q, k, v, context, self.config.head_dim**-0.5, causal=False)[0])
+        y, _ = attend(q, k, v, context, self.config.head_dim**-0.5, causal=False)
+        x += self.out(merge_heads(y))
         return x + self.down(_gelu(self.up(self.mlp_norm(x))))
 
     def _qkv(self, x: Features) -> tuple[Features, Features, Features]:

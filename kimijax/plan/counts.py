@@ -106,12 +106,12 @@ def with_vocabulary(config: RunConfig) -> RunConfig:
 
 def count_parameters(model: ModelConfig) -> tuple[int, int]:
     """Count all parameters, and those that a token skips."""
-    width, residual = model.width, cast(Any, model.residual)
-    sublayers: list[Any] = [part for layer in model.layer_specs() for part in layer]
-    if not all(type(part).__module__.startswith("kimijax.") for part in (*sublayers, residual)):
+    if model.plugin_parts():
         from kimijax.plan.declared import count_declared
 
         return count_declared(model)
+    width, residual = model.width, cast(Any, model.residual)
+    sublayers: list[Any] = [part for layer in model.layer_specs() for part in layer]
     total = sum(part.parameter_count(width) for part in sublayers)
     total += residual.parameter_count(width, len(sublayers))
     total += (len(sublayers) + 1) * width + _embedding_parameters(model)
@@ -120,6 +120,10 @@ def count_parameters(model: ModelConfig) -> tuple[int, int]:
 
 
 def _embedding_parameters(model: ModelConfig) -> int:
+    if model.plugin_parts():
+        from kimijax.plan.declared import count_tables
+
+        return count_tables(model)
     return model.width * model.vocabulary * (1 if model.tie_embeddings else 2)
 
 

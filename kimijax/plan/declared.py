@@ -19,6 +19,14 @@ def count_declared(config: ModelConfig) -> tuple[int, int]:
     return total, sum(repeats * layer.ffn.idle_parameters() for repeats, layer in layers)
 
 
+def count_tables(config: ModelConfig) -> int:
+    """Count the parameters of every embedding table and head, a plugin's included."""
+    model = LanguageModel(config)
+    tables = (path for path, r in params.roles(model).items() if r.kind in ("embedding", "head"))
+    vision, specs = ("vision.", "projector."), params.specs(model)
+    return sum(math.prod(specs[path].shape) for path in tables if not path.startswith(vision))
+
+
 def check_weights(stages: Sequence[Stage]) -> None:
     """Every stage must have the weights of the first, and train some of them."""
     first: dict[str, tuple[int, ...]] = {}

@@ -112,8 +112,8 @@ class TrainStep:
             if limit := self._config.train.grad_clip:
                 norm = jnp.sqrt(sum(x.sum() for x in squares.values()))
                 grads = optax.tree.scale(limit / jnp.maximum(norm, limit), grads)
-            out_of_reach = self._frozen and not any(role.clip for role in self._roles.values())
-            max_logits = {} if out_of_reach else stats.named(reported, "max_logit")
+            is_clipped = any(role.clip for role in self._roles.values())
+            max_logits = stats.named(reported, "max_logit") if is_clipped else {}
             updates, optimizer = self._optimizer(lr).update(
                 grads, state.optimizer, trainable, max_logits=max_logits
             )
@@ -146,9 +146,10 @@ class TrainStep:
 
         def objective(trainable: Weights, microbatch: Batch) -> tuple[Array, tuple[Array, Stats]]:
             summed, reported = self._loss(params.with_arrays(model, trainable), microbatch)
-            loss = summed / total_weight
+            loss, terms = summed / total_weight, stats.loss_terms(reported, total_weight)
             auxiliary = sum(value.sum() for value in stats.named(reported, "aux_loss").values())
-            return loss + auxiliary / parts, (loss, stats.combinable(reported, probes=False))
+            total = loss + auxiliary / parts + sum(term.value.sum() for term in terms.values())
+            return total, (loss, stats.combinable(reported | terms, probes=False))
 
         gradient = jax.grad(objective, has_aux=True)
         if parts == 1:

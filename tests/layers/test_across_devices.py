@@ -137,7 +137,7 @@ def check_a_nan_stays_in_its_document_across_shards():
         y = sharding.place(x.reshape(2, 8, 12), "batch time _")
         y = 0.2 * short_conv(y, jnp.ones((4, 12)), context.positions).reshape(x.shape)
         recurred = delta_rule(y, y, y, -(y**2), jax.nn.sigmoid(y[..., 0]), context)
-        return recurred.reshape(2, 8, 12), attend(y, y, y, context, 1.0)[0]
+        return recurred.reshape(2, 8, 12), attend(y, y, y, context, 1.0)[0].reshape(2, 8, 12)
 
     with jax.set_mesh(MeshConfig(context=4).build()):
         for y in mixers(x):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels
@@ -25,6 +26,33 @@ def merge_heads(x: Float[Array, "B T H D"]) -> Float[Array, "B T H*D"]:
     return x.reshape(*x.shape[:2], -1, out_sharding=sharding.spec("batch time heads"))
 
 
+def attention(
+    q: Float[Array, "B T H D"],
+    k: Float[Array, "B T G D"],
+    v: Float[Array, "B T G V"],
+    context: Context,
+    cache: list[History] | None = None,
+    scale: float | None = None,
+) -> tuple[Float[Array, "B T H V"], list[History] | None, Stats]:
+    """Causal attention within documents, or in decoding over a `kv_cache`.
+
+    Each of the G key heads serves H / G adjacent query heads. `scale` is D ** -0.5 by default.
+    """
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if cache is None:
+        y, stats = attend(q, k, v, context, scale)
+        return y, None, stats
+    keys, values = cache[0].extended(k, context), cache[1].extended(v, context)
+    return attend_to_history(q, keys, values, context, scale), [keys, values], {}
+
+
+def kv_cache(
+    rows: int, length: int, heads: int, key_dim: int, value_dim: int, dtype: DTypeLike
+) -> list[History]:
+    """Return the empty cache that `attention` takes."""
+    return [History.empty(rows, length, heads, dim, dtype) for dim in (key_dim, value_dim)]
+
+
 def attend(
     q: Float[Array, "B T H D"],
     k: Float[Array, "B T G D"],
@@ -32,7 +60,7 @@ def attend(
     context: Context,
     scale: float,
     causal: bool = True,
-) -> tuple[Float[Array, "B T H*V"], Stats]:
+) -> tuple[Float[Array, "B T H V"], Stats]:
     """Attend within documents, and report each head's maximum logit for QK-Clip."""
 
     def local(q: Array, k: Array, v: Array, segment_ids: Array) -> tuple[Array, Array]:
@@ -49,7 +77,7 @@ def attend(
         (context.segment_ids, "batch _"),
         out=(BY_HEAD, "batch heads"),
     )
-    return merge_heads(out), {"max_logit": Stat(sharding.place(by_shard.max(0), "_"), "max")}
+    return out, {"max_logit": Stat(sharding.place(by_shard.max(0), "_"), "max")}
 
 
 def _ulysses(

@@ -59,7 +59,7 @@ def delta_rule(
     return sharding.on_shards(
         local,
         *_by_head(q, k, v, g, beta),
-        *((x, "batch time") for x in context),
+        *((x, "batch time") for x in (context.segment_ids, context.positions)),
         *((x, "heads") for x in gate),
         out=BY_HEAD,
     )
@@ -86,7 +86,7 @@ def cached_delta_rule(
             for x, fill in zip(tokens, fills, strict=True)
         )
         dt_bias = dt_bias.reshape(z.shape[2:])
-        if real.shape[1] > 1:
+        if real.shape[1] != 1:
             decay: dict[str, Any] = {"g_min": g_min, "a_log": a_log, "dt_bias": dt_bias}
             return pallas_kernels.kda(q, k, v, z, beta, None, state, **decay)
         rate = jnp.expand_dims(jnp.exp(a_log.astype(state.dtype)), range(1, dt_bias.ndim))

@@ -11,8 +11,9 @@ from kimijax.layers.base import Activations, Cache, Context, Mixer
 from kimijax.layers.cache import History
 from kimijax.layers.mixers.attention import (
     BY_HEAD,
-    attend,
     attend_to_history,
+    attention,
+    kv_cache,
     merge_heads,
     split_heads,
 )
@@ -38,8 +39,11 @@ class MLA(Mixer):
     def __init__(self, config: MLAConfig, width: int, init: Init) -> None:
         self.config = c = config
         # QK-Clip (Kimi K2, section 2.1): k_rope serves every head, so q_rope takes the whole clip.
-        q_clip = Clip(((c.content_dim, 0.5), (c.shared_dim, 1.0)))
-        kv_clip = Clip(((c.content_dim, 0.5), (c.value_dim, 0.0)))
+        q_clip: Clip | None = Clip(((c.content_dim, 0.5), (c.shared_dim, 1.0)))
+        kv_clip: Clip | None = Clip(((c.content_dim, 0.5), (c.value_dim, 0.0)))
+        if c.qk_norm:  # A norm would undo the clip.
+            self.q_head_norm, self.k_head_norm = gain(c.key_dim), gain(c.key_dim)
+            q_clip = kv_clip = None
         if c.q_rank:
             self.q_down = init.matrix((width, c.q_rank), "embed _")
             self.q_norm = gain(c.q_rank)
@@ -63,30 +67,51 @@ class MLA(Mixer):
         q = split_heads(linear(q, self.q), c.heads)
         latent, k_rope = jnp.split(linear(x, self.kv_down), [c.kv_rank], axis=-1)
         latent, k_rope = rms_norm(latent, self.kv_norm, LATENT_EPS), k_rope[:, :, None]
-        if c.rope:
-            q_nope, q_rope = jnp.split(q, [c.content_dim], axis=-1)
-            q_rope = c.rope.rotate(q_rope, context.positions, interleaved=c.interleaved)
-            k_rope = c.rope.rotate(k_rope, context.positions, interleaved=c.interleaved)
-            q = jnp.concatenate([q_nope, q_rope], axis=-1)
-        if cache is None:
-            kv = split_heads(linear(latent, self.kv_up), c.heads)
-            k_nope, v = jnp.split(kv, [c.content_dim], axis=-1)
-            k_rope = sharding.place(jnp.broadcast_to(k_rope, (*q.shape[:3], c.shared_dim)), BY_HEAD)
-            y, stats = attend(q, jnp.concatenate([k_nope, k_rope], -1), v, context, c.logit_scale)
+        if c.qk_norm:
+            k, v = self._decompressed(latent, k_rope)
+            q = self._rotated(rms_norm(q, self.q_head_norm, LATENT_EPS), context)
+            k = self._rotated(rms_norm(k, self.k_head_norm, LATENT_EPS), context)
+            y, cache, stats = attention(q, k, v, context, cache, c.logit_scale)
+        elif cache is None:
+            k, v = self._decompressed(latent, self._rotated(k_rope, context))
+            y, _, stats = attention(self._rotated(q, context), k, v, context, None, c.logit_scale)
         else:
-            cache = cache.extended(jnp.concatenate([latent[:, :, None], k_rope], -1), context)
-            y, stats = self._absorbed_attention(q, cache, context), {}
+            entry = jnp.concatenate([latent[:, :, None], self._rotated(k_rope, context)], -1)
+            cache = cache.extended(entry, context)
+            y, stats = self._absorbed_attention(self._rotated(q, context), cache, context), {}
+        y = merge_heads(y)
         if c.output_gate:
             y = jax.nn.sigmoid(linear(x, self.gate)) * y
         return linear(y, self.out), cache, stats
 
-    def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> History:
-        """Return the KV cache, which holds only the latent and k_rope, once for all heads."""
-        return History.empty(rows, length, 1, self.config.kv_rank + self.config.shared_dim, dtype)
+    def init_cache(self, rows: int, length: int, dtype: DTypeLike) -> Cache:
+        """Without QK-norm, the KV cache holds only the latent and k_rope, once for all heads."""
+        c = self.config
+        if c.qk_norm:
+            return kv_cache(rows, length, c.heads, c.key_dim, c.value_dim, dtype)
+        return History.empty(rows, length, 1, c.kv_rank + c.shared_dim, dtype)
+
+    def _decompressed(
+        self, latent: Float[Array, "B T rank"], k_rope: Float[Array, "B T 1 R"]
+    ) -> tuple[Float[Array, "B T H D"], Float[Array, "B T H V"]]:
+        c = self.config
+        kv = split_heads(linear(latent, self.kv_up), c.heads)
+        k_nope, v = jnp.split(kv, [c.content_dim], axis=-1)
+        k_rope = sharding.place(jnp.broadcast_to(k_rope, (*kv.shape[:3], c.shared_dim)), BY_HEAD)
+        return jnp.concatenate([k_nope, k_rope], -1), v
+
+    def _rotated(self, x: Float[Array, "B T H D"], context: Context) -> Float[Array, "B T H D"]:
+        """Apply RoPE to the last `shared_dim` channels."""
+        if not (c := self.config).rope:
+            return x
+        if x.shape[-1] == c.shared_dim:
+            return c.rope.rotate(x, context.positions, interleaved=c.interleaved)
+        content, shared = jnp.split(x, [c.content_dim], axis=-1)
+        return jnp.concatenate([content, self._rotated(shared, context)], axis=-1)
 
     def _absorbed_attention(
         self, q: Float[Array, "B T H D"], history: History, context: Context
-    ) -> Float[Array, "B T H*V"]:
+    ) -> Float[Array, "B T H V"]:
         """Decode among the cached latents, with W_UKV absorbed into the queries and outputs."""
         c = self.config
 
@@ -105,4 +130,4 @@ class MLA(Mixer):
         up = for_shards(self.kv_up, q.dtype)
         q = sharding.on_shards(into_latent, (q, BY_HEAD), up, out=BY_HEAD)
         y = attend_to_history(q, history, history, context, c.logit_scale)
-        return merge_heads(sharding.on_shards(out_of_latent, (y, BY_HEAD), up, out=BY_HEAD))
+        return sharding.on_shards(out_of_latent, (y, BY_HEAD), up, out=BY_HEAD)

@@ -17,7 +17,6 @@ from kimijax.data.splits.examples import Seen
 from kimijax.evaluate.perplexity import Score, evaluate, with_media_score
 from kimijax.layers.stats import Stats
 from kimijax.models import LanguageModel
-from kimijax.models.loss import summed_loss
 from kimijax.runs.stages import Stage
 from kimijax.train.objectives.base import Objective
 from kimijax.train.sharded_batch import own_rows, to_devices
@@ -25,8 +24,7 @@ from kimijax.train.sharded_batch import own_rows, to_devices
 
 def next_token_loss(model: LanguageModel, batch: Batch) -> tuple[Float[Array, ""], Stats]:
     output = model(batch.tokens, batch.segment_ids, media=getattr(batch, "media", None))
-    targets, weights = jnp.asarray(batch.targets), jnp.asarray(batch.weights)
-    return summed_loss(output, targets, weights), output.stats
+    return model.training_loss(output, jnp.asarray(batch.targets), jnp.asarray(batch.weights))
 
 
 @dataclasses.dataclass

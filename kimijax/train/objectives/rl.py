@@ -24,9 +24,9 @@ from kimijax.data.chat.images import abridged, count_images
 from kimijax.decode import Engine
 from kimijax.errors import UserError
 from kimijax.evaluate.perplexity import Score
+from kimijax.layers.loss import token_losses
 from kimijax.layers.stats import Stat, Stats
 from kimijax.models import LanguageModel, cache_size
-from kimijax.models.loss import token_losses
 from kimijax.rl.batch import ImageCapacity, RlBatch, episode_metrics, rl_batch
 from kimijax.rl.collector import Collector
 from kimijax.rl.config import RlConfig
@@ -49,8 +49,7 @@ def policy_loss(
 ) -> tuple[Float[Array, ""], Stats]:
     """Sum the RL and PTX losses. Each episode is scored at the temperature it was sampled at."""
     output = model(batch.tokens, batch.segment_ids, media=batch.media)
-    hidden = (output.hidden / batch.temperatures[..., None]).astype(output.hidden.dtype)
-    logprobs = -token_losses(dataclasses.replace(output, hidden=hidden), jnp.asarray(batch.targets))
+    logprobs = -token_losses(output, jnp.asarray(batch.targets), jnp.asarray(batch.temperatures))
     sampled = jnp.asarray(batch.sampled)
     log_ratios = jnp.where(sampled, logprobs - batch.old_logprobs, 0)
     summed = loss.summed(log_ratios, jnp.asarray(batch.advantages[:, 0]), sampled)

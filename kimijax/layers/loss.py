@@ -1,5 +1,6 @@
-"""Cross-entropy in chunks of tokens, so that [tokens, vocabulary] logits never exist."""
+"""Losses. Cross-entropy works in chunks, so that [tokens, vocabulary] logits never exist."""
 
+import abc
 import functools
 from typing import Any
 
@@ -8,61 +9,83 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kimijax import sharding
+from kimijax.layers.base import Module
+from kimijax.layers.head import Output, chunks, map_logits, unchunked
 from kimijax.layers.parts import part
-from kimijax.models.language_model import Output
+from kimijax.layers.stats import Stat, Stats
 from pallas_kernels import exp_matmul
 
 _LARGEST_SUM = 2.0**60  # a loss of 42 nats. That leaves float32 room for the products with it.
 
 
+class Loss(Module):
+    """A loss is summed over tokens, by their `weights`. The step divides it by the batch's total.
+
+    What it returns is logged as the loss. Further terms are stats with the reduction "loss".
+    `table` is the embedding's.
+    """
+
+    @abc.abstractmethod
+    def __call__(
+        self,
+        output: Output,
+        targets: Int[Array, "B T"],
+        weights: Float[Array, "B T"],
+        table: Float[Array, "vocab width"],
+    ) -> tuple[Float[Array, ""], Stats]: ...
+
+
+class CrossEntropy(Loss):
+    def __init__(self, z_loss: float) -> None:
+        self.z_loss = z_loss
+
+    def __call__(
+        self, output: Output, targets: Array, weights: Array, table: Array
+    ) -> tuple[Float[Array, ""], Stats]:
+        if not self.z_loss:
+            return summed_loss(output, targets, weights), {}
+        losses, log_totals = map_logits(_loss_and_log_total, output, targets)
+        z_loss = self.z_loss * jnp.sum(weights * log_totals**2)
+        return jnp.sum(weights * losses), {"z_loss": Stat(z_loss, "loss")}
+
+
 @part("loss")
-def token_losses(output: Output, targets: Int[Array, "B T"]) -> Float[Array, "B T"]:
+def token_losses(
+    output: Output, targets: Int[Array, "B T"], temperatures: Float[Array, "B T"] | None = None
+) -> Float[Array, "B T"]:
     """Return the negative log probability of each target, in nats."""
-
-    def local(hidden: Array, head: Array, targets: Array) -> Array:
-        chunk_losses = jax.checkpoint(lambda chunk: _cross_entropy(head, *chunk))
-        losses = jax.lax.map(chunk_losses, (_chunks(hidden), _chunks(targets)))
-        return _unchunked(losses, targets.shape)
-
-    inputs = (output.hidden, "batch time _"), (output.head, "_ _"), (targets, "batch time")
-    return sharding.on_shards(local, *inputs, out="batch time")
+    per_token = (targets,) if temperatures is None else (targets, temperatures)
+    return map_logits(_loss_and_log_total, output, *per_token)[0]
 
 
 @part("loss")
 def summed_loss(
     output: Output, targets: Int[Array, "B T"], weights: Float[Array, "B T"]
 ) -> Float[Array, ""]:
-    """`sum(weights * token_losses(...))`, with a gradient that needs no second pass of logits."""
+    """`sum(weights * token_losses(...))`. With a plain head, the logits are formed only once."""
+    weights = jax.lax.stop_gradient(weights)
+    if output.head_layer:
+        return jnp.sum(weights * token_losses(output, targets))
     by_shard = sharding.on_shards(
         lambda *inputs: _summed(*inputs)[None, None],
         (output.hidden, "batch time _"),
         (output.head, "_ _"),
         (targets, "batch time"),
-        (jax.lax.stop_gradient(weights), "batch time"),
+        (weights, "batch time"),
         out="batch time",
     )
     return by_shard.sum()
 
 
-def _chunks(x: Array) -> Array:
-    """Reshape [B, T, ...] to [chunks, tokens, ...], padded with zeros."""
-    x = x.reshape(-1, *x.shape[2:])
-    # Each chunk reads and writes the head's whole gradient, which an accelerator does slowly.
-    size = min(512 if sharding.on_cpu() else 2048, len(x))
-    x = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
-    return x.reshape(-1, size, *x.shape[1:])
-
-
-def _unchunked(x: Array, shape: tuple[int, ...]) -> Array:
-    return x.reshape(-1, *shape[2:])[: shape[0] * shape[1]].reshape(shape)
-
-
-def _cross_entropy(
-    head: Float[Array, "width vocab"], hidden: Float[Array, "N width"], targets: Int[Array, " N"]
-) -> Float[Array, " N"]:
-    logits = jnp.matmul(hidden, head, preferred_element_type=jnp.float32)
-    own = jnp.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
-    return jax.nn.logsumexp(logits, axis=-1) - own
+def _loss_and_log_total(
+    logits: Float[Array, "N vocab"],
+    targets: Int[Array, " N"],
+    temperatures: Float[Array, " N"] | None = None,
+) -> tuple[Float[Array, " N"], Float[Array, " N"]]:
+    if temperatures is not None:
+        logits /= temperatures[:, None]
+    log_totals = jax.nn.logsumexp(logits, axis=-1)
+    return log_totals - jnp.take_along_axis(logits, targets[:, None], axis=-1)[:, 0], log_totals
 
 
 def _exponentials(
@@ -118,9 +141,9 @@ def _summed_forward(
         losses, d_hidden, more = _chunk_gradients(head, *chunk)
         return d_head + more, (jnp.sum(chunk[2] * losses), d_hidden)
 
-    chunks = tuple(map(_chunks, (hidden, targets, weights)))
-    d_head, (losses, d_hidden) = jax.lax.scan(visit, jnp.zeros(head.shape, jnp.float32), chunks)
-    return losses.sum(), (_unchunked(d_hidden, hidden.shape), d_head.astype(head.dtype))
+    inputs = tuple(map(chunks, (hidden, targets, weights)))
+    d_head, (losses, d_hidden) = jax.lax.scan(visit, jnp.zeros(head.shape, jnp.float32), inputs)
+    return losses.sum(), (unchunked(d_hidden, hidden.shape), d_head.astype(head.dtype))
 
 
 def _summed_backward(grads: tuple[Array, Array], d_sum: Array) -> tuple[Array | None, ...]:

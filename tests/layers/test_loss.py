@@ -4,8 +4,8 @@ import numpy as np
 import optax
 import pytest
 
-from kimijax.models.language_model import Output
-from kimijax.models.loss import summed_loss, token_losses
+from kimijax.layers.head import Output
+from kimijax.layers.loss import summed_loss, token_losses
 
 
 def from_tokens(output, targets, weights):

@@ -1,0 +1,49 @@
+"""A check that a model with plugins decodes what it was trained to compute."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from kimijax import params, sharding
+from kimijax.decode.kv_cache import Decoder, KVCache, StepBatch, advance, empty_cache
+from kimijax.errors import UserError
+from kimijax.models import LanguageModel
+
+_LENGTH, _CAPACITY = 8, 128
+_TOLERANCE = 1e-3
+
+
+def check_decodes(model: LanguageModel) -> None:
+    """Refuse a plugin that ignores its cache, or that reads other tokens without having one."""
+    if not (plugins := model.config.plugin_parts()):
+        return
+    exact = params.replaced(model, config=model.config.override({"dtype": "float32"}))
+    mesh = model.final_norm.get_value().sharding.mesh
+    with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
+        shape = sharding.shard_count("batch"), _LENGTH
+        tokens = np.random.default_rng(0).integers(model.config.vocabulary, size=shape, dtype="i4")
+        error = float(_typical_error(exact, tokens))
+    if error > _TOLERANCE:
+        kinds = ", ".join(dict.fromkeys(part.kind for part in plugins))
+        raise UserError(
+            f"Decoded token by token, the model differs from a whole pass by {error:.1%}. One of "
+            f"its plugins ({kinds}) ignores its cache, or reads other tokens and has no "
+            "init_cache. The checks in kimijax.testing show which."
+        )
+
+
+@jax.jit
+def _typical_error(model: LanguageModel, tokens: Int[Array, "B T"]) -> Float[Array, ""]:
+    """The median passes over a token whose router happened to be at a tie."""
+    decoder, rows = Decoder(model), jnp.zeros(len(tokens), jnp.int32)
+
+    def step(cache: KVCache, inputs: tuple[Array, Array]) -> tuple[KVCache, Array]:
+        batch = StepBatch(rows, rows + inputs[0], rows + 1, inputs[1][:, None])
+        output, cache = advance(decoder, cache, batch, _CAPACITY)
+        return cache, sharding.place(output.hidden[:, 0], "_ _")
+
+    empty = empty_cache(decoder, len(tokens), _CAPACITY)
+    _, decoded = jax.lax.scan(step, empty, (jnp.arange(_LENGTH), tokens.T))
+    whole = sharding.place(model(tokens).hidden, "_ _ _").swapaxes(0, 1)
+    return jnp.median(jnp.linalg.norm(decoded - whole, axis=-1) / jnp.linalg.norm(whole, axis=-1))
