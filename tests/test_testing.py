@@ -1,6 +1,7 @@
 """Each check passes what is sound, and names the fault in what is not."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 
 from kimijax import layers, params, sharding, testing
 from kimijax.config.optimizer import MuonClipConfig
+from kimijax.testing.models import small_model
 
 
 class Unlisted:
@@ -158,3 +160,19 @@ def test_every_mesh_axis_is_checked():
         testing.check_mixer(mixer_of(no_gradient_across_experts))
     with pytest.raises(AssertionError, match=r"changes with mesh\.fsdp=2"):
         testing.check_optimizer(optimizer_of(lambda g, lr: -lr * g / sharding.shard_count("embed")))
+
+
+@pytest.mark.parametrize(
+    ("part", "path"),
+    [
+        (layers.KDAConfig(heads=2), "mixers.kda"),
+        (layers.RoPEConfig(theta=7), "mixers.gqa.rope"),
+        (layers.MoEConfig(hidden=4, experts=2, top_k=1), "mlp"),
+        (layers.FullAttnResConfig(), "residual"),
+        (layers.LinearHeadConfig(soft_cap=3), "head"),
+        (layers.CrossEntropyConfig(z_loss=1), "loss"),
+    ],
+)
+def test_a_small_model_has_the_part_in_its_place(part, path):
+    raw = small_model(part).override({}).to_raw()
+    assert functools.reduce(dict.get, path.split("."), raw) == part.to_raw()

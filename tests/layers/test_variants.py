@@ -24,7 +24,7 @@ from kimijax.layers import (
 from kimijax.layers.ffn.mlp import GLU
 from kimijax.models import materialize
 from kimijax.optim import muon
-from kimijax.testing import check_decoding
+from kimijax.testing.decoding import check_decoding
 from kimijax.train import load_run_config, plan
 
 QUICK = {"xla_backend_optimization_level": 0}
