@@ -1,5 +1,5 @@
 # A study whose arm names a mixer from a plugin: kimijax ladder configs/sliding_window.yaml
-plugins: [sliding_window.py]
+plugins: [ideas/sliding_window.py]
 base: {extends: tiny, model.layers: 2, model.moe: null}
 arms:
   full: {model.pattern: [gqa]}

@@ -23,13 +23,13 @@ PLUGIN, CHECK, STUDY, COMMAND = BLOCKS[:4]
 
 
 def test_the_tutorial_shows_the_files_that_ship():
-    assert (ROOT / "configs/sliding_window.py").read_text().endswith(PLUGIN)
-    assert (ROOT / "configs/sliding_window.yaml").read_text().endswith(STUDY)
+    assert (ROOT / "configs/ideas/sliding_window.py").read_text().endswith(PLUGIN)
+    assert (ROOT / "configs/sliding_window.yaml").read_text().replace("ideas/", "").endswith(STUDY)
 
 
 def test_a_token_reaches_as_far_as_the_window_and_the_flops_say_so():
     settings = {"layers": 1, "vocab_size": 8, "pattern": ["sliding_window"], "residual": "plain"}
-    plugins = [str(ROOT / "configs/sliding_window.py")]
+    plugins = [str(ROOT / "configs/ideas/sliding_window.py")]
     config = load_run_config("tiny", {"plugins": plugins, "model": settings}).model
     tokens = np.zeros((2, 24), np.int32)
     tokens[1, 2] = 1

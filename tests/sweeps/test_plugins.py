@@ -10,7 +10,7 @@ from kimijax.sweeps.arms import without_unused_plugins
 from kimijax.sweeps.runs import Run
 from kimijax.train import load_run_config
 
-PLUGIN = str(Path(__file__).parents[2] / "configs/sliding_window.py")
+PLUGIN = str(Path(__file__).parents[2] / "configs/ideas/sliding_window.py")
 
 
 def test_a_plugin_stays_needed_after_the_user_imports_it_too():
