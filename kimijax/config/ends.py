@@ -82,7 +82,7 @@ class LossConfig(Component):
     def build(self, width: int, norm_eps: float, init: "Init") -> "Loss": ...
 
     @abc.abstractmethod
-    def flops_per_token(self, width: int, vocabulary: int) -> float:
+    def flops_per_token(self, width: int, vocabulary: int, seq_len: int) -> float:
         """Return the FLOPs that it adds to a forward pass that already uses the head once."""
 
 
@@ -97,5 +97,5 @@ class CrossEntropyConfig(LossConfig):
 
         return CrossEntropy(self.z_loss)
 
-    def flops_per_token(self, width: int, vocabulary: int) -> float:
+    def flops_per_token(self, width: int, vocabulary: int, seq_len: int) -> float:
         return 0

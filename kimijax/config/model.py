@@ -160,7 +160,7 @@ class ModelConfig(Config):
         forward = sum(part.flops_per_token(self.width, seq_len) for part in sublayers)
         forward += self.residual.flops_per_token(self.width, len(sublayers))
         forward += self.head.flops_per_token(self.width, self.vocabulary)
-        forward += self.loss.flops_per_token(self.width, self.vocabulary)
+        forward += self.loss.flops_per_token(self.width, self.vocabulary, seq_len)
         forward += self.embedding.flops_per_token(self.width, seq_len)
         forward += (len(sublayers) + 1) * self.norm.flops_per_token(self.width, seq_len)
         return 3 * forward

@@ -10,7 +10,7 @@ from kimijax.params import Role, gain, linear
 
 
 class Free:
-    def flops_per_token(self, width, size):
+    def flops_per_token(self, width, *sizes):
         return 0
 
 

@@ -146,6 +146,13 @@ def test_qk_norm_makes_attention_blind_to_the_size_of_queries(kind):
     check_mixer(config.mixers[kind], width=16, length=13)
 
 
+def test_a_loss_counts_its_flops_at_the_runs_length(monkeypatch):
+    config = every_seam.config()
+    before = config.flops_per_token(12)
+    monkeypatch.setattr(every_seam.AheadConfig, "flops_per_token", lambda *sizes: sizes[-1])
+    assert config.flops_per_token(12) == before + 3 * 12
+
+
 def test_the_new_settings_leave_the_names_of_stored_runs_alone():
     assert not plain().to_raw().keys() & {"embedding", "norm", "head", "loss"}
     assert plain().override({"head.soft_cap": 3}).to_raw()["head"]["soft_cap"] == 3
