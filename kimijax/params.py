@@ -31,6 +31,10 @@ class Clip:
     slices: tuple[tuple[int, float], ...]
     source: str | None = None
 
+    def source_of(self, path: str) -> str:
+        """Return the key in `max_logits` of the projection at this dotted path."""
+        return path.rpartition(".")[0] if self.source is None else self.source
+
 
 @dataclasses.dataclass(frozen=True)
 class Growth:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Real
 
 from kimijax import sharding
+from kimijax.config.ends import CrossEntropyConfig
 from kimijax.data import AnyBatch, MediaBatch, Tokenizer
 from kimijax.evaluate.windows import Window, WindowScore, pack_windows
 from kimijax.layers import stats
@@ -49,13 +50,20 @@ class Score:
 
 
 def _predict(
-    model: LanguageModel, inputs: tuple[Array, Array, Array, Patches | None], *, greedy: bool
+    model: LanguageModel,
+    inputs: tuple[Array, Array, Array, Patches | None],
+    loss_weights: Array | None,
+    *,
+    greedy: bool,
 ) -> tuple[Float[Array, "B T"], Int[Array, "B T"] | None, Stats]:
     tokens, targets, segment_ids, media = inputs
     with model.mesh_context():
         output = model(tokens, segment_ids, media=media)
         predicted = map_logits(lambda logits: logits.argmax(-1), output) if greedy else None
-        reported = stats.combinable(stats.for_logs(output.stats), probes=True)
+        reported = output.stats
+        if loss_weights is not None:
+            _, reported = model.training_loss(output, targets, loss_weights)
+        reported = stats.combinable(stats.for_logs(reported), probes=True)
         return token_losses(output, targets), predicted, reported
 
 
@@ -65,13 +73,14 @@ def _documents(batch: AnyBatch, marked: Bool[np.ndarray, "B T"]) -> int:
 
 
 def _predict_batch(
-    model: LanguageModel, batch: AnyBatch, *, greedy: bool
+    model: LanguageModel, batch: AnyBatch, *, greedy: bool, loss_stats: bool = False
 ) -> tuple[Float[np.ndarray, "B T"], Int[np.ndarray, "B T"] | None, Stats]:
     """Return each target's loss and, with `greedy`, the most likely token in its place."""
     inputs = batch.tokens, batch.targets, batch.segment_ids, getattr(batch, "media", None)
     with model.mesh_context():
         predict = sharding.jit(_predict, static_argnames="greedy")
-    return jax.device_get(distributed.replicate(predict(model, inputs, greedy=greedy)))
+    results = predict(model, inputs, batch.weights if loss_stats else None, greedy=greedy)
+    return jax.device_get(distributed.replicate(results))
 
 
 def evaluate(
@@ -80,12 +89,18 @@ def evaluate(
     token_bytes: Real[np.ndarray, " vocab"],
     *,
     accuracy: bool = False,
+    loss_stats: bool = False,
 ) -> Score:
-    """Score the targets that have weight, in bounded memory. Each process gives whole batches."""
+    """Score the targets that have weight, in bounded memory. Each process gives whole batches.
+
+    The score is always cross-entropy. `loss_stats` also runs the model's own loss, for its stats.
+    """
     nats = text_nats = tokens = size = correct = counted = 0.0
     reported: Stats = {}
     for count, batch in enumerate(batches):
-        losses, predicted, latest = _predict_batch(model, batch, greedy=accuracy)
+        losses, predicted, latest = _predict_batch(
+            model, batch, greedy=accuracy, loss_stats=loss_stats
+        )
         weights, sizes = batch.weights.astype(np.float64), token_bytes[batch.targets]
         nats += np.sum(weights * losses)
         text_nats += np.sum(weights * losses * (sizes > 0))
@@ -98,17 +113,24 @@ def evaluate(
             counted += weights.sum()
             correct += np.sum(weights * (predicted == batch.targets))
         reported = stats.absorb(reported, latest, count)
+    reported |= stats.loss_terms(reported, tokens or math.nan)
     bits_per_byte = text_nats / (math.log(2) * size) if size else math.nan
     loss = nats / tokens if tokens else math.nan
     share = float(correct / counted) if counted else None
     return Score(float(loss), float(bits_per_byte), round(tokens), round(size), reported, share)
 
 
+def has_own_loss(model: LanguageModel) -> bool:
+    """Plain cross-entropy has no stats, so an evaluation need not trace it."""
+    return model.config.loss != CrossEntropyConfig()
+
+
 def with_media_score(
     text: Score | None, model: LanguageModel, batches: Iterable[MediaBatch], tokenizer: Tokenizer
 ) -> Score:
     """Add the accuracy and loss on media. The main loss stays that of the text, if any."""
-    media = evaluate(model, batches, tokenizer.token_bytes, accuracy=True)
+    loss_stats = not text and has_own_loss(model)
+    media = evaluate(model, batches, tokenizer.token_bytes, accuracy=True, loss_stats=loss_stats)
     return dataclasses.replace(text or media, accuracy=media.accuracy, vision_loss=media.loss)
 
 

@@ -131,7 +131,7 @@ class Layer(nnx.Module):
                     y, cache, own = apply(sublayer, x, context, cache)
                 carry = residual.write(carry, y.astype(x.dtype), number)
             updated.append(cache)
-            reported |= stats.under(name, of_input | own)
+            reported |= stats.under(name, own) | stats.under(f"{name}_residual", of_input)
             reported |= stats.under(f"{name}_norm_layer", of_norm)
         return Stream(carry, context.shared), updated, reported
 

@@ -43,8 +43,7 @@ def qk_clip(roles: Roles, threshold: float = 100.0) -> optax.GradientTransformat
         def rescale(path: tuple[Any, ...], step: Array, weight: Array) -> Array:
             if (clip := clips.get(dotted(path))) is None:
                 return step
-            source = dotted(path).rpartition(".")[0] if clip.source is None else clip.source
-            if source not in max_logits:
+            if (source := clip.source_of(dotted(path))) not in max_logits:
                 raise ValueError(f"qk_clip: add max_logits[{source!r}], for {dotted(path)}.")
             factors = _column_factors(clip, jnp.asarray(max_logits[source]), threshold)
             if factors.shape[-1] != weight.shape[-1]:

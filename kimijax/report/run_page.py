@@ -32,9 +32,10 @@ def page(log: RunLog) -> Page:
     body = [
         Section("Reinforcement learning", charts=scores.during_rl(traces)),
         _transcripts(log),
-        Section("Training", charts=charts),
+        Section("Training", training.own_losses(traces), charts),
         long_context.of_model(log.long_context, name, record.loss),
         sections.diagnostics(traces),
+        sections.own_stats(traces),
         Section("Config", tables=[TextTable("config", "Settings", ["Key", "Value"], settings)]),
         sections.conventions([record]),
     ]

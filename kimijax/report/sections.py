@@ -6,16 +6,18 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from kimijax.display.formatting import shortened
+from kimijax.display.formatting import count, shortened
+from kimijax.display.table import TextTable
 from kimijax.fit.observations import grouped
-from kimijax.report.charts import training
+from kimijax.report.charts import layer_stats, training
 from kimijax.report.charts.style import MOST_ARMS
 from kimijax.report.charts.training import Trace
 from kimijax.report.html import Note, Passage, Section, Transcript
 from kimijax.results.run_log import RunLog
-from kimijax.runs.schema import RunRecord
+from kimijax.runs.schema import STAT_PREFIXES, RunRecord
 
 _MESSAGES = 24
+_MOST_STATS = 12
 _IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
 
 
@@ -27,6 +29,39 @@ def diagnostics(traces: Sequence[Trace], text: str = "") -> Section:
     if len(traces) > MOST_ARMS:
         text += f" Maps are drawn for {MOST_ARMS} arms at most; any run's own report has its maps."
     return Section("Diagnostics", text, charts=charts)
+
+
+def own_stats(traces: Sequence[Trace], text: str = "") -> Section:
+    """Show what the layers report beyond the built-in statistics, for each arm that has it."""
+    found = sorted({name for trace in traces for name in trace.log.stat_names})
+    names = [name for prefix in STAT_PREFIXES for name in found if name.startswith(prefix)]
+    if len(names) > _MOST_STATS:
+        text += f" Only the first {_MOST_STATS} are drawn. The table has them all."
+    draws = layer_stats.over_steps, layer_stats.by_depth
+    charts = [draw(name, traces) for name in names[:_MOST_STATS] for draw in draws]
+    pairs = [(name, trace) for name in names for trace in traces if name in trace.log.stat_names]
+    faults = [
+        f"{name}{f' of {trace.name}' * bool(trace.name)}, at {count(len(steps), 'logged step')} "
+        f"from step {steps[0]:,}."
+        for name, trace in pairs
+        if (steps := trace.log.steps_not_finite(name))
+    ]
+    notes = [Note("Not finite", faults, flagged=True)]
+    return Section("Layer statistics", text.strip(), charts, [_stats_table(pairs)], notes)
+
+
+def _stats_table(pairs: Sequence[tuple[str, Trace]]) -> TextTable:
+    def cell(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, int | float) else "not finite"
+
+    arms, rows = any(trace.name for _, trace in pairs), []
+    for name, trace in pairs:
+        logged = next((cell(row[name]) for row in reversed(trace.log.rows) if name in row), "")
+        own = trace.log.held_out_stats.get(name)
+        reduction, held_out = (own.reduction, cell(own.value)) if own else ("", "")
+        rows.append([name, *[trace.name] * arms, reduction, logged, held_out])
+    header = ["Statistic", *["Arm"] * arms, "Reduction", "Last logged", "Held-out"]
+    return TextTable("stats", "Latest values", header, rows, range(len(header) - 2, len(header)))
 
 
 def conventions(records: Sequence[RunRecord], first: Iterable[Note] = ()) -> Section:
@@ -47,7 +82,8 @@ def conventions(records: Sequence[RunRecord], first: Iterable[Note] = ()) -> Sec
         "Counted from each architecture, not as 6ND: three times the forward pass, with 2 for a "
         "multiply-add. That covers the active experts, attention at the context length, KDA's "
         "state, Attention Residuals and the output head, and leaves out the embedding lookup, "
-        "recomputation, the optimizer and RL's sampling."
+        "recomputation, the optimizer and RL's sampling. A plugin states its own, and those of a "
+        "training loss count too."
     )
     time = "Training steps with the optimizer, without compiling, evaluating or saving."
     size = "Active parameters leave out the experts that a token skips, and include the embeddings."

@@ -49,8 +49,9 @@ def page(study: StudyResults) -> Page:
         long_context.of_study(study),
         Section("Each change", "", [scaling.shares(study)], [tables.shares(study)]),
         *_laws(study),
-        Section("Loss curves", own_data, curves),
+        Section("Loss curves", f"{own_data} {training.own_losses(traces)}".strip(), curves),
         sections.diagnostics(traces, which),
+        sections.own_stats(traces, which),
         Section("Runs", f"{progress.tally()} {own_data}".strip(), tables=runs),
         sections.conventions([x.record for x in study.logs.values() if x.record], _method(study)),
     ]

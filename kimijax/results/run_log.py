@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from kimijax.config.base import leaves
 from kimijax.errors import UserError
 from kimijax.fit.intervals import Vector
 from kimijax.runs.long_context import ContextScores
 from kimijax.runs.record import StoredRun
-from kimijax.runs.schema import RunRecord, StoredEpisode
+from kimijax.runs.schema import STAT_PREFIXES, RunRecord, StatSummary, StoredEpisode
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,12 @@ class RunLog:
         """The run's config, which is empty for a moment after its first record is written."""
         stored = self.record and (self.folder.path / "config.yaml").exists()
         return self._read(self.folder.raw_config, {}) if stored else {}
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether the run or any of its stages trains on the loss of a plugin."""
+        stated = (x for key, x in leaves(self.config) if re.search(r"model\.loss(\.kind)?$", key))
+        return any(kind != "cross_entropy" for kind in stated)
 
     @property
     def step(self) -> int:
@@ -88,6 +96,22 @@ class RunLog:
     def by_depth(self, key: str) -> list[tuple[dict[str, Any], Any]]:
         """Return the sublayers that report a statistic, each with its value."""
         return [(each, each[key]) for each in self.diagnostics.get("sublayers", []) if key in each]
+
+    @functools.cached_property
+    def held_out_stats(self) -> dict[str, StatSummary]:
+        """The layers' own statistics at the last evaluation."""
+        return {name: StatSummary(**own) for name, own in self.diagnostics.get("stats", {}).items()}
+
+    @functools.cached_property
+    def stat_names(self) -> set[str]:
+        logged = {key for row in self.rows for key in row if key.startswith(STAT_PREFIXES)}
+        return logged | self.held_out_stats.keys()
+
+    def stat_by_layer(self, name: str) -> list[float | None]:
+        return own.by_layer if (own := self.held_out_stats.get(name)) else []
+
+    def steps_not_finite(self, key: str) -> list[int]:
+        return [row["step"] for row in self.rows if key in row and not _is_number(row[key])]
 
     def seconds_left(self) -> float | None:
         _, speeds = self.series("tokens_per_second")

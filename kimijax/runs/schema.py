@@ -3,10 +3,15 @@
 import dataclasses
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from kimijax.config.base import Raw
 from kimijax.storage.integrity import Record
+
+STAT_PREFIXES = ("mixer/", "ffn/", "residual/", "norm/", "embedding/", "loss/")
+"""In metrics.jsonl, the name of a layer's own statistic begins with one of these."""
+BY_LAYER = "by_layer/"
+"""In front of that name, this gives the key of its values by layer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +73,32 @@ class ScoresFile(Record):
     scores: dict[str, dict[str, float | None]]
 
 
+class StatSummary(BaseModel):
+    """A layer's own statistic, combined by its reduction. What is not finite is stored as null.
+
+    Attributes:
+        by_layer: null for a layer that does not report it, and empty if none does.
+    """
+
+    reduction: str
+    value: float | None
+    by_layer: list[float | None]
+
+
 class Diagnostics(Record):
-    """The schema of diagnostics.json: each sublayer's statistics, and those of the final read."""
+    """The schema of diagnostics.json: the statistics of each sublayer, and of the model's ends.
+
+    Attributes:
+        output: those of the final read of the residual stream, and of the final norm.
+        stats: all but the built-in ones, by their names in metrics.jsonl.
+    """
 
     step: int
     sublayers: list[Raw]
     output: Raw
+    embedding: Raw = Field(default_factory=dict)
+    loss: Raw = Field(default_factory=dict)
+    stats: dict[str, StatSummary] = Field(default_factory=dict)
 
 
 class InputsFile(Record):

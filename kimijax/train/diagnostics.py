@@ -1,16 +1,16 @@
-"""From what the layers report, stacked by span, to plain numbers by depth."""
+"""A training step's row in metrics.jsonl."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
-from kimijax.layers import stats
-from kimijax.layers.stats import Stats
 from kimijax.models import ModelConfig
 from kimijax.models.stack import places
 from kimijax.runs.config import RunConfig
+from kimijax.train import layer_stats
 from kimijax.train.step import StepMetrics
 from pallas_kernels.hardware import chips
 
@@ -19,26 +19,30 @@ def grad_norm(metrics: StepMetrics) -> float:
     return math.sqrt(sum(float(squares.sum()) for squares in metrics.grad_squares.values()))
 
 
-def summarise(metrics: StepMetrics, config: RunConfig) -> dict[str, Any]:
+def summarise(metrics: StepMetrics, config: RunConfig, clipped: Collection[str]) -> dict[str, Any]:
     """Summarise a step's metrics for its row in metrics.jsonl.
 
     `expert_load` is the busiest expert's share of its layer's tokens over an even share.
-    `max_logit` is None in a model without softmax attention.
+    `max_logit` is None in a model without softmax attention. `clipped` lists the paths of the
+    modules whose heads QK-Clip can rescale.
     """
-    by_layer = stats.named(metrics.stats, "max_logit").values()
-    logits = [x for value in by_layer for x in value.ravel()]
-    loads = [x for value in stats.named(metrics.stats, "expert_load").values() for x in value]
+    found = layer_stats.readings(metrics.stats, config.model)
+    logits, loads, auxiliary = (
+        [each for each in found if each.meaning == name]
+        for name in ("max_logit", "expert_load", "aux_loss")
+    )
     row: dict[str, Any] = {"loss": float(metrics.loss), "grad_norm": grad_norm(metrics)}
-    row["max_logit"] = float(max(logits)) if logits else None
+    row["max_logit"] = float(np.max([each.value.max() for each in logits])) if logits else None
     if threshold := getattr(config.optimizer, "threshold", None):
-        row["clipped_heads"] = int(sum(logit > threshold for logit in logits))
+        heads = (each.value for each in logits if each.key.removesuffix(".max_logit") in clipped)
+        row["clipped_heads"] = int(sum(np.sum(value > threshold) for value in heads))
     if loads:
-        row["expert_load"] = float(max(load.max() / load.mean() for load in loads))
-        row["idle_experts"] = int(sum(np.sum(load == 0) for load in loads))
-    if auxiliary := stats.named(metrics.stats, "aux_loss"):
-        row["aux_loss"] = float(sum(value.sum() for value in auxiliary.values()))
+        row["expert_load"] = float(max(each.value.max() / each.value.mean() for each in loads))
+        row["idle_experts"] = int(sum(np.sum(each.value == 0) for each in loads))
+    if auxiliary:
+        row["aux_loss"] = float(sum(each.value.sum() for each in auxiliary))
     row["layer_grad_norms"] = _layer_grad_norms(metrics, config.model)
-    return row
+    return row | layer_stats.columns(found, config.model.layers)
 
 
 def speeds(tokens_per_second: float, flops_per_token: float, mesh: Mesh) -> dict[str, float]:
@@ -56,15 +60,3 @@ def _layer_grad_norms(metrics: StepMetrics, config: ModelConfig) -> list[float]:
         return float(f"{math.sqrt(sum(squares[repeat] for squares in own)):.4g}")
 
     return [norm(*place) for place in places(config)]
-
-
-def by_depth(reported: Stats, config: ModelConfig) -> dict[str, Any]:
-    """List each sublayer's stats in order, and those of the final read of the residual stream."""
-    sublayers = []
-    for layer, (place, spec) in enumerate(zip(places(config), config.layer_specs(), strict=True)):
-        for part, part_config in spec._asdict().items():
-            own = stats.of(reported, f"{place.path}.{part}")
-            values = {name: stat.value[place.repeat] for name, stat in own.items()}
-            sublayers.append({"layer": layer, "part": part, "kind": part_config.kind, **values})
-    output = {name: stat.value for name, stat in stats.of(reported, "residual").items()}
-    return {"sublayers": sublayers, "output": output}

@@ -22,7 +22,7 @@ from kimijax.runs.folder import Scores
 from kimijax.runs.schema import RunRecord
 from kimijax.runs.stages import Stage, tokens_up_to
 from kimijax.runtime import distributed, process
-from kimijax.train import diagnostics, identity, loggers, resume
+from kimijax.train import diagnostics, identity, layer_stats, loggers, resume
 from kimijax.train.pipeline import StepResult
 from kimijax.train.provenance import with_provenance
 from kimijax.train.setup import RunSetup, StageSetup
@@ -143,7 +143,7 @@ class Trainer:
             self.last_logged = self.step, self.seconds
             self.metrics.write(
                 self.step,
-                **diagnostics.summarise(metrics, stage.config),
+                **diagnostics.summarise(metrics, stage.config, setup.step.clipped),
                 **setup.objective.metrics(metrics.stats),
                 lr=stage.learning_rate(self.step - 1),
                 tokens=tokens_up_to(self.run.stages, self.step),
@@ -173,6 +173,8 @@ class Trainer:
         row |= {f"eval_{name}": x for name, x in score.others.items()}
         if math.isfinite(score.loss):
             row |= columns(_score_sets(self.run, setup, self.run.sets, model, self.step))
+        reported = layer_stats.readings(score.stats, model.config)
+        row |= layer_stats.columns((r for r in reported if r.stat.probe), model.config.layers)
         if score.transcripts:
             distributed.on_primary(lambda: folder.write_transcripts(self.step, score.transcripts))
         self.metrics.write(
@@ -180,7 +182,7 @@ class Trainer:
         )
         if not math.isfinite(score.loss):
             raise DivergedError(f"held-out loss {score.loss}", self.step)
-        by_depth = diagnostics.by_depth(score.stats, model.config)
+        by_depth = layer_stats.by_depth(reported, model.config)
         distributed.on_primary(lambda: folder.write_diagnostics({"step": self.step, **by_depth}))
         return score
 

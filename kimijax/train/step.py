@@ -57,6 +57,8 @@ class TrainStep:
         """`model` gives the structure, and may be abstract. `frozen` lists dotted paths."""
         self._config, self._model, self._loss, self._frozen = config, model, loss, frozen
         self._roles = self._unfrozen(params.roles(model))
+        self.clipped = {r.clip.source_of(path) for path, r in self._roles.items() if r.clip}
+        """The paths of the modules whose heads QK-Clip can rescale."""
         with model.mesh_context():
             self.jitted = sharding.jit(self._step, donate_argnums=0)
 
@@ -112,8 +114,7 @@ class TrainStep:
             if limit := self._config.train.grad_clip:
                 norm = jnp.sqrt(sum(x.sum() for x in squares.values()))
                 grads = optax.tree.scale(limit / jnp.maximum(norm, limit), grads)
-            is_clipped = any(role.clip for role in self._roles.values())
-            max_logits = stats.named(reported, "max_logit") if is_clipped else {}
+            max_logits = stats.named(reported, "max_logit") if self.clipped else {}
             updates, optimizer = self._optimizer(lr).update(
                 grads, state.optimizer, trainable, max_logits=max_logits
             )
@@ -147,8 +148,8 @@ class TrainStep:
         def objective(trainable: Weights, microbatch: Batch) -> tuple[Array, tuple[Array, Stats]]:
             summed, reported = self._loss(params.with_arrays(model, trainable), microbatch)
             loss, terms = summed / total_weight, stats.loss_terms(reported, total_weight)
-            auxiliary = sum(value.sum() for value in stats.named(reported, "aux_loss").values())
-            total = loss + auxiliary / parts + sum(term.value.sum() for term in terms.values())
+            total = loss + stats.auxiliary_loss(reported) / parts
+            total += sum(term.value.sum() for term in terms.values())
             return total, (loss, stats.combinable(reported | terms, probes=False))
 
         gradient = jax.grad(objective, has_aux=True)

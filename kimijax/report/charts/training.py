@@ -1,5 +1,6 @@
 """Charts of single runs: their metrics in the course of training, and their models by depth."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -149,6 +150,16 @@ def losses(
     return style.chart(axes, name, caption, named(traces) or kinds)
 
 
+def own_losses(traces: Sequence[Trace]) -> str:
+    """Return a remark, if a plugin's loss may make the two kinds of loss differ."""
+    own = [trace.name or "this run" for trace in traces if trace.log.has_own_loss]
+    remark = (
+        f"The training loss of {formatting.abridged(own)} is a plugin's, which may be no "
+        "cross-entropy. Held-out loss always is."
+    )
+    return remark if own else ""
+
+
 def losses_against_compute(traces: Sequence[Trace]) -> Chart | None:
     """Draw every rung on one chart. Traces that share a name are the rungs of one arm."""
     axes = style.new_axes("Every rung", COMPUTE, LOSS)
@@ -220,15 +231,16 @@ def expert_map(trace: Trace) -> Chart | None:
     layers = trace.log.by_depth("expert_load")
     if not layers:
         return None
-    loads = np.array([load for _, load in layers], dtype=float)
-    loads /= np.maximum(loads.mean(axis=1, keepdims=True), 1e-9)
+    # Layers may differ in their number of experts.
+    loads = np.array([*itertools.zip_longest(*(load for _, load in layers))], dtype=float).T
+    loads /= np.maximum(np.nanmean(loads, axis=1, keepdims=True), 1e-9)
     axes = style.new_axes(_map_title("Expert load", trace), "Expert", "Layer")
     style.heat_map(axes, loads, "RdBu_r", 2, "Load over an even share")
     _label_ticks(axes.set_xticks, [str(number + 1) for number in range(loads.shape[1])], 10)
     _label_ticks(axes.set_yticks, [str(sublayer["layer"] + 1) for sublayer, _ in layers])
     caption = (
         "Each expert's share of held-out tokens. White is balanced, blue idle and red busy; "
-        f"the busiest has {loads.max():.2f} times an even share."
+        f"the busiest has {np.nanmax(loads):.2f} times an even share."
     )
     return style.chart(axes, f"expert_map{trace.suffix}", caption)
 

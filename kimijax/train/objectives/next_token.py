@@ -14,7 +14,7 @@ from kimijax.config.base import Raw
 from kimijax.data import AnyBatch, Batch, Corpus
 from kimijax.data.media.corpus import MediaCorpus, StageRange
 from kimijax.data.splits.examples import Seen
-from kimijax.evaluate.perplexity import Score, evaluate, with_media_score
+from kimijax.evaluate.perplexity import Score, evaluate, has_own_loss, with_media_score
 from kimijax.layers.stats import Stats
 from kimijax.models import LanguageModel
 from kimijax.runs.stages import Stage
@@ -66,7 +66,8 @@ class NextTokenObjective(Objective):
             seq_len=settings.seq_len,
             max_tokens=settings.eval_tokens,
         )
-        return evaluate(model, batches, corpus.token_bytes, accuracy=bool(corpus.task))
+        wanted = {"accuracy": bool(corpus.task), "loss_stats": has_own_loss(model)}
+        return evaluate(model, batches, corpus.token_bytes, **wanted)
 
     def compile_evaluation(self, model: LanguageModel, microbatches: int) -> None:
         """Evaluate on as few tokens as possible. The batches keep their shape."""
