@@ -10,7 +10,7 @@ import pydantic
 
 from kimijax.config.base import Component, Config, Raw, validate
 from kimijax.errors import UserError, suggest
-from kimijax.launch.machine import Machine
+from kimijax.launch.machine import Host
 from kimijax.launch.trainer import Job
 
 CORE_FLOPS = 20e9
@@ -31,7 +31,7 @@ class Request(NamedTuple):
     min_devices: int
     shape: Hashable = None
     has_plugins: bool = False
-    memory: Callable[[Machine], float] = lambda machine: math.inf
+    memory: Callable[[Host], float] = lambda machine: math.inf
 
 
 class Allocation(NamedTuple):

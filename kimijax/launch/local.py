@@ -16,7 +16,7 @@ from kimijax.errors import UserError, warn_once
 from kimijax.launch import trainer
 from kimijax.launch.base import CORE_FLOPS, Allocation, Clock, LaunchConfig, Launcher, Request
 from kimijax.launch.local_job import LocalJob
-from kimijax.launch.machine import Machine, this_machine, usable_cores
+from kimijax.launch.machine import Host, this_machine, usable_cores
 from kimijax.launch.slurm.queue import Queue
 
 _SOON = 120  # seconds, which is about the longest that a small run takes to start and compile
@@ -266,7 +266,7 @@ def default_workers(cores: int) -> int:
     return min(cores, max(4, cores // 4), 8)
 
 
-def _trainers_per_gpu(machine: Machine) -> int:
+def _trainers_per_gpu(machine: Host) -> int:
     """Compiling must leave the host enough memory, and the cores that feed the GPUs."""
     room = min(len(usable_cores()) / _PROCESS_CORES, machine.host_memory / _PROCESS_HOST_BYTES)
     return max(1, min(int(room / len(machine.gpus)), _MOST_PER_GPU))

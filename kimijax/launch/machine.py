@@ -22,8 +22,8 @@ print(json.dumps([jax.default_backend(), len(devices), kind, memory, free_memory
 
 
 @dataclass(frozen=True)
-class Machine:
-    """The platform and devices that JAX finds here. Both are None if it cannot start.
+class Host:
+    """The platform and devices that JAX finds on one machine. Both are None if it cannot start.
 
     Attributes:
         kind: an accelerator's name.
@@ -51,18 +51,18 @@ def python_env() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def this_machine() -> Machine:
+def this_machine() -> Host:
     """Find the devices from another process, since this one would hold them from then on."""
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         forced = re.search(r"force_host_platform_device_count=(\d+)", os.getenv("XLA_FLAGS", ""))
-        return Machine("cpu", int(os.getenv("JAX_NUM_CPU_DEVICES") or (forced[1] if forced else 1)))
+        return Host("cpu", int(os.getenv("JAX_NUM_CPU_DEVICES") or (forced[1] if forced else 1)))
     env = python_env() | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     probe = subprocess.run(
         [sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, env=env
     )
     if probe.returncode:
-        return Machine(None, None)
-    return Machine(*json.loads(re.findall(r'(?m)^\[".*\]$', probe.stdout)[-1]))
+        return Host(None, None)
+    return Host(*json.loads(re.findall(r'(?m)^\[".*\]$', probe.stdout)[-1]))
 
 
 def usable_cores() -> list[int]:

@@ -14,7 +14,7 @@ from kimijax.display.formatting import count
 from kimijax.errors import UserError, error_context
 from kimijax.launch import trainer
 from kimijax.launch.base import Allocation, Launcher, Request
-from kimijax.launch.machine import Machine
+from kimijax.launch.machine import Host
 from kimijax.launch.slurm.queue import Queue
 from kimijax.runs.folder import RunFolder
 from kimijax.runs.stages import stages_of
@@ -97,7 +97,7 @@ def _check_mesh(point: GridPoint, allocation: Allocation) -> None:
         )
 
 
-def _memory_on_a_gpu(point: GridPoint, budget: str, machine: Machine) -> float:
+def _memory_on_a_gpu(point: GridPoint, budget: str, machine: Host) -> float:
     from kimijax.plan.mesh_search import memory_on_a_gpu
 
     config = point.config.override(point.step_overrides(point.stage_steps[budget]))

@@ -9,7 +9,7 @@ from kimijax.errors import UserError, warn_once
 from kimijax.launch import local, local_job, machine, trainer
 from kimijax.launch.local import default_workers
 from kimijax.launch.local_job import LocalJob
-from kimijax.launch.machine import Machine
+from kimijax.launch.machine import Host
 from kimijax.sweeps import run_study
 from kimijax.sweeps.grid import Design
 
@@ -98,7 +98,7 @@ def on(monkeypatch):
     monkeypatch.setattr(trainer, "command", lambda run: ["sh", "-c", script])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
-    return lambda *found: monkeypatch.setattr(local, "this_machine", lambda: Machine(*found))
+    return lambda *found: monkeypatch.setattr(local, "this_machine", lambda: Host(*found))
 
 
 class Bench:
@@ -199,9 +199,9 @@ def test_accelerators_are_counted_by_a_process_that_reserves_no_memory(monkeypat
     reply = "import json, os; print('[noise]'); print(json.dumps(['gpu', len(os.environ[%r])]))"
     monkeypatch.setattr(machine, "_PROBE", reply % "XLA_PYTHON_CLIENT_PREALLOCATE")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu,cuda")
-    assert machine.this_machine() == Machine("gpu", len("false"))
+    assert machine.this_machine() == Host("gpu", len("false"))
     monkeypatch.setattr(machine, "_PROBE", "raise SystemExit('no driver')")
-    assert machine.this_machine() == Machine(None, None)
+    assert machine.this_machine() == Host(None, None)
 
 
 @pytest.mark.slow
@@ -227,4 +227,4 @@ def test_simulated_cpu_devices_are_read_from_the_environment(monkeypatch, env, d
     defaults = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": ""}
     for name, value in (defaults | env).items():
         monkeypatch.setenv(name, value)
-    assert machine.this_machine() == Machine("cpu", devices)
+    assert machine.this_machine() == Host("cpu", devices)

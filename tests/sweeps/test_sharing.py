@@ -11,7 +11,7 @@ import pytest
 
 from kimijax.launch import local, trainer
 from kimijax.launch.base import Request
-from kimijax.launch.machine import Machine
+from kimijax.launch.machine import Host
 from kimijax.launch.slurm.queue import Queue
 from kimijax.sweeps import run_study
 from kimijax.train import RunFolder, train
@@ -41,7 +41,7 @@ class Seen(NamedTuple):
 
 
 def gpus(count, host_memory=1000 * GB):
-    return Machine("gpu", count, "NVIDIA H100 80GB HBM3", 60 * GB, host_memory)
+    return Host("gpu", count, "NVIDIA H100 80GB HBM3", 60 * GB, host_memory)
 
 
 class Node:
@@ -175,7 +175,7 @@ def test_long_runs_of_one_shape_keep_their_place_in_the_queue(on):
 
 
 def test_without_gpus_a_trainer_takes_any_shape_unless_there_are_plugins(on):
-    node = on(Machine("tpu", 4))
+    node = on(Host("tpu", 4))
     node.with_plugins = "p"
     pids = []
     for name in ("a", "b", "p1", "p2", "c"):
