@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 import pydantic
+from pydantic_core import to_jsonable_python
 
 from kimijax.errors import UserError, suggest
 
@@ -57,6 +58,21 @@ class Config(pydantic.BaseModel):
 def added(default: Any, **constraints: Any) -> Any:
     """Declare a setting that dumps omit at its default, so that stored runs keep their names."""
     return pydantic.Field(default, exclude_if=lambda value: value == default, **constraints)
+
+
+def spelled_out(config: Config) -> Raw:
+    """Return `config.to_raw()` with the `added` settings too, at any depth."""
+
+    def complete(value: Any, raw: Any) -> Any:
+        if isinstance(value, Config) and isinstance(raw, Mapping):
+            fields = type(value).model_fields.items()
+            omitted = {name: getattr(value, name) for name, field in fields if field.exclude_if}
+            raw, value = to_jsonable_python(omitted) | raw, dict(value)
+        if isinstance(value, Mapping) and isinstance(raw, Mapping):
+            return {key: complete(value.get(key), item) for key, item in raw.items()}
+        return raw
+
+    return complete(config, config.to_raw())
 
 
 class _UnknownKeyError(ValueError):

@@ -109,11 +109,15 @@ def _logits(layer: Head | None, x: Activations, matrix: Matrix) -> Logits:
     return jnp.matmul(x, matrix, preferred_element_type=jnp.float32)
 
 
+def chunk_size(*, on_cpu: bool) -> int:
+    """Each chunk reads and writes the head's whole gradient, which an accelerator does slowly."""
+    return 512 if on_cpu else 2048
+
+
 def chunks(x: Array, mode: str = "constant") -> Array:
     """Reshape [B, T, ...] to [chunks, tokens, ...], padded in a mode of `jnp.pad`."""
     x = x.reshape(-1, *x.shape[2:])
-    # Each chunk reads and writes the head's whole gradient, which an accelerator does slowly.
-    size = min(512 if sharding.on_cpu() else 2048, len(x))
+    size = min(chunk_size(on_cpu=sharding.on_cpu()), len(x))
     x = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1), mode)
     return x.reshape(-1, size, *x.shape[1:])
 

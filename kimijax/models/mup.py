@@ -29,6 +29,8 @@ def reparametrise(model: nnx.Module, wider: nnx.Module, ratio: float) -> None:
 
 def _growth(role: Role, axes: list[float]) -> Growth:
     """Embeddings, norm scales, filters and biases sum over nothing that grows."""
+    if not axes:
+        return Growth()
     if role.kind in ("matrix", "head"):
         return Growth(*axes[-2:])
     return Growth(fan_in=axes[-1]) if role.readout else Growth(fan_out=axes[-1])

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from kimijax import params
+from kimijax.layers.head import chunk_size
 from kimijax.models import LanguageModel
+from kimijax.plan.declared import count_role
 from kimijax.plan.parallelism import Parallelism
 from kimijax.runs.config import RunConfig
 
@@ -31,7 +33,6 @@ _KEPT_IN_SCAN = 5.5  # A scan also stacks what XLA would have fused away.
 _WORKING = 3  # alive during one layer's backward pass
 _BUFFERS = 6  # the same, for each value that is dispatched to an expert on another device
 
-_CHUNK = 2048  # tokens whose logits the loss holds at a time
 _PER_LOGIT = 10  # bytes
 
 
@@ -42,10 +43,12 @@ class CostModel:
     Attributes:
         value: the bytes of one activation.
         routed: the parameters of routed experts, which the expert axis never gathers.
-        table: those of the embedding, which stays where it is.
+        table: those of the embedding and of a plugin's tables, which stay where they are.
         dense: all other parameters.
         dispatched_dim: what a token sends to experts.
         outputs: of a token's matrix products, in each layer.
+        end_outputs: the same in the embedding and the loss, which are never recomputed.
+        chunk: the tokens whose logits the loss holds at a time.
         carried: the dimensions of the residual stream.
         traced: how many layers are traced if the stack is scanned.
         scanned: the share of the layers that are then inside the scan.
@@ -60,6 +63,8 @@ class CostModel:
     dense: int
     dispatched_dim: int
     outputs: tuple[float, ...]
+    end_outputs: float
+    chunk: int
     carried: int
     traced: int
     scanned: float
@@ -72,7 +77,13 @@ class CostModel:
         declarations = params.specs(model, nnx.Param).values()
         total = sum(math.prod(declared.shape) for declared in declarations)
         routed = sum(math.prod(b.shape) for b in declarations if "experts" in b.layout.split())
-        table = 0 if config.model.tie_embeddings else width * model.config.vocabulary
+        tied = width * model.config.vocabulary * config.model.tie_embeddings
+        table = count_role(model, "embedding") - tied
+        norms = 2 * config.model.norm.flops_per_token(width, 1)
+        layers = [norms + sum(part.flops_per_token(width, 1) for part in spec) for spec in specs]
+        ends = config.model.embedding.flops_per_token(width, 1)
+        # A vocabulary of 1 leaves out the logits, which exist only in chunks.
+        ends += 0 if config.rl else config.model.loss.flops_per_token(width, 1, 1)
         stream = jax.eval_shape(model.residual.start, jax.ShapeDtypeStruct((1, 1, width), jnp.int8))
         spans = [stacked.span for stacked in model.spans]
         automatic = "float32" if platform == "cpu" else "bfloat16"
@@ -84,9 +95,9 @@ class CostModel:
             table,
             dense=total - routed - table,
             dispatched_dim=sum(spec.ffn.dispatched_dim(width) for spec in specs),
-            outputs=tuple(
-                sum(part.flops_per_token(width, 1) for part in spec) / (2 * width) for spec in specs
-            ),
+            outputs=tuple(flops / (2 * width) for flops in layers),
+            end_outputs=ends / (2 * width),
+            chunk=chunk_size(on_cpu=platform == "cpu"),
             carried=sum(leaf.size for leaf in jax.tree.leaves(stream)),
             traced=sum(span.period for span in spans),
             scanned=sum(s.period * s.repeats for s in spans if s.repeats > 1) / len(specs),
@@ -127,7 +138,7 @@ class CostModel:
         mesh, microbatches, remat, scan = parallelism
         sizes, model, layers = mesh.to_raw(), self.config.model, len(self.outputs)
         per_output = _KEPT + (_KEPT_IN_SCAN - _KEPT) * self.scanned * scan
-        kept = per_output * sum(self.outputs) * (remat == "none")
+        kept = per_output * sum(self.outputs) * (remat == "none") + _KEPT * self.end_outputs
         streams = self.kept_by_period if remat == "period" and scan else layers
         per_token = (kept + _WORKING * max(self.outputs)) / mesh.tensor + streams * self.carried
         per_token += _BUFFERS * self.dispatched_dim / layers * (mesh.expert > 1)
@@ -138,7 +149,7 @@ class CostModel:
         weights += self.used(sizes) if remat == "none" else self.stored(sizes)
         tokens = self.tokens(sizes) / microbatches
         values = weights + per_token * tokens + self._tower(parallelism)
-        return self.value * values + _PER_LOGIT * min(tokens, _CHUNK) * vocabulary
+        return self.value * values + _PER_LOGIT * min(tokens, self.chunk) * vocabulary
 
     def _tower(self, parallelism: Parallelism) -> float:
         """Count the vision tower's activations. It is always scanned."""

@@ -22,9 +22,14 @@ def count_declared(config: ModelConfig) -> tuple[int, int]:
 def count_tables(config: ModelConfig) -> int:
     """Count the parameters of every embedding table and head, a plugin's included."""
     model = LanguageModel(config)
-    tables = (path for path, r in params.roles(model).items() if r.kind in ("embedding", "head"))
+    return count_role(model, "embedding") + count_role(model, "head")
+
+
+def count_role(model: LanguageModel, kind: str) -> int:
+    """Count a declared model's parameters with one kind of role, outside its vision tower."""
+    paths = (path for path, role in params.roles(model).items() if role.kind == kind)
     vision, specs = ("vision.", "projector."), params.specs(model)
-    return sum(math.prod(specs[path].shape) for path in tables if not path.startswith(vision))
+    return sum(math.prod(specs[path].shape) for path in paths if not path.startswith(vision))
 
 
 def check_weights(stages: Sequence[Stage]) -> None:

@@ -86,7 +86,10 @@ def conventions(records: Sequence[RunRecord], first: Iterable[Note] = ()) -> Sec
         "training loss count too."
     )
     time = "Training steps with the optimizer, without compiling, evaluating or saving."
-    size = "Active parameters leave out the experts that a token skips, and include the embeddings."
+    size = (
+        "Active parameters leave out the experts that a token skips, and include the embeddings "
+        "and any weights of the loss."
+    )
     notes = [
         *first,
         Note("FLOPs", [flops]),

@@ -46,9 +46,12 @@ class Stage:
     def flops_per_token(self) -> float:
         model, seq_len = self.config.model, self.config.train.seq_len
         flops = model.flops_per_token(seq_len)
+        if self.config.rl:  # It has a loss of its own.
+            flops -= 3 * model.loss.flops_per_token(model.width, model.vocabulary, seq_len)
         if (media := self.config.data.vision) and (tower := model.vision):
             patches = media.patch_capacity(seq_len)  # as if full of images of the largest size
-            each = tower.flops_per_patch(min(patches, tower.image_patches), model.width)
+            row = model.embedding.table_width(model.width)
+            each = tower.flops_per_patch(min(patches, tower.image_patches), row)
             flops += 3 * media.share * patches * each / seq_len
         return flops
 

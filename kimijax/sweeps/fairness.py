@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from kimijax.config.base import Raw, leaves
+from kimijax.config.base import Raw, leaves, spelled_out
 from kimijax.display.formatting import abridged
 from kimijax.evaluate.sets import COMMON
 from kimijax.fit.observations import grouped
@@ -32,7 +32,7 @@ def config_differences(design: Design) -> dict[str, Raw]:
 
 
 def _settings(point: GridPoint) -> dict[str, Any]:
-    settings = leaves(point.config.to_raw())
+    settings = leaves(spelled_out(point.config))
     own = ((key, value) for key, value in settings if not key.startswith(_FOR_SCORING))
     return {key: value for key, value in own if key not in _SET_BY_THE_STUDY}
 

@@ -14,6 +14,7 @@ from kimijax.train import load_run_config
 from kimijax.train.sharded_batch import to_devices
 from kimijax.train.step import TrainStep
 from tests.export import zoo
+from tests.models import every_seam
 from tests.optim.test_muon_clip import moonlight_direction
 
 EVERY_LAYER = load_run_config(
@@ -199,3 +200,11 @@ def test_coordinates_change_as_much_at_eight_times_the_width(kind, tied):
         assert 8**-0.5 < wide[name] / size < 8**0.5, name
     for name in ("stream_size", "max_logit"):
         assert without[name] / narrow[name] > 8**0.5, name
+
+
+def test_the_weights_of_an_embedding_a_norm_a_head_and_a_loss_have_rules_too():
+    roles = params.roles(LanguageModel(every_seam.config(mup_base_width=4)))
+    expected = {"embedding": (1, 1), "embedding_layer.up": (1, 4), "loss.project": (4, 4)}
+    expected |= {"final_norm_layer.bias": (1, 1), "head_layer.scale": (1, 1), "head": (4, 1)}
+    for path, growth in expected.items():
+        assert roles[path].growth == params.Growth(*growth), path

@@ -6,9 +6,11 @@ from kimijax.config.loading import read_config
 from kimijax.errors import UserError
 from kimijax.sweeps import Study, is_study, load_study, plan_study
 from kimijax.sweeps.arms import expand_arms
+from kimijax.sweeps.fairness import config_differences
 from kimijax.sweeps.grid import Design
 from kimijax.sweeps.state import StudyState
 from kimijax.train import plan
+from tests.models import every_seam
 
 WIDE_MLP = {"arms.wide.model.mlp.hidden": 400}
 
@@ -27,6 +29,23 @@ def test_arms_are_matched_in_flops(lab):
         assert baseline.tokens == pytest.approx(20 * baseline.params_active, abs=16)
         assert wide.tokens < 0.7 * baseline.tokens
         assert abs(wide.flops - baseline.flops) <= 16 * wide.flops_per_token
+
+
+def test_differences_include_the_settings_that_a_dump_omits_at_their_default(lab):
+    arms = {
+        "uncapped": {"model.head.soft_cap": None},
+        "z_loss": {"model.loss.z_loss": 0.1},
+        "norm": {"model.norm": every_seam.DepthNormConfig().kind},
+        "qk_norm": {"model.mixers.gqa.qk_norm": True},
+    }
+    changes = {f"arms.{name}": overrides for name, overrides in arms.items()}
+    found = config_differences(Design(lab.study(**changes, **{"base.model.head.soft_cap": 30})))
+    assert [found[name] for name in arms] == [
+        {"model.head.soft_cap": {"baseline": 30, "arm": None}},
+        {"model.loss.z_loss": {"baseline": 0, "arm": 0.1}},
+        {"model.norm.kind": {"baseline": "rms", "arm": "seam_norm"}},
+        {"model.mixers.gqa.qk_norm": {"baseline": False, "arm": True}},
+    ]
 
 
 def test_an_arms_sizes_scale_with_the_width(lab):
