@@ -12,7 +12,7 @@ from jaxtyping import Array
 from kimijax.optim.newton_schulz import scale_by_muon
 from kimijax.optim.per_head import by_head
 from kimijax.optim.qk_clip import qk_clip
-from kimijax.optim.roles import Roles, map_roles
+from kimijax.optim.roles import Roles, map_roles, on_arrays
 from kimijax.params import dotted
 
 
@@ -24,11 +24,8 @@ def _with_decay_and_lr(
 ) -> optax.GradientTransformationExtraArgs:
     """Step along a direction, with decoupled weight decay. Norm scales decay too."""
     decays = functools.partial(map_roles, lambda role: role.kind != "other", roles)
-    return optax.chain(
-        direction,
-        optax.add_decayed_weights(weight_decay, decays),
-        optax.scale_by_learning_rate(learning_rate),
-    )
+    decay = optax.add_decayed_weights(weight_decay, decays)
+    return on_arrays(optax.chain(direction, decay, optax.scale_by_learning_rate(learning_rate)))
 
 
 def adamw(

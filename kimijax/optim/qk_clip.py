@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from kimijax.optim.roles import Roles, checked_roles
+from kimijax.optim.roles import Roles, checked_roles, on_arrays
 from kimijax.params import Clip, dotted
 
 
@@ -55,7 +55,7 @@ def qk_clip(roles: Roles, threshold: float = 100.0) -> optax.GradientTransformat
 
         return jax.tree.map_with_path(rescale, updates, params), state
 
-    return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)
+    return on_arrays(optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update))
 
 
 def _column_factors(
