@@ -211,7 +211,9 @@ def specs(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> dict[s
 
 
 def roles(module: nnx.Module) -> dict[str, Role]:
-    return {name: variable.role for name, variable in variables(module, nnx.Param).items()}
+    """Return the roles by dotted path. The parameters of Flax's own layers have none."""
+    found = variables(module, nnx.Param).items()
+    return {name: variable.role for name, variable in found if hasattr(variable, "role")}
 
 
 def with_arrays(module: Tree, values: Mapping[str, Array]) -> Tree:

@@ -8,12 +8,13 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 from kimijax.config.mesh import MeshConfig
 from kimijax.errors import UserError, suggest
@@ -84,6 +85,17 @@ def single_device() -> Mesh:
     return MeshConfig(data=1).build(jax.local_devices())
 
 
+def of_weights(mesh: AbstractMesh) -> AbstractContextManager[Any]:
+    """Make a model's mesh the current one while tracing, if no other is in the way."""
+    current = jax.sharding.get_abstract_mesh()
+    if not (mesh.empty or current.empty) and mesh.size != current.size:
+        raise UserError(
+            f"The model is for {mesh.size} of the devices, and the current mesh has "
+            f"{current.size}. Create or load the model with that `mesh`."
+        )
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
 def on_cpu() -> bool:
     """Whether the code being traced is for a CPU. A plan traces for hardware that is absent."""
     return chips.traced_for()[0] == "cpu"
@@ -113,8 +125,9 @@ def _is_accepted(option: str, value: int) -> bool:
 
 
 def _size(names: Iterable[str]) -> int:
+    """A user's own mesh may have automatic axes, which are left to XLA whatever their names."""
     mesh = jax.sharding.get_abstract_mesh()
-    return math.prod(mesh.shape.get(name, 1) for name in names)
+    return math.prod(mesh.shape.get(name, 1) for name in names if name not in mesh.auto_axes)
 
 
 def _known(axis: str) -> tuple[str, ...]:
@@ -180,14 +193,20 @@ def split_fault(what: str, size: int, axis: str, mesh: Mapping[str, int]) -> str
 
 def check_divisible(what: str, shape: Sequence[int], layout: str) -> None:
     """Explain, before JAX would, that a size cannot be split as the current mesh asks."""
+    sizes = {name: _size([name]) for name in jax.sharding.get_abstract_mesh().axis_names}
     for size, axis in zip(shape, layout.split(), strict=True):
-        if fault := split_fault(what, size, axis, jax.sharding.get_abstract_mesh().shape):
+        if fault := split_fault(what, size, axis, sizes):
             raise UserError(fault)
+
+
+def out_sharding(layout: Layout) -> PartitionSpec | None:
+    """Return a layout as JAX's argument of this name, which is None without explicit axes."""
+    return spec(layout) if jax.sharding.get_abstract_mesh().explicit_axes else None
 
 
 def place(x: jax.Array, layout: Layout) -> jax.Array:
     """Reshard an array to a layout."""
-    return jax.sharding.reshard(x, spec(layout))
+    return x if (to := out_sharding(layout)) is None else jax.sharding.reshard(x, to)
 
 
 def on_shards(
@@ -199,8 +218,7 @@ def on_shards(
 
     `out` gives the layout of the result, or of each result. Kernels are called this way.
     """
-    mesh = jax.sharding.get_abstract_mesh()
-    free = {name for name in mesh.axis_names if name not in mesh.manual_axes}
+    free = set(jax.sharding.get_abstract_mesh().explicit_axes)
     if _size(free) <= 1:  # spares the all-reduces of a lone device
         return function(*(x for x, _ in inputs))
     # A weight is split more finely than it is used. Gathered in here, it gets its gradient by a

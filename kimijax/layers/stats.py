@@ -100,6 +100,12 @@ def auxiliary_loss(stats: Stats) -> Any:
     return sum(jnp.sum(value) for value in named(others, "aux_loss").values())
 
 
+def added_loss(stats: Stats, total_weight: Any, parts: int = 1) -> jax.Array:
+    """Return all that joins the mean loss, from the stats of one of a batch's equal `parts`."""
+    terms = sum(term.value.sum() for term in loss_terms(stats, total_weight).values())
+    return jnp.asarray(auxiliary_loss(stats) / parts + terms)
+
+
 def by_layer(reports: list[tuple[int, Stats]]) -> Stats:
     """Join the stats of so many layers each. A layer that is `absent` from one has zeros."""
     examples = {key: stat for _, report in reports for key, stat in report.items()}

@@ -124,7 +124,7 @@ class LanguageModel(nnx.Module):
 
     def mesh_context(self) -> AbstractContextManager[Any]:
         """Make the weights' mesh the current one, while tracing."""
-        return jax.sharding.use_abstract_mesh(jax.typeof(self.final_norm.get_value()).sharding.mesh)
+        return sharding.of_weights(jax.typeof(self.final_norm.get_value()).sharding.mesh)
 
     def _checked(self, tokens: Int[ArrayLike, "B T"]) -> Int[ArrayLike, "B T"]:
         if isinstance(tokens, jax.core.Tracer):

@@ -26,7 +26,7 @@ def stack(layer: Module, indices: Sequence[int]) -> Module:
     """Give a declared layer a leading axis, seeding each entry by its index in the whole model."""
 
     def stacked(path: tuple[Any, ...], leaf: Any) -> ParamSpec:
-        spec = _declared(path, leaf)
+        spec = declared(path, leaf)
         names = tuple(f"{index}.{dotted(path[:-1])}" for index in indices)
         return ParamSpec((len(names), *spec.shape), f"_ {spec.layout}", spec.initializer, names)
 
@@ -35,8 +35,8 @@ def stack(layer: Module, indices: Sequence[int]) -> Module:
 
 def abstract(module: Module, mesh: Mesh) -> Module:
     def shape_of(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
-        spec = _declared(path, leaf)
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        spec = declared(path, leaf)
+        with sharding.of_weights(mesh.abstract_mesh):
             sharding.check_divisible(f"an axis of {dotted(path[:-1])}", spec.shape, spec.layout)
             placement = NamedSharding(mesh, sharding.stored(spec.shape, spec.layout))
         return jax.ShapeDtypeStruct(spec.shape, np.float32, sharding=placement)
@@ -46,13 +46,13 @@ def abstract(module: Module, mesh: Mesh) -> Module:
 
 def initialize(module: Module, seed: int, mesh: Mesh) -> Module:
     def fill(path: tuple[Any, ...], spec: ParamSpec, shape: jax.ShapeDtypeStruct) -> jax.Array:
-        shard = functools.partial(_draw_shard, spec, dotted(path[:-1]), seed)
+        shard = functools.partial(draw_shard, spec, dotted(path[:-1]), seed)
         return jax.make_array_from_callback(shape.shape, shape.sharding, shard)
 
     return jax.tree.map_with_path(fill, module, abstract(module, mesh))
 
 
-def _declared(path: tuple[Any, ...], leaf: Any) -> ParamSpec:
+def declared(path: tuple[Any, ...], leaf: Any) -> ParamSpec:
     if not isinstance(leaf, ParamSpec):
         raise UserError(
             f"{dotted(path)} has no role. Declare it with init.matrix, or with gain, parameter or "
@@ -61,7 +61,7 @@ def _declared(path: tuple[Any, ...], leaf: Any) -> ParamSpec:
     return leaf
 
 
-def _draw_shard(spec: ParamSpec, name: str, seed: int, index: tuple[slice, ...]) -> np.ndarray:
+def draw_shard(spec: ParamSpec, name: str, seed: int, index: tuple[slice, ...]) -> np.ndarray:
     ranges = [range(*part.indices(size)) for part, size in zip(index, spec.shape, strict=True)]
     leading = max(len(spec.shape) - 2, 1 if spec.stack else 0)
     matrices = []

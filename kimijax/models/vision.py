@@ -142,7 +142,9 @@ class Projector(nnx.Module):
 
     def __call__(self, x: Float[Array, "R N 4 D"]) -> Float[Array, "R N text_width"]:
         """Each patch is normalised alone. This GELU is exact, though the tower's is not."""
-        x = self.norm(x).reshape(*x.shape[:2], -1, out_sharding=sharding.spec("batch time _"))
+        x = self.norm(x).reshape(
+            *x.shape[:2], -1, out_sharding=sharding.out_sharding("batch time _")
+        )
         return self.down(jax.nn.gelu(self.up(x), approximate=False))
 
 

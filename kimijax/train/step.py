@@ -148,8 +148,7 @@ class TrainStep:
         def objective(trainable: Weights, microbatch: Batch) -> tuple[Array, tuple[Array, Stats]]:
             summed, reported = self._loss(params.with_arrays(model, trainable), microbatch)
             loss, terms = summed / total_weight, stats.loss_terms(reported, total_weight)
-            total = loss + stats.auxiliary_loss(reported) / parts
-            total += sum(term.value.sum() for term in terms.values())
+            total = loss + stats.added_loss(reported, total_weight, parts)
             return total, (loss, stats.combinable(reported | terms, probes=False))
 
         gradient = jax.grad(objective, has_aux=True)

@@ -19,11 +19,11 @@ BY_HEAD = "batch time heads _"
 
 def split_heads(x: Float[Array, "B T H*D"], heads: int) -> Float[Array, "B T H D"]:
     sharding.check_divisible("the number of heads", [heads], "heads")
-    return x.reshape(*x.shape[:2], heads, -1, out_sharding=sharding.spec(BY_HEAD))
+    return x.reshape(*x.shape[:2], heads, -1, out_sharding=sharding.out_sharding(BY_HEAD))
 
 
 def merge_heads(x: Float[Array, "B T H D"]) -> Float[Array, "B T H*D"]:
-    return x.reshape(*x.shape[:2], -1, out_sharding=sharding.spec("batch time heads"))
+    return x.reshape(*x.shape[:2], -1, out_sharding=sharding.out_sharding("batch time heads"))
 
 
 def attention(
