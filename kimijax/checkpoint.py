@@ -233,10 +233,10 @@ def restore(folder: Path, item: str, abstract: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(abstract), [found[name] for name in wanted])
 
 
-def open_arrays(
-    item: Path, wanted: Mapping[str, tuple[int, ...]], context: tensorstore.Context | None = None
+def stored_arrays(
+    item: Path, context: tensorstore.Context | None = None
 ) -> dict[str, tensorstore.TensorStore]:
-    """Open an item's arrays for reading in part, if it holds just those of these shapes."""
+    """Open an item's arrays for reading in part."""
     with reading(item):
         verify_item(item)
         metadata = json.loads((item / "_METADATA").read_bytes())
@@ -250,10 +250,17 @@ def open_arrays(
             "fill_missing_data_reads": False,  # a lost chunk is an error, not zeros
         }
         paths = [entry["key_metadata"][0]["key"] for entry in metadata["tree_metadata"].values()]
-        arrays = {
+        return {
             path: tensorstore.open(spec | {"path": path}, read=True, context=context).result()
             for path in paths
         }
+
+
+def open_arrays(
+    item: Path, wanted: Mapping[str, tuple[int, ...]], context: tensorstore.Context | None = None
+) -> dict[str, tensorstore.TensorStore]:
+    """Return `stored_arrays`, if the item holds just those of these shapes."""
+    arrays = stored_arrays(item, context)
     stored = {path: array.shape for path, array in arrays.items()}
     differences = [
         f"\n  {path} is {stored.get(path, 'absent')} there and {wanted.get(path, 'absent')} here"

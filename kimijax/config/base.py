@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import pydantic
 from pydantic_core import to_jsonable_python
 
+from kimijax.config.sources import remember_source
 from kimijax.errors import UserError, suggest
 
 Raw = dict[str, Any]
@@ -105,11 +106,19 @@ class Component(Config):
                 'already has. Give it its own: kind: str = "..."'
             )
         cls.kinds[kind] = cls
+        remember_source(cls)
 
     @property
     def is_built_in(self) -> bool:
         """A subclass of a built-in kind is not, as it may compute anything."""
         return type(self).__module__.startswith("kimijax.")
+
+    @classmethod
+    def ancestry(cls) -> list[str]:
+        """Name this kind and its parents in its family. One without a kind goes by its class."""
+        members = (c for c in cls.__mro__ if issubclass(c, Component) and c is not Component)
+        kinds = {c: c.model_fields["kind"].default for c in members if Component not in c.__bases__}
+        return [kind if isinstance(kind, str) else c.__name__ for c, kind in kinds.items()]
 
     @pydantic.model_validator(mode="wrap")
     @classmethod

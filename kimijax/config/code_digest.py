@@ -12,7 +12,7 @@ import importlib.util
 import json
 import sys
 from collections.abc import Iterator, Mapping, Set
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -20,14 +20,11 @@ import numpy as np
 import pydantic
 
 from kimijax.config.base import digest
-from kimijax.config.plugins import NEVER_USERS, plugin_of
+from kimijax.config.plugins import plugin_of
+from kimijax.config.sources import NEVER_USERS, is_installed
 from kimijax.storage.integrity import checksum
 
 _WRAPPED = ("__wrapped__", "__func__", "fget")
-
-
-def is_installed(file: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def is_users(module: str) -> bool:

@@ -4,29 +4,25 @@ Each runs from its text as it was read, in a package that is named after all of 
 code that is hashed and copied is the code that runs, and two `utils.py` never meet.
 """
 
-import ast
 import builtins
-import contextlib
 import dataclasses
 import functools
 import importlib
 import importlib.abc
 import importlib.machinery
-import itertools
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
 from kimijax.config.base import Component, digest
+from kimijax.config.sources import PLUGIN_PREFIX, imports, read_modules
 from kimijax.errors import UserError
 from kimijax.storage.files import write_atomic
 from kimijax.storage.text import read_text
 
-NEVER_USERS = sys.stdlib_module_names | {"kimijax", "pallas_kernels"}
-_PREFIX = "kimijax_plugin_"
 _ENTRY = "__plugin__"
 
 
@@ -39,15 +35,10 @@ class Plugin:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        text, modules = read_text(path), dict[str, str]()
+        text = read_text(path)
         # A plugin may be named after the library that it wraps.
-        pending = [name for name in _imports(text, ()) if name[0] != path.stem]
-        while pending:
-            for file in _files_of(pending.pop(), path.parent):
-                if file not in modules:
-                    modules[file] = read_text(path.parent / file)
-                    pending += _imports(modules[file], tuple(file.split("/")[:-1]))
-        return cls(path, text, modules)
+        names = [name for name in imports(text, ()) if name[0] != path.stem]
+        return cls(path, text, read_modules(names, path.parent))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -55,7 +46,7 @@ class Plugin:
 
     @property
     def package(self) -> str:
-        return _PREFIX + self.digest
+        return PLUGIN_PREFIX + self.digest
 
     @property
     def module(self) -> str:
@@ -68,7 +59,7 @@ class Plugin:
 
     def other_imports(self) -> set[str]:
         texts = self.text, *self.modules.values()
-        return {name[0] for text in texts for name in _imports(text, None)} - self.beside
+        return {name[0] for text in texts for name in imports(text, None)} - self.beside
 
     def copy_to(self, folder: Path, stem: str) -> str:
         """As STEM.py, or with its modules in STEM/. Gives the plugin's path in the folder."""
@@ -77,31 +68,6 @@ class Plugin:
             write_atomic(folder / stem / file, text)
         write_atomic(folder / entry, self.text)
         return entry
-
-
-@functools.lru_cache(1024)
-def _imports(text: str, package: tuple[str, ...] | None) -> list[tuple[str, ...]]:
-    """The dotted names that may be modules. Without a `package`, relative ones are left out."""
-    names: list[tuple[str, ...]] = []
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):  # shown if run
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.Import):
-                names += [tuple(alias.name.split(".")) for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and not (node.level and package is None):
-                above = package[: len(package) + 1 - node.level] if package and node.level else ()
-                module = node.module.split(".") if node.module else ()
-                names += [(*above, *module, alias.name) for alias in node.names]
-    return names
-
-
-def _files_of(name: tuple[str, ...], folder: Path) -> Iterator[str]:
-    """What Python would run for this name, if the folder came first on its path."""
-    for stem in () if name[0] in NEVER_USERS else itertools.accumulate(name, "{}/{}".format):
-        if (folder / stem / "__init__.py").exists():
-            yield f"{stem}/__init__.py"
-        elif (folder / f"{stem}.py").exists():
-            yield f"{stem}.py"
-            return
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -161,7 +127,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         for kind, cls in self.kinds:
             module = cls.kinds[kind].__module__
             file = getattr(sys.modules.get(module), "__file__", None)
-            if module.startswith(_PREFIX) or self._holds(file):
+            if module.startswith(PLUGIN_PREFIX) or self._holds(file):
                 cls.kinds[kind] = cls
 
     def _holds(self, file: str | None) -> bool:

@@ -22,8 +22,8 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from kimijax.config.base import Raw, digest
-from kimijax.config.code_digest import is_installed
 from kimijax.config.plugins import Plugin, plugin_of
+from kimijax.config.sources import is_installed
 from kimijax.data import Source, TaskSetConfig, Tokenizer
 from kimijax.data.config import YAML, TextConfig
 from kimijax.data.shards import prepared_folder

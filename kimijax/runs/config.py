@@ -25,6 +25,8 @@ STEPS = Limit("Steps of a run", 2**31 - 1, "Raise train.batch_size instead.")
 ROWS = Limit("Sequences in a batch", 2**20, "It counts sequences, not tokens.")
 LENGTH = Limit("Tokens in a sequence", 2**24, "Check the number.")
 
+InitMatch = Literal["exact", "partial", "by_name"]
+
 
 class Fork(Config):
     run: str
@@ -97,11 +99,18 @@ def _unless_off(raw: Any) -> Any:
 
 
 class RunConfig(Config):
-    """`init` names a run folder, or an imported model, whose weights this run starts from."""
+    """A run's settings.
+
+    Attributes:
+        init: a run folder, or an imported or saved model, whose weights this run starts from.
+        init_match: "partial" lets the two models differ, and "by_name" also carries tensors between
+            layers of unrelated kinds.
+    """
 
     seed: NonNegativeInt = 0
     plugins: tuple[str, ...] = ()
     init: str | None = None
+    init_match: InitMatch = added("exact")
     model: ModelConfig
     optimizer: pydantic.SerializeAsAny[OptimizerConfig] = MuonClipConfig()
     data: DataConfig = DataConfig()

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kimijax.config.base import merge, validate
+from kimijax.config.base import Component, merge, validate
 from kimijax.config.loading import to_yaml
 from kimijax.config.plugins import load_plugins, plugin_at, plugin_is_loaded
 from kimijax.data import Tokenizer, load_tokenizer
@@ -13,7 +13,7 @@ from kimijax.errors import DamagedError, UserError, warn_once
 from kimijax.runs.config import RunConfig
 from kimijax.runs.inputs import read_inputs, weights_among, write_inputs
 from kimijax.runs.record import SPARE_CONFIG, StoredRun
-from kimijax.runs.schema import Diagnostics, Origin, ScoresFile, Transcripts
+from kimijax.runs.schema import Diagnostics, KindsFile, Origin, ScoresFile, Transcripts
 from kimijax.runs.stages import Stage, stages_of, up_to
 from kimijax.storage import gcs
 from kimijax.storage.files import write_atomic
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     from kimijax.models import LanguageModel
 
 ORIGIN = "origin.json"
+INIT_REPORT = "init.json"
+_KINDS = "kinds.json"
+WITHOUT_CODE = (
+    "The folder opens only in a Python process that has defined this. To have one that stands "
+    "alone, move the code to a file, import that, and then load the model and kimijax.save it."
+)
 
 Scores = dict[str, dict[str, float]]
 """Scores by evaluation set, and then by metric."""
@@ -41,13 +47,26 @@ class RunFolder(StoredRun):
                     f"{self.path} needs the Python code in {plugin}. If you trust that code, pass "
                     "--trust-plugins (in Python, trust_plugins=True)."
                 )
-        return validate(RunConfig, raw, self.path / "config.yaml")
+        try:
+            return validate(RunConfig, raw, self.path / "config.yaml")
+        except UserError:
+            defined = {kind for family in Component.__subclasses__() for kind in family.kinds}
+            if not (missing := sorted(self.ancestry().keys() - defined)):
+                raise
+        raise UserError(
+            f"{self.path} has no copy of the code for {', '.join(missing)}, which was defined "
+            f"outside its plugins, as in a notebook or a script. {WITHOUT_CODE}"
+        )
 
     def split_version(self) -> int:
         return int(self.raw_config()["data"]["split_version"])
 
     def origin(self) -> Origin | None:
         return Origin.read(path) if (path := self.path / ORIGIN).exists() else None
+
+    def ancestry(self) -> dict[str, list[str]]:
+        """Say which kinds its model's own kinds descend from, without running their code."""
+        return KindsFile.read(path).ancestry if (path := self.path / _KINDS).exists() else {}
 
     def start_token(self) -> int | None:
         """Return the token that began its documents, if that was not eos."""
@@ -126,6 +145,9 @@ class RunFolder(StoredRun):
         copies = [f"plugins/{p.copy_to(self.path / 'plugins', str(n))}" for n, p in plugins]
         began_with = read_inputs(self.path) if self.checkpoint_steps() else None
         write_inputs(self.path, config.inputs | weights_among(began_with or {}))
+        own = [part for stage in stages_of(config) for part in stage.config.model.plugin_parts()]
+        if own:
+            KindsFile(ancestry={p.kind: p.ancestry() for p in own}).write(self.path / _KINDS)
         if tokenizer:
             self._write_tokenizer(tokenizer)
         stated = {"plugins": copies, "data.split_version": config.data.split_version}

@@ -107,6 +107,29 @@ class InputsFile(Record):
     inputs: dict[str, str]
 
 
+class KindsFile(Record):
+    """The schema of kinds.json: for each of the model's own kinds, those that it descends from."""
+
+    ancestry: dict[str, list[str]]
+
+
+class InitReport(Record):
+    """The schema of init.json: what became of each tensor of the model and of its starting weights.
+
+    A tensor of a layer is named as in `layers.3.mixer.q`, wherever it is stored.
+
+    Attributes:
+        adapted: those of `loaded` that were changed on the way, and how.
+        fresh: those that were drawn afresh, and why.
+        unused: those of the starting weights that went nowhere.
+    """
+
+    loaded: list[str]
+    adapted: dict[str, str]
+    fresh: dict[str, str]
+    unused: list[str]
+
+
 class StoredEpisode(BaseModel):
     """An episode of an evaluation, as its transcript stores it."""
 

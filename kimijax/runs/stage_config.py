@@ -17,7 +17,7 @@ Patterns = Annotated[
 ]
 
 _OF_THE_RUN = (
-    *("seed", "init", "plugins", "stages", "data.tokenizer", "data.held_out"),
+    *("seed", "init", "init_match", "plugins", "stages", "data.tokenizer", "data.held_out"),
     *("data.also_held_out", "data.eval"),
     *("train.trackers", "train.keep_steps", "train.fork", "train.profile"),
 )

@@ -18,7 +18,7 @@ from kimijax.evaluate.sets import EvalSets, columns
 from kimijax.models import LanguageModel
 from kimijax.runs.config import RunConfig
 from kimijax.runs.corpora import epochs, fingerprint
-from kimijax.runs.folder import Scores
+from kimijax.runs.folder import INIT_REPORT, Scores
 from kimijax.runs.schema import RunRecord
 from kimijax.runs.stages import Stage, tokens_up_to
 from kimijax.runtime import distributed, process
@@ -66,13 +66,16 @@ class Trainer:
         distributed.on_primary(lambda: loggers.check_installed(config.train.trackers))
         record = _planned_record(run)
         with worker.preparing(threading.Event()):
-            self.pipeline, self.step, self.seconds, rows, earlier = resume.start_or_resume(run)
+            start = resume.start_or_resume(run)
+            self.pipeline, self.step, self.seconds, rows, earlier, init = start
             worker.compile_ahead(self.pipeline)
         self.record = with_provenance(record, earlier)
         self.last_logged = self.step, self.seconds
         self.stop = resources.enter_context(process.deferred_stop())
         self._write_record("running")
         distributed.on_primary(lambda: run.folder.write_setup(config, run.corpora[0].tokenizer))
+        if init:
+            distributed.on_primary(lambda: init.write(run.folder.path / INIT_REPORT))
         self.metrics = resources.enter_context(loggers.MetricsLogger(run.folder, config))
         self.metrics.open(self.step, rows)
         self.checkpoints = checkpoint.Writer(run.folder.checkpoints)

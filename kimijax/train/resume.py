@@ -2,18 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
 
 from kimijax import checkpoint, params
 from kimijax.config.base import Raw
 from kimijax.errors import DamagedError
-from kimijax.models import LanguageModel, materialize
+from kimijax.models import LanguageModel
 from kimijax.runs.folder import RunFolder
-from kimijax.runs.schema import RunRecord
+from kimijax.runs.schema import InitReport, RunRecord
 from kimijax.runtime import distributed
 from kimijax.storage.files import as_path
 from kimijax.storage.integrity import read_progress
@@ -21,10 +19,9 @@ from kimijax.train import identity
 from kimijax.train.pipeline import Pipeline
 from kimijax.train.setup import RunSetup, StageSetup
 from kimijax.train.step import TrainState, Weights
+from kimijax.train.transfer import load_matching
 
 logger = logging.getLogger(__name__)
-
-_VOCABULARY_AXES = {"embedding": 0, "head": 1}
 
 
 class Start(NamedTuple):
@@ -35,6 +32,7 @@ class Start(NamedTuple):
     seconds: float = 0.0
     metrics: tuple[Raw, ...] = ()
     record: RunRecord | None = None
+    init: InitReport | None = None
 
 
 def start_or_resume(run: RunSetup) -> Start:
@@ -46,8 +44,9 @@ def start_or_resume(run: RunSetup) -> Start:
         older = distributed.on_primary(run.folder.checkpoint_steps)[:-1]
         return _resume(run, [source, *(source.parent / str(step) for step in reversed(older))])
     with jax.set_mesh((setup := run.setups[0]).mesh):
-        state = setup.step.initial_state(_initial_weights(setup, source))
-    return Start(Pipeline(setup, state, 0, None))
+        weights, report = _initial_weights(setup, source)
+        state = setup.step.initial_state(weights)
+    return Start(Pipeline(setup, state, 0, None), init=report)
 
 
 def _resume(run: RunSetup, sources: list[Path]) -> Start:
@@ -99,31 +98,12 @@ def _restore_state(setup: StageSetup, source: Path, *, with_optimizer: bool) -> 
         return setup.step.state_of(weights, optimizer)
 
 
-def _initial_weights(setup: StageSetup, init: Path | None) -> Weights:
-    """Draw them, or take those of `init`, which may lack the vision tower and some tokens."""
-    config = setup.stage.config
+def _initial_weights(setup: StageSetup, init: Path | None) -> tuple[Weights, InitReport | None]:
+    config, report = setup.stage.config, None
     if init is None:
-        return params.arrays(LanguageModel.create(config.model, config.seed, setup.mesh))
-    stored, fresh = RunFolder(init.parent.parent).raw_config()["model"], {}
-    if config.model.vision and not stored.get("vision"):
-        model = LanguageModel(config.model)
-        tower = nnx.Dict(vision=model.vision, projector=model.projector)
-        fresh = params.arrays(materialize.initialize(tower, config.seed, setup.mesh))
-    wanted = {path: x for path, x in params.arrays(setup.model).items() if path not in fresh}
-    return fresh | _restore_with_new_tokens(init, wanted, stored["vocab_size"])
-
-
-def _restore_with_new_tokens(source: Path, wanted: dict[str, Any], known: int) -> Weights:
-    """A new token starts as the mean of the old ones, which hardly changes what is predicted."""
-    if (new := len(wanted["embedding"]) - known) <= 0:
-        return checkpoint.restore(source, "weights", wanted)
-    logger.info("Adding %d tokens to the %d of the starting weights", new, known)
-    axes = {path: axis for path, axis in _VOCABULARY_AXES.items() if path in wanted}
-    for path, axis in axes.items():
-        shape = wanted[path].shape
-        wanted[path] = wanted[path].update(shape=(*shape[:axis], known, *shape[axis + 1 :]))
-    weights = checkpoint.restore(source, "weights", wanted)
-    for path, axis in axes.items():
-        means = jnp.repeat(weights[path].mean(axis, keepdims=True), new, axis)
-        weights[path] = jnp.concatenate([weights[path], means], axis)
-    return weights
+        model = LanguageModel.create(config.model, config.seed, setup.mesh)
+    else:
+        model, report = load_matching(
+            init, config.model, config.init_match, config.seed, setup.mesh
+        )
+    return params.arrays(model), report

@@ -71,7 +71,7 @@ def shape_of(setup: StageSetup) -> str:
     The learning rate is an argument of the step, but a plugin's optimizer may read its own as well.
     """
     config = setup.stage.config
-    raw: dict[str, Any] = config.to_raw() | {"seed": None, "init": None}
+    raw: dict[str, Any] = config.to_raw() | {"seed": None, "init": None, "init_match": None}
     raw["train"] |= {"steps": None, "keep_steps": None, "fork": None}
     if type(config.optimizer).__module__.startswith("kimijax."):
         raw["optimizer"] |= {"lr": None, "schedule": None}

@@ -164,35 +164,46 @@ def test_a_mistake_is_named(mistake, message):
         mistake()
 
 
-@pytest.mark.slow
+def mesh(names, axis_type=AxisType.Explicit):
+    return jax.make_mesh((2, 2), names, (axis_type,) * 2)
+
+
 @pytest.mark.four_devices
-def test_a_mesh_of_the_users_own_changes_nothing():
-    def outcome(kinds, placement=None):
-        x = X if placement is None else jax.device_put(X, placement)
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        pytest.param((GQA, MOE), marks=pytest.mark.slow),
+        pytest.param((KDA, LATENT), marks=pytest.mark.exhaustive),
+        pytest.param((MLA, layers.MLPConfig(hidden=8)), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_mesh_of_the_users_own_changes_no_gradient(kinds):
+    def outcome(x):
         return nnx.jit(nnx.value_and_grad(loss_of, has_aux=True))(Block(nnx.Rngs(0), *kinds), x)
 
-    def mesh(names, axis_type):
-        return jax.make_mesh((2, 2), names, (axis_type,) * 2)
-
-    expected = outcome((KDA, MOE))
-    with jax.set_mesh(mesh(("x", "y"), AxisType.Explicit)):
-        assert_same(outcome((KDA, MOE), jax.P("x", "y")), expected)
-    expected = outcome((MLA, LATENT))
+    expected = outcome(X)
+    with jax.set_mesh(mesh(("x", "y"))):
+        assert_same(outcome(jax.device_put(X, jax.P("x", "y"))), expected)
     with jax.set_mesh(mesh(("data", "expert"), AxisType.Auto)):
-        assert_same(outcome((MLA, LATENT), jax.P("data")), expected)
+        assert_same(outcome(jax.device_put(X, jax.P("data"))), expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.four_devices
+def test_a_layer_runs_on_our_mesh_and_in_a_shard_map_or_says_why_not():
     expected = create(GQA)(X)
     with jax.set_mesh(MeshConfig(fsdp=2, tensor=2).build()):
         layer = create(GQA)
         assert layer.layer.q[...].sharding.spec == jax.P("fsdp", "tensor")
         assert_same(layer(X), expected)
-    with jax.set_mesh(mesh(("x", "y"), AxisType.Explicit)):
+    with jax.set_mesh(mesh(("x", "y"))):
         layer, x = nnx.jit(lambda: create(GQA))(), jax.device_put(X, jax.P("x"))
         by_rows = functools.partial(jax.shard_map, lambda f, x: f(x)[0], out_specs=jax.P("x"))
         assert_same(jax.jit(by_rows(check_vma=False))(layer, x), expected[0])
         with pytest.raises(UserError, match="check_vma"):
             by_rows()(layer, x)
-    with jax.set_mesh(mesh(("x", "context"), AxisType.Explicit)):
+    with jax.set_mesh(mesh(("x", "context"))):
         with pytest.raises(UserError, match="'context'"):
             create(GQA)(X)
         with pytest.raises(UserError, match="`mesh`"):
-            LanguageModel.create(every_seam.config())(TOKENS)
+            LanguageModel.create(every_seam.config())

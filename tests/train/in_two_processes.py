@@ -77,6 +77,17 @@ def check_reading(config, finished):
     assert sum(shard.data.size for shard in head.addressable_shards) == head.size // 2
 
 
+def check_saving(finished, scratch):
+    model = kimijax.load(finished.path, mesh={"fsdp": 4})
+    out = kimijax.save(model, scratch / "saved", like=finished.path)
+    again, _ = kimijax.load_matching(out, model.config, match="exact", mesh={"fsdp": 4})
+    for one, other in zip(*map(jax.tree.leaves, (again, model)), strict=True):
+        for shards_of_both in zip(one.addressable_shards, other.addressable_shards, strict=True):
+            np.testing.assert_array_equal(*(shard.data for shard in shards_of_both))
+    with pytest.raises(UserError, match="already exists"):
+        kimijax.save(model, out)
+
+
 def check_damage_to_one_process(scratch):
     """The first reads only sound shards, and must learn that the checkpoint is of no use."""
     placement = jax.NamedSharding(MeshConfig(fsdp=4).build(), jax.P("fsdp"))
@@ -111,3 +122,4 @@ if __name__ == "__main__":
         check_refusals(config, scratch, number)
         check_divergence(config, scratch)
         check_reading(config, RunFolder(finished))
+        check_saving(RunFolder(finished), scratch)

@@ -102,6 +102,11 @@ def test_export_reads_a_bucket_and_import_writes_one(remote, local, tmp_path):
         import_model(tmp_path, f"{ROOT}/runs/a")
 
 
+def test_a_model_is_saved_into_a_bucket(remote):
+    kimijax.save(kimijax.load(remote.path), f"{ROOT}/saved", like=remote.path)
+    assert same_weights(f"{ROOT}/saved", remote.path)
+
+
 def test_plugins_in_a_bucket_run_only_when_trusted(local, tmp_path):
     (tmp_path / "plugin.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     folder = RunFolder(f"{ROOT}/with-plugin")
