@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from kimijax.config.base import validate
 from kimijax.config.ffn import FormatName
 from kimijax.data import Tokenizer
 from kimijax.data.tokenizer.base import ByteTokenizer
@@ -25,20 +24,17 @@ from kimijax.export.hf.families import family_for
 from kimijax.export.hf.families.base import Family
 from kimijax.export.hf.weight_map import Precision, Shape, Tensor
 from kimijax.export.load import SavedHuggingFace, SavedModel, SavedRun, open_model
+from kimijax.export.save import further_training, write_as_run
 from kimijax.export.slices import write_slices
 from kimijax.export.verify import verify
-from kimijax.plan.counts import plan
-from kimijax.runs.config import RunConfig
-from kimijax.runs.folder import ORIGIN, RunFolder
-from kimijax.runs.schema import Origin, RunRecord
+from kimijax.runs.folder import RunFolder
+from kimijax.runs.schema import Origin
 from kimijax.storage import files, gcs
 from kimijax.storage.integrity import file_checksum
 from kimijax.storage.text import read_json
 
 logger = logging.getLogger(__name__)
 
-# Gentle enough for trained weights. The default recipe is made for pre-training.
-_FURTHER_TRAINING = {"kind": "adamw", "lr": 5e-5}
 _SETTINGS = (".json", ".jinja", ".model", ".py")  # files that decide what a model computes
 
 
@@ -115,9 +111,7 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
     precision, tokenizer = dtype or saved.exact_precision(), saved.tokenizer()
     if tokenizer is None:
         logger.info("%s has no tokenizer. To train, set data.tokenizer.", path)
-    settings = {"optimizer": _FURTHER_TRAINING, "train": {"seq_len": saved.seq_len}}
-    config = validate(RunConfig, {"init": ".", "model": saved.config.to_raw(), **settings})
-    size = plan(config)
+    config = further_training(saved.config, saved.seq_len)
     tensors = family_for(saved.config).tensors(saved.config)
     with gcs.new_folder(out) as scratch:
         folder = RunFolder(scratch)
@@ -125,12 +119,8 @@ def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None =
         _check_disk_space(scratch, [(t.dtype(precision), t.shape) for t in tensors], precision)
         blocks = ((tensor, rows, saved.read(tensor, rows)) for tensor, rows in _row_blocks(tensors))
         write_slices(item, saved.config, precision, blocks)
-        saved.origin.write(scratch / ORIGIN)
-        folder.write_setup(config, tokenizer)
-        folder.write_record(
-            RunRecord("imported", size.params_total, size.params_active, size.flops_per_token)
-        )
-    return Imported(out, size.params_total, precision, tokenizer is not None)
+        record = write_as_run(folder, config, tokenizer, saved.origin)
+    return Imported(out, record.params, precision, tokenizer is not None)
 
 
 def _row_blocks(tensors: list[Tensor]) -> Iterator[tuple[Tensor, slice]]:
