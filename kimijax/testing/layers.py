@@ -1,144 +1,112 @@
-"""The checks of the parts of a layer."""
+"""The checks of mixers, feed-forwards, embeddings, norms and heads."""
 
-import dataclasses
-import functools
-import warnings
-from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-from jax.sharding import Mesh
-from jaxtyping import Array, Int
-
-from kimijax import layers, params, sharding
-from kimijax.layers import Activations, Context, FeedForward, Mixer, Residual
-from kimijax.models import materialize
-from kimijax.params import Init, ParamSpec
-from kimijax.testing.assertions import assert_close, check_meshes, error_context, finite
+from kimijax import layers, params
+from kimijax.config.base import Component
+from kimijax.layers import Activations, Context, Mixer, Stats
+from kimijax.layers.base import TokenWise, takes_cache
+from kimijax.params import Init, Role
+from kimijax.testing.assertions import warn
 from kimijax.testing.decoding import check_decoding
-
-_NORM_EPS = 1e-5
-_SUBLAYERS = 4
-
-Apply = Callable[[Any, Activations, Context], Activations]
+from kimijax.testing.models import check_scan, small_model
+from kimijax.testing.sequences import check_sequences, reads_other_tokens
+from kimijax.testing.stacked import Stacked, stacked
+from kimijax.testing.subject import NORM_EPS, VOCABULARY, Inputs, sizes, splittable
 
 
 def check_mixer(config: layers.MixerConfig, width: int = 32, length: int = 37) -> None:
-    """A token mixer must declare a role for each parameter, keep its input's shape, have finite
-    gradients, be causal and keep packed documents apart. If it has an `init_cache`, decoding must
-    give what a whole pass gives.
+    """A token mixer must keep its input's shape, be causal and keep packed documents apart.
+
+    So must what it shares. It must have finite gradients and well-formed stats, and work in
+    bfloat16 and in a scan. If it has an `init_cache`, decoding must give what a whole pass gives.
     """
-    mixer = config.build(width, _NORM_EPS, Init(width**-0.5))
-    _check_layer("The mixer", mixer, _mix, width, length)
+    mixer, inputs = config.build(*sizes(width)), Inputs.random(width, splittable(length))
+    subject = _check_in_stack("The mixer", config, mixer, inputs)
     if type(mixer).init_cache is Mixer.init_cache:
-        warnings.warn("The mixer has no init_cache, so it can train but not decode.", stacklevel=2)
+        warn("The mixer has no init_cache, so it can train but not decode.")
     else:
-        check_decoding(_without_zeros(mixer), width, length)
+        check_decoding(subject, width, length)
 
 
 def check_feed_forward(config: layers.FeedForwardConfig, width: int = 32, length: int = 37) -> None:
-    """A feed-forward makes the promises of a token mixer."""
-    layer = config.build(width, _NORM_EPS, Init(width**-0.5))
-    _check_layer("The feed-forward", layer, _feed_forward, width, length)
+    """A feed-forward makes a mixer's promises. It needs a cache only if it reads other tokens."""
+    layer, inputs = config.build(*sizes(width)), Inputs.random(width, splittable(length))
+    _check_it_decodes(_check_in_stack("The feed-forward", config, layer, inputs), inputs)
 
 
-def check_residual(config: layers.ResidualConfig, width: int = 32, length: int = 37) -> None:
-    """A residual connection makes the promises of a token mixer, unrolled and inside a scan."""
-    name, residual = "The residual connection", config.build(width, _NORM_EPS, _SUBLAYERS)
-    with error_context(
-        f"{name} fails in a scan, which traces the index and fixes the carry's shape"
-    ):
-        scanned = _check_layer(name, residual, _scanned, width, length)
-    unrolled = _check_layer(name, residual, _unrolled, width, length)
-    assert_close(scanned, unrolled, f"{name} changes inside a scan")
+def check_embedding(config: layers.EmbeddingConfig, width: int = 32, length: int = 37) -> None:
+    """An embedding makes a feed-forward's promises, and turns the table's rows into the width."""
+    layer = config.build(*sizes(width)) or _Unchanged()
+    inputs = Inputs.random(config.table_width(width), splittable(length))
+    subject = Stacked("The embedding", layer, width)
+    check_sequences(subject.name, subject, inputs)
+    _check_it_decodes(subject, inputs)
 
 
-def _check_layer(name: str, declared: Any, apply: Apply, width: int, length: int) -> np.ndarray:
-    """Check a layer, and return its output."""
-    declared = _without_zeros(declared)
-    if jax.device_count() > 1:
-        length += length % 2
-    x, other = np.random.default_rng(0).standard_normal((2, 2, length, width), np.float32)
-    # Odd, to fall inside any chunk; early, so that the second document spans two devices.
-    cut = length // 3 | 1
-    whole = np.zeros((2, length), np.int32)
-    packed = whole + (np.arange(length) >= cut)
-
-    def on(mesh: Mesh, x: np.ndarray = x, segment_ids: np.ndarray = packed) -> Any:
-        with jax.set_mesh(mesh):
-            module = materialize.initialize(declared, 0, mesh)
-            return jax.device_get(_output_and_gradients(apply, module, x, segment_ids))
-
-    alone = sharding.single_device()
-    y, _ = on(alone, x, whole)
-    if y.shape != x.shape:
-        raise AssertionError(f"{name} turns shape {x.shape} into {y.shape}.")
-    if not finite(unsplit := on(alone)):
-        raise AssertionError(f"{name} has outputs or gradients that are not finite.")
-
-    other_future = np.concatenate([x[:, :cut], other[:, cut:]], axis=1)
-    assert_close(
-        on(alone, other_future, whole)[0][:, :cut], y[:, :cut], f"{name} sees later tokens"
-    )
-    behind_another = np.concatenate([other[:, :cut], x[:, :-cut]], axis=1)
-    second = on(alone, behind_another, packed)[0][:, cut:]
-    assert_close(second, y[:, :-cut], f"{name} lets one packed document affect the next")
-    check_meshes(name, on, unsplit)
-    return y
+def check_norm(config: layers.NormConfig, width: int = 32, length: int = 37) -> None:
+    """A norm makes a feed-forward's promises, and must work on each token alone."""
+    layer = _Normed(config.build(*sizes(width)), width)
+    inputs = Inputs.random(width, splittable(length))
+    _check_alone(_check_in_stack("The norm", config, layer, inputs), inputs)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _output_and_gradients(
-    apply: Apply, module: Any, x: Activations, segment_ids: Int[Array, "B T"]
-) -> tuple[Activations, Any]:
-    def loss(weights: dict[str, Array], x: Activations) -> tuple[Array, Activations]:
-        placed = sharding.place(x, "batch time _")
-        y = apply(params.with_arrays(module, weights), placed, Context.of(segment_ids))
-        return jnp.sum(y**2), y
-
-    with jax.default_matmul_precision("highest"):
-        gradients, y = jax.grad(loss, (0, 1), has_aux=True)(params.arrays(module, nnx.Param), x)
-    return y, gradients
+def check_head(config: layers.HeadConfig, width: int = 32, length: int = 37) -> None:
+    """A head must give a logit for each word of the vocabulary, from each token alone."""
+    _, _, init = arguments = sizes(width)
+    subject = Stacked("The head", _Headed(config.build(*arguments), width, init), VOCABULARY)
+    inputs = Inputs.random(width, splittable(length))
+    _check_alone(subject, inputs)
+    check_sequences(subject.name, subject, inputs)
 
 
-def _mix(mixer: Mixer, x: Activations, context: Context) -> Activations:
-    return mixer(x, context, None)[0]
+def _check_in_stack(name: str, config: Component, layer: Any, inputs: Inputs) -> Stacked:
+    subject = stacked(name, layer, width := inputs.x.shape[-1], inputs)
+    check_sequences(name, subject, inputs)
+    if subject.count > 1:
+        check_scan(name, small_model(config, width), inputs)
+    return subject
 
 
-def _feed_forward(layer: FeedForward, x: Activations, context: Context) -> Activations:
-    return layer(x, context)[0]
+def _check_it_decodes(subject: Stacked, inputs: Inputs) -> None:
+    _, length, width = inputs.x.shape
+    if takes_cache(subject.layer):
+        check_decoding(subject, width, length, subject.name)
+    elif reads_other_tokens(subject.name, subject, inputs):
+        warn(
+            f"{subject.name} reads other tokens and has no init_cache, so it can train but not "
+            "decode. Give it one, and take and return a cache as a mixer does."
+        )
 
 
-def _sublayer(residual: Residual, carry: Any, index: Any) -> tuple[Any, None]:
-    return residual.write(carry, jnp.sin(residual.read(carry, index)[0] + index), index), None
+def _check_alone(subject: Stacked, inputs: Inputs) -> None:
+    if reads_other_tokens(subject.name, subject, inputs):
+        raise AssertionError(
+            f"{subject.name} reads other tokens, but must work on each alone. Reduce over the "
+            "last axis only."
+        )
 
 
-def _unrolled(residual: Residual, x: Activations, context: Context) -> Activations:
-    carry = residual.start(x)
-    for index in range(_SUBLAYERS):
-        carry, _ = _sublayer(residual, carry, index)
-    return residual.read(carry, _SUBLAYERS)[0]
+class _Unchanged(TokenWise):
+    def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]:
+        return x, {}
 
 
-def _scanned(residual: Residual, x: Activations, context: Context) -> Activations:
-    step = functools.partial(_sublayer, residual)
-    carry, _ = jax.lax.scan(step, residual.start(x), jnp.arange(_SUBLAYERS))
-    return residual.read(carry, _SUBLAYERS)[0]
+class _Normed(TokenWise):
+    def __init__(self, norm: layers.Norm | None, width: int) -> None:
+        self.norm = norm
+        self.gain = params.gain(width)
+
+    def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]:
+        if self.norm is None:
+            return layers.rms_norm(x, self.gain, NORM_EPS), {}
+        return self.norm(x, self.gain[...], context)
 
 
-def _without_zeros(declared: Any) -> Any:
-    """A parameter that starts at zero would hide every fault behind it."""
+class _Headed(TokenWise):
+    def __init__(self, head: layers.Head | None, width: int, init: Init) -> None:
+        self.head = head
+        self.matrix = init.normal((width, VOCABULARY), Role("head", "embed _"))
 
-    def filled(spec: ParamSpec) -> ParamSpec:
-        def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-            values = spec.initializer(rng, shape)
-            return values if values.any() else 0.1 * rng.standard_normal(shape)
-
-        return dataclasses.replace(spec, initializer=draw)
-
-    specs: dict[str, Any] = params.arrays(declared, nnx.Param)
-    changes: dict[str, Any] = {k: filled(v) for k, v in specs.items() if isinstance(v, ParamSpec)}
-    return params.with_arrays(declared, changes)
+    def __call__(self, x: Activations, context: Context) -> tuple[Activations, Stats]:
+        return layers.Output(x, self.matrix[...].astype(x.dtype), {}, self.head).logits, {}

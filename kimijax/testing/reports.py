@@ -1,0 +1,69 @@
+"""What a layer reports beside its output must be well formed: its stats and its shared values."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, get_args
+
+import jax
+import numpy as np
+
+from kimijax import params
+from kimijax.layers.stats import Reduction, Stat, Stats
+from kimijax.testing.assertions import assert_close
+
+_REDUCTIONS = get_args(Reduction)
+
+
+def check_stats(name: str, stats: Any) -> None:
+    if not isinstance(stats, dict) or not all(isinstance(key, str) for key in stats):
+        raise AssertionError(f"{name} returns stats that are no dict by name. Use {{}} for none.")
+    for key, stat in stats.items():
+        if not isinstance(stat, Stat) or not isinstance(
+            stat.value, jax.Array | np.ndarray | numbers.Real
+        ):
+            raise AssertionError(
+                f'{name} reports {key!r} in the wrong form. Write layers.Stat(array, "mean").'
+            )
+        if stat.reduction not in _REDUCTIONS:
+            raise AssertionError(
+                f"{name} reports {key!r} with the unknown reduction {stat.reduction!r}. "
+                f"Choose from: {', '.join(_REDUCTIONS)}."
+            )
+        if key == "aux_loss" and stat.reduction == "loss":
+            raise AssertionError(
+                f'{name} reports aux_loss with the reduction "loss", which adds it to the loss '
+                "twice. Give it another name."
+            )
+
+
+def check_sizes(name: str, stats: Stats, of_other_batch: Stats) -> None:
+    for key, stat in stats.items():
+        if np.shape(stat.value) != np.shape(of_other_batch[key].value):
+            raise AssertionError(
+                f"{name} reports {key!r} in a shape that follows the batch's, so batches cannot "
+                'be combined. Reduce it over batch and time, or give it the reduction "none".'
+            )
+
+
+def check_sums(name: str, sums: Callable[[Any], Any], inputs: Any) -> None:
+    """What joins the loss must come to the same when each of two rows is a microbatch."""
+    first, second = (jax.tree.map(lambda x, n=n: x[n : n + 1], inputs) for n in range(2))
+    assert_close(
+        jax.tree.map(np.add, sums(first), sums(second)),
+        sums(inputs),
+        f"{name} has a loss that is no sum over tokens, so microbatches would not add up",
+        "Sum, and do not average. The step divides by the batch's total weight.",
+    )
+
+
+def terms(stats: Stats) -> dict[str, Any]:
+    return {key: stat.value for key, stat in stats.items() if stat.reduction == "loss"}
+
+
+def check_shared(name: str, shared: dict[str, Any]) -> None:
+    for path, value in params.by_path(shared).items():
+        if not isinstance(value, jax.Array | np.ndarray):
+            raise AssertionError(
+                f"{name} shares {path!r}, a {type(value).__name__}, but a scan carries only "
+                "arrays. Share an array, and use context.depth to count layers."
+            )
