@@ -18,6 +18,8 @@ Shapes = Mapping[str, Shape]
 Kinds = dict[str, set[str]]
 """For each part, such as `layers.3.mixer`, its kind and the kinds that this descends from."""
 
+UNRELATED = "belongs to an unrelated kind there"
+
 _STACKED = re.compile(r"spans\.(\d+)\.layers\.(\d+)\.(.+)")
 _PART = re.compile(r"layers\.\d+\.[^.]+|[^.]+")
 _TOWER = "vision.blocks."
@@ -139,5 +141,5 @@ def misfits(ours: Shapes, theirs: Shapes, unrelated: Collection[str]) -> dict[st
         if theirs.get(name) != shape:
             found[name] = f"is {theirs.get(name, 'absent')} there and {shape} here"
         elif (part := part_of(name)) in unrelated and part in different:
-            found[name] = "belongs to an unrelated kind there"
+            found[name] = UNRELATED
     return found

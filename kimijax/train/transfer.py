@@ -167,6 +167,11 @@ class _Transfer:
         for what, names in ("Drawn afresh", report.fresh), ("Left unused", report.unused):
             if parts := list(dict.fromkeys(map(matching.part_of, names))):
                 logger.info("%s: %d in %s", what, len(names), abridged(parts, _MOST_NAMED))
+        if alike := [name for name, why in report.fresh.items() if why == matching.UNRELATED]:
+            logger.info(
+                "Unrelated kinds there have the same %s. init_match=by_name would load those too.",
+                abridged(alike, 4),
+            )
 
     def array(self, item: Path, seed: int, path: str, like: jax.ShapeDtypeStruct) -> jax.Array:
         """Fill one array of the model, shard by shard."""

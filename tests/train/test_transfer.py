@@ -99,14 +99,15 @@ def source(tmp_path_factory):
     return path, trained(settings(), path)
 
 
-def test_a_swapped_layer_is_fresh_and_the_others_move_to_their_new_spans(source):
+def test_a_swapped_layer_is_fresh_and_the_others_move_to_their_new_spans(source, caplog):
+    caplog.set_level("INFO")
     config = settings(last_mixer="gqa")
     assert fold(config.layer_specs()) != fold(settings().layer_specs())
     new, report = loaded(source, config)
     assert set(report.fresh) == under("layers.4.mixer.", new)
     assert set(report.unused) == under("layers.4.mixer.", source[1])
     assert set(report.loaded) == new.keys() - report.fresh.keys()
-    assert "unrelated" in report.fresh["layers.4.mixer.q"]
+    assert "unrelated" in report.fresh["layers.4.mixer.q"] and "by_name" in caplog.text
     assert not loaded(source, config, match="by_name")[1].fresh
     with pytest.raises(UserError, match=r"(?s)layers\.4\.mixer\.q .*init_match=partial"):
         kimijax.load_matching(source[0], config, match="exact")
