@@ -5,10 +5,11 @@ the outcome does not depend on the plugins that this process happens to have loa
 """
 
 import collections
+import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from kimijax.config.base import Component, Raw, merge
 from kimijax.config.model import ModelConfig
@@ -32,7 +33,8 @@ _AROUND_THE_LAYERS = {
 }
 
 
-class Slot(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Slot:
     """A tensor is `weights[path][index]`."""
 
     path: str
@@ -72,7 +74,7 @@ def _layer_numbers(shapes: Shapes) -> dict[tuple[int, int], range]:
     """For each span and each offset in its period, return the layers that are stacked there."""
     stacks = ((_STACKED.fullmatch(path), shape) for path, shape in shapes.items())
     repeats = {(int(found[1]), int(found[2])): shape[0] for found, shape in stacks if found}
-    numbers, first = {}, 0
+    numbers, first = dict[tuple[int, int], range](), 0
     for span, period in sorted(collections.Counter(span for span, _ in repeats).items()):
         end = first + period * repeats[span, 0]
         numbers |= {(span, offset): range(first + offset, end, period) for offset in range(period)}

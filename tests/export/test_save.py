@@ -119,6 +119,17 @@ def test_a_kind_without_a_file_is_accounted_for(tmp_path, caplog, monkeypatch):
         kimijax.load(out, trust_plugins=True)
 
 
+def test_an_installed_kind_is_imported_and_not_copied(tmp_path, monkeypatch):
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "their_head.py").write_text(HEAD.format(name="installed", imports="FACTOR = 2"))
+    monkeypatch.syspath_prepend(installed)
+    importlib.import_module("their_head")
+    model = LanguageModel.create(SMALL.override({"head": "installed"}))
+    out = kimijax.save(model, tmp_path / "model", tokenizer="bytes")
+    assert [file.read_text() for file in (out / "plugins").iterdir()] == ["import their_head\n"]
+    assert kimijax.load(out, trust_plugins=True).config == model.config
+
+
 @pytest.mark.slow
 def test_code_from_files_is_kept_as_it_ran(model, tmp_path, monkeypatch):
     code = tmp_path / "code"
