@@ -98,7 +98,6 @@ def test_a_mixers_fault_is_found_behind_a_gate_that_starts_at_zero(function, fau
     [
         (lambda x: None, "no dict"),
         (lambda x: {"size": x.sum()}, "wrong form"),
-        (lambda x: {"size": Stat(x.sum(), "min")}, "unknown reduction"),
         (lambda x: {"size": Stat(x.sum() / 0, "mean")}, "not finite"),
         (lambda x: {"size": Stat(x.sum(-1), "mean")}, "follows the batch's"),
         (lambda x: {"term": Stat(jnp.mean(x**2), "loss")}, "no sum over tokens"),

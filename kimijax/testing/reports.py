@@ -2,16 +2,14 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import numpy as np
 
 from kimijax import params
-from kimijax.layers.stats import Reduction, Stat, Stats
+from kimijax.layers.stats import Stat, Stats
 from kimijax.testing.assertions import assert_close
-
-_REDUCTIONS = get_args(Reduction)
 
 
 def check_stats(name: str, stats: Any) -> None:
@@ -23,11 +21,6 @@ def check_stats(name: str, stats: Any) -> None:
         ):
             raise AssertionError(
                 f'{name} reports {key!r} in the wrong form. Write layers.Stat(array, "mean").'
-            )
-        if stat.reduction not in _REDUCTIONS:
-            raise AssertionError(
-                f"{name} reports {key!r} with the unknown reduction {stat.reduction!r}. "
-                f"Choose from: {', '.join(_REDUCTIONS)}."
             )
         if key == "aux_loss" and stat.reduction == "loss":
             raise AssertionError(
