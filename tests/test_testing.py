@@ -96,12 +96,11 @@ def test_a_mixers_fault_is_found_behind_a_gate_that_starts_at_zero(function, fau
 @pytest.mark.parametrize(
     ("stats", "fault"),
     [
-        (lambda x: None, "no dict"),
-        (lambda x: {"size": x.sum()}, "wrong form"),
+        (lambda x: None, "as a dict"),
+        (lambda x: {"size": x.sum()}, "without a reduction"),
         (lambda x: {"size": Stat(x.sum() / 0, "mean")}, "not finite"),
         (lambda x: {"size": Stat(x.sum(-1), "mean")}, "follows the batch's"),
         (lambda x: {"term": Stat(jnp.mean(x**2), "loss")}, "no sum over tokens"),
-        (lambda x: {"aux_loss": Stat(jnp.sum(x**2), "loss")}, "twice"),
         (lambda x: {"aux_loss": Stat(jnp.sqrt(0 * x).mean(), "mean")}, "not finite"),
     ],
 )
@@ -339,7 +338,7 @@ def residual_of(**methods):
         ({"write": lambda _, x, y, index: x + y if index % 2 else x}, "fails in a scan"),
         ({"write": lambda _, x, y, i: x + y * isinstance(i, int)}, "changes inside a scan"),
         ({"write": lambda _, x, y, index: x + y * jnp.ones(1)}, "fails in bfloat16"),
-        ({"read": lambda _, x, index: (x, {"size": 1.0})}, "wrong form"),
+        ({"read": lambda _, x, index: (x, {"size": 1.0})}, "without a reduction"),
         ({"pre_norm": lambda _, x, *rest: (x, x, {})}, "not the RMSNorm of what `read` gives"),
     ],
 )

@@ -81,7 +81,7 @@ class _Text(NamedTuple):
         return cls(ids[:, :-1], ids[:, 1:], segment_ids, np.ones((2, length), np.float32))
 
     def cut(self, rows: int | None, length: int | None) -> Self:
-        return self._make(x[:rows, :length] for x in self)
+        return jax.tree.map(lambda x: x[:rows, :length], self)
 
     def without(self, mask: np.ndarray) -> Self:
         """Give these places a weight of 0."""

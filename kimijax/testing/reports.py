@@ -1,6 +1,5 @@
 """What a layer reports beside its output must be well formed: its stats and its shared values."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -8,25 +7,16 @@ import jax
 import numpy as np
 
 from kimijax import params
-from kimijax.layers.stats import Stat, Stats
+from kimijax.errors import UserError
+from kimijax.layers.stats import Stats, under
 from kimijax.testing.assertions import assert_close
 
 
 def check_stats(name: str, stats: Any) -> None:
-    if not isinstance(stats, dict) or not all(isinstance(key, str) for key in stats):
-        raise AssertionError(f"{name} returns stats that are no dict by name. Use {{}} for none.")
-    for key, stat in stats.items():
-        if not isinstance(stat, Stat) or not isinstance(
-            stat.value, jax.Array | np.ndarray | numbers.Real
-        ):
-            raise AssertionError(
-                f'{name} reports {key!r} in the wrong form. Write layers.Stat(array, "mean").'
-            )
-        if key == "aux_loss" and stat.reduction == "loss":
-            raise AssertionError(
-                f'{name} reports aux_loss with the reduction "loss", which adds it to the loss '
-                "twice. Give it another name."
-            )
+    try:
+        under(name, stats)
+    except UserError as error:
+        raise AssertionError(str(error)) from None
 
 
 def check_sizes(name: str, stats: Stats, of_other_batch: Stats) -> None:

@@ -71,7 +71,8 @@ class _Sublayers(TokenWise):
             carry, x, found = read(carry, index)
             return residual.write(carry, jnp.sin(x + index).astype(x.dtype), index), found
 
-        carry, reported = residual.start(x), {}
+        carry = residual.start(x)
+        reported: Stats = {}
         if self.mode == "scanned":
             carry, reported = jax.lax.scan(sublayer, carry, jnp.arange(_SUBLAYERS))
         else:

@@ -124,13 +124,8 @@ def forward(module: Mixer, inputs: Inputs) -> Results:
 def with_gradients(module: Mixer, inputs: Inputs) -> Results:
     def objective(weights: dict[str, Array], x: Array) -> tuple[Array, Results]:
         found = forward(params.with_arrays(module, weights), inputs._replace(x=x))
-        losses = [
-            stat.value
-            for key, stat in found.stats.items()
-            if stat.reduction == "loss" or key.endswith("aux_loss")
-        ]
-        squares = [value.astype(jnp.float32) ** 2 for value in found.tokenwise.values()]
-        return jnp.asarray(sum(map(jnp.sum, squares + losses))), found
+        squares = sum(jnp.sum(y.astype(jnp.float32) ** 2) for y in found.tokenwise.values())
+        return squares + stats.added_loss(stats.under("module", found.stats), 1), found
 
     weights = params.arrays(module, nnx.Param)
     gradients, found = jax.grad(objective, (0, 1), has_aux=True)(weights, inputs.x)
