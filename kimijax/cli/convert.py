@@ -33,6 +33,10 @@ def export(
     ] = None,
     no_verify: Annotated[bool, flag("--no-verify", "Skip the comparison with PyTorch.")] = False,
     trust_plugins: TrustOption = False,
+    pytorch: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="PyTorch methods for a layer that cannot be translated."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder for PyTorch and verify it. It goes into exports/NAME by default."""
@@ -46,6 +50,7 @@ def export(
         quantize=quantize,
         verified=not no_verify,
         trust_plugins=trust_plugins,
+        pytorch=pytorch or (),
     )
     trust = ", trust_remote_code=True" if result.remote_code else ""
     experts = f" with {result.quantize} experts" if result.quantize else ""
@@ -61,6 +66,7 @@ def import_(
     path: Annotated[str, argument("HF_DIR", "A Hugging Face folder or a Hub name.")],
     out: common.RunOutOption = None,
     dtype: DtypeOption = None,
+    trust_plugins: TrustOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Turn a Hugging Face model into a run folder. It goes into runs/NAME by default."""
@@ -68,7 +74,7 @@ def import_(
     from kimijax.export import import_model
 
     out = out or str(Path("runs", Path(path).resolve().name))
-    result = import_model(path, out, dtype=dtype)
+    result = import_model(path, out, dtype=dtype, trust_plugins=trust_plugins)
     config = shlex.quote(str(result.out / "config.yaml"))
     summary = (
         f"{result.out}: imported {result.params:,} parameters in {result.dtype}.\n"

@@ -12,13 +12,15 @@ import importlib.abc
 import importlib.machinery
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+from more_itertools import map_reduce
+
 from kimijax.config.base import Component, digest
-from kimijax.config.sources import PLUGIN_PREFIX, imports, read_modules
+from kimijax.config.sources import PLUGIN_PREFIX, imports, read_modules, source_of
 from kimijax.errors import UserError
 from kimijax.storage.files import write_atomic
 from kimijax.storage.text import read_text
@@ -181,6 +183,33 @@ def plugin_at(path: str) -> Plugin:
 def plugin_of(module: str) -> Plugin | None:
     importer = _by_package.get(module.partition(".")[0])
     return importer.plugin if importer else None
+
+
+def plugins_of(parts: Iterable[Component]) -> list[Plugin]:
+    """Return the code of these parts as it ran, as far as it is in files.
+
+    Modules that were imported by hand get a plugin that imports them.
+    """
+    classes = dict.fromkeys(map(type, parts))
+    plugins = list(dict.fromkeys(filter(None, (plugin_of(cls.__module__) for cls in classes))))
+    by_root = map_reduce(filter(None, map(source_of, classes)), lambda source: source.root)
+    for root, sources in by_root.items():
+        text = "".join(dict.fromkeys(f"import {source.module}\n" for source in sources))
+        files = {name: content for source in sources for name, content in source.files.items()}
+        plugins.append(Plugin(root / "__kinds__.py", text, files))
+    return plugins
+
+
+def require_plugins(copies: Sequence[str], owner: object, *, is_trusted: bool) -> None:
+    """Stored copies run only if they are trusted. Code that has already run needs no trust."""
+    if is_trusted:
+        load_plugins(copies)
+    for copy in copies:
+        if not plugin_is_loaded(copy):
+            raise UserError(
+                f"{owner} needs the Python code in {copy}. If you trust that code, pass "
+                "--trust-plugins (in Python, trust_plugins=True)."
+            )
 
 
 def check_unedited(paths: Iterable[str]) -> None:

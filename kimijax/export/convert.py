@@ -6,13 +6,14 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kimijax.config.ffn import FormatName
+from kimijax.config.plugins import plugins_of
 from kimijax.data import Tokenizer
 from kimijax.data.tokenizer.base import ByteTokenizer
 from kimijax.data.tokenizer.kimi import kimi_template
@@ -22,10 +23,11 @@ from kimijax.export.hf import quantized, safetensors
 from kimijax.export.hf.config import EXPORT_RECORD, ExportRecord, Verification, write_processor
 from kimijax.export.hf.families import family_for
 from kimijax.export.hf.families.base import Family
-from kimijax.export.hf.weight_map import Precision, Shape, Tensor
+from kimijax.export.hf.weight_map import Precision, Shape, Tensor, without_loss
 from kimijax.export.load import SavedHuggingFace, SavedModel, SavedRun, open_model
 from kimijax.export.save import further_training, write_as_run
 from kimijax.export.slices import write_slices
+from kimijax.export.translate import translate
 from kimijax.export.verify import verify
 from kimijax.runs.folder import RunFolder
 from kimijax.runs.schema import Origin
@@ -65,10 +67,12 @@ def export_model(
     quantize: FormatName | None = None,
     verified: bool = True,
     trust_plugins: bool = False,
+    pytorch: Sequence[str | Path] = (),
 ) -> Exported:
     """Write a Hugging Face folder, by default in the precision that loses nothing.
 
     `quantize` rounds the routed experts of a model that was not trained in that format.
+    `pytorch` lists files whose classes supply the methods of layers that cannot be translated.
     If PyTorch disagrees with JAX, the folder is set aside under another name and this raises.
     """
     out = files.local_path(out, "an export")
@@ -76,42 +80,67 @@ def export_model(
     precision = dtype or saved.exact_precision()
     if quantize:
         saved.quantize(quantize)
-    family, tokenizer = family_for(saved.config), saved.tokenizer()
-    scheme = quantized.scheme_for(saved.config)
+    family, scheme = family_for(saved.config), quantized.scheme_for(saved.config)
     with files.atomic_folder(out) as folder:
-        _write_weights(folder, saved, family, precision)
-        _write_settings(folder, saved, precision, tokenizer)
-        sums = {f.name: file_checksum(f) for f in sorted(folder.iterdir()) if f.suffix in _SETTINGS}
-        result = Verification("not verified", "verification was turned off")
-        if verified:
-            result = verify(saved, folder, precision)
-        model = saved.config.to_raw()
-        record = ExportRecord(verification=result, seq_len=saved.seq_len, model=model, files=sums)
-        record.write(folder / EXPORT_RECORD)
-        card = model_card(saved, precision, result, tokenizer is not None)
-        files.write_atomic(folder / "README.md", card)
+        result = write_export(saved, folder, precision, verified=verified, pytorch=pytorch)
         if result.status == "failed":
             others = (Path(f"{out.resolve()}-failed-{number}") for number in itertools.count(1))
             kept = folder.rename(next(other for other in others if not other.exists()))
             raise UserError(
                 f"{result.summary()}. Nothing was written to {out}. Do not use the folder "
-                f"kept in {kept}. Unless the weights have diverged, please report this as a bug."
+                f"kept in {kept}. {_advice(saved)}"
             )
     has_code, packing = bool(family.code), scheme.name if scheme else None
     return Exported(out, family.model_type, auto_class(saved), has_code, precision, result, packing)
 
 
-def import_model(path: str | Path, out: str | Path, *, dtype: Precision | None = None) -> Imported:
+def write_export(
+    saved: SavedModel,
+    folder: Path,
+    precision: Precision,
+    *,
+    verified: bool = True,
+    pytorch: Sequence[str | Path] = (),
+) -> Verification:
+    """Fill an empty folder. The code comes first, since it may be refused."""
+    tokenizer = saved.tokenizer()
+    _write_code(folder, saved, pytorch)
+    _write_weights(folder, saved, family_for(saved.config), precision)
+    _write_settings(folder, saved, precision, tokenizer)
+    sums = {f.name: file_checksum(f) for f in sorted(folder.iterdir()) if f.suffix in _SETTINGS}
+    result = Verification("not verified", "verification was turned off")
+    if verified:
+        result = verify(saved, folder, precision)
+    model = without_loss(saved.config).to_raw()
+    record = ExportRecord(verification=result, seq_len=saved.seq_len, model=model, files=sums)
+    record.write(folder / EXPORT_RECORD)
+    card = model_card(saved, precision, result, tokenizer is not None)
+    files.write_atomic(folder / "README.md", card)
+    return result
+
+
+def _advice(saved: SavedModel) -> str:
+    checks = " or a plugin fails its checks in kimijax.testing" * bool(saved.config.plugin_parts())
+    return f"Unless the weights have diverged{checks}, please report this as a bug."
+
+
+def import_model(
+    path: str | Path,
+    out: str | Path,
+    *,
+    dtype: Precision | None = None,
+    trust_plugins: bool = False,
+) -> Imported:
     """Write a run folder whose config.yaml trains the model further."""
     out = files.as_path(out)
     if RunFolder(path).record():
         raise UserError(f"{path} is a run folder already. To train from it, set init={path}")
-    saved = open_model(path)
+    saved = open_model(path, trust_plugins=trust_plugins)
     assert isinstance(saved, SavedHuggingFace)
     precision, tokenizer = dtype or saved.exact_precision(), saved.tokenizer()
     if tokenizer is None:
         logger.info("%s has no tokenizer. To train, set data.tokenizer.", path)
-    config = further_training(saved.config, saved.seq_len)
+    config = further_training(saved.config, saved.seq_len, saved.plugins)
     tensors = family_for(saved.config).tensors(saved.config)
     with gcs.new_folder(out) as scratch:
         folder = RunFolder(scratch)
@@ -172,6 +201,17 @@ def _write_weights(folder: Path, saved: SavedModel, family: Family, precision: P
     safetensors.seal(placed)
 
 
+def _write_code(folder: Path, saved: SavedModel, pytorch: Sequence[str | Path]) -> None:
+    if not (shipped := family_for(saved.config).code):
+        if pytorch:
+            raise UserError(f"{saved.name} takes a class of transformers. Leave out --pytorch.")
+        return
+    for name, source in translate(saved.config, pytorch).items():
+        files.write_atomic(folder / name, source)
+    for file in shipped:
+        shutil.copyfile(file, folder / file.name)
+
+
 def _write_settings(
     folder: Path, saved: SavedModel, precision: Precision, tokenizer: Tokenizer | None
 ) -> None:
@@ -183,8 +223,6 @@ def _write_settings(
     origin = saved.origin or _own_origin(saved, tokenizer)
     staged = isinstance(saved, SavedRun) and saved.stages[-1].name  # it may have outgrown an import
     family = family_for(saved.config)
-    for file in family.code:
-        shutil.copyfile(file, folder / file.name)
     usage = {
         "max_position_embeddings": max(origin.max_positions, saved.max_context if staged else 0),
         **origin.token_ids,
@@ -197,6 +235,9 @@ def _write_settings(
         usage |= write_processor(folder, saved.config, tokenizer)
     if scheme := quantized.scheme_for(saved.config):
         usage["quantization_config"] = scheme.settings()
+    if plugins := plugins_of(without_loss(saved.config).plugin_parts()):
+        copies = (each.copy_to(folder / "plugins", str(n)) for n, each in enumerate(plugins))
+        usage["plugins"] = [f"plugins/{copy}" for copy in copies]
     generation = dict(origin.generation)
     if tokenizer and tokenizer.chat_template == kimi_template():
         generation["eos_token_id"] = sorted({tokenizer.eos_id, tokenizer.control_ids["<|im_end|>"]})

@@ -21,7 +21,7 @@ from kimijax.export.hf.config import PLACEHOLDER_IDS, without_video_token
 from kimijax.export.hf.families import family_for
 from kimijax.export.hf.families.latent import text_model
 from kimijax.export.hf.quantized import PackedRows
-from kimijax.export.hf.reader import FolderReader, download
+from kimijax.export.hf.reader import FolderReader, download, take_plugins
 from kimijax.export.hf.weight_map import Precision, Tensor, formats_of, weight_shapes
 from kimijax.export.slices import SliceReader, assemble
 from kimijax.models import LanguageModel, ModelConfig
@@ -51,10 +51,10 @@ def open_model(path: str | Path, *, trust_plugins: bool = False) -> "SavedModel"
             f"{path} has no run.json. Give a run folder; a Hugging Face folder must be local."
         )
     if (folder / "config.json").is_file():
-        return SavedHuggingFace(folder, folder.resolve().name)
+        return SavedHuggingFace(folder, folder.resolve().name, trust_plugins)
     # Under a local folder of that name, OWNER/NAME is a mistyped path.
     if isinstance(path, str) and _HUB_NAME.fullmatch(path) and not folder.parent.exists():
-        return SavedHuggingFace(download(path), path)
+        return SavedHuggingFace(download(path, trust_plugins=trust_plugins), path, trust_plugins)
     if (folder / "study.json").is_file():
         raise UserError(
             f"{path} is a study. Give one of its runs: the `run` column of its results.csv names "
@@ -177,24 +177,25 @@ class SavedRun(SavedModel):
         return super().start_token if stated is None else stated
 
     def _tensors(self) -> list[Tensor]:
-        """List tensors that are named by their paths, as a plugin's have no names in PyTorch."""
+        """List tensors that are named by their paths, as a loss's have no names in PyTorch."""
         formats, tensors = formats_of(self.config), []
         for path, shape in weight_shapes(self.config).items():
             if format := formats.get(path):
                 stack, matrix = np.ndindex(shape[:-2]), (shape[-1], shape[-2])
                 tensors += [Tensor(path, path, index, matrix, True, format) for index in stack]
             else:
-                tensors.append(Tensor(path, path, (), shape, False))
+                tensors.append(Tensor(path, path, (), shape or (1,), False, is_scalar=not shape))
         return tensors
 
 
 class SavedHuggingFace(SavedModel):
-    """A Hugging Face folder. No code in it is run."""
+    """A Hugging Face folder. No code in it is run, except for plugins that are trusted."""
 
     origin: Origin
     _reader: FolderReader
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, name: str, trust_plugins: bool = False) -> None:
+        self.plugins = take_plugins(folder, is_trusted=trust_plugins)
         self.folder, self.name, self._reader = folder, name, FolderReader(folder)
         whole, text = self._reader.fields.raw, text_model(self._reader.fields)
         ids, file = {key: text.get(key) for key in _TOKEN_IDS}, folder / "generation_config.json"
@@ -224,6 +225,27 @@ class SavedHuggingFace(SavedModel):
 
     def _tensors(self) -> list[Tensor]:
         return self._reader.family.tensors(self.config)
+
+
+class InMemory(SavedModel):
+    """A model that has not been saved."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, self.config, self.origin = model, model.config, None
+        self.name, self.seq_len = "the model", _MODEST_LENGTH
+
+    def tokenizer(self) -> None:
+        return None
+
+    def model(self, mesh: Mesh | None = None) -> LanguageModel:
+        return self._model
+
+    def read(self, tensor: Tensor, rows: slice) -> np.ndarray:
+        weight = np.asarray(params.arrays(self._model)[tensor.path])
+        return tensor.oriented(weight[tensor.region(rows)])
+
+    def _tensors(self) -> list[Tensor]:
+        return family_for(self.config).tensors(self.config)
 
 
 @jax.jit

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from more_itertools import map_reduce
 
 from kimijax import checkpoint, params
 from kimijax.config.base import Component, parts, validate
 from kimijax.config.code_digest import is_users
-from kimijax.config.plugins import Plugin, plugin_of
+from kimijax.config.plugins import Plugin, plugin_of, plugins_of
 from kimijax.config.sources import source_of
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.display.formatting import abridged
@@ -33,7 +32,6 @@ logger = logging.getLogger(__name__)
 # Gentle enough for trained weights. The default recipe is made for pre-training.
 _FURTHER_TRAINING = {"kind": "adamw", "lr": 5e-5}
 _SEQ_LEN = 1024
-_IMPORTER = "__kinds__.py"
 
 
 def further_training(
@@ -148,17 +146,9 @@ def _without_spare_mixers(config: ModelConfig) -> ModelConfig:
 
 
 def _plugins_of(config: ModelConfig) -> list[Plugin]:
-    """Return the code of the model's own kinds as it ran, and say what cannot be kept.
-
-    Modules that were imported by hand get a plugin that imports them.
-    """
-    own = {type(p): p.kind for p in parts(config) if isinstance(p, Component) and not p.is_built_in}
-    plugins = list(dict.fromkeys(filter(None, (plugin_of(cls.__module__) for cls in own))))
-    by_root = map_reduce(filter(None, map(source_of, own)), lambda source: source.root)
-    for root, sources in by_root.items():
-        text = "".join(dict.fromkeys(f"import {source.module}\n" for source in sources))
-        files = {name: content for source in sources for name, content in source.files.items()}
-        plugins.append(Plugin(root / _IMPORTER, text, files))
+    """Return the code of the model's own kinds as it ran, and say what cannot be kept."""
+    found = [p for p in parts(config) if isinstance(p, Component) and not p.is_built_in]
+    own, plugins = {type(part): part.kind for part in found}, plugins_of(found)
     if lost := [k for cls, k in own.items() if not (plugin_of(cls.__module__) or source_of(cls))]:
         logger.warning(
             "warning: the code for %s is not saved, since it is in a notebook, a function or the "

@@ -100,6 +100,9 @@ def _read_shard(tensors: list[Tensor], read: Read, dtype: np.dtype, *ranges: ran
         if any(i not in stack for i, stack in zip(tensor.index, stacks, strict=True)):
             continue
         place = tuple(stack.index(i) for i, stack in zip(tensor.index, stacks, strict=True))
+        if tensor.is_scalar:
+            [shard[place]] = read(tensor, slice(0, 1))
+            continue
         target = tensor.oriented(shard[place])
         rows, *others = own[::-1] if tensor.transposed else own
         columns = [slice(part.start, part.stop) for part in others]
@@ -163,7 +166,7 @@ def write_slices(
 
 
 def _zarr_spec(folder: Path, tensor: Tensor) -> dict[str, object]:
-    block = (tensor.row_blocks()[0].stop, *tensor.plain_shape[1:])
+    block = () if tensor.is_scalar else (tensor.row_blocks()[0].stop, *tensor.plain_shape[1:])
     chunk = (1,) * len(tensor.index) + (block[::-1] if tensor.transposed else block)
     return {
         "driver": "zarr3",

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from flax import nnx
 from jaxtyping import Bool, Float, Int
 
 from kimijax import params
@@ -26,9 +27,10 @@ from kimijax.config.vision import PatchConfig
 from kimijax.errors import UserError
 from kimijax.export.hf.config import Verification
 from kimijax.export.hf.families import family_for
-from kimijax.export.hf.weight_map import Precision, Tensor, formats_of, weight_shapes
+from kimijax.export.hf.weight_map import Precision, Tensor, formats_of, weight_shapes, without_loss
 from kimijax.export.load import SavedModel
 from kimijax.export.slices import assemble
+from kimijax.layers.loss import token_losses
 from kimijax.models import LanguageModel, ModelConfig
 from kimijax.models.stack import places
 from kimijax.patches import Item, Patches, pack
@@ -39,6 +41,8 @@ logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
 """This bounds each logit's error. Like rounding, it grows with the largest logit above 1."""
+GRADIENT_TOLERANCE = 1e-3
+"""This bounds the error in each weight's gradient, as a share of that gradient's largest entry."""
 NEAR_TIE = 1e-4
 """Router scores closer than this may be ranked either way."""
 
@@ -46,6 +50,7 @@ _SCRIPT = Path(__file__).parent / "pytorch" / "check.py"
 _CANNOT_IMPORT, _KILLED = 3, -9  # how the script's process may end
 _OLDEST_TRANSFORMERS = (5, 27)
 _TOKENS = (2, 83)  # longer than a chunk of KDA, and no multiple of one
+_SAMPLE = 4096  # entries of each gradient
 _INSTALL = "To verify, run pip install '.[torch]' in the kimijax checkout and export again"
 
 
@@ -69,13 +74,19 @@ def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verificatio
 
 def _memory_needed(config: ModelConfig) -> int:
     """Estimate the bytes: each side may hold its weights twice, and JAX may not free them all."""
-    return 3 * 4 * sum(map(math.prod, weight_shapes(config).values())) + 2**30
+    copies = 5 if _has_plugins(config) else 3  # with gradients
+    return copies * 4 * sum(map(math.prod, weight_shapes(config).values())) + 2**30
+
+
+def _has_plugins(config: ModelConfig) -> bool:
+    return bool(without_loss(config).plugin_parts())
 
 
 def _truncations(saved: SavedModel) -> Iterator[ModelConfig]:
     """Yield the model truncated after ever more layers, where its PyTorch class supports that."""
-    whole, family = saved.config, family_for(saved.config)
-    for layers in range(1, whole.layers):
+    whole, family = without_loss(saved.config), family_for(saved.config)
+    # The weights of a plugin's residual connection may have any shape for fewer layers.
+    for layers in range(1, whole.layers if whole.residual.is_built_in else 0):
         with contextlib.suppress(UserError):
             short = whole.override({"layers": layers, "last_mixer": None, "dtype": "float32"})
             if family.supports(short):
@@ -139,14 +150,21 @@ def judge(result: dict, logits: Float[np.ndarray, "B T vocab"]) -> Verification:
         problems.append(f"tensors are missing or unused, such as {result['unloaded'][0]}")
     if result["wrong_routings"]:
         problems.append(f"{result['wrong_routings']} expert choices differ")
-    if not result["logit_error"] <= tolerance < math.inf:
-        problems.append(f"logits differ by {result['logit_error']:.1e} (limit {tolerance:.1e})")
+    for key, what in ("logit_error", "logits"), ("decoding_error", "logits from a cache"):
+        if key in result and not result[key] <= tolerance < math.inf:
+            problems.append(f"{what} differ by {result[key]:.1e} (limit {tolerance:.1e})")
+    if not (error := result.get("gradient_error", 0)) <= GRADIENT_TOLERANCE:
+        problems.append(
+            f"the gradient of {result['worst_gradient']} differs by {error:.1e} of its size "
+            f"(limit {GRADIENT_TOLERANCE:.0e})"
+        )
     return Verification(
         "failed" if problems else "verified",
         reason="; ".join(problems) or None,
         tolerance=tolerance,
         positions=math.prod(logits.shape[:2]),
         **{name: result[name] for name in ("logit_error", "routings", "near_ties", "versions")},
+        **{name: result.get(name) for name in ("decoding_error", "gradient_error")},
     )
 
 
@@ -161,14 +179,17 @@ def as_written(saved: SavedModel, precision: Precision) -> LanguageModel:
     dtypes = {t.path: _rounded_to(t, precision) for t in family_for(config).tensors(config)}
     weights = params.arrays(saved.model())
     for path, weight in weights.items():
-        if dtypes[path] != np.float32:
+        if dtypes.get(path, np.float32) != np.float32:
             rounded = np.asarray(weight).astype(dtypes[path]).astype(np.float32)
             weights[path] = jax.device_put(rounded, weight.sharding)
     return params.with_arrays(LanguageModel.outline(config), weights)
 
 
-def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
-    """Return random tokens, their logits, and each mixture's choices and near ties."""
+def expectation(model: LanguageModel, *, gradients: bool = False) -> dict[str, np.ndarray]:
+    """Return random tokens, their logits, and each mixture's choices and near ties.
+
+    For a model with plugins, `gradients` are always among them.
+    """
     config = model.config
     tokens = np.random.default_rng(0).integers(config.vocabulary, size=_TOKENS, dtype=np.int32)
     media, expected = _random_media(config.vision, tokens) if config.vision else (None, {})
@@ -176,14 +197,41 @@ def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
         output = model(tokens, media=media)
         expected = {"tokens": tokens, "logits": np.asarray(output.logits)} | expected
     for number, (spec, place) in enumerate(zip(config.layer_specs(), places(config), strict=True)):
-        if isinstance(spec.ffn, MixtureConfig):
+        if isinstance(spec.ffn, MixtureConfig) and spec.ffn.is_built_in:
             choices, scores = (
                 np.asarray(output.stats[f"{place.path}.ffn.{name}"].value)[place.repeat]
                 for name in ("expert_choices", "expert_scores")
             )
             expected[f"choices.{number}"] = choices
             expected[f"ties.{number}"] = near_ties(scores, spec.ffn)
-    return expected
+    return expected | (
+        _gradients(model, tokens, media) if gradients or _has_plugins(config) else {}
+    )
+
+
+def _gradients(
+    model: LanguageModel, tokens: Int[np.ndarray, "B T"], media: Patches | None
+) -> dict[str, np.ndarray]:
+    """Return evenly spaced entries of each tensor's gradient, for a loss on the same tokens."""
+    targets = np.roll(tokens, -1, 1)
+
+    def loss(weights: dict[str, jax.Array], model: LanguageModel) -> jax.Array:
+        with model.mesh_context():
+            output = params.with_arrays(model, weights)(tokens, media=media)
+            return token_losses(output, targets).mean()
+
+    with jax.default_matmul_precision("highest"):
+        found = jax.device_get(jax.jit(jax.grad(loss))(params.arrays(model, nnx.Param), model))
+    samples = {"targets": targets}
+    for tensor in family_for(model.config).tensors(model.config):
+        if tensor.path in found and not tensor.format:
+            whole = tensor.oriented(np.asarray(found[tensor.path][tensor.index])).ravel()
+            # The largest entry sets the scale, and is all but alone in a table's gradient.
+            places = np.append(
+                np.arange(0, whole.size, whole.size // _SAMPLE | 1), abs(whole).argmax()
+            )
+            samples |= {f"places.{tensor.name}": places, f"gradient.{tensor.name}": whole[places]}
+    return samples
 
 
 def _random_media(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from kimijax.config.base import Component, merge, validate
 from kimijax.config.loading import to_yaml
-from kimijax.config.plugins import load_plugins, plugin_at, plugin_is_loaded
+from kimijax.config.plugins import plugin_at, require_plugins
 from kimijax.data import Tokenizer, load_tokenizer
 from kimijax.errors import DamagedError, UserError, warn_once
 from kimijax.runs.config import RunConfig
@@ -39,14 +39,7 @@ class RunFolder(StoredRun):
 
     def config(self, *, trust_plugins: bool = False) -> RunConfig:
         raw = self.raw_config()
-        if trust_plugins:
-            load_plugins(raw["plugins"])
-        for plugin in raw["plugins"]:
-            if not plugin_is_loaded(plugin):
-                raise UserError(
-                    f"{self.path} needs the Python code in {plugin}. If you trust that code, pass "
-                    "--trust-plugins (in Python, trust_plugins=True)."
-                )
+        require_plugins(raw["plugins"], self.path, is_trusted=trust_plugins)
         try:
             return validate(RunConfig, raw, self.path / "config.yaml")
         except UserError:

@@ -5,6 +5,7 @@ Each raises AssertionError, naming the broken promise and the fix. With two or m
 which must change nothing.
 """
 
+from kimijax.testing.export import check_export
 from kimijax.testing.layers import (
     check_embedding,
     check_feed_forward,
@@ -19,6 +20,7 @@ from kimijax.testing.residuals import check_residual
 
 __all__ = [
     "check_embedding",
+    "check_export",
     "check_feed_forward",
     "check_head",
     "check_loss",

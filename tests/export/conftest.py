@@ -71,6 +71,7 @@ def assert_parity(pytorch):
         result = pytorch("check", folder or case.folder, case.expected)
         assert result["unloaded"] == []
         assert result["logit_error"] < 1e-4
+        assert result.get("decoding_error", 0) < 1e-4
         assert result["wrong_routings"] == 0
         return result
 

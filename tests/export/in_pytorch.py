@@ -1,10 +1,12 @@
 """A PyTorch user's process, which cannot import kimijax or JAX. It answers one call per line."""
 
+import importlib
 import json
 import os
 import runpy
 import sys
 import traceback
+import types
 from pathlib import Path
 
 sys.modules.update(dict.fromkeys(["kimijax", "pallas_kernels", "jax"]))
@@ -64,6 +66,52 @@ def float32_in_bfloat16(folder):
     assert (output.logits - exact(tokens).logits).abs().median() < 0.05
     model.generate(tokens, max_new_tokens=3)
     return {k: v.flatten().tolist() for k, v in model.state_dict().items() if v.itemsize == 4}
+
+
+def runs_in_bfloat16(folder):
+    model, exact = load(folder, torch.bfloat16), load(folder)
+    tokens = tokens_for(model, 2, 40)
+    (output := model(tokens, labels=tokens)).loss.backward()
+    assert all(w.grad.isfinite().all() for w in model.parameters() if w.grad is not None)
+    assert (output.logits - exact(tokens).logits).abs().median() < 0.05
+    return model.generate(tokens, max_new_tokens=3, min_new_tokens=3).shape == (2, 43)
+
+
+def checkpointing(folder):
+    """Gradient checkpointing of either kind changes no gradient."""
+    model = load(folder).train()
+    tokens, found = tokens_for(model, 2, 35), []
+    for reentrant in (None, True, False):
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        found.append([weight.grad for weight in model.parameters()])
+        assert_close(found[-1], found[0])
+    return True
+
+
+class Adapter(torch.nn.Module):
+    """Wraps a linear layer as LoRA does, and shows the wrapped layer's weight as its own."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.weight, self.in_features = base, base.weight, base.in_features
+
+    def forward(self, x):
+        return self.base(x) + 0.1 * x[..., :1]
+
+
+@torch.no_grad()
+def decoding_error_with_adapters(folder):
+    model = load(folder)
+    for layer in model.model.layers:
+        for name, child in list(layer.self_attn.named_children()):
+            if isinstance(child, torch.nn.Linear):
+                setattr(layer.self_attn, name, Adapter(child))
+    tokens = tokens_for(model, 2, 9)
+    decoded = model(tokens, cache=transformers.DynamicCache()).logits
+    return float((decoded - model(tokens, use_cache=False).logits).abs().max())
 
 
 def greedy(folder, prompt, count):
@@ -145,17 +193,9 @@ def router_gradients(folder, logit):
 def fine_tuning(folder, out):
     """The loss before and after a few steps, and that of the saved result."""
     model = load(folder).train()
+    model.gradient_checkpointing_enable()
     tokens = tokens_for(model, 2, 35)
-
-    def gradients():
-        model.zero_grad()
-        (loss := model(tokens, labels=tokens).loss).backward()
-        return loss.item(), [weight.grad.clone() for weight in model.parameters()]
-
-    before, plain = gradients()
-    for reentrant in (True, False):
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        assert_close(gradients()[1], plain)
+    before = model(tokens, labels=tokens).loss.item()
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(5):
         with torch.autocast("cpu", torch.bfloat16):
@@ -166,12 +206,12 @@ def fine_tuning(folder, out):
     model.save_pretrained(out)
     fresh = transformers.AutoModelForCausalLM.from_config(model.config, trust_remote_code=True)
     assert abs(fresh(tokens, labels=tokens).loss - np.log(model.config.vocab_size)) < 0.2
-    return before, gradients()[0], load(out)(tokens, labels=tokens).loss.item()
+    return before, *(each(tokens, labels=tokens).loss.item() for each in (model, load(out)))
 
 
 def delta_rule_error(folder, decay):
     """Of the chunked rule against the recurrence, in values and in gradients."""
-    code = sys.modules[type(load(folder).model.layers[0].self_attn).__module__]
+    code = sys.modules[type(load(folder)).__module__.replace("modeling", "delta")]
     torch.manual_seed(0)
     q, k, v = torch.nn.functional.normalize(torch.randn(3, 1, 2, 70, 4), dim=-1)
     g = torch.where(torch.rand(1, 2, 70, 4) < 0.3, decay, -0.01)
@@ -189,6 +229,16 @@ def delta_rule_error(folder, decay):
     return float(
         torch.stack([(a - b).abs().max() for a, b in zip(ours, theirs, strict=True)]).max()
     )
+
+
+def translated(folder, x, n):
+    """The results of a translated function, and the gradient of the sum of their sines."""
+    sys.path.insert(0, str(Path(folder).parent))
+    layer = importlib.import_module(f"{Path(folder).name}.translated").Layer()
+    x = torch.tensor(x, requires_grad=True)
+    results = layer.forward(x, types.SimpleNamespace(positions=torch.tensor(n).int()))
+    (sum(y.float().sin().sum() for y in results) + 0 * x.sum()).backward()
+    return [y.tolist() for y in results], x.grad.tolist()
 
 
 def tokenize(folder, texts):

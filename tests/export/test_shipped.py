@@ -28,6 +28,7 @@ def test_padding_packing_and_continuing_change_nothing(shipped, pytorch):
 
 
 def test_fine_tune_save_and_come_back(shipped, case, pytorch, tmp_path):
+    assert pytorch("checkpointing", shipped)
     before, after, reloaded = pytorch("fine_tuning", shipped, tmp_path)
     assert after < before - 1
     assert reloaded == pytest.approx(after, abs=1e-6)

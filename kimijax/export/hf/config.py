@@ -210,17 +210,20 @@ class Verification:
     routings: int = 0
     near_ties: int = 0
     versions: str | None = None
+    decoding_error: float | None = None
+    gradient_error: float | None = None
 
     def summary(self) -> str:
         if self.status in ("not verified", "failed"):
             outcome = "verification failed" if self.status == "failed" else self.status
             return f"{outcome}: {self.reason}"
         experts = f"; {self.routings} expert choices agree, near ties ({self.near_ties}) aside"
+        gradients = f", and gradients by {self.gradient_error or 0:.1e} of their size"
         part = f" ({self.reason})" if self.reason else ""
         return (
             f"{self.status}{part} with {self.versions}: float32 logits at {self.positions} "
             f"positions differ from JAX's by at most {self.logit_error:.1e}"
-            f"{experts if self.routings else ''}"
+            f"{'' if self.gradient_error is None else gradients}{experts if self.routings else ''}"
         )
 
 

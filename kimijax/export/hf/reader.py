@@ -12,6 +12,7 @@ import numpy as np
 
 from kimijax.config.base import validate
 from kimijax.config.model import LAYERS
+from kimijax.config.plugins import require_plugins, select_plugins
 from kimijax.errors import UserError
 from kimijax.export.hf import quantized
 from kimijax.export.hf.config import EXPORT_RECORD, ExportRecord, Fields, with_processor
@@ -29,6 +30,7 @@ from kimijax.storage.text import read_json
 logger = logging.getLogger(__name__)
 
 _DOWNLOADED = ["*.json", "*.jinja", "model*.safetensors", "tiktoken.model"]
+_PLUGIN = re.compile(r"plugins/\d+(/[^/]+)?\.py")
 _FP8_SCALES = "_scale_inv"
 # When it saves a kimi_k25, transformers 5.27 applies the tower's renamings too widely.
 _AS_TOWER_QUERY = "self_wqkv"
@@ -40,11 +42,29 @@ _RESAVED = {
 }
 
 
-def download(name: str) -> Path:
+def download(name: str, *, trust_plugins: bool = False) -> Path:
     """Fetch a model from the Hub, but not the weights of one that would then be refused."""
-    folder = hub.download(name, ["config.json"], "It is no local folder either.")
+    folder = hub.download(name, ["config.json", "plugins/*"], "It is no local folder either.")
+    take_plugins(folder, is_trusted=trust_plugins)
     _read_config(Fields(read_json(folder / "config.json"), f"{name}/config.json"))
     return hub.download(name, _DOWNLOADED)
+
+
+def take_plugins(folder: Path, *, is_trusted: bool) -> list[str]:
+    """Return the plugins whose kinds an export uses. They are run only if they are trusted."""
+    fields = Fields(read_json(folder / "config.json"), folder / "config.json")
+    names = fields.get("plugins", default=[]) if fields.get("format_version") else []
+    if not isinstance(names, list) or not all(_PLUGIN.fullmatch(str(name)) for name in names):
+        fields.refuse("plugins", "it must list Python files in the folder plugins")
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise UserError(
+            f"{folder} lacks {missing[0]}, which save_pretrained leaves behind. Copy the folder "
+            "plugins into it from the export that it came from."
+        )
+    copies = [str((folder / name).absolute()) for name in names]
+    require_plugins(copies, folder, is_trusted=is_trusted)
+    select_plugins(copies)
+    return copies
 
 
 def _read_config(whole: Fields) -> tuple[Family, ModelConfig, Scheme | None, tuple[int, int]]:

@@ -4,6 +4,7 @@ Usage: check.py FOLDER EXPECTED.npz RESULT.json
 """
 
 import contextlib
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -35,15 +36,20 @@ class Routing:
 
     def __init__(self) -> None:
         self.compared = self.near_ties = self.wrong = 0
+        self.times = slice(None)  # the part of the sequences that the model is given
 
     def watch(self, router: torch.nn.Module, choices: np.ndarray, near_tie: np.ndarray) -> None:
-        wanted = torch.from_numpy(choices).flatten(0, 1).long()
-        excused = torch.from_numpy(near_tie).flatten()
-
         def compare(module: Any, inputs: Any, output: Any) -> Any:
+            """A model may have padded the sequences."""
             logits, weights, chosen = output
+            wanted = chosen.unflatten(0, (len(choices), -1)).clone()
+            excused = torch.zeros(wanted.shape[:2], dtype=torch.bool)
+            count = near_tie[:, self.times].shape[1]
+            wanted[:, :count] = torch.from_numpy(choices[:, self.times])
+            excused[:, :count] = torch.from_numpy(near_tie[:, self.times])
+            wanted, excused = wanted.flatten(0, 1), excused.flatten()
             differs = (chosen.sort().values != wanted.sort().values).any(-1)
-            self.compared += len(differs)
+            self.compared += len(choices) * count
             self.near_ties += int((differs & excused).sum())
             self.wrong += int((differs & ~excused).sum())
             scores = logits.sigmoid().gather(1, wanted)
@@ -86,17 +92,52 @@ def check(folder: str, expected_file: str) -> dict[str, Any]:
     for number, layer in enumerate(getattr(model.model, "language_model", model.model).layers):
         if f"choices.{number}" in expected:
             routing.watch(layer.mlp.gate, expected[f"choices.{number}"], expected[f"ties.{number}"])
-    with torch.no_grad():
-        logits = model(torch.from_numpy(expected["tokens"]).long(), **media).logits.numpy()
+    tokens = torch.from_numpy(expected["tokens"]).long()
+    with torch.set_grad_enabled("targets" in expected):
+        logits = model(tokens, **media).logits
     unloaded = (*loading["missing_keys"], *loading["unexpected_keys"], *loading["mismatched_keys"])
-    return {
-        "logit_error": float(np.abs(logits - expected["logits"]).max()),
+    found = {
+        "logit_error": float(np.abs(logits.detach().numpy() - expected["logits"]).max()),
         "routings": routing.compared,
         "near_ties": routing.near_ties,
         "wrong_routings": routing.wrong,
         "unloaded": sorted(map(str, unloaded)),
         "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
     }
+    if "targets" in expected:
+        found |= compare_gradients(model, logits, expected)
+    if model.config.model_type.startswith("kimijax"):
+        decoded = from_a_cache(model, tokens, media, routing)
+        found["decoding_error"] = float(np.abs(decoded - expected["logits"]).max())
+    return found
+
+
+def compare_gradients(model: Any, logits: torch.Tensor, expected: Any) -> dict[str, Any]:
+    """A gradient that should be zero is allowed the rounding noise of the others."""
+    targets = torch.from_numpy(expected["targets"]).long()
+    torch.nn.functional.cross_entropy(logits.mT, targets).backward()
+    weights = {n: w for n, w in model.named_parameters() if f"gradient.{n}" in expected}
+    wanted = {name: expected[f"gradient.{name}"] for name in weights}
+    noise, errors = 1e-3 * max(np.abs(each).max() for each in wanted.values()), {}
+    for name, weight in weights.items():
+        found = (
+            0 if weight.grad is None else weight.grad.flatten().numpy()[expected[f"places.{name}"]]
+        )
+        error = np.abs(found - wanted[name]).max() / max(np.abs(wanted[name]).max(), noise, 1e-30)
+        errors[name] = float(np.nan_to_num(error, nan=np.inf))
+    worst = max(errors, key=errors.__getitem__)
+    return {"gradient_error": errors[worst], "worst_gradient": worst}
+
+
+@torch.no_grad()
+def from_a_cache(model: Any, tokens: torch.Tensor, media: dict, routing: Routing) -> np.ndarray:
+    """Return the logits, from two pieces of a prompt and then from single tokens."""
+    cache, pieces, length = transformers.DynamicCache(), [], tokens.shape[1]
+    for start, stop in itertools.pairwise([0, length - 24, *range(length - 3, length + 1)]):
+        # A model that cannot decode takes all tokens so far again.
+        routing.times = slice(start if model.model.has_states else 0, stop)
+        pieces.append(model(tokens[:, start:stop], cache=cache, **({} if start else media)).logits)
+    return torch.cat(pieces, 1).numpy()
 
 
 if __name__ == "__main__":

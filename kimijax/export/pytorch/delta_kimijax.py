@@ -1,28 +1,11 @@
-"""Kimi Delta Attention (arXiv 2510.26692) and its variants, for modeling_kimijax.py."""
-
-import math
-from types import SimpleNamespace
+"""The gated delta rule of Kimi Delta Attention (arXiv 2510.26692), and its short convolution."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import Cache
-
-from .common_kimijax import Context, RMSNorm, linear, split_heads
 
 CHUNK = 32
-# The parts of plain KDA, and those that each variant replaces. `g_min` bounds the log decay.
-PARTS: dict[str, dict] = {
-    "kda": {"per_head_decay": False, "g_min": None, "gate": "low_rank", "activation": F.sigmoid},
-    "gdn": {"per_head_decay": True},
-    "kda_no_conv": {"conv_size": 0},
-    "kda_no_gate": {"gate": None},
-    "kda_silu_gate": {"activation": F.silu},
-    "kda_full_gate": {"gate": "full_rank"},
-    "kda_bounded": {},
-    "kda_k3": {"gate": "full_rank"},
-}
 
 
 def delta_chunk(
@@ -59,85 +42,37 @@ def delta_rule(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(outputs, 2), state
 
 
-def l2_norm(x: Tensor) -> Tensor:
-    return x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + 1e-6)
+def kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+    segment_ids: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Take q, k, v and the log decay g as [B, T, H, dim], and clear the state between documents."""
+    if state is None:
+        state = q.new_zeros(len(q), *q.shape[2:], v.shape[-1], dtype=torch.float32)
+    if segment_ids is not None:
+        begins = segment_ids.diff(prepend=segment_ids[:, :1]) != 0
+        g = g.masked_fill(begins[..., None, None], -torch.inf)
+    inputs = (x.transpose(1, 2) for x in (q, k, v, g, beta[..., None]))
+    y, state = delta_rule(state.float(), *inputs)
+    return y.transpose(1, 2), state
 
 
-class ShortConvolution(nn.Module):
-    """A causal depthwise convolution. Its last tap is the current token's."""
-
-    def __init__(self, channels: int, size: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(channels, 1, size))
-
-    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Convolve [B, channels, past + T]. No tap reaches before the start of its document."""
-        size, time = self.weight.shape[-1], positions.shape[1]
-        windows = F.pad(x, (size - 1, 0)).unfold(-1, size, 1)[:, :, -time:]
-        inside = positions[:, None, :, None] >= torch.arange(size - 1, -1, -1, device=x.device)
-        return (windows * inside * self.weight).sum(-1).mT
+def short_conv(x: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
+    """A causal depthwise convolution within documents. The last tap is the current token's."""
+    y = x.float() * taps[-1]
+    for back in range(1, min(len(taps), x.shape[1])):
+        earlier = F.pad(x[:, :-back], (0, 0, back, 0))
+        y = y + taps[-1 - back] * earlier.where(positions[..., None] >= back, 0)
+    return y
 
 
-class KDA(nn.Module):
-    def __init__(self, width: int, eps: float, settings: SimpleNamespace, index: int) -> None:
-        super().__init__()
-        self.settings = s = SimpleNamespace(**PARTS["kda"] | PARTS[settings.kind] | vars(settings))
-        self.index, inner = index, s.heads * s.head_dim
-        self.q_proj, self.k_proj, self.v_proj = (linear(width, inner) for _ in range(3))
-        self.A_log = nn.Parameter(torch.empty(1, 1, s.heads, 1, dtype=torch.float32))
-        self.b_proj = linear(width, s.heads)
-        self.o_norm = RMSNorm(s.head_dim, eps)
-        self.o_proj = linear(inner, width)
-        if s.conv_size:
-            convs = (ShortConvolution(inner, s.conv_size) for _ in "qkv")
-            self.q_conv1d, self.k_conv1d, self.v_conv1d = convs
-        if s.per_head_decay:
-            self.f_proj = linear(width, s.heads)
-        else:
-            self.f_a_proj, self.f_b_proj = linear(width, s.head_dim), linear(s.head_dim, inner)
-        decays = s.heads if s.per_head_decay else inner
-        self.dt_bias = nn.Parameter(torch.empty(decays, dtype=torch.float32))
-        if s.gate == "low_rank":
-            self.g_a_proj, self.g_b_proj = linear(width, s.head_dim), linear(s.head_dim, inner)
-        elif s.gate == "full_rank":
-            self.g_proj = linear(width, inner)
-
-    def forward(self, x: Tensor, context: Context, cache: Cache | None) -> Tensor:
-        s = self.settings
-        x = x * context.is_real[..., None]
-        qkv = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1).mT
-        state = x.new_zeros(len(x), s.heads, s.head_dim, s.head_dim, dtype=torch.float32)
-        if cache is not None:
-            if (saved := cache.get_recurrent_state(self.index)) is not None:
-                state = saved.to(torch.float32, copy=True)
-            # transformers' cache expects a convolution's state beside each recurrent one.
-            qkv = cache.update_conv_state(qkv, self.index, conv_kernel_size=s.conv_size or 1)
-        if s.conv_size:
-            convs = zip((self.q_conv1d, self.k_conv1d, self.v_conv1d), qkv.chunk(3, 1), strict=True)
-            features = [conv(z, context.positions) for conv, z in convs]
-        else:
-            features = [z[..., -x.shape[1] :].mT for z in qkv.chunk(3, 1)]
-        q, k, v = (split_heads(F.silu(z), s.heads) for z in features)
-        z = self.f_proj(x) if s.per_head_decay else self.f_b_proj(self.f_a_proj(x))
-        z, a = split_heads(z.float() + self.dt_bias, s.heads), self.A_log.float().exp()
-        a = a.view(-1, 1, 1)
-        g = s.g_min * (a * z).sigmoid() if s.g_min else -a * F.softplus(z)
-        g = g.masked_fill(context.positions[:, None, :, None] == 0, -math.inf)  # forget it all
-        beta = split_heads(self.b_proj(x).float().sigmoid(), s.heads)
-        inputs = l2_norm(q) * s.head_dim**-0.5, l2_norm(k), v, g, beta
-        # Speculative decoding may take tokens back, and then needs the state after each one.
-        stepwise = cache is not None and getattr(cache.layers[self.index], "record_past", False)
-        outputs = []
-        for piece in zip(*(z.split(1 if stepwise else x.shape[1], 2) for z in inputs), strict=True):
-            y, state = delta_rule(state, *piece)
-            outputs.append(y)
-            if cache is not None:
-                cache.update_recurrent_state(state, self.index)
-        y = self.o_norm(torch.cat(outputs, 2)).transpose(1, 2).flatten(2).to(x.dtype)
-        if s.gate:
-            gate = self.g_proj(x) if s.gate == "full_rank" else self.g_b_proj(self.g_a_proj(x))
-            y = y * s.activation(gate)
-        return self.o_proj(y)
-
-
-DELTA_RULES = dict.fromkeys(PARTS, KDA)
+def carry_over(tail: Tensor, x: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """Prepend the cached tokens to `x`. Also return as many of the last that are not padding."""
+    joined = torch.cat([tail.to(x.dtype), x], 1)
+    places = real.sum(1, keepdim=True) + torch.arange(tail.shape[1], device=x.device)
+    return joined, joined[torch.arange(len(x), device=x.device)[:, None], places]

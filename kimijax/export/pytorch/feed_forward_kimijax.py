@@ -20,14 +20,46 @@ class Projection(nn.Linear):
         return F.linear(x, self.weight.to(x.dtype))
 
 
-class MLP(nn.Module):
-    """A gated linear unit, y = W_down(GLU(W_gate x, W_up x)), with one of two activations:
+def glu(gate: Tensor, up: Tensor, caps: tuple[float, float] | None) -> Tensor:
+    """SwiGLU or, given the caps c, SiTU-GLU (arXiv 2607.24653, equation 12):
 
-        SwiGLU(a, u)   = a sigmoid(a) u
-        SiTU-GLU(a, u) = c_a tanh(a / c_a) sigmoid(a) c_u tanh(u / c_u)
-
-    Settings with the caps c choose SiTU-GLU (arXiv 2607.24653, equation 12).
+    SwiGLU(a, u)   = a sigmoid(a) u
+    SiTU-GLU(a, u) = c_a tanh(a / c_a) sigmoid(a) c_u tanh(u / c_u)
     """
+    if caps is None:
+        return F.silu(gate) * up
+    a, u = gate.float(), up.float()
+    y = caps[0] * (a / caps[0]).tanh() * a.sigmoid() * caps[1] * (u / caps[1]).tanh()
+    return y.to(up.dtype)
+
+
+def grouped_matmul(x: Tensor, matrices: Tensor, sizes: Tensor) -> Tensor:
+    """Multiply each run of rows by its own matrix. Rows past the last run give 0."""
+    *groups, rest = x.tensor_split(sizes.cumsum(0).tolist())
+    y = torch.cat([group @ w for group, w in zip(groups, matrices.unbind(), strict=True)])
+    return F.pad(y, (0, 0, 0, len(rest)))
+
+
+def routed_mlp(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    choices: Tensor,
+    caps: tuple[float, float] | None,
+) -> Tensor:
+    """Sum each token's chosen experts by their weights. A choice that names none adds nothing."""
+    experts = choices.flatten().where(choices.flatten() >= 0, len(gate))
+    order, sizes = experts.argsort(), experts.bincount(minlength=len(gate))[: len(gate)]
+    rows = x[order // choices.shape[1]]
+    hidden = glu(grouped_matmul(rows, gate, sizes), grouped_matmul(rows, up, sizes), caps)
+    y = grouped_matmul(hidden, down, sizes)
+    return (y[order.argsort()].unflatten(0, choices.shape) * weights[..., None]).sum(1)
+
+
+class MLP(nn.Module):
+    """A gated linear unit, y = W_down(GLU(W_gate x, W_up x))."""
 
     def __init__(self, width: int, eps: float, settings: SimpleNamespace, copies: int = 1) -> None:
         super().__init__()
@@ -36,12 +68,9 @@ class MLP(nn.Module):
         self.down_proj = Projection(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        s, gate, up = self.settings, self.gate_proj(x), self.up_proj(x)
-        if not hasattr(s, "gate_cap"):
-            return self.down_proj(F.silu(gate) * up)
-        a, u = gate.float(), up.float()
-        y = s.gate_cap * (a / s.gate_cap).tanh() * a.sigmoid() * s.up_cap * (u / s.up_cap).tanh()
-        return self.down_proj(y.to(up.dtype))
+        s = self.settings
+        caps = (s.gate_cap, s.up_cap) if hasattr(s, "gate_cap") else None
+        return self.down_proj(glu(self.gate_proj(x), self.up_proj(x), caps))
 
 
 class Router(nn.Module):

@@ -1,36 +1,36 @@
 """A Kimi-style decoder trained with kimijax, in plain PyTorch. Needs only torch and transformers.
 
-Each layer is a token mixer (KDA, MLA or GQA) and a feed-forward (dense or a mixture of experts),
-joined by plain residuals or by Attention Residuals. Shapes: B batch, T time, H heads, D width.
+This file holds the stack. layers_kimijax.py holds the token mixers and any other part that was
+translated from JAX. Shapes: B batch, T time, D width.
 """
 
 # ruff: noqa: RUF012 (transformers reads lists and dicts from class attributes)
 
+import contextlib
 import math
-from dataclasses import field
+from dataclasses import field, replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .attention_kimijax import ATTENTIONS
-from .common_kimijax import Context, RMSNorm, linear
-from .delta_kimijax import DELTA_RULES, KDA, ShortConvolution
+from .cache_kimijax import Inputs, Memory, States
+from .common_kimijax import Context, RMSNorm, Translated, linear, matrix
 from .feed_forward_kimijax import FEED_FORWARDS, Router
+from .layers_kimijax import FLOAT32, MULTIPLES, PARTS
 
 
 class KimijaxConfig(PreTrainedConfig):
     """`mixers` and `feed_forwards` hold settings by name, and the orders name each layer's.
 
     `attn_res_sublayers` is the size of an Attention Residuals block, where a layer counts 2.
-    None means plain residuals. `layer_types` tells transformers which cache each layer needs.
+    `parts` holds the settings of an embedding, norm, residual or head that is not the plain one.
     """
 
     model_type = "kimijax"
@@ -42,7 +42,8 @@ class KimijaxConfig(PreTrainedConfig):
     mixer_order: list = field(default_factory=list)
     feed_forwards: dict = field(default_factory=dict)
     feed_forward_order: list = field(default_factory=list)
-    layer_types: list | None = None
+    parts: dict = field(default_factory=dict)
+    embedding_size: int | None = None
     attn_res_sublayers: int | None = None
     rms_norm_eps: float = 1e-5
     initializer_range: float = 0.02
@@ -51,85 +52,105 @@ class KimijaxConfig(PreTrainedConfig):
     use_cache: bool = True
 
 
-# The residual stream: a stack [sources, B, T, D]. With plain residuals it holds one running sum.
-# With Attention Residuals (arXiv 2603.15031) it holds the embedding, then each block's sum.
+def translated(config: KimijaxConfig, name: str, settings: dict | None) -> Any:
+    """Build a part of layers_kimijax.py, or return None if it has no such part."""
+    if (part := PARTS.get(name)) is None:
+        return None
+    if (settings, config.rms_norm_eps) != (part.settings, part.norm_eps):
+        raise ValueError(
+            f"The code of {name} was written for {part.settings} and an epsilon of "
+            f"{part.norm_eps}. For other settings, import the model into kimijax and export it."
+        )
+    return part()
+
+
+def norm(config: KimijaxConfig, name: str) -> nn.Module:
+    own = translated(config, name, config.parts.get("norm"))
+    return own or RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+
+def mixed_precision(weight: Tensor) -> contextlib.AbstractContextManager:
+    """With weights of 16 bits, products take those and the residual stream stays in float32."""
+    if weight.itemsize != 2:
+        return contextlib.nullcontext()
+    return torch.autocast(weight.device.type, weight.dtype)
+
+
+def run(owner: nn.Module, name: str, x: Tensor, context: Context, states: States | None) -> Tensor:
+    """Call one of a module's parts."""
+    if not isinstance(part := getattr(owner, name), Translated):
+        return part(x)
+    if states is None:
+        return part(x, context)
+    return states.decode(f"{context.depth}.{name}", part, x, context)
+
+
+class Sources:
+    """The built-in residual connections, whose carry is a list of sources [B, T, D].
+
+    With plain residuals it holds one running sum. With Attention Residuals (arXiv 2603.15031) it
+    holds the embedding, and then each block's sum.
+    """
+
+    def __init__(self, block_size: int | None, readers: list[tuple[Any, Any]]) -> None:
+        self.block_size, self.readers = block_size, readers
+
+    def start(self, x: Tensor, context: Context) -> list[Tensor]:
+        return [x]
+
+    def read(self, carry: list[Tensor], index: int, context: Context) -> Tensor:
+        if not self.block_size:
+            return carry[0]
+        sources, (query, key_norm) = torch.stack(carry), self.readers[index]
+        logits = (key_norm(sources) * query.weight).sum(-1, keepdim=True)
+        return (logits.softmax(0) * sources).sum(0)
+
+    def write(self, carry: list[Tensor], y: Tensor, index: int, context: Context) -> list[Tensor]:
+        if self.block_size and index % self.block_size == 0:
+            return [*carry, y]
+        return [*carry[:-1], carry[-1] + y]
 
 
 def mixing_weights(config: KimijaxConfig) -> tuple[nn.Linear | None, RMSNorm | None]:
-    """Return the query and the key norm with which one sublayer reads the residual stream."""
+    """Return the query and the key norm with which one sublayer reads Attention Residuals."""
     if not config.attn_res_sublayers:
         return None, None
     return linear(config.hidden_size, 1), RMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
-def read(sources: Tensor, query: nn.Linear | None, key_norm: RMSNorm | None) -> Tensor:
-    if query is None or key_norm is None:
-        return sources[0]
-    exact = sources.float()
-    logits = (key_norm(exact) * query.weight.float()).sum(-1, keepdim=True)
-    return (logits.softmax(0) * exact).sum(0).to(sources.dtype)
-
-
-def write(sources: Tensor, y: Tensor, sublayer: int, block_size: int | None) -> Tensor:
-    if block_size and sublayer % block_size == 0:
-        return torch.cat([sources, y[None].to(sources.dtype)])
-    return torch.cat([sources[:-1], sources[-1:] + y])
-
-
-class Layer(GradientCheckpointingLayer):
+class Layer(nn.Module):
     def __init__(self, config: KimijaxConfig, index: int) -> None:
         super().__init__()
-        self.index, self.block_size = index, config.attn_res_sublayers
-        width, eps = config.hidden_size, config.rms_norm_eps
-        mixer = SimpleNamespace(**config.mixers[config.mixer_order[index]])
-        ffn = SimpleNamespace(**config.feed_forwards[config.feed_forward_order[index]])
+        name, width, eps = f"model.layers.{index}", config.hidden_size, config.rms_norm_eps
+        mixer = config.mixers[config.mixer_order[index]]
+        ffn = config.feed_forwards[config.feed_forward_order[index]]
         self.self_attention_res_proj, self.self_attention_res_norm = mixing_weights(config)
-        self.input_layernorm = RMSNorm(width, eps)
-        self.self_attn = (ATTENTIONS | DELTA_RULES)[mixer.kind](width, eps, mixer, index)
+        self.input_layernorm: Any = norm(config, f"{name}.input_layernorm")
+        self.self_attn = translated(config, f"{name}.self_attn", mixer)
         self.mlp_res_proj, self.mlp_res_norm = mixing_weights(config)
-        self.post_attention_layernorm = RMSNorm(width, eps)
-        self.mlp = FEED_FORWARDS[ffn.kind](width, eps, ffn)
+        self.post_attention_layernorm = norm(config, f"{name}.post_attention_layernorm")
+        own = translated(config, f"{name}.mlp", ffn)
+        self.mlp = own or FEED_FORWARDS[ffn["kind"]](width, eps, SimpleNamespace(**ffn))
 
-    def forward(self, sources: Tensor, context: Context, cache: Cache | None = None) -> Tensor:
-        x = read(sources, self.self_attention_res_proj, self.self_attention_res_norm)
-        y = self.mix(self.input_layernorm(x), context, cache)
-        sources = write(sources, y, 2 * self.index, self.block_size)
-        x = read(sources, self.mlp_res_proj, self.mlp_res_norm)
-        y = self.mlp(self.post_attention_layernorm(x))
-        return write(sources, y, 2 * self.index + 1, self.block_size)
+    def forward(self, residual: Any, carry: Any, context: Context, states: States | None) -> Any:
+        """Return the carry, and what is shared with later layers."""
+        index, dtype = 2 * context.depth, self.input_layernorm.weight.dtype
+        x = run(self, "input_layernorm", residual.read(carry, index, context), context, states)
+        carry = residual.write(carry, self.mix(x.to(dtype), context, states), index, context)
+        x = residual.read(carry, index + 1, context)
+        x = run(self, "post_attention_layernorm", x, context, states)
+        y = run(self, "mlp", x.to(dtype), context, states).float()
+        return residual.write(carry, y, index + 1, context), context.shared
 
-    def mix(self, x: Tensor, context: Context, cache: Cache | None) -> Tensor:
+    def mix(self, x: Tensor, context: Context, states: States | None) -> Tensor:
         """Run the mixer. A NaN would pass any mask, so it bypasses it, to its document's end."""
-        if context.mask is None:
-            return self.self_attn(x, context, cache)
+        if not context.is_packed:
+            return run(self, "self_attn", x, context, states).float()
         is_finite = x.isfinite().all(-1)
-        y = self.self_attn(x.where(is_finite[..., None], 0), context, cache)
+        y = run(self, "self_attn", x.where(is_finite[..., None], 0), context, states).float()
         times = torch.arange(x.shape[1], device=x.device)
-        begun = torch.where(context.positions == 0, times, 0).cummax(1).values
-        spoilt = torch.where(is_finite | ~context.is_real, -1, times).cummax(1).values
-        return y.masked_fill((spoilt >= begun)[..., None], math.nan)
-
-
-def make_context(x: Tensor, past: int, mask: Tensor | None, positions: Tensor | None) -> Context:
-    """Padding is where `mask` is 0. Packed documents are told apart by positions that restart."""
-    batch, time = x.shape[:2]
-    if mask is None:
-        mask = x.new_ones(batch, past + time)
-    if not isinstance(mask, Tensor) or mask.shape != (batch, past + time):
-        raise ValueError("attention_mask must be [batch, cached + new tokens], the cache dynamic.")
-    is_real = mask.bool()
-    if positions is None:
-        positions = (is_real.cumsum(1) - 1).clamp(min=0)[:, past:]
-    positions = positions.expand(batch, time)
-    documents = F.pad((positions == 0).cumsum(1), (past, 0))
-    if not past and is_real.all() and (documents == documents[:, :1]).all():
-        return Context(positions, is_real, None)
-    keys = torch.arange(past + time, device=x.device)
-    queries = keys[past:, None]
-    same_document = documents[:, past:, None] == documents[:, None]
-    # Padding sees itself, so that no softmax is empty.
-    visible = (keys <= queries) & same_document & (is_real[:, None] | (keys == queries))
-    return Context(positions, is_real[:, past:], visible[:, None])
+        spoilt = torch.where(is_finite, -1, times).cummax(1).values
+        return y.masked_fill((spoilt >= times - context.positions)[..., None], math.nan)
 
 
 class KimijaxPreTrainedModel(PreTrainedModel):
@@ -139,26 +160,31 @@ class KimijaxPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _no_split_modules = ["Layer"]
     _skip_keys_device_placement = ["cache"]
-    _keep_in_fp32_modules_strict = ["e_score_correction_bias", "A_log", "dt_bias"]
+    _keep_in_fp32_modules_strict = ["e_score_correction_bias", *FLOAT32]
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if isinstance(module, ShortConvolution | Router):
-            init.normal_(module.weight, std=self.config.initializer_range)
         if isinstance(module, Router):
+            init.normal_(module.weight, std=self.config.initializer_range)
             init.zeros_(module.e_score_correction_bias)
-        if isinstance(module, KDA):
-            init.uniform_(module.A_log, 0, math.log(16))
-            init.uniform_(module.dt_bias, math.log(1e-3), math.log(1e-1))
+        if isinstance(module, Translated):
+            for name, weight in module.state_dict(keep_vars=True).items():
+                init.normal_(weight, *module.initial.get(name, (0, self.config.initializer_range)))
 
 
 class KimijaxModel(KimijaxPreTrainedModel):
+    has_states = MULTIPLES["decode"] is not None  # Otherwise each call computes all tokens again.
+
     def __init__(self, config: KimijaxConfig) -> None:
         super().__init__(config)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        size = config.embedding_size or config.hidden_size
+        self.embed_tokens = nn.Embedding(config.vocab_size, size)
+        for name in ("embedding", "residual"):
+            setattr(self, name, translated(config, f"model.{name}", config.parts.get(name)))
         self.layers = nn.ModuleList(Layer(config, i) for i in range(config.num_hidden_layers))
         self.output_attn_res_proj, self.output_attn_res_norm = mixing_weights(config)
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = norm(config, "model.norm")
+        self.gradient_checkpointing = False
         self.post_init()
 
     @can_return_tuple
@@ -179,16 +205,72 @@ class KimijaxModel(KimijaxPreTrainedModel):
         cache = kwargs.get("past_key_values") if cache is None else cache  # its older name
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
-        if use_cache and cache is None:
-            cache = DynamicCache(config=self.config)
-        past = 0 if cache is None else int(cache.get_seq_length())
-        context = make_context(x, past, attention_mask, position_ids)
-        sources, hidden = x[None], []
-        for layer in self.layers:
-            hidden += [sources[-1]] if output_hidden_states else []
-            sources = layer(sources, context=context, cache=cache)
-        x = self.norm(read(sources, self.output_attn_res_proj, self.output_attn_res_norm))
-        return BaseModelOutputWithPast(x, cache, (*hidden, x) if output_hidden_states else None)
+        # A caller who brings no cache may never use one, so its states are left to the next call.
+        decodes = cache is not None and self.has_states
+        cache = DynamicCache() if use_cache and cache is None else cache
+        memory = None if cache is None else Memory.of(cache)
+        past = 0 if memory is None else memory.get_seq_length()
+        inputs = Inputs.of(x, input_ids, past, attention_mask, position_ids)
+        inputs = inputs if memory is None else memory.add(inputs)
+        keeps_all = bool(output_hidden_states)
+        if memory is not None and decodes and not inputs.is_packed:
+            hidden = self.decode(inputs, past, memory, keeps_all)
+        else:
+            arranged = inputs.arranged(MULTIPLES["forward"])
+            hidden = [each[:, past:] for each in self.stack(*arranged, None, keeps_all)]
+        return BaseModelOutputWithPast(hidden[-1], cache, tuple(hidden) if keeps_all else None)
+
+    def decode(self, inputs: Inputs, past: int, memory: Memory, keeps_all: bool) -> list[Tensor]:
+        """Go on from the latest snapshot. After several tokens, some may be taken back."""
+        multiple, length = MULTIPLES["decode"], inputs.tokens.shape[1]
+        seen = max(memory.snapshots, default=0)
+        before = States(memory.snapshots.get(seen, {}))
+        if seen < past:
+            self.stack(*inputs.arranged(multiple, seen, past), before, False)
+        hidden = self.stack(*inputs.arranged(multiple, past), after := States(before), keeps_all)
+        memory.snapshots = {past: before, length: after} if length > past + 1 else {length: after}
+        return hidden
+
+    def stack(
+        self, x: Tensor, context: Context, restore: Any, states: States | None, keeps_all: bool
+    ) -> list[Tensor]:
+        """Return the last hidden states, and with `keeps_all` each layer's input before them."""
+        residual: Any = self.residual or Sources(self.config.attn_res_sublayers, self.readers())
+        with mixed_precision(table := self.embed_tokens.weight):
+            x = run(self, "embedding", x, context, states) if self.embedding else x
+            carry, shared, hidden = residual.start(x.float(), context), context.shared, []
+            for depth, layer in enumerate(self.layers):
+                context = replace(context, depth=depth, shared=shared)
+                if keeps_all:
+                    is_own = self.residual is not None
+                    hidden.append(residual.read(carry, 2 * depth, context) if is_own else carry[-1])
+                if self.gradient_checkpointing and self.training and states is None:
+                    carry, shared = self.checkpointed(layer, residual, carry, context)
+                else:
+                    carry, shared = layer(residual, carry, context, states)
+            context = replace(context, depth=len(self.layers), shared=shared)
+            x = run(self, "norm", residual.read(carry, 2 * context.depth, context), context, states)
+        return [restore(each).to(table.dtype) for each in (*hidden, x)]
+
+    def readers(self) -> list[tuple[Any, Any]]:
+        owners = [(layer, name) for layer in self.layers for name in ("self_attention", "mlp")]
+        return [
+            (getattr(owner, f"{name}_res_proj"), getattr(owner, f"{name}_res_norm"))
+            for owner, name in (*owners, (self, "output_attn"))
+        ]
+
+    def checkpointed(self, layer: nn.Module, residual: Any, carry: Any, context: Context) -> Any:
+        """A reentrant checkpoint follows only the tensors that go in and come out on their own."""
+        (tensors, structure), found = tree_flatten((carry, context.shared)), []
+
+        def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
+            carry, shared = tree_unflatten(tensors, structure)
+            results = tree_flatten(layer(residual, carry, replace(context, shared=shared), None))
+            found.append(results[1])
+            return tuple(results[0])
+
+        checkpoint: Any = self._gradient_checkpointing_func
+        return tree_unflatten(checkpoint(flat, *tensors), found[0])
 
 
 class KimijaxForCausalLM(KimijaxPreTrainedModel, GenerationMixin):
@@ -198,6 +280,7 @@ class KimijaxForCausalLM(KimijaxPreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.model = KimijaxModel(config)
         self.lm_head = linear(config.hidden_size, config.vocab_size)
+        self.head = translated(config, "head", config.parts.get("head"))
         self.post_init()
 
     @can_return_tuple
@@ -217,7 +300,9 @@ class KimijaxForCausalLM(KimijaxPreTrainedModel, GenerationMixin):
         out = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs
         )
-        logits = self.lm_head(out.last_hidden_state[:, -logits_to_keep:])
+        x = out.last_hidden_state[:, -logits_to_keep:]
+        with mixed_precision(self.model.embed_tokens.weight):
+            logits = self.head(x, matrix(self.lm_head)) if self.head else self.lm_head(x)
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)

@@ -108,7 +108,7 @@ class KimijaxForConditionalGeneration(KimijaxForCausalLM):
         super().__init__(config)
         tower = SimpleNamespace(**config.vision_config)
         self.vision_tower = Tower(tower)
-        self.mm_projector = Projector(tower.hidden_size, config.hidden_size)
+        self.mm_projector = Projector(tower.hidden_size, self.model.embed_tokens.embedding_dim)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -141,7 +141,8 @@ class KimijaxForConditionalGeneration(KimijaxForCausalLM):
         if input_ids is not None:
             is_image = input_ids == self.config.image_token_id
             is_video = input_ids == self.config.video_token_id
-            x = self.model.embed_tokens(input_ids.masked_fill(is_image | is_video, 0))
+            input_ids = input_ids.masked_fill(is_image | is_video, 0)
+            x = self.model.embed_tokens(input_ids)
             for places, pixels, grids in (
                 (is_image, pixel_values, image_grid_thw),
                 (is_video, pixel_values_videos, video_grid_thw),
@@ -149,4 +150,4 @@ class KimijaxForConditionalGeneration(KimijaxForCausalLM):
                 if pixels is not None and grids is not None:
                     x = x.index_put((places,), self.embed_media(pixels, grids).to(x.dtype))
         kwargs |= {"labels": labels, "use_cache": use_cache, "logits_to_keep": logits_to_keep}
-        return super().forward(None, attention_mask, position_ids, cache, x, **kwargs)
+        return super().forward(input_ids, attention_mask, position_ids, cache, x, **kwargs)

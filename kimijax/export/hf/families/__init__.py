@@ -6,7 +6,6 @@ from kimijax.export.hf.families.kimijax import Kimijax
 from kimijax.export.hf.families.latent import DeepseekV3, KimiK3, KimiLinear, text_model
 from kimijax.export.hf.families.llama import Llama, Mistral
 from kimijax.export.hf.families.vision import KimijaxVision, KimiK25
-from kimijax.export.hf.weight_map import check_known
 from kimijax.models import ModelConfig
 
 _WRITTEN = (DeepseekV3(), KimiLinear(), Llama(), Kimijax())
@@ -17,7 +16,6 @@ _READ["kimi_k2"] = DeepseekV3()
 
 def family_for(config: ModelConfig) -> Family:
     """Return a class of transformers' own if one supports this model, and otherwise ours."""
-    check_known(config)
     families = _WITH_VISION if config.vision else _WRITTEN
     return next(family for family in families if family.supports(config))
 

@@ -9,8 +9,8 @@ from kimijax.config.base import Raw, validate
 from kimijax.config.model import LAYERS
 from kimijax.errors import UserError
 from kimijax.export.hf.config import Fields
-from kimijax.export.hf.weight_map import MoENames, Shape, Tensor, tensors_of
-from kimijax.layers import MLPConfig, MoEConfig, PlainResidualConfig
+from kimijax.export.hf.weight_map import MoENames, Shape, Tensor, tensors_of, without_loss
+from kimijax.layers import LinearHeadConfig, MLPConfig, MoEConfig, PlainResidualConfig
 from kimijax.models import ModelConfig
 
 Part = TypeVar("Part")
@@ -23,7 +23,7 @@ class Family(abc.ABC):
     default_eps: ClassVar[float] = 1e-6
     activation: ClassVar[str] = "silu"
     code: ClassVar[tuple[Path, ...]] = ()
-    """If transformers lacks the class, these files go into the folder. The model's is first."""
+    """If transformers lacks the class, these go into the folder beside the translated file."""
 
     @abc.abstractmethod
     def supports(self, config: ModelConfig) -> bool:
@@ -97,12 +97,15 @@ def parts_of(config: ModelConfig, kind: type[Part]) -> list[Part]:
 
 
 def is_ordinary(config: ModelConfig, *mixers: type) -> bool:
-    """Return whether residuals are plain, and mixers are of only these kinds, in one size each.
+    """Return whether all else is plain, and mixers are of only these kinds, in one size each.
 
     A variant does not pass for its parent, among the feed-forwards either.
     """
     return (
-        isinstance(config.residual, PlainResidualConfig)
+        not without_loss(config).plugin_parts()
+        and isinstance(config.residual, PlainResidualConfig)
+        and config.head == LinearHeadConfig()
+        and not any(getattr(spec.mixer, "qk_norm", False) for spec in config.layer_specs())
         and all(type(spec.mixer) in mixers for spec in config.layer_specs())
         and all(type(spec.ffn) in (MLPConfig, MoEConfig) for spec in config.layer_specs())
         and all(len(parts_of(config, kind)) <= 1 for kind in mixers)

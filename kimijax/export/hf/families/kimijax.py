@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kimijax.config.base import Component, Raw
-from kimijax.config.ffn import MixtureConfig
+from kimijax.config.ends import LinearHeadConfig
+from kimijax.config.ffn import FeedForwardConfig, MixtureConfig
 from kimijax.export.hf.config import Fields
 from kimijax.export.hf.families.base import Family, as_pattern, with_routing
 from kimijax.export.hf.weight_map import Shape
-from kimijax.layers import KDAConfig
 from kimijax.models import ModelConfig
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _TRAINING_ONLY = {"bias_rate", "balance_loss", "bias_step", "bins", "quantize"}
-_FILES = ("modeling", "attention", "delta", "feed_forward", "common")
+_FILES = ("modeling", "attention", "delta", "feed_forward", "lax", "cache", "common")
 
 
 class Kimijax(Family):
@@ -31,6 +31,9 @@ class Kimijax(Family):
         specs = config.layer_specs()
         mixers, mixer_order = _named([spec.mixer for spec in specs])
         feed_forwards, feed_forward_order = _named([spec.ffn for spec in specs])
+        others = {name: getattr(config, name) for name in ("embedding", "norm", "residual", "head")}
+        parts = {name: settings_of(part) for name, part in others.items() if not _is_plain(part)}
+        is_own = "residual" in parts
         return {
             "format_version": _FORMAT_VERSION,
             "auto_map": {
@@ -42,11 +45,9 @@ class Kimijax(Family):
             "mixer_order": mixer_order,
             "feed_forwards": feed_forwards,
             "feed_forward_order": feed_forward_order,
-            "layer_types": [
-                "linear_attention" if isinstance(spec.mixer, KDAConfig) else "full_attention"
-                for spec in specs
-            ],
-            "attn_res_sublayers": getattr(config.residual, "block_size", None),
+            "attn_res_sublayers": None if is_own else getattr(config.residual, "block_size", None),
+            "embedding_size": config.embedding.table_width(config.width),
+            "parts": parts,
         }
 
     def _read(self, fields: Fields) -> Raw:
@@ -60,7 +61,7 @@ class Kimijax(Family):
                 fields.refuse(name, f"there are {count} layers")
         order, settings = fields.need("feed_forward_order"), fields.need("feed_forwards")
         settings = {
-            name: with_routing(raw) if "top_k" in raw else raw for name, raw in settings.items()
+            name: with_routing(raw) if _is_mixture(raw) else raw for name, raw in settings.items()
         }
         leading = order.count(order[0])
         if len(set(order[:leading])) > 1 or len(set(order[leading:])) > 1:
@@ -71,7 +72,25 @@ class Kimijax(Family):
             raw |= {"dense_layers": leading, "moe": settings[order[-1]]}
         if block_size := fields.need("attn_res_sublayers"):
             raw["residual"] = {"kind": "block_attnres", "block_size": block_size}
-        return raw
+        return raw | fields.get("parts", default={})
+
+
+def _is_plain(part: Component) -> bool:
+    """Return whether the shipped code computes an embedding, a norm, a residual or a head."""
+    return part.is_built_in and not (isinstance(part, LinearHeadConfig) and part.soft_cap)
+
+
+def _is_mixture(raw: Raw) -> bool:
+    kind = FeedForwardConfig.kinds.get(raw["kind"])
+    return bool(kind and issubclass(kind, MixtureConfig) and kind.model_construct().is_built_in)
+
+
+def settings_of(part: Component) -> Raw:
+    """Return the settings that config.json holds of a part."""
+    if not part.is_built_in:
+        return part.to_raw()
+    settings = part.model_dump(mode="json", exclude=_TRAINING_ONLY)
+    return settings | ({"normalize": part.normalizes} if isinstance(part, MixtureConfig) else {})
 
 
 def _named(parts: Sequence[Component]) -> tuple[dict[str, Raw], list[str]]:
@@ -81,7 +100,5 @@ def _named(parts: Sequence[Component]) -> tuple[dict[str, Raw], list[str]]:
     for part in dict.fromkeys(parts):
         earlier = sum(other.kind == part.kind for other in names)
         name = names[part] = f"{part.kind}_{earlier + 1}" if earlier else part.kind
-        settings[name] = part.model_dump(mode="json", exclude=_TRAINING_ONLY)
-        if isinstance(part, MixtureConfig):
-            settings[name]["normalize"] = part.normalizes
+        settings[name] = settings_of(part)
     return settings, [names[part] for part in parts]

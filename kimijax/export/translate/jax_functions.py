@@ -1,0 +1,197 @@
+"""The functions of JAX that PyTorch has too."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kimijax.export.translate.arithmetic import einsum
+from kimijax.export.translate.calls import Function, call, rewritten, spelled
+from kimijax.export.translate.values import Value, listed, number, size
+from kimijax.export.translate.walk import Walk
+
+_ACTIVATIONS = {"log_sigmoid": "logsigmoid", "swish": "silu"}
+_ACTIVATIONS |= {name: name for name in ("mish", "relu", "relu6", "selu", "silu", "softplus")}
+
+
+def _floats(*arrays: Any) -> bool:
+    """Whether these are arrays of one floating dtype, which no promotion can set apart."""
+    return all(isinstance(x, Value) and x.dtype == np.float32 for x in arrays)
+
+
+def _is_static(*values: Any) -> bool:
+    return not any(isinstance(x, Value) for x in jax.tree.leaves(values))
+
+
+for _ours, _theirs in _ACTIVATIONS.items():
+    spelled(jax.nn, _ours, broadcasts=True)(
+        lambda x, *, name=_theirs: f"F.{name}({x})" if _floats(x) else None
+    )
+
+
+@spelled(jax.nn, "gelu", broadcasts=True)
+def _gelu(x: Value, approximate: bool = True) -> str | None:
+    return f"F.gelu({x}, approximate={'tanh' if approximate else 'none'!r})" if _floats(x) else None
+
+
+@spelled(jax.nn, "softmax")
+def _softmax(x: Value, axis: Any = -1) -> str | None:
+    return f"{x}.float().softmax({axis})" if _floats(x) and isinstance(axis, int) else None
+
+
+@spelled(jax.nn, "log_softmax")
+def _log_softmax(x: Value, axis: Any = -1) -> str | None:
+    return f"{x}.float().log_softmax({axis})" if _floats(x) and isinstance(axis, int) else None
+
+
+@spelled(jax.nn, "logsumexp")
+def _logsumexp(a: Value, axis: Any = None, *, keepdims: bool = False) -> str | None:
+    is_plain = _floats(a) and isinstance(axis, int)
+    return f"{a}.float().logsumexp({axis}, {keepdims})" if is_plain else None
+
+
+@spelled(jnp, "mean")
+def _mean(a: Value, axis: Any = None, *, keepdims: bool = False) -> str | None:
+    return f"{a}.mean({axis}, {keepdims})" if _floats(a) and isinstance(axis, int) else None
+
+
+@spelled(jnp, "logaddexp", broadcasts=True)
+def _logaddexp(x: Value, y: Value) -> str | None:
+    return f"torch.logaddexp({x}, {y})" if _floats(x, y) else None
+
+
+@spelled(jnp, "einsum")
+def _einsum(equation: Any, *operands: Value, precision: Any = None, **options: Any) -> str | None:
+    is_plain = options.get("preferred_element_type") in (None, np.float32)
+    if isinstance(equation, str) and is_plain and _floats(*operands):
+        return einsum(equation, [x.text for x in operands], precision)
+    return None
+
+
+@spelled(jnp, "tril")
+def _tril(m: Value, k: Any = 0) -> str | None:
+    return f"{m}.tril({size(k)})" if _is_static(k) and m.ndim > 1 else None
+
+
+@spelled(jnp, "triu")
+def _triu(m: Value, k: Any = 0) -> str | None:
+    return f"{m}.triu({size(k)})" if _is_static(k) and m.ndim > 1 else None
+
+
+@spelled(jnp, "roll")
+def _roll(a: Value, shift: Any, axis: Any = None) -> str | None:
+    return (
+        f"{a}.roll({shift}, {axis})" if isinstance(shift, int) and isinstance(axis, int) else None
+    )
+
+
+@spelled(jnp, "repeat")
+def _repeat(a: Value, repeats: Any, axis: Any = None) -> str | None:
+    is_plain = isinstance(repeats, int) and isinstance(axis, int)
+    return f"{a}.repeat_interleave({repeats}, {axis})" if is_plain else None
+
+
+@spelled(jnp.linalg, "inv")
+def _inverse(a: Value) -> str:
+    return f"torch.linalg.inv({a}.float())"
+
+
+@spelled(jnp.linalg, "solve")
+def _solve(a: Value, b: Value) -> str | None:
+    """PyTorch would take a matrix for a batch of vectors, if `a` had one more axis than it."""
+    return f"torch.linalg.solve({a}.float(), {b}.float())" if b.ndim in (1, a.ndim) else None
+
+
+@spelled(jax.core.Tracer, "__mod__")
+def _modulo(x: Value, y: Any) -> str | None:
+    return f"{x} % {y}" if isinstance(y, int) and y > 0 and x.dtype != bool else None
+
+
+@spelled(jax.core.Tracer, "__floordiv__")
+def _floor_divide(x: Value, y: Any) -> str | None:
+    return f"{x} // {y}" if isinstance(y, int) and y > 0 and x.dtype != bool else None
+
+
+@spelled(jax.core.Tracer, "__getitem__")
+def _index(x: Value, index: Any) -> str | None:
+    """PyTorch indexes alike, except by negative steps and by indices that slices separate."""
+    entries = index if isinstance(index, tuple) else (index,)
+    places = [n for n, each in enumerate(entries) if isinstance(each, int | Value)]
+    is_apart = not _is_static(index) and places and places[-1] - places[0] >= len(places)
+    if not isinstance(x, Value) or is_apart or index is ... or not entries:
+        return None
+    skipped = x.ndim - sum(each is not None and each is not ... for each in entries)
+    texts, axis = [], 0
+    for each in entries:
+        if each is None or each is ...:
+            texts.append("None" if each is None else "...")
+            axis += skipped * (each is ...)
+        elif axis < x.ndim and (text := _entry(each, x.shape[axis])):
+            texts.append(text)
+            axis += 1
+        else:
+            return None
+    return f"{x}[{', '.join(texts)}]"
+
+
+def _entry(entry: Any, length: Any) -> str | None:
+    def is_size(x: Any) -> bool:
+        return type(x) is int or isinstance(x, np.integer) or jax.export.is_symbolic_dim(x)
+
+    if isinstance(entry, Value):
+        return f"clamped({entry:n}, {size(length)})" if entry.dtype.kind in "iu" else None
+    if not isinstance(entry, slice):
+        is_outside = (
+            isinstance(entry, int) and isinstance(length, int) and abs(entry + 0.5) > length
+        )
+        return size(entry) if is_size(entry) and not is_outside else None
+    bounds = entry.start, entry.stop, entry.step
+    if not all(x is None or is_size(x) for x in bounds) or (entry.step or 1) < 0:
+        return None
+    return ":".join("" if x is None else size(x) for x in bounds).removesuffix(":")
+
+
+@spelled(jax.nn, "dot_product_attention", like=lambda query, *_, **__: query)
+def _dot_product_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    scale: Any = None,
+    is_causal: bool = False,
+    local_window_size: Any = None,
+    implementation: str | None = None,
+) -> str | None:
+    if query.ndim != 4 or not _is_static(scale) or not _floats(query, key, value):
+        return None
+    window = None if local_window_size is None else np.broadcast_to(local_window_size, 2).tolist()
+    options = {"bias": bias, "mask": mask, "is_causal": is_causal, "window": window}
+    stated = "".join(f", {name}={x}" for name, x in options.items() if x)
+    stated += "" if scale is None else f", scale={number(scale)}"
+    return f"dot_product_attention({query}, {key}, {value}{stated})"
+
+
+@rewritten(jax.lax, "associative_scan")
+def _associative_scan(
+    original: Function, fn: Function, elems: Any, reverse: bool = False, axis: int = 0
+) -> Any:
+    """JAX cannot trace its own for a symbolic length."""
+    leaves, structure = jax.tree.flatten(elems)
+    combine = jax.make_jaxpr(lambda a, b: jax.tree.leaves(fn(a, b)))(elems, elems)
+
+    def spell(walk: Walk, *values: Value) -> str:
+        xs, constants = values[: len(leaves)], values[len(leaves) :]
+        step = walk.function("combine", xs * 2, lambda own: walk.run(combine, own, constants))
+        text = f"associative_scan({step}, {listed(xs)}, {axis % xs[0].ndim}, {reverse})"
+        return text + "[0]" * (len(xs) == 1)
+
+    def reference(*arrays: Any) -> Any:
+        return original(fn, jax.tree.unflatten(structure, arrays[: len(leaves)]), reverse, axis)
+
+    def like(*arrays: Any) -> Any:
+        return jax.tree.unflatten(structure, arrays[: len(leaves)])
+
+    return call(spell, reference, *leaves, *combine.consts, like=like)
