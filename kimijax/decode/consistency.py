@@ -16,21 +16,27 @@ _TOLERANCE = 1e-3
 
 def check_decodes(model: LanguageModel) -> None:
     """Refuse a plugin that ignores its cache, or that reads other tokens without having one."""
-    if not (plugins := model.config.plugin_parts()):
-        return
-    exact = params.replaced(model, config=model.config.override({"dtype": "float32"}))
+    if fault := decoding_fault(model):
+        raise UserError(fault)
+
+
+def decoding_fault(model: LanguageModel) -> str | None:
+    """Say how decoding differs from a whole pass, if it does."""
+    if not (plugins := [part for part in model.config.plugin_parts() if part != model.config.loss]):
+        return None
+    exact = params.replaced(model, config=model.config.model_copy(update={"dtype": "float32"}))
     mesh = model.final_norm.get_value().sharding.mesh
     with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
         shape = sharding.shard_count("batch"), _LENGTH
         tokens = np.random.default_rng(0).integers(model.config.vocabulary, size=shape, dtype="i4")
         error = float(_typical_error(exact, tokens))
-    if error > _TOLERANCE:
-        kinds = ", ".join(dict.fromkeys(part.kind for part in plugins))
-        raise UserError(
-            f"Decoded token by token, the model differs from a whole pass by {error:.1%}. One of "
-            f"its plugins ({kinds}) ignores its cache, or reads other tokens and has no "
-            "init_cache. The checks in kimijax.testing show which."
-        )
+    if not error > _TOLERANCE:  # Logits that are not finite have an error of their own.
+        return None
+    return (
+        f"Decoded token by token, the model differs from a whole pass by {error:.1%}. One of its "
+        f"plugins ({', '.join(dict.fromkeys(part.kind for part in plugins))}) ignores its cache, "
+        "or reads other tokens and has no init_cache. The checks in kimijax.testing show which."
+    )
 
 
 @jax.jit

@@ -28,7 +28,7 @@ from kimijax.export.load import SavedHuggingFace, SavedModel, SavedRun, open_mod
 from kimijax.export.save import further_training, write_as_run
 from kimijax.export.slices import write_slices
 from kimijax.export.translate import translate
-from kimijax.export.verify import verify
+from kimijax.export.verify import fault_in_decoding, verify
 from kimijax.runs.folder import RunFolder
 from kimijax.runs.schema import Origin
 from kimijax.storage import files, gcs
@@ -206,7 +206,7 @@ def _write_code(folder: Path, saved: SavedModel, pytorch: Sequence[str | Path]) 
         if pytorch:
             raise UserError(f"{saved.name} takes a class of transformers. Leave out --pytorch.")
         return
-    for name, source in translate(saved.config, pytorch).items():
+    for name, source in translate(saved.config, pytorch, fault_in_decoding(saved)).items():
         files.write_atomic(folder / name, source)
     for file in shipped:
         shutil.copyfile(file, folder / file.name)

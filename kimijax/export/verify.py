@@ -24,6 +24,7 @@ from jaxtyping import Bool, Float, Int
 from kimijax import params
 from kimijax.config.ffn import MixtureConfig
 from kimijax.config.vision import PatchConfig
+from kimijax.decode.consistency import decoding_fault
 from kimijax.errors import UserError
 from kimijax.export.hf.config import Verification
 from kimijax.export.hf.families import family_for
@@ -70,6 +71,14 @@ def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verificatio
         return result
     reason = f"the first {fitting[-1].layers} of {saved.config.layers} layers, as {lack}"
     return dataclasses.replace(result, status="partly verified", reason=reason)
+
+
+def fault_in_decoding(saved: SavedModel) -> str | None:
+    """Say why a plugin's decoding must not be exported. This needs no PyTorch, but the weights."""
+    if _has_plugins(saved.config) and _memory_needed(saved.config) <= free_memory():
+        with contextlib.suppress(UserError):  # Translation finds that there is no cache at all.
+            return decoding_fault(saved.model())
+    return None
 
 
 def _memory_needed(config: ModelConfig) -> int:

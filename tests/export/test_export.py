@@ -159,8 +159,8 @@ def test_a_damaged_checkpoint_is_explained(case, tmp_path):
 PLUGIN = """
 from kimijax.layers import GQAConfig
 
-class UnexportableConfig(GQAConfig):
-    kind: str = "unexportable"
+class UnknownConfig(GQAConfig):
+    kind: str = "unknown"
 """
 
 
@@ -168,13 +168,13 @@ def test_a_plugins_subclass_is_not_taken_for_its_parent(case, monkeypatch, tmp_p
     monkeypatch.setattr(MixerConfig, "kinds", dict(MixerConfig.kinds))
     run = shutil.copytree(case("llama-plain").run, tmp_path / "run")
     (run / "plugin.py").write_text(PLUGIN)
-    settings = (run / "config.yaml").read_text().replace("kind: gqa", "kind: unexportable")
+    settings = (run / "config.yaml").read_text().replace("kind: gqa", "kind: unknown")
     (run / "config.yaml").write_text(settings.replace("plugins: []", "plugins: [plugin.py]"))
     (run / "checksums.json").unlink()
     with pytest.raises(UserError, match="--trust-plugins"):
         export_model(run, tmp_path / "out")
-    with pytest.raises(UserError, match=r"'unexportable' \(UnexportableConfig\)"):
-        export_model(run, tmp_path / "out", trust_plugins=True)
+    exported = export_model(run, tmp_path / "out", trust_plugins=True, verified=False)
+    assert exported.model_type == "kimijax"
 
 
 SAVE_ON_FOUR = """

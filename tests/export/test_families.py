@@ -113,7 +113,7 @@ def test_a_weight_without_a_name_is_refused(monkeypatch):
         ("kimi_linear-plain", {"linear_attn_config.gate_lower_bound": -5.0}),
         ("kimi_linear-plain", {"linear_attn_config.kda_layers": [0]}),
         ("kimi_linear-plain", {"mlp_layer_types": ["sparse", "dense"]}),
-        ("kimijax-everything", {"format_version": 2}),
+        ("kimijax-everything", {"format_version": 3}),
         ("kimijax-everything", {"mixer_order": ["kda"]}),
     ],
     ids=str,

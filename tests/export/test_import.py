@@ -311,7 +311,7 @@ def test_hub_names(copy, monkeypatch, tmp_path):
     zoo.edit_json(folder / "config.json", {"hidden_act": "gelu"})
     with pytest.raises(UserError, match="hidden_act"):
         open_model("owner/model")
-    assert asked == [["config.json"]]
+    assert asked == [["config.json", "plugins/*"]]
 
 
 @pytest.mark.slow

@@ -177,6 +177,15 @@ def test_chunks_pad_the_length_and_a_mixer_without_a_cache_still_generates(
     assert pytorch("generation", tmp_path / "out")
 
 
+def test_a_feed_forward_that_would_decode_wrongly_is_exported_without_caches(
+    judged, tmp_path, caplog
+):
+    config = every_seam.config(layers=1, **{"mlp.has_cache": False})
+    weights = kimijax.params.arrays(kimijax.models.LanguageModel.create(config))
+    assert judged(zoo.save_run(tmp_path / "run", config, weights)).status == "verified"
+    assert "reads other tokens" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("statement", "cause"),
     [

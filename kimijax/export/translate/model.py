@@ -42,13 +42,16 @@ class Site(NamedTuple):
     width: int
 
 
-def translate(config: ModelConfig, pytorch: Sequence[str | Path] = ()) -> dict[str, str]:
+def translate(
+    config: ModelConfig, pytorch: Sequence[str | Path] = (), decoding_fault: str | None = None
+) -> dict[str, str]:
     """Return the source files of the parts that the shipped code lacks, by their names.
 
-    A class in one of the files `pytorch` supplies methods for the JAX class of the same name.
+    A class in one of the files `pytorch` supplies methods for the JAX class of the same name. With
+    a `decoding_fault`, the layers' caches are not used.
     """
     with jax.set_mesh(sharding.single_device()):
-        return _Translation(config, read_supplied(pytorch)).files()
+        return _Translation(config, read_supplied(pytorch)).files(decoding_fault)
 
 
 def _sites(config: ModelConfig) -> Iterator[Site]:
@@ -102,17 +105,19 @@ class _Translation:
         tensors = dict(own(t) for t in self._tensors if t.name.startswith(f"{site.name}."))
         return Part(kind, settings_of(kind), module, tensors, c, self._constants)
 
-    def files(self) -> dict[str, str]:
-        multiple, methods = self._with_some_multiple(self._forward)
-        decoding = None
-        try:
-            decoding, more = self._with_some_multiple(self._decode)
-            methods = {site: own | more.get(site, {}) for site, own in methods.items()}
-        except UserError as error:
+    def files(self, decoding_fault: str | None) -> dict[str, str]:
+        (multiple, methods), decoding = self._with_some_multiple(self._forward), None
+        if not decoding_fault:
+            try:
+                decoding, more = self._with_some_multiple(self._decode)
+                methods = {site: own | more.get(site, {}) for site, own in methods.items()}
+            except UserError as error:
+                decoding_fault = str(error)
+        if decoding_fault:
             logger.warning(
                 "warning: in PyTorch, generate will compute all of the text again for each token, "
                 "which is slow. %s",
-                error,
+                decoding_fault,
             )
         classes = {
             site.name: Class(part, tuple(methods[site].values()), self._supplied[part])

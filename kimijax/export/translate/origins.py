@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import Var
 
 
 class Origin(NamedTuple):
@@ -63,7 +64,7 @@ class Origins:
                 variable = value
                 while isinstance(variable, jax.core.Tracer):
                     variable = getattr(variable, "val", None)
-                is_new = isinstance(variable, jax.extend.core.Var) and str(key).isidentifier()
+                is_new = isinstance(variable, Var) and str(key).isidentifier()
                 if is_new and key[0] != "_" and depth < self._names.get(variable, [sys.maxsize])[0]:
                     self._names[variable] = depth, key
         return self._note
@@ -83,7 +84,7 @@ def _statements(file: str, text: str) -> dict[int, Origin]:
         nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)]
     except SyntaxError:  # such as a notebook's cell with magics
         return {}
-    found = {}
+    found: dict[int, Origin] = {}
     for node in (node for node in nodes if not hasattr(node, "body")):
         source = textwrap.dedent(ast.get_source_segment(text, node, padded=True) or "")
         lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)

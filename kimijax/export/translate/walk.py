@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from kimijax.errors import Limit
 from kimijax.export.translate.origins import Origin, Origins
 from kimijax.export.translate.source import Statement
 from kimijax.export.translate.values import Value, number, torch_dtype
 
-CONSTANT_SIZE = 2**20
-"""The most numbers in a constant, all of which are written into the source."""
+CONSTANT = Limit("Numbers in a constant of a translated layer", 2**20, "Make it a parameter.")
 
 Rule = Callable[..., str | Value | Sequence[Value] | None]
 """Takes the walk, the operands and the primitive's parameters. It returns an expression for the
@@ -139,11 +139,9 @@ class Walk:
             )
         if not (array := np.asarray(array)).ndim:
             return Value.of_number(number(array), array.dtype, array)
-        if array.size > CONSTANT_SIZE:
-            cause = (
-                f"it has a constant of {array.size:,} numbers, and the limit is {CONSTANT_SIZE:,}"
-            )
-            return self.refuse(cause, [array])[0]
+        if array.size > CONSTANT.most:
+            refusal = CONSTANT.refusal(f"an array of shape {array.shape}")
+            return self.refuse(str(refusal).removesuffix("."), [array])[0]
         entries = ", ".join(map(number, array.ravel()))
         source = f"torch.tensor([{entries}], dtype={torch_dtype(array.dtype)}, device='cpu')"
         source += f".view{array.shape}" * (array.ndim > 1)
