@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import kimijax
+from kimijax.config.base import Component
 from kimijax.config.plugins import load_plugins
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, verify
@@ -53,6 +54,15 @@ class Own:
     def forward(self, x, context):
         return (torch.special.i0e(self.type_(x)) + {one}).lgamma()
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_kinds():
+    """Loading every_seam.py as a plugin replaces the kinds that other tests have imported."""
+    with pytest.MonkeyPatch.context() as patch:
+        for family in Component.__subclasses__():
+            patch.setattr(family, "kinds", dict(family.kinds))
+        yield
 
 
 @pytest.fixture
