@@ -148,6 +148,10 @@ class ModelConfig(Config):
         found = (part for part in parts(used) if isinstance(part, Component))
         return list(dict.fromkeys(part for part in found if not part.is_built_in))
 
+    def plugin_layers(self) -> list[Component]:
+        """List those of `plugin_parts` that the logits depend on, as they do not on the loss."""
+        return self.model_copy(update={"loss": CrossEntropyConfig()}).plugin_parts()
+
     @property
     def vocabulary(self) -> int:
         if self.vocab_size is None:

@@ -26,6 +26,7 @@ from kimijax.storage.files import write_atomic
 from kimijax.storage.text import read_text
 
 _ENTRY = "__plugin__"
+_IMPORTER = "__kinds__.py"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -196,7 +197,7 @@ def plugins_of(parts: Iterable[Component]) -> list[Plugin]:
     for root, sources in by_root.items():
         text = "".join(dict.fromkeys(f"import {source.module}\n" for source in sources))
         files = {name: content for source in sources for name, content in source.files.items()}
-        plugins.append(Plugin(root / "__kinds__.py", text, files))
+        plugins.append(Plugin(root / _IMPORTER, text, files))
     return plugins
 
 
@@ -206,8 +207,9 @@ def require_plugins(copies: Sequence[str], owner: object, *, is_trusted: bool) -
         load_plugins(copies)
     for copy in copies:
         if not plugin_is_loaded(copy):
+            shown = copy.removesuffix(_IMPORTER)
             raise UserError(
-                f"{owner} needs the Python code in {copy}. If you trust that code, pass "
+                f"{owner} needs the Python code in {shown}. If you trust that code, pass "
                 "--trust-plugins (in Python, trust_plugins=True)."
             )
 

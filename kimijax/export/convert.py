@@ -120,7 +120,7 @@ def write_export(
 
 
 def _advice(saved: SavedModel) -> str:
-    checks = " or a plugin fails its checks in kimijax.testing" * bool(saved.config.plugin_parts())
+    checks = " or a plugin fails its checks in kimijax.testing" * bool(saved.config.plugin_layers())
     return f"Unless the weights have diverged{checks}, please report this as a bug."
 
 
@@ -235,7 +235,7 @@ def _write_settings(
         usage |= write_processor(folder, saved.config, tokenizer)
     if scheme := quantized.scheme_for(saved.config):
         usage["quantization_config"] = scheme.settings()
-    if plugins := plugins_of(without_loss(saved.config).plugin_parts()):
+    if plugins := plugins_of(saved.config.plugin_layers()):
         copies = (each.copy_to(folder / "plugins", str(n)) for n, each in enumerate(plugins))
         usage["plugins"] = [f"plugins/{copy}" for copy in copies]
     generation = dict(origin.generation)

@@ -51,6 +51,12 @@ _SCRIPT = Path(__file__).parent / "pytorch" / "check.py"
 _CANNOT_IMPORT, _KILLED = 3, -9  # how the script's process may end
 _OLDEST_TRANSFORMERS = (5, 27)
 _TOKENS = (2, 83)  # longer than a chunk of KDA, and no multiple of one
+_LOGITS = {
+    "logit_error": "logits",
+    "short_error": "the logits of short sequences",
+    "packed_error": "the logits of packed documents",
+    "decoding_error": "logits from a cache",
+}
 _SAMPLE = 4096  # entries of each gradient
 _INSTALL = "To verify, run pip install '.[torch]' in the kimijax checkout and export again"
 
@@ -75,7 +81,7 @@ def verify(saved: SavedModel, folder: Path, precision: Precision) -> Verificatio
 
 def fault_in_decoding(saved: SavedModel) -> str | None:
     """Say why a plugin's decoding must not be exported. This needs no PyTorch, but the weights."""
-    if _has_plugins(saved.config) and _memory_needed(saved.config) <= free_memory():
+    if saved.config.plugin_layers() and _memory_needed(saved.config) <= free_memory():
         with contextlib.suppress(UserError):  # Translation finds that there is no cache at all.
             return decoding_fault(saved.model())
     return None
@@ -83,12 +89,8 @@ def fault_in_decoding(saved: SavedModel) -> str | None:
 
 def _memory_needed(config: ModelConfig) -> int:
     """Estimate the bytes: each side may hold its weights twice, and JAX may not free them all."""
-    copies = 5 if _has_plugins(config) else 3  # with gradients
+    copies = 5 if config.plugin_layers() else 3  # with gradients
     return copies * 4 * sum(map(math.prod, weight_shapes(config).values())) + 2**30
-
-
-def _has_plugins(config: ModelConfig) -> bool:
-    return bool(without_loss(config).plugin_parts())
 
 
 def _truncations(saved: SavedModel) -> Iterator[ModelConfig]:
@@ -159,7 +161,7 @@ def judge(result: dict, logits: Float[np.ndarray, "B T vocab"]) -> Verification:
         problems.append(f"tensors are missing or unused, such as {result['unloaded'][0]}")
     if result["wrong_routings"]:
         problems.append(f"{result['wrong_routings']} expert choices differ")
-    for key, what in ("logit_error", "logits"), ("decoding_error", "logits from a cache"):
+    for key, what in _LOGITS.items():
         if key in result and not result[key] <= tolerance < math.inf:
             problems.append(f"{what} differ by {result[key]:.1e} (limit {tolerance:.1e})")
     if not (error := result.get("gradient_error", 0)) <= GRADIENT_TOLERANCE:
@@ -194,31 +196,38 @@ def as_written(saved: SavedModel, precision: Precision) -> LanguageModel:
     return params.with_arrays(LanguageModel.outline(config), weights)
 
 
-def expectation(model: LanguageModel, *, gradients: bool = False) -> dict[str, np.ndarray]:
+def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
     """Return random tokens, their logits, and each mixture's choices and near ties.
 
-    For a model with plugins, `gradients` are always among them.
+    A model with plugins also takes the tokens as packed documents, and gives its gradients.
     """
     config = model.config
     tokens = np.random.default_rng(0).integers(config.vocabulary, size=_TOKENS, dtype=np.int32)
     media, expected = _random_media(config.vision, tokens) if config.vision else (None, {})
+    is_translated = bool(config.plugin_layers())
+    documents = np.arange(tokens.shape[1], dtype=np.int32) // np.int32([[29], [50]])
     with jax.default_matmul_precision("highest"):
-        output = model(tokens, media=media)
-        expected = {"tokens": tokens, "logits": np.asarray(output.logits)} | expected
+        passes = [0 * documents, documents] if is_translated else [None]
+        outputs = [model(tokens, segment_ids, media=media) for segment_ids in passes]
+        expected = {"tokens": tokens, "logits": np.asarray(outputs[0].logits)} | expected
+        if is_translated:
+            positions = np.asarray(
+                [np.arange(len(row)) - row.searchsorted(row) for row in documents]
+            )
+            expected |= {"positions": positions, "packed": np.asarray(outputs[1].logits)}
     for number, (spec, place) in enumerate(zip(config.layer_specs(), places(config), strict=True)):
         if isinstance(spec.ffn, MixtureConfig) and spec.ffn.is_built_in:
+            keys = (f"{place.path}.ffn.expert_{name}" for name in ("choices", "scores"))
             choices, scores = (
-                np.asarray(output.stats[f"{place.path}.ffn.{name}"].value)[place.repeat]
-                for name in ("expert_choices", "expert_scores")
+                np.concatenate([np.asarray(o.stats[key].value)[place.repeat] for o in outputs])
+                for key in keys
             )
             expected[f"choices.{number}"] = choices
             expected[f"ties.{number}"] = near_ties(scores, spec.ffn)
-    return expected | (
-        _gradients(model, tokens, media) if gradients or _has_plugins(config) else {}
-    )
+    return expected | (gradients(model, tokens, media) if is_translated else {})
 
 
-def _gradients(
+def gradients(
     model: LanguageModel, tokens: Int[np.ndarray, "B T"], media: Patches | None
 ) -> dict[str, np.ndarray]:
     """Return evenly spaced entries of each tensor's gradient, for a loss on the same tokens."""

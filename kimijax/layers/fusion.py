@@ -29,7 +29,7 @@ def fused(function: Callable[..., Any], *arguments: Any, **constants: Any) -> An
 
     def like_first(x: jax.Array) -> jax.P:
         axes = zip(x.shape, first[len(first) - x.ndim :], strict=True)
-        return jax.P(*(axis if size > 1 else None for size, axis in axes))
+        return jax.P(*(None if size == 1 else axis for size, axis in axes))
 
     def local(*arrays: jax.Array) -> Any:
         return run(*jax.tree.unflatten(structure, arrays))

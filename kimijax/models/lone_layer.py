@@ -26,6 +26,8 @@ Results = tuple[Array, Stats, Shared]
 
 _EXCHANGING_AXES = ("context", "expert")  # Layers trade tokens along axes of these names.
 
+_UNKNOWN = 2**31 - 1  # a vocabulary whose size marks the weights that depend on it
+
 
 def create_layer(
     config: Component,
@@ -41,7 +43,7 @@ def create_layer(
 
     A layer with a table of tokens needs `vocab_size`, and a residual connection needs `sublayers`.
     """
-    init = Init(init_std, vocab_size or 1)
+    init = Init(init_std, vocab_size or _UNKNOWN)
     sizes = width, norm_eps, init
     module: nnx.Module
     if isinstance(config, MixtureConfig):
@@ -66,8 +68,7 @@ def create_layer(
                 "create_layer takes the config of a mixer, a feed-forward, a norm, an embedding, a "
                 f"head or a residual connection, such as layers.KDAConfig(), and not {config!r}."
             )
-    kinds = {role.kind for role in params.roles(module).values()}
-    if not vocab_size and kinds & {"embedding", "head"}:
+    if not vocab_size and any(_UNKNOWN in spec.shape for spec in params.specs(module).values()):
         raise UserError(f"{config.kind} has weights for each token. Pass `vocab_size`.")
     return _initialized(module, rngs.params())
 

@@ -20,13 +20,22 @@ def count_declared(config: ModelConfig) -> tuple[int, int]:
 
 
 def count_tables(config: ModelConfig) -> int:
-    """Count the parameters of every embedding table and head, a plugin's included."""
+    """Count the parameters of every embedding table and head, a plugin's included.
+
+    A feed-forward that has idle parameters has already left out the rows that a token skips.
+    """
     model = LanguageModel(config)
-    return count_role(model, "embedding") + count_role(model, "head")
+    sparse = (
+        layer.ffn for span in model.spans for layer in span.layers if layer.ffn.idle_parameters()
+    )
+    counts = [
+        sum(count_role(each, kind) for kind in ("embedding", "head")) for each in (model, *sparse)
+    ]
+    return counts[0] - sum(counts[1:])
 
 
-def count_role(model: LanguageModel, kind: str) -> int:
-    """Count a declared model's parameters with one kind of role, outside its vision tower."""
+def count_role(model: nnx.Module, kind: str) -> int:
+    """Count a declared module's parameters with one kind of role, outside its vision tower."""
     paths = (path for path, role in params.roles(model).items() if role.kind == kind)
     vision, specs = ("vision.", "projector."), params.specs(model)
     return sum(math.prod(specs[path].shape) for path in paths if not path.startswith(vision))

@@ -91,6 +91,39 @@ def checkpointing(folder):
     return True
 
 
+@torch.no_grad()
+def greedy_with_offloading(folder, scratch):
+    """Greedy tokens with all in memory, and with every layer on disk."""
+    places = {
+        "model.embed_tokens": "cpu",
+        "model.norm": "cpu",
+        "lm_head": "cpu",
+        "model.layers": "disk",
+    }
+    places |= {f"model.output_attn_res_{name}": "cpu" for name in ("proj", "norm")}
+    offloaded = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, trust_remote_code=True, device_map=places, offload_folder=scratch
+    )
+    prompt, options = tokens_for(offloaded, 2, 9), {"max_new_tokens": 8, "min_new_tokens": 8}
+    return [model.generate(prompt, **options).tolist() for model in (load(folder), offloaded)]
+
+
+def float64_error(folder):
+    model, wide = load(folder), load(folder, torch.float64)
+    tokens = wide.generate(tokens_for(model, 2, 9), max_new_tokens=2)
+    return (model(tokens).logits - wide(tokens).logits).abs().max().item()
+
+
+def bfloat16_error(folder, length):
+    """In the first mixer's output, as a share of its size."""
+    found = []
+    for dtype in (torch.float32, torch.bfloat16):
+        model = load(folder, dtype)
+        model.model.layers[0].self_attn.register_forward_hook(lambda *call: found.append(call[2]))
+        model(tokens_for(model, 1, length))
+    return ((found[0] - found[1]).abs().max() / found[0].abs().max()).item()
+
+
 class Adapter(torch.nn.Module):
     """Wraps a linear layer as LoRA does, and shows the wrapped layer's weight as its own."""
 

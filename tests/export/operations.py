@@ -7,6 +7,7 @@ from jax import lax
 from jax.nn import gelu as imported_gelu
 
 import pallas_kernels
+from kimijax import layers
 
 MATRIX = np.random.default_rng(0).standard_normal((6, 6)).astype("f")
 STACK = np.random.default_rng(1).standard_normal((3, 6, 6)).astype("f")
@@ -28,6 +29,21 @@ def spike(x):
 
 
 spike.defjvp(lambda p, t: (spike(p[0]), t[0] / (1 + p[0] ** 2)))
+
+
+@jax.custom_vjp
+def ramped(x):
+    return x
+
+
+ramped.defvjp(lambda x: (x, None), lambda _, d: (d * jnp.arange(6.0),))
+
+
+def reused_name(x):
+    w = jnp.arange(6.0)
+    y = ramped(x + w)
+    w = jnp.tanh(y[0, 0])
+    return y * w + w
 
 
 def unary(x, n):
@@ -146,6 +162,9 @@ def indexing(x, n):
         lax.dynamic_update_slice_in_dim(x, -x[..., :2], n[0, 0], 2),
         *(x.at[:, 0].set(1), x.at[..., 1:3].multiply(2), x.at[rows, n].add(x), x.at[0].subtract(1)),
         *(jnp.zeros((4, 6)).at[n].max(x), jnp.zeros((4, 6)).at[n].add(x, mode="clip")),
+        *(x[np.int64(0), :, n[0] % 6], x[:, 9], x[:, x.shape[1] - 1]),
+        *(jnp.take(n, n[0] - 9, 1), jnp.take(x, n % 6 - 3, 2), jnp.take_along_axis(n, n - 8, 1)),
+        *(jnp.take_along_axis(x, n[:1, :, None] % 3, 0), *jnp.divmod(n - 3, 2)),
         jax.ops.segment_sum(x[0], n[0], 4),
         jnp.bincount(n.ravel(), length=5),
         jnp.searchsorted(jnp.array([1, 3, 4]), n),
@@ -160,6 +179,7 @@ def products(x, n):
         jax.scipy.linalg.solve_triangular(square, x.mT, lower=True),
         lax.linalg.triangular_solve(square, x, transpose_a=True, unit_diagonal=True),
         *(jnp.linalg.inv(square), jnp.linalg.solve(square, x.mT)),
+        *((x > 0) @ (x < 0).mT, n @ n.T),
         jnp.fft.irfft(jnp.fft.rfft(x) * (1 + 2j)),
         abs(jnp.fft.fft(x, axis=1) + 1),
     ]
@@ -188,6 +208,7 @@ def loops(x, n):
         lax.fori_loop(0, 3, lambda i, z: z / z.sum(-1, keepdims=True) + i, jnp.exp(x)),
         lax.while_loop(lambda k: k.sum() < 500, lambda k: 2 * k + 1, n),
         jax.vmap(lambda k: lax.while_loop(lambda k: k < 20, lambda k: 2 * k + 1, k))(n[0]),
+        *lax.scan(step, x[:, 0], x[:, 7:].swapaxes(0, 1)),
         lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
         lax.switch(n[0, 0], [jnp.sin, jnp.cos, jnp.tanh], x),
         *lax.associative_scan(combine, (jax.nn.sigmoid(x), x), axis=1),
@@ -203,7 +224,8 @@ def transformations(x, n):
         *(straight_through(x, 4.0), spike(x), jax.vmap(jax.nn.softmax, 2)(x)),
         jax.vmap(jax.grad(inner), (None, 0))(jnp.asarray(MATRIX), x),
         x @ jax.random.normal(jax.random.key(0), (6, 4)),
-        x @ jnp.linalg.qr(jnp.asarray(MATRIX))[0],
+        x @ jnp.linalg.qr(2 * jax.random.normal(jax.random.key(1), (6, 6)))[0],
+        reused_name(x),
     ]
 
 
@@ -224,9 +246,11 @@ def kernels(x, n):
     q, beta, rows = jnp.tanh(x.reshape(*n.shape, 2, 3)) / 2, jax.nn.sigmoid(x[..., :2]), x[0]
     gate = {"a_log": MATRIX[0, :2], "dt_bias": MATRIX[:2, :3]}
     state = jnp.ones((len(x), 2, 3, 3))
+    context = layers.Context((n > 5).cumsum(1), n)
     choices = jnp.stack([n[0] % 3, n[0] % 4 - 1], 1)
     return [
         *pallas_kernels.kda(q, q, q, -beta, beta, 0.7, state, (n > 5).cumsum(1), g_min=-0.6),
+        *(layers.shift(x, -2, context), layers.shift(n, 1, context)),
         pallas_kernels.kda(q, q, q, q, beta, **gate)[0],
         pallas_kernels.grouped_matmul(rows, STACK, (n[0] % 5 == jnp.arange(3)[:, None]).sum(1)),
         pallas_kernels.routed_mlp(rows, STACK, -STACK, STACK, beta[0], choices, caps=(1.0, 2.0)),

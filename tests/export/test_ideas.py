@@ -20,10 +20,14 @@ def test_an_idea_has_the_same_logits_gradients_and_text(name, pytorch, tmp_path,
     export_model(tmp_path / "run", folder, verified=False)
     assert not caplog.records  # Such a warning would say that it decodes without a cache.
 
-    np.savez(tmp_path / "expected.npz", **verify.expectation(model, gradients=True))
+    expected = verify.expectation(model)
+    if "targets" not in expected:  # A class of transformers computes it.
+        expected |= verify.gradients(model, expected["tokens"], None)
+    np.savez(tmp_path / "expected.npz", **expected)
     result = pytorch("check", folder, tmp_path / "expected.npz")
     assert result["unloaded"] == []
-    assert max(result["logit_error"], result.get("decoding_error", 0)) < 1e-4
+    for kind in ("logit", "short", "packed", "decoding"):
+        assert result.get(f"{kind}_error", 0) < 1e-4
     assert result["gradient_error"] < 1e-3
 
     engine = Engine(model, max_length=96, slots=1, chunk=16)

@@ -40,6 +40,8 @@ def test_pytorch_computes_what_jax_does(function, pytorch, tmp_path):
     values, gradient = jax.jit(lambda x: (function(x, n), jax.grad(lambda x: sines(x).sum())(x)))(x)
     found, found_gradient = pytorch("translated", folder, x, n)
     for number, (one, other) in enumerate(zip(found, values, strict=True)):
-        assert np.shape(one) == other.shape, number
-        np.testing.assert_allclose(one, other, rtol=1e-4, atol=1e-5, err_msg=f"result {number}")
+        assert np.shape(one) == np.shape(other.tolist()), number
+        np.testing.assert_allclose(
+            one, other.tolist(), rtol=1e-4, atol=1e-5, err_msg=f"result {number}"
+        )
     np.testing.assert_allclose(found_gradient, gradient, atol=1e-4 * np.abs(gradient).max())

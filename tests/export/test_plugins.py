@@ -69,12 +69,12 @@ def own_kinds():
 def plugin(tmp_path, request):
     """Save a run whose one mixer has this statement, and return its model."""
 
-    def save(statement, config=""):
+    def save(statement, config="", layers=1):
         kind = re.sub(r"\W", "_", request.node.name)
         text = PLUGIN.format(kind=kind, statement=statement, config=textwrap.indent(config, "    "))
         (file := tmp_path / "own.py").write_text(text)
         load_plugins([file])
-        settings = zoo.model_config({"pattern": [kind], "layers": 1})
+        settings = zoo.model_config({"pattern": [kind], "layers": layers})
         return zoo.save_run(tmp_path / "run", settings, plugins=[str(file)])
 
     return save
@@ -119,7 +119,7 @@ def test_every_seam_pads_packs_generates_and_runs_in_bfloat16(seams, pytorch):
 
 def test_the_source_names_weights_and_variables_and_quotes_the_original(seams):
     source = (seams[0].out / "layers_kimijax.py").read_text()
-    assert "self.out = linear(8, 16)" in source
+    assert "self.out = Linear(8, 16)" in source
     assert "# q, v = (layers.split_heads(linear(x, w), 2) for w in (self.q, self.v))\n" in source
     assert "q = self.q(x).unflatten(-1, (2, -1))\n" in source
     assert not re.search(r"\b_\d+\b|import.*jax\b(?<!_kimijax)", source)
@@ -185,6 +185,27 @@ def test_chunks_pad_the_length_and_a_mixer_without_a_cache_still_generates(
     assert "{'forward': 6, 'decode': None}" in (tmp_path / "out/layers_kimijax.py").read_text()
     assert "Own cannot decode" in caplog.text
     assert pytorch("generation", tmp_path / "out")
+
+
+def test_a_shared_value_can_be_read_and_then_replaced(judged, tmp_path, plugin):
+    statement = 'y, context.shared["y"] = y + context.shared.get("y", 0), y'
+    assert judged(plugin(statement, layers=2)).status == "verified"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "y = jnp.sqrt(1 - jax.nn.sigmoid(y.astype('f') + 7) ** 2)",
+        "y *= jnp.cos(context.positions[..., None].astype('f') @ jnp.linspace(0.1, 1, 24)[None])",
+        "q = y[:, :, None]; bias = 0.3 * context.positions[:, None, None]; "
+        "y = jax.nn.dot_product_attention(q, q, q, bias, is_causal=True)[:, :, 0]",
+    ],
+    ids=["gate", "angles", "bias"],
+)
+def test_bfloat16_keeps_what_needs_float32(statement, plugin, pytorch, tmp_path):
+    plugin(statement)
+    export_model(tmp_path / "run", tmp_path / "out", verified=False)
+    assert pytorch("bfloat16_error", tmp_path / "out", 1024) < 0.05
 
 
 def test_a_feed_forward_that_would_decode_wrongly_is_exported_without_caches(

@@ -27,6 +27,15 @@ def test_padding_packing_and_continuing_change_nothing(shipped, pytorch):
     assert all(error < 1e-4 for error in pytorch("padding_and_packing", shipped))
 
 
+def test_offloaded_layers_generate_the_same(shipped, pytorch, tmp_path):
+    in_memory, offloaded = pytorch("greedy_with_offloading", shipped, tmp_path)
+    assert offloaded == in_memory
+
+
+def test_it_runs_in_float64(shipped, pytorch):
+    assert pytorch("float64_error", shipped) < 1e-4
+
+
 def test_fine_tune_save_and_come_back(shipped, case, pytorch, tmp_path):
     assert pytorch("checkpointing", shipped)
     before, after, reloaded = pytorch("fine_tuning", shipped, tmp_path)

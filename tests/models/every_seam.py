@@ -16,16 +16,18 @@ class Free:
 
 class SmearConfig(Free, layers.EmbeddingConfig):
     kind: str = "seam_smear"
+    caches_padding: bool = False
 
     def table_width(self, width):
         return 6
 
     def build(self, width, norm_eps, init):
-        return Smear(width, init)
+        return Smear(self, width, init)
 
 
 class Smear(layers.Embedding):
-    def __init__(self, width, init):
+    def __init__(self, config, width, init):
+        self.config = config
         self.up = init.matrix((6, width), "_ embed")
 
     def __call__(self, x, context, cache=None):
@@ -33,7 +35,7 @@ class Smear(layers.Embedding):
             before = layers.shift(x, -1, context)
         else:
             joined, cache = layers.carry_over(cache, x, context)
-            before = joined[:, :-1]
+            before, cache = joined[:, :-1], x[:, -1:] if self.config.caches_padding else cache
         context.shared["first"] = y = linear(x + 0.5 * before, self.up)
         return y, cache, {"size": layers.Stat(jnp.mean(y**2), "mean")}
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from kimijax import layers, params
 from kimijax.config.base import merge, validate
@@ -13,8 +14,8 @@ from kimijax.data import Batch
 from kimijax.decode import Engine, Request
 from kimijax.errors import UserError
 from kimijax.layers.loss import token_losses
-from kimijax.models import LanguageModel, ModelConfig, cache_size
-from kimijax.plan.counts import count_parameters
+from kimijax.models import LanguageModel, ModelConfig, cache_size, create_layer
+from kimijax.plan.counts import count_parameters, plan
 from kimijax.plan.declared import count_declared
 from kimijax.testing import check_mixer
 from kimijax.train import RunConfig
@@ -78,7 +79,12 @@ def test_every_seam_decodes_with_its_own_cache():
 
 
 @pytest.mark.parametrize(
-    "fault", [{"mixers.seam_sharing.forgets_cache": True}, {"mlp.has_cache": False}]
+    "fault",
+    [
+        {"mixers.seam_sharing.forgets_cache": True},
+        {"mlp.has_cache": False},
+        {"embedding.caches_padding": True},
+    ],
 )
 def test_a_plugin_that_would_decode_wrongly_is_refused(fault):
     with pytest.raises(UserError, match="ignores its cache"):
@@ -156,3 +162,31 @@ def test_a_loss_counts_its_flops_at_the_runs_length(monkeypatch):
 def test_the_new_settings_leave_the_names_of_stored_runs_alone():
     assert not plain().to_raw().keys() & {"embedding", "norm", "head", "loss"}
     assert plain().override({"head.soft_cap": 3}).to_raw()["head"]["soft_cap"] == 3
+
+
+class MemoryConfig(every_seam.Free, layers.FeedForwardConfig):
+    kind: str = "seam_memory"
+
+    def build(self, width, norm_eps, init):
+        return Memory(width, init)
+
+
+class Memory(layers.FeedForward):
+    def __init__(self, width, init):
+        self.slots = init.normal((1000, width), params.Role("embedding"))
+
+    def __call__(self, x, context):
+        return x + self.slots[...][0], {}
+
+    def idle_parameters(self):
+        return 999 * 16
+
+
+def test_a_table_of_memories_is_left_out_of_the_active_parameters_only_once():
+    counted = plan(validate(RunConfig, {"model": plain(mlp="seam_memory").to_raw()}))
+    assert counted.params_active_without_embeddings == 4 * 16 * 8 + 3 * 16 + 16
+
+
+def test_a_table_that_is_not_of_tokens_needs_no_vocabulary():
+    layer = create_layer(MemoryConfig(), 16, rngs=nnx.Rngs(0))
+    assert [x.shape for x in params.arrays(layer).values()] == [(1000, 16)]

@@ -82,38 +82,9 @@ _EXTRA_AXES = {"conv1d.weight": (1,), "A_log": (0, 1, 3), "res_proj.weight": (0,
 # Small differences in these matter, and bfloat16 would round them away.
 _ALWAYS_FLOAT32 = ("e_score_correction_bias", "A_log", "dt_bias")
 # What a translated module has besides its weights.
-_ATTRIBUTES = [
-    "apply",
-    "bfloat16",
-    "buffers",
-    "children",
-    "compile",
-    "cpu",
-    "cuda",
-    "decode",
-    "double",
-    "eval",
-    "float",
-    "forward",
-    "half",
-    "init_cache",
-    "initial",
-    "ipu",
-    "modules",
-    "mtia",
-    "norm_eps",
-    "parameters",
-    "read",
-    "settings",
-    "start",
-    "to",
-    "train",
-    "training",
-    "type",
-    "weight",
-    "write",
-    "xpu",
-]
+_ATTRIBUTES = """apply bfloat16 buffers children compile cpu cuda decode double eval float forward
+half init_cache initial ipu modules mtia norm_eps parameters read settings start state_dict to train
+training type weight write xpu zero_grad"""
 _PLAIN_LOSS = CrossEntropyConfig()
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -239,7 +210,7 @@ class _Plugin(NamedTuple):
 
 def _of_plugin(module: _Plugin, variables: Mapping[str, Any]) -> Iterator[Tensor]:
     """A weight keeps its own name as far as PyTorch allows, and a matrix becomes a linear layer."""
-    taken = {*_ATTRIBUTES, *keyword.kwlist}
+    taken = {*_ATTRIBUTES.split(), *keyword.kwlist}
     for path, variable in variables.items():
         if path.startswith(f"{module.path}."):
             name = re.sub(r"\W|^(?=\d)", "_", path.removeprefix(f"{module.path}."))

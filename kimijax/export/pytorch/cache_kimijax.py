@@ -70,20 +70,29 @@ class Inputs(NamedTuple):
         capacity = -(-((start or 0) + len(index)) // _GROWTH) * _GROWTH
         is_packed = start is None and self.is_packed
         context = Context(segment_ids.int(), positions.int(), ids, is_packed, capacity, 0, {})
-        return x, context, lambda y: y if places is None else y[rows, places]
+        return x, context, lambda y: y if places is None else y.to(rows.device)[rows, places]
 
 
-class States(dict[str, tuple[int, Any]]):
-    """Each layer's own cache, and its capacity. Caches are replaced, and never edited."""
+class States:
+    """Each layer's own cache, and its capacity. Caches are replaced, and never edited.
+
+    This is no dict, since accelerate's hooks would hand a layer a copy of one.
+    """
+
+    def __init__(self, caches: dict[str, tuple[int, Any]]) -> None:
+        self.caches = dict(caches)
 
     def decode(self, name: str, layer: Translated, x: Tensor, context: Context) -> Tensor:
-        capacity, cache = self.get(name, (0, None))
+        capacity, cache = self.caches.get(name, (0, None))
         if capacity != context.capacity:
             empty = layer.init_cache(len(x), context.capacity, x.device)
             cache = tree_map(_refilled, empty, cache) if capacity else empty
         y, cache = layer.decode(x, context, cache)
-        self[name] = context.capacity, cache
+        self.caches[name] = context.capacity, cache
         return y
+
+    def of_rows(self, rows: Tensor) -> "States":
+        return States(tree_map_only(Tensor, lambda x: x[rows.to(x.device)], self.caches))
 
 
 def _refilled(empty: Tensor | None, old: Any) -> Any:
@@ -133,9 +142,9 @@ class Memory(DynamicLayer):
         self.snapshots = {}
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        super().batch_select_indices(indices)
-        for seen, states in self.snapshots.items():
-            self.snapshots[seen] = States(tree_map_only(Tensor, lambda x: x[indices], dict(states)))
+        if self.keys is not None:
+            super().batch_select_indices(indices.to(self.keys.device))
+        self.snapshots = {seen: states.of_rows(indices) for seen, states in self.snapshots.items()}
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

@@ -36,20 +36,20 @@ class Routing:
 
     def __init__(self) -> None:
         self.compared = self.near_ties = self.wrong = 0
-        self.times = slice(None)  # the part of the sequences that the model is given
+        self.part: Any = np.s_[:2]  # which of JAX's tokens the model is given
 
     def watch(self, router: torch.nn.Module, choices: np.ndarray, near_tie: np.ndarray) -> None:
         def compare(module: Any, inputs: Any, output: Any) -> Any:
             """A model may have padded the sequences."""
             logits, weights, chosen = output
-            wanted = chosen.unflatten(0, (len(choices), -1)).clone()
+            rows, count = near_tie[self.part].shape
+            wanted = chosen.unflatten(0, (rows, -1)).clone()
             excused = torch.zeros(wanted.shape[:2], dtype=torch.bool)
-            count = near_tie[:, self.times].shape[1]
-            wanted[:, :count] = torch.from_numpy(choices[:, self.times])
-            excused[:, :count] = torch.from_numpy(near_tie[:, self.times])
+            wanted[:, :count] = torch.from_numpy(choices[self.part])
+            excused[:, :count] = torch.from_numpy(near_tie[self.part])
             wanted, excused = wanted.flatten(0, 1), excused.flatten()
             differs = (chosen.sort().values != wanted.sort().values).any(-1)
-            self.compared += len(choices) * count
+            self.compared += rows * count
             self.near_ties += int((differs & excused).sum())
             self.wrong += int((differs & ~excused).sum())
             scores = logits.sigmoid().gather(1, wanted)
@@ -109,7 +109,27 @@ def check(folder: str, expected_file: str) -> dict[str, Any]:
     if model.config.model_type.startswith("kimijax"):
         decoded = from_a_cache(model, tokens, media, routing)
         found["decoding_error"] = float(np.abs(decoded - expected["logits"]).max())
+    if "packed" in expected:
+        found |= other_shapes(model, tokens, media, routing, expected)
     return found
+
+
+@torch.no_grad()
+def other_shapes(
+    model: Any, tokens: torch.Tensor, media: dict, routing: Routing, expected: Any
+) -> dict[str, float]:
+    """Compare packed documents, and sequences that are too short for much code's slices."""
+    routing.part = np.s_[2:]
+    packed = model(tokens, position_ids=torch.from_numpy(expected["positions"]), **media).logits
+    errors = [0.0]
+    for length in () if media else (1, 2, 5):
+        routing.part = np.s_[:1, :length]
+        short = model(tokens[routing.part]).logits.numpy()
+        errors.append(np.abs(short - expected["logits"][routing.part]).max())
+    return {
+        "packed_error": float(np.abs(packed.numpy() - expected["packed"]).max()),
+        "short_error": float(np.max(errors)),
+    }
 
 
 def compare_gradients(model: Any, logits: torch.Tensor, expected: Any) -> dict[str, Any]:
@@ -135,7 +155,7 @@ def from_a_cache(model: Any, tokens: torch.Tensor, media: dict, routing: Routing
     cache, pieces, length = transformers.DynamicCache(), [], tokens.shape[1]
     for start, stop in itertools.pairwise([0, length - 24, *range(length - 3, length + 1)]):
         # A model that cannot decode takes all tokens so far again.
-        routing.times = slice(start if model.model.has_states else 0, stop)
+        routing.part = np.s_[:2, start if model.model.has_states else 0 : stop]
         pieces.append(model(tokens[:, start:stop], cache=cache, **({} if start else media)).logits)
     return torch.cat(pieces, 1).numpy()
 

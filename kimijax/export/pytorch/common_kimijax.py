@@ -1,11 +1,13 @@
 """What the layers of modeling_kimijax.py share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 
 @dataclass
@@ -26,6 +28,10 @@ class Context:
             raise ValueError("A layer of this model reads token ids. Pass input_ids.")
         return self.tokens
 
+    def to(self, device: torch.device) -> "Context":
+        """Return a copy for one layer. accelerate's hooks do not look inside a dataclass."""
+        return Context(**tree_map_only(Tensor, lambda x: x.to(device), dict(vars(self))))
+
 
 class Translated(nn.Module):
     """The base of the classes in layers_kimijax.py.
@@ -39,16 +45,42 @@ class Translated(nn.Module):
     norm_eps: ClassVar[float]
     initial: ClassVar[dict[str, tuple[float, float]]] = {}
 
+    def __init_subclass__(cls) -> None:
+        """Let a call go `through` another method, so that hooks see decoding and offload it."""
+        whole = cls.forward
+
+        def forward(self: Translated, *inputs: Any, through: Callable | None = None) -> Any:
+            return through(*inputs) if through else whole(self, *inputs)
+
+        cls.forward = forward
+
     def init_cache(self, batch: int, capacity: int, device: torch.device) -> Any:
         return None
 
     def decode(self, x: Tensor, context: Context, cache: Any) -> tuple[Tensor, Any]:
         """Continue each sequence's one document from its cache."""
-        return self(x, context), cache
+        return type(self).forward(self, x, context), cache
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
+
+
+class NarrowLinear(nn.Linear):
+    """A linear layer that takes any dtype, and returns that of its weight or of autocast."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))
+
+
+class Linear(NarrowLinear):
+    """A plugin's linear layer returns float32, since a trace does not show where that is needed."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).float()
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -66,12 +98,19 @@ class Weight(nn.Module):
         super().__init__()
         self.weight = parameter(*shape)
 
+    def forward(self) -> Tensor:
+        return self.weight
+
 
 def matrix(layer: Any) -> Tensor:
-    """Return a linear layer's [in, out] matrix, even if an adapter such as LoRA has wrapped it."""
-    if type(layer) is nn.Linear:
-        return layer.weight.T
-    return layer(torch.eye(layer.in_features, device=layer.weight.device))
+    """Return a linear layer's [in, out] matrix, even if it is offloaded, or wrapped as by LoRA."""
+    weight = layer.weight
+    if type(layer) in (nn.Linear, NarrowLinear, Linear) and not weight.is_meta:
+        return weight.T
+    dtype = weight.dtype if weight.is_floating_point() else torch.float32
+    return layer(
+        torch.eye(layer.in_features, dtype=dtype, device="cpu" if weight.is_meta else weight.device)
+    )
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:

@@ -71,6 +71,13 @@ def short_conv(x: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
     return y
 
 
+def shift(x: Tensor, steps: int, segment_ids: Tensor) -> Tensor:
+    """Give each token the value from `steps` later in its document, or zero."""
+    source = torch.arange(x.shape[1], device=x.device) + steps
+    is_own = (source >= 0) & (source < x.shape[1]) & (segment_ids.roll(-steps, 1) == segment_ids)
+    return x.roll(-steps, 1).where(is_own.view(*is_own.shape, *[1] * (x.ndim - 2)), x.new_zeros(()))
+
+
 def carry_over(tail: Tensor, x: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     """Prepend the cached tokens to `x`. Also return as many of the last that are not padding."""
     joined = torch.cat([tail.to(x.dtype), x], 1)

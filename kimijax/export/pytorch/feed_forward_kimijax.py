@@ -37,7 +37,7 @@ def grouped_matmul(x: Tensor, matrices: Tensor, sizes: Tensor) -> Tensor:
     """Multiply each run of rows by its own matrix. Rows past the last run give 0."""
     *groups, rest = x.tensor_split(sizes.cumsum(0).tolist())
     y = torch.cat([group @ w for group, w in zip(groups, matrices.unbind(), strict=True)])
-    return F.pad(y, (0, 0, 0, len(rest)))
+    return F.pad(y, (0, 0, 0, len(rest))).to(x.dtype)
 
 
 def routed_mlp(

@@ -18,8 +18,29 @@ def clamped(index: Tensor | int, size: int) -> Tensor | int:
     return index.long().clamp(-size, size - 1)
 
 
-def exact_einsum(equation: str, *operands: Tensor) -> Tensor:
-    """Multiply in float32, whatever the model computes in."""
+def _filled(y: Tensor, is_inside: Tensor) -> Tensor:
+    """By default, JAX takes NaN or the smallest integer from out of bounds."""
+    return y.where(is_inside, torch.nan if y.is_floating_point() else torch.iinfo(y.dtype).min)
+
+
+def take(x: Tensor, indices: Tensor, dim: int) -> Tensor:
+    places: Any = clamped(indices, x.shape[dim])
+    is_inside = (places == indices).view(*indices.shape, *[1] * (x.ndim - dim - 1))
+    return _filled(x[(slice(None),) * dim + (places,)], is_inside)
+
+
+def take_along_axis(x: Tensor, indices: Tensor, dim: int) -> Tensor:
+    places: Any = clamped(indices, x.shape[dim])
+    return _filled(x.take_along_dim(places % x.shape[dim], dim), places == indices)
+
+
+def einsum(equation: str, *operands: Tensor) -> Tensor:
+    """Multiply floats in float32, even under autocast, and integers exactly."""
+    dtype = operands[0].dtype
+    if dtype.is_complex:
+        return torch.einsum(equation, *operands)
+    if not dtype.is_floating_point:
+        return torch.einsum(equation, *(x.double() for x in operands)).long().to(dtype)
     with torch.autocast(operands[0].device.type, enabled=False):
         return torch.einsum(equation, *(x.float() for x in operands))
 
@@ -127,6 +148,9 @@ def scan(
     reverse: bool = False,
 ) -> list[Tensor]:
     """`step` takes the carry and a slice of each of `xs`, and returns the carry and its outputs."""
+    if not length:  # One step shows the outputs' shapes.
+        results = step(*carry, *(x.new_zeros(x.shape[1:]) for x in xs))
+        return [*carry, *(y[None][:0] for y in results[len(carry) :])]
     slices, outputs = [x.unbind() for x in xs], []
     for index in range(length)[:: -1 if reverse else 1]:
         results = step(*carry, *(x[index] for x in slices))

@@ -9,6 +9,7 @@ translated from JAX. Shapes: B batch, T time, D width.
 import contextlib
 import math
 from dataclasses import field, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -69,11 +70,11 @@ def norm(config: KimijaxConfig, name: str) -> nn.Module:
     return own or RMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
-def mixed_precision(weight: Tensor) -> contextlib.AbstractContextManager:
+def mixed_precision(weight: Tensor, x: Tensor) -> contextlib.AbstractContextManager:
     """With weights of 16 bits, products take those and the residual stream stays in float32."""
     if weight.itemsize != 2:
         return contextlib.nullcontext()
-    return torch.autocast(weight.device.type, weight.dtype)
+    return torch.autocast(x.device.type, weight.dtype)
 
 
 def run(owner: nn.Module, name: str, x: Tensor, context: Context, states: States | None) -> Tensor:
@@ -81,8 +82,8 @@ def run(owner: nn.Module, name: str, x: Tensor, context: Context, states: States
     if not isinstance(part := getattr(owner, name), Translated):
         return part(x)
     if states is None:
-        return part(x, context)
-    return states.decode(f"{context.depth}.{name}", part, x, context)
+        return part(x.float(), context)
+    return part(x.float(), context, through=partial(states.decode, f"{context.depth}.{name}", part))
 
 
 class Sources:
@@ -102,7 +103,7 @@ class Sources:
         if not self.block_size:
             return carry[0]
         sources, (query, key_norm) = torch.stack(carry), self.readers[index]
-        logits = (key_norm(sources) * query.weight).sum(-1, keepdim=True)
+        logits = (key_norm(sources) * matrix(query).T).sum(-1, keepdim=True)
         return (logits.softmax(0) * sources).sum(0)
 
     def write(self, carry: list[Tensor], y: Tensor, index: int, context: Context) -> list[Tensor]:
@@ -134,12 +135,14 @@ class Layer(nn.Module):
 
     def forward(self, residual: Any, carry: Any, context: Context, states: States | None) -> Any:
         """Return the carry, and what is shared with later layers."""
+        context = context.to(tree_flatten(carry)[0][0].device)
         index, dtype = 2 * context.depth, self.input_layernorm.weight.dtype
         x = run(self, "input_layernorm", residual.read(carry, index, context), context, states)
-        carry = residual.write(carry, self.mix(x.to(dtype), context, states), index, context)
+        carry = residual.write(carry, self.mix(x, context, states), index, context)
         x = residual.read(carry, index + 1, context)
         x = run(self, "post_attention_layernorm", x, context, states)
-        y = run(self, "mlp", x.to(dtype), context, states).float()
+        x = x if isinstance(self.mlp, Translated) else x.to(dtype)
+        y = run(self, "mlp", x, context, states).float()
         return residual.write(carry, y, index + 1, context), context.shared
 
     def mix(self, x: Tensor, context: Context, states: States | None) -> Tensor:
@@ -212,6 +215,8 @@ class KimijaxModel(KimijaxPreTrainedModel):
         past = 0 if memory is None else memory.get_seq_length()
         inputs = Inputs.of(x, input_ids, past, attention_mask, position_ids)
         inputs = inputs if memory is None else memory.add(inputs)
+        if past and attention_mask is not None and (attention_mask.bool() != inputs.is_real).any():
+            raise ValueError("attention_mask must not change for the tokens that are cached.")
         keeps_all = bool(output_hidden_states)
         if memory is not None and decodes and not inputs.is_packed:
             hidden = self.decode(inputs, past, memory, keeps_all)
@@ -224,10 +229,12 @@ class KimijaxModel(KimijaxPreTrainedModel):
         """Go on from the latest snapshot. After several tokens, some may be taken back."""
         multiple, length = MULTIPLES["decode"], inputs.tokens.shape[1]
         seen = max(memory.snapshots, default=0)
-        before = States(memory.snapshots.get(seen, {}))
+        before = States(memory.snapshots[seen].caches if seen else {})
         if seen < past:
             self.stack(*inputs.arranged(multiple, seen, past), before, False)
-        hidden = self.stack(*inputs.arranged(multiple, past), after := States(before), keeps_all)
+        hidden = self.stack(
+            *inputs.arranged(multiple, past), after := States(before.caches), keeps_all
+        )
         memory.snapshots = {past: before, length: after} if length > past + 1 else {length: after}
         return hidden
 
@@ -236,7 +243,7 @@ class KimijaxModel(KimijaxPreTrainedModel):
     ) -> list[Tensor]:
         """Return the last hidden states, and with `keeps_all` each layer's input before them."""
         residual: Any = self.residual or Sources(self.config.attn_res_sublayers, self.readers())
-        with mixed_precision(table := self.embed_tokens.weight):
+        with mixed_precision(table := self.embed_tokens.weight, x):
             x = run(self, "embedding", x, context, states) if self.embedding else x
             carry, shared, hidden = residual.start(x.float(), context), context.shared, []
             for depth, layer in enumerate(self.layers):
@@ -249,6 +256,7 @@ class KimijaxModel(KimijaxPreTrainedModel):
                 else:
                     carry, shared = layer(residual, carry, context, states)
             context = replace(context, depth=len(self.layers), shared=shared)
+            context = context.to(tree_flatten(carry)[0][0].device)
             x = run(self, "norm", residual.read(carry, 2 * context.depth, context), context, states)
         return [restore(each).to(table.dtype) for each in (*hidden, x)]
 
@@ -301,8 +309,8 @@ class KimijaxForCausalLM(KimijaxPreTrainedModel, GenerationMixin):
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs
         )
         x = out.last_hidden_state[:, -logits_to_keep:]
-        with mixed_precision(self.model.embed_tokens.weight):
-            logits = self.head(x, matrix(self.lm_head)) if self.head else self.lm_head(x)
+        with mixed_precision(self.model.embed_tokens.weight, x):
+            logits = self.head(x.float(), matrix(self.lm_head)) if self.head else self.lm_head(x)
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)

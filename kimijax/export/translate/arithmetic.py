@@ -177,8 +177,8 @@ def _cumulative(walk: Walk, x: Value, *, axis: int, reverse: bool) -> str:
     name, flip = walk.equation.primitive.name, f".flip({axis})" * reverse
     if name in ("cummax", "cummin"):
         return f"{x}{flip}.{name}({axis}).values{flip}"
-    method, exact = name.replace("cumlog", "logcum"), ".float()" * x.is_float
-    return _own_dtype(f"{x}{exact}{flip}.{method}({axis}){flip}", x)
+    method = name.replace("cumlog", "logcum")
+    return _own_dtype(f"{x}{flip}.{method}({axis}){flip}", x)
 
 
 @rule("sort")
@@ -195,25 +195,21 @@ def _top_k(walk: Walk, x: Value, *, k: Any, axis: int = -1, **_: Any) -> str:
     return f"top_k({x}, {size(k)}, {axis})"
 
 
-def einsum(equation: str, operands: list[str], precision: Any) -> str:
-    function = "exact_einsum" if "highest" in str(precision).lower() else "torch.einsum"
-    return f"{function}({equation!r}, {', '.join(operands)})"
-
-
 @rule("dot_general")
 def _dot(walk: Walk, *pair: Value, dimension_numbers: Any, precision: Any, **_: Any) -> str:
     (x, y), dtype = pair, walk.result.dtype
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     texts = [z.text if z.dtype == dtype else f"({cast(z.text, dtype)})" for z in pair]
-    is_plain = y.ndim == 2 and (*x_summed, *y_summed, *x_batch) == (x.ndim - 1, 0)
-    if is_plain and "highest" not in str(precision).lower():
+    is_plain = not x_batch and (*x_summed, *y_summed) == (x.ndim - 1, 0)
+    if is_plain and y.is_layer and "highest" not in str(precision).lower():
         return " @ ".join(texts)
     left, right = string.ascii_lowercase[: x.ndim], list(string.ascii_lowercase[x.ndim :][: y.ndim])
     for own, other in zip((*x_summed, *x_batch), (*y_summed, *y_batch), strict=True):
         right[other] = left[own]
     kept = [left[axis] for axis in x_batch]
     kept += [c for c in left if c not in right] + [c for c in right if c not in left]
-    return einsum(f"{left},{''.join(right)}->{''.join(kept)}", texts, precision)
+    equation = f"{left},{''.join(right)}->{''.join(kept)}"
+    return wrapped(f"einsum({equation!r}, {', '.join(texts)})", dtype)
 
 
 @rule("ragged_dot_general")
@@ -240,7 +236,7 @@ def _convolve(walk: Walk, x: Value, w: Value, *, dimension_numbers: Any, **p: An
         f"F.conv{x.ndim - 2}d({inputs}, {w}.permute{sizes(dimension_numbers[1])}, {options}, "
         f"groups={size(p['feature_group_count'])})"
     )
-    return f"{y}.permute{sizes(np.argsort(dimension_numbers[2]))}"
+    return f"{y}.float().permute{sizes(np.argsort(dimension_numbers[2]))}"
 
 
 @rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")

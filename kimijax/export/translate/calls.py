@@ -28,6 +28,7 @@ _is_on = jax.make_user_context(False)  # part of the key of jit's cache
 _substitutes: list[tuple[Any, str, Function]] = []
 _call_p = Primitive("pytorch_call")
 _call_p.multiple_results = True
+_call_p.def_impl(lambda *arrays, reference, **_: reference(*arrays))
 _call_p.def_abstract_eval(lambda *_, results, **__: results)
 
 

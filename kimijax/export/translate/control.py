@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 
 from kimijax.export.translate.source import summary
 from kimijax.export.translate.values import Value, listed, size
-from kimijax.export.translate.walk import Walk, rule
+from kimijax.export.translate.walk import Walk, bind, rule
 
 
 def nested(walk: Walk, name: str, jaxpr: Any, closed_over: Sequence[Value] = ()) -> str:
@@ -97,7 +97,7 @@ def _custom_gradient(
 
         def floats(*own: Any) -> list[Any]:
             changed = dict(zip(varied, own, strict=True))
-            found = walk.bind(*(changed.get(place, x) for place, x in enumerate(inputs)))
+            found = bind(walk.equation, *(changed.get(place, x) for place, x in enumerate(inputs)))
             return [y for y, like in zip(found, results, strict=True) if like.is_float]
 
         _, pull_back = jax.vjp(floats, *(inputs[place] for place in varied))

@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kimijax.export.translate.arithmetic import einsum
 from kimijax.export.translate.calls import Function, call, rewritten, spelled
 from kimijax.export.translate.values import Value, listed, number, size
 from kimijax.export.translate.walk import Walk
 
 _ACTIVATIONS = {"log_sigmoid": "logsigmoid", "swish": "silu"}
 _ACTIVATIONS |= {name: name for name in ("mish", "relu", "relu6", "selu", "silu", "softplus")}
+_FILLED = np.float32, np.int32  # the dtypes whose values from out of bounds the shipped code knows
 
 
 def _floats(*arrays: Any) -> bool:
-    """Whether these are arrays of one floating dtype, which no promotion can set apart."""
+    """Whether all are arrays of float32, so that JAX and PyTorch promote none of them."""
     return all(isinstance(x, Value) and x.dtype == np.float32 for x in arrays)
 
 
@@ -37,18 +37,18 @@ def _gelu(x: Value, approximate: bool = True) -> str | None:
 
 @spelled(jax.nn, "softmax")
 def _softmax(x: Value, axis: Any = -1) -> str | None:
-    return f"{x}.float().softmax({axis})" if _floats(x) and isinstance(axis, int) else None
+    return f"{x}.softmax({axis})" if _floats(x) and isinstance(axis, int) else None
 
 
 @spelled(jax.nn, "log_softmax")
 def _log_softmax(x: Value, axis: Any = -1) -> str | None:
-    return f"{x}.float().log_softmax({axis})" if _floats(x) and isinstance(axis, int) else None
+    return f"{x}.log_softmax({axis})" if _floats(x) and isinstance(axis, int) else None
 
 
 @spelled(jax.nn, "logsumexp")
 def _logsumexp(a: Value, axis: Any = None, *, keepdims: bool = False) -> str | None:
     is_plain = _floats(a) and isinstance(axis, int)
-    return f"{a}.float().logsumexp({axis}, {keepdims})" if is_plain else None
+    return f"{a}.logsumexp({axis}, {keepdims})" if is_plain else None
 
 
 @spelled(jnp, "mean")
@@ -62,10 +62,10 @@ def _logaddexp(x: Value, y: Value) -> str | None:
 
 
 @spelled(jnp, "einsum")
-def _einsum(equation: Any, *operands: Value, precision: Any = None, **options: Any) -> str | None:
+def _einsum(equation: Any, *operands: Value, **options: Any) -> str | None:
     is_plain = options.get("preferred_element_type") in (None, np.float32)
     if isinstance(equation, str) and is_plain and _floats(*operands):
-        return einsum(equation, [x.text for x in operands], precision)
+        return f"einsum({equation!r}, {', '.join(map(format, operands))})"
     return None
 
 
@@ -103,6 +103,23 @@ def _solve(a: Value, b: Value) -> str | None:
     return f"torch.linalg.solve({a}.float(), {b}.float())" if b.ndim in (1, a.ndim) else None
 
 
+@spelled(jnp, "take_along_axis")
+def _take_along_axis(arr: Value, indices: Value, axis: Any = -1) -> str | None:
+    is_plain = isinstance(axis, int) and isinstance(indices, Value) and arr.dtype in _FILLED
+    return f"take_along_axis({arr}, {indices}, {axis})" if is_plain else None
+
+
+@spelled(jnp, "take")
+def _take(a: Value, indices: Any, axis: Any = None) -> str | None:
+    is_plain = isinstance(axis, int) and isinstance(indices, Value) and a.dtype in _FILLED
+    return f"take({a}, {indices}, {axis % a.ndim})" if is_plain else None
+
+
+@spelled(jnp, "divmod")
+def _divmod(x: Value, y: Any) -> str | None:
+    return _modulo(x, y) and f"({_floor_divide(x, y)}, {_modulo(x, y)})"
+
+
 @spelled(jax.core.Tracer, "__mod__")
 def _modulo(x: Value, y: Any) -> str | None:
     return f"{x} % {y}" if isinstance(y, int) and y > 0 and x.dtype != bool else None
@@ -113,11 +130,17 @@ def _floor_divide(x: Value, y: Any) -> str | None:
     return f"{x} // {y}" if isinstance(y, int) and y > 0 and x.dtype != bool else None
 
 
-@spelled(jax.core.Tracer, "__getitem__")
+def _indexed(x: Any, index: Any) -> Any:
+    """JAX refuses an index such as `length - 1`. Any other gives the same shape."""
+    entries = index if isinstance(index, tuple) else (index,)
+    return x[tuple(0 if jax.export.is_symbolic_dim(each) else each for each in entries)]
+
+
+@spelled(jax.core.Tracer, "__getitem__", like=_indexed)
 def _index(x: Value, index: Any) -> str | None:
     """PyTorch indexes alike, except by negative steps and by indices that slices separate."""
     entries = index if isinstance(index, tuple) else (index,)
-    places = [n for n, each in enumerate(entries) if isinstance(each, int | Value)]
+    places = [n for n, each in enumerate(entries) if isinstance(each, int | np.integer | Value)]
     is_apart = not _is_static(index) and places and places[-1] - places[0] >= len(places)
     if not isinstance(x, Value) or is_apart or index is ... or not entries:
         return None
@@ -142,10 +165,11 @@ def _entry(entry: Any, length: Any) -> str | None:
     if isinstance(entry, Value):
         return f"clamped({entry:n}, {size(length)})" if entry.dtype.kind in "iu" else None
     if not isinstance(entry, slice):
-        is_outside = (
-            isinstance(entry, int) and isinstance(length, int) and abs(entry + 0.5) > length
-        )
-        return size(entry) if is_size(entry) and not is_outside else None
+        if not is_size(entry):
+            return None
+        whole = length if isinstance(length, int) else 1
+        is_inside = not jax.export.is_symbolic_dim(entry) and -whole <= entry < whole
+        return size(entry) if is_inside else f"clamped({size(entry)}, {size(length)})"
     bounds = entry.start, entry.stop, entry.step
     if not all(x is None or is_size(x) for x in bounds) or (entry.step or 1) < 0:
         return None

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,7 +11,7 @@ from kimijax import params
 from kimijax.config.rope import RotaryConfig
 from kimijax.export.translate.calls import Function, call, rewritten, spelled
 from kimijax.export.translate.values import Value, number
-from kimijax.layers import cache, exact, fusion, norm, sequence
+from kimijax.layers import cache, exact, norm, sequence
 from kimijax.layers.base import Context
 from kimijax.layers.mixers import attention, short_conv
 from kimijax.layers.rope import apply_rope, cos_sin
@@ -64,7 +63,16 @@ def _merge_heads(x: Value) -> str | None:
 
 @spelled(sequence, "lookup")
 def _lookup(table: Value, tokens: Value | None) -> str | None:
-    return f"F.embedding(clamped({tokens}, {table.shape[0]}) % {table.shape[0]}, {table})"
+    return f"F.embedding(clamped({tokens}, {table.shape[0]}) % {table.shape[0]}, {table}).float()"
+
+
+@rewritten(sequence, "shift")
+def _shift(original: Function, x: Any, steps: Any, context: Context) -> Any:
+    def reference(x: Any, segment_ids: Any) -> Any:
+        return original(x, steps, Context(segment_ids, segment_ids))
+
+    template = f"shift({{}}, {steps}, {{}})"
+    return _call(template, reference, x, context.segment_ids) if isinstance(steps, int) else None
 
 
 @spelled(norm, "rms_normalized", broadcasts=True)
@@ -81,17 +89,6 @@ def _l2_normalized(x: Value) -> str | None:
 def _rms_norm(original: Function, x: Any, gain: Any, eps: float) -> Any:
     reference = functools.partial(original, eps=eps)
     return _call(f"rms_norm({{}}, {{}}, {eps})", reference, x, gain[...], like=_first)
-
-
-@rewritten(fusion, "fused")
-def _fused(original: Function, function: Function, *arguments: Any, **constants: Any) -> Any:
-    """The function computes in float32, whatever PyTorch's model does."""
-
-    def widened(x: Any) -> Any:
-        is_narrow = isinstance(x, jax.core.Tracer) and x.dtype == np.float32 and x.ndim > 2
-        return _call("{}.float()", _first, x, broadcasts=True) if is_narrow else x
-
-    return pallas_kernels.fused(function, *jax.tree.map(widened, arguments), **constants)
 
 
 @rewritten(RotaryConfig, "rotate")
@@ -136,9 +133,8 @@ def _extended(original: Function, history: Any, x: Any, context: Context) -> cac
 
 @rewritten(cache.History, "read")
 def _read(original: Function, history: Any, context: Context) -> Any:
-    latest = cache.real_positions(context).max(1, keepdims=True)
-    written = jnp.arange(history.entries.shape[2]) <= latest
-    return jnp.where(written[:, None, :, None], history.entries, 0)
+    arrays = history.entries, context.positions, context.real
+    return _call("read_history({}, {}, {})", _only_shapes, *arrays, like=_first)
 
 
 @rewritten(attention, "attend_to_history")

@@ -22,7 +22,7 @@ from kimijax.export.translate.walk import Walk
 from kimijax.layers import base
 
 _OURS = "kimijax.layers", "kimijax.params", "pallas_kernels"
-_TAKEN = {*dir(builtins), *keyword.kwlist, *FUNCTIONS, "CONSTANTS", "F", "results", "torch"}
+_TAKEN = {*dir(builtins), *keyword.kwlist, *FUNCTIONS, "CONSTANTS", "F", "self", "torch"}
 
 
 _BASES = {cls for cls in vars(base).values() if isinstance(cls, type)} | {*nnx.Module.__mro__}
@@ -33,10 +33,10 @@ class UntraceableError(UntranslatableError):
 
 
 class Method(NamedTuple):
-    """A method's source or else its error, and the shapes of what it leaves in `Context.shared`."""
+    """A method's source or else its error, and the shapes of what it leaves for other methods."""
 
     source: str
-    shared: Any
+    shapes: Any
     error: UntranslatableError | None = None
 
 
@@ -63,12 +63,12 @@ class Tracing:
         symbols: Mapping[str, str],
         shared: Any = None,
     ) -> Method:
-        """Trace `function(*inputs)`, which returns the method's results and what is now shared.
+        """Trace `function(*inputs)`, which returns the method's results and what it leaves.
 
         Args:
             inputs: trees of `Value`s.
             symbols: an expression for each symbolic size, and for the `device`.
-            shared: the `Value`s that were shared before it.
+            shared: the `Value`s that were shared before it, if what it leaves replaces those.
         """
         values, structure = jax.tree.flatten(list(inputs))
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values]
@@ -86,7 +86,9 @@ class Tracing:
             return Method("", None, UntraceableError(cause, origins.of_error(error)))
         walk = Walk(origins, self._constants)
         results, left = jax.tree.unflatten(jax.tree.structure(found), walk.run(jaxpr, values))
-        ending = _ending(", ".join(map(spelled_tree, results)), shared, left)
+        ending = [f"return {', '.join(map(spelled_tree, results))}"]
+        if shared is not None and spelled_tree(left) != spelled_tree(shared):
+            ending.insert(0, f"context.shared = {spelled_tree(left)}")
         taken = {*_TAKEN, *symbols, *re.findall(r"\w+", signature.partition("(")[2])}
         try:
             body = written(walk.body, ending, walk.names, taken, depth=2)
@@ -96,15 +98,6 @@ class Tracing:
         used = [name for name in symbols if re.search(rf"(?<![\w.]){name}\b(?!=)", code)]
         lines = [f"    def {signature}:", *(f"        {n} = {symbols[n]}" for n in used), *body]
         return Method(re.sub(r"(?<=[:\n]\n)\n+", "", "\n".join(lines)), found[1])
-
-
-def _ending(results: str, before: Any, after: Any) -> list[str]:
-    """Return the statements that pass on what is shared, and return the results."""
-    if before is None or spelled_tree(after) == spelled_tree(before):
-        return [f"return {results}"]
-    if "context.shared" in results:  # They must read it before it is replaced.
-        return [f"results, context.shared = ({results}), {spelled_tree(after)}", "return results"]
-    return [f"context.shared = {spelled_tree(after)}", f"return {results}"]
 
 
 def _children(node: Any) -> tuple[list[Any], Any]:

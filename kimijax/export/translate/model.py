@@ -130,7 +130,7 @@ class _Translation:
 
     def _with_some_multiple(self, attempt: Callable[[Sizes], Any]) -> tuple[int, Any]:
         """Code that works in chunks may need a length that is known to divide into them."""
-        settings = (x for part in self._config.plugin_parts() for _, x in leaves(part.to_raw()))
+        settings = (x for part in self._config.plugin_layers() for _, x in leaves(part.to_raw()))
         stated = {x for x in settings if type(x) is int and 0 < x <= _LARGEST_MULTIPLE}
         failures = []
         for multiple in sorted(_MULTIPLES | stated):
@@ -170,7 +170,7 @@ class _Translation:
                 found[site] = {n: self._translated(part, n, (), t) for n, t in traces.items()}
             else:
                 found[site] = {"forward": (method := self._whole(site, size, shared))}
-                shared = shared if method.shared is None else method.shared
+                shared = shared if method.shapes is None else method.shapes
         self._forwards = {site: own.get("forward") for site, own in found.items()}
         return _sources(found)
 
@@ -185,14 +185,14 @@ class _Translation:
             if not isinstance(part.module, Norm) and takes_cache(part.module):
                 trace = functools.partial(part.init_cache, size)
                 own["init_cache"] = self._translated(part, "init_cache", size.multiple, trace)
-                cache = own["init_cache"].shared
+                cache = own["init_cache"].shapes
             method = None if own else self._whole(site, size, shared)
             if not method or method.source != getattr(self._forwards[site], "source", None):
                 trace = functools.partial(part.decode, size, site.width, shared, cache)
                 method = own["decode"] = self._translated(
                     part, "decode", (size.multiple, shared), trace
                 )
-            shared = shared if method.shared is None else method.shared
+            shared = shared if method.shapes is None else method.shapes
         return _sources(found)
 
 

@@ -33,6 +33,7 @@ class Sizes:
             "batch": "context.positions.shape[0]",
             unit: "context.positions.shape[1]" + f" // {multiple}" * (multiple > 1),
             "capacity": "context.capacity",
+            "shared": "context.shared",
             "device": "context.positions.device",
         }
 
@@ -43,7 +44,7 @@ class Sizes:
         names = "segment_ids", "positions", "token_ids"
         arrays = (Value(f"context.{name}", (self.batch, self.time), _INTEGER) for name in names)
         depth = Value.of_number("context.depth", _INTEGER)
-        return Context(*arrays, depth, named_tree(shared, "context.shared"))  # type: ignore[arg-type, call-arg]
+        return Context(*arrays, depth, named_tree(shared, "shared"))  # type: ignore[arg-type, call-arg]
 
 
 class Part:
@@ -77,7 +78,8 @@ class Part:
         tensor, shape = self._tensors[path], self._variables[path].get_value().shape
         text = f"self.{tensor.name}"
         if self._is_linear(path):
-            return Value(f"matrix({text.removesuffix('.weight')})", shape, _FLOAT)
+            return Value(f"matrix({text.removesuffix('.weight')})", shape, _FLOAT, is_layer=True)
+        text = f"{text.removesuffix('.weight')}()" if "." in tensor.name else text
         if tensor.shape != (plain := shape[:: -1 if tensor.transposed else 1]):
             text += f".view({sizes(plain)})"
         return Value(text + ".T" * tensor.transposed, shape, _FLOAT)
@@ -89,7 +91,7 @@ class Part:
         for path, variable in self._variables.items():
             name, shape = self._tensors[path].name, self._tensors[path].shape
             if self._is_linear(path):
-                made = f"linear{shape[::-1]}"
+                made = f"{'Narrow' * self.config.is_built_in}Linear{shape[::-1]}"
             else:
                 kind = "parameter" if isinstance(variable, nnx.Param) else "buffer"
                 made = f"{'Weight' if '.' in name else kind}({', '.join(map(str, shape))})"
@@ -135,7 +137,7 @@ class Part:
         return self._method("forward(self, x, context)", function, x, context, **options)
 
     def init_cache(self, size: Sizes) -> Method:
-        """In place of what is shared, the result has the cache's shapes."""
+        """It leaves the cache."""
 
         def function(layer: Any) -> Any:
             cache = layer.init_cache(size.batch, size.capacity, _FLOAT)
@@ -155,7 +157,10 @@ class Part:
     def of_head(self) -> dict[str, Callable[[], Method]]:
         size, (width, vocabulary) = Sizes(), (self._model.width, self._model.vocabulary)
         symbols = {"batch": "x.shape[0]", "time": "x.shape[1]", "device": "x.device"}
-        inputs = size.activations("x", width), Value("weights", (width, vocabulary), _FLOAT)
+        inputs = (
+            size.activations("x", width),
+            Value("weights", (width, vocabulary), _FLOAT, is_layer=True),
+        )
 
         def function(head: Any, *inputs: Any) -> Any:
             return [head(*inputs)], None
@@ -173,7 +178,7 @@ class Part:
             return method("start(self, x, context)", lambda r, x: ([c := r.start(x)], c), x)
 
         def carry() -> Any:
-            return named_tree(start().shared, "carry")
+            return named_tree(start().shapes, "carry")
 
         return {
             "start": start,

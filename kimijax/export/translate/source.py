@@ -139,6 +139,7 @@ def _lines(
     previous = None
 
     def give(variable: str, wish: str, place: int, into: dict[str, str]) -> str:
+        """Choose a name that nothing in `into` still needs after this place."""
         live = {name for key, name in into.items() if last_use.get(key, len(body)) > place}
         live |= {*outer.values(), *taken}
         choices = itertools.chain([wish], (f"{wish}_{count}" for count in itertools.count(2)))
@@ -152,13 +153,15 @@ def _lines(
         if each.body is not None:
             function = give(each.targets[0], each.name or "function", place - 1, names)
             inner = {key: name for key, name in names.items() if last_use.get(key, place) >= place}
-            parameters = [give(name, wishes.get(name, "t"), -1, inner) for name in each.parameters]
+            parameters = [
+                give(name, wishes.get(name, "tmp"), -1, inner) for name in each.parameters
+            ]
             yield from ("", f"{indent}def {function}({', '.join(parameters)}):")
             yield from (*_lines(each.body, inner, wishes, taken, depth + 1), "")
             continue
         text = _tidy(_VARIABLE.sub(lambda found: names[found[0]], each.text))
         targets = [
-            give(name, wishes.get(name, "t"), place, names) if name in last_use else "_"
+            give(name, wishes.get(name, "tmp"), place, names) if name in last_use else "_"
             for name in each.targets
         ]
         left = ", ".join(targets) if len(targets) > 1 or not each.unpacks else f"[{targets[0]}]"

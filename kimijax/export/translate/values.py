@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,9 @@ class Value:
         text: a name, or an expression that needs no brackets around it.
         number: an expression for a Python number that it equals.
         loose: a smaller value that broadcasts to it.
-        known: its contents, if they are constant.
+        known: the number itself, if it is a constant.
+        evaluate: computes its contents, if they are constant.
+        is_layer: whether it is the matrix of a linear layer, whose products may take 16 bits.
     """
 
     text: str
@@ -30,6 +32,8 @@ class Value:
     number: str | None = None
     loose: "Value | None" = None
     known: Any = None
+    evaluate: Callable[[], Any] | None = None
+    is_layer: bool = False
 
     def __format__(self, style: str) -> str:
         return f"({self.number})" if style == "n" and self.number else self.text

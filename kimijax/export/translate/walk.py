@@ -1,7 +1,7 @@
 """The walk over a jaxpr, which asks a rule for the PyTorch of each primitive."""
 
-import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +16,8 @@ from kimijax.export.translate.source import Statement
 from kimijax.export.translate.values import Value, number, torch_dtype
 
 CONSTANT = Limit("Numbers in a constant of a translated layer", 2**20, "Make it a parameter.")
+_FOLDED = {"add", "div", "exp", "log", "mul", "neg", "pow", "rsqrt", "sqrt", "sub"}
+"""Of plain numbers, these are computed once, and not at each call."""
 
 Rule = Callable[..., str | Value | Sequence[Value] | None]
 """Takes the walk, the operands and the primitive's parameters. It returns an expression for the
@@ -30,6 +32,17 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def bind(equation: Any, *operands: Any) -> list[Any]:
+    """Apply an equation's primitive, in JAX."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _needed(jaxpr: Any) -> list[Any]:
@@ -60,7 +73,7 @@ class Walk:
         self._is_inlining = False
         self._origins, self.constants, self._count = origins, constants, itertools.count()
         self._origin: Origin | None = None
-        self._computed: collections.ChainMap[str, list[str]] = collections.ChainMap()
+        self._computed: dict[str, list[str]] = {}
 
     @property
     def result(self) -> Any:
@@ -104,12 +117,6 @@ class Walk:
         self._is_inlining = was_inlining
         return results
 
-    def bind(self, *operands: Any) -> list[Any]:
-        """Apply the current equation's primitive, in JAX."""
-        primitive = self.equation.primitive
-        results = primitive.bind(*operands, **primitive.get_bind_params(self.equation.params))
-        return results if primitive.multiple_results else [results]
-
     def assign(self, text: str, like: Any) -> Value:
         return self.unpack(text, [like], unpacks=False)[0]
 
@@ -125,18 +132,20 @@ class Walk:
     ) -> str:
         """Define a nested function of arrays like these, which returns a list."""
         parameters = [Value(self._variable(), like.shape, like.dtype) for like in likes]
-        outer, self.body, self._computed = self.body, [], self._computed.new_child()
+        # It reuses nothing from outside, since a gradient runs after those names have moved on.
+        outer, self.body, self._computed = (self.body, self._computed), [], {}
         text = f"[{', '.join(map(format, body(parameters)))}]"
-        inner, self.body, self._computed = self.body, outer, self._computed.parents
+        inner, (self.body, self._computed) = self.body, outer
         names, variable = [each.text for each in parameters], self._variable()
         self.body.append(Statement([variable], text, self._origin, False, name, names, inner))
         return variable
 
     def constant(self, array: Any) -> Value:
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-            return dataclasses.replace(
-                self.refuse("it keeps a random key", [array])[0], known=array
-            )
+        return dataclasses.replace(self._spelled(array), evaluate=lambda: array)
+
+    def _spelled(self, array: Any) -> Value:
+        if _is_key(array):
+            return self.refuse("it keeps a random key", [array])[0]
         if not (array := np.asarray(array)).ndim:
             return Value.of_number(number(array), array.dtype, array)
         if array.size > CONSTANT.most:
@@ -147,17 +156,35 @@ class Walk:
         source += f".view{array.shape}" * (array.ndim > 1)
         if source not in self.constants:
             self.constants.append(source)
-        text = f"CONSTANTS[{self.constants.index(source)}].to(device)"
-        return Value(text, array.shape, array.dtype, known=array)
+        return Value(
+            f"CONSTANTS[{self.constants.index(source)}].to(device)", array.shape, array.dtype
+        )
 
     def _translate(self, operands: list[Value]) -> Sequence[Value]:
+        """What has no rule, or uses a random key, is computed here if its operands are constant."""
         equation = self.equation
         name, likes = equation.primitive.name, [x.aval for x in equation.outvars]
-        is_key = (jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in (*operands, *likes))
-        is_static = all(isinstance(size, int) for like in likes for size in like.shape)
-        is_constant = is_static and operands and all(x.known is not None for x in operands)
-        if is_constant and (name not in RULES or any(is_key)):
-            return list(map(self.constant, self.bind(*(x.known for x in operands))))
+        inputs = [x.evaluate for x in operands if x.evaluate]
+        is_static = not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(equation.params)))
+        is_static &= all(isinstance(size, int) for like in likes for size in like.shape)
+        if not is_static or len(inputs) < len(operands):
+            return self._by_rule(operands)
+        evaluate = functools.cache(lambda: bind(equation, *(each() for each in inputs)))
+        is_number = all(not like.shape for like in likes) and all(x.number for x in operands)
+        if (
+            name not in RULES
+            or any(map(_is_key, (*operands, *likes)))
+            or (is_number and name in _FOLDED)
+        ):
+            return list(map(self.constant, evaluate()))
+        return [
+            dataclasses.replace(x, evaluate=functools.partial(lambda n: evaluate()[n], place))
+            for place, x in enumerate(self._by_rule(operands))
+        ]
+
+    def _by_rule(self, operands: list[Value]) -> Sequence[Value]:
+        equation = self.equation
+        name, likes = equation.primitive.name, [x.aval for x in equation.outvars]
         found = RULES[name](self, *operands, **equation.params) if name in RULES else None
         if found is None:
             use = "this use of " * (name in RULES)

@@ -9,7 +9,7 @@ from kimijax.config.base import Raw, validate
 from kimijax.config.model import LAYERS
 from kimijax.errors import UserError
 from kimijax.export.hf.config import Fields
-from kimijax.export.hf.weight_map import MoENames, Shape, Tensor, tensors_of, without_loss
+from kimijax.export.hf.weight_map import MoENames, Shape, Tensor, tensors_of
 from kimijax.layers import LinearHeadConfig, MLPConfig, MoEConfig, PlainResidualConfig
 from kimijax.models import ModelConfig
 
@@ -102,7 +102,7 @@ def is_ordinary(config: ModelConfig, *mixers: type) -> bool:
     A variant does not pass for its parent, among the feed-forwards either.
     """
     return (
-        not without_loss(config).plugin_parts()
+        not config.plugin_layers()
         and isinstance(config.residual, PlainResidualConfig)
         and config.head == LinearHeadConfig()
         and not any(getattr(spec.mixer, "qk_norm", False) for spec in config.layer_specs())
