@@ -1,5 +1,7 @@
 """A check that a model with plugins decodes what it was trained to compute."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,7 +51,7 @@ def _typical_error(model: LanguageModel, tokens: Int[Array, "B T"]) -> Float[Arr
     starts, is_real = np.cumsum(_COUNTS) - _COUNTS, np.arange(_WIDTH) < _COUNTS[:, None]
     pieces = jnp.zeros((*is_real.shape, len(tokens)), jnp.int32).at[is_real].set(tokens.T)
 
-    def step(cache: KVCache, inputs: tuple[Array, Array, Array]) -> tuple[KVCache, Array]:
+    def step(cache: KVCache, inputs: Any) -> tuple[KVCache, Array]:
         start, count, piece = inputs
         batch = StepBatch(rows, rows + start, rows + count, piece.T)
         output, cache = advance(decoder, cache, batch, _CAPACITY)

@@ -18,23 +18,18 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from flax import nnx
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
 from kimijax import params
-from kimijax.config.ffn import MixtureConfig
-from kimijax.config.vision import PatchConfig
 from kimijax.decode.consistency import decoding_fault
 from kimijax.errors import UserError
+from kimijax.export.expectation import expectation
 from kimijax.export.hf.config import Verification
 from kimijax.export.hf.families import family_for
 from kimijax.export.hf.weight_map import Precision, Tensor, formats_of, weight_shapes, without_loss
 from kimijax.export.load import SavedModel
 from kimijax.export.slices import assemble
-from kimijax.layers.loss import token_losses
 from kimijax.models import LanguageModel, ModelConfig
-from kimijax.models.stack import places
-from kimijax.patches import Item, Patches, pack
 from kimijax.runtime.process import free_memory
 from kimijax.storage.text import read_json
 
@@ -44,20 +39,16 @@ TOLERANCE = 1e-4
 """This bounds each logit's error. Like rounding, it grows with the largest logit above 1."""
 GRADIENT_TOLERANCE = 1e-3
 """This bounds the error in each weight's gradient, as a share of that gradient's largest entry."""
-NEAR_TIE = 1e-4
-"""Router scores closer than this may be ranked either way."""
 
 _SCRIPT = Path(__file__).parent / "pytorch" / "check.py"
 _CANNOT_IMPORT, _KILLED = 3, -9  # how the script's process may end
 _OLDEST_TRANSFORMERS = (5, 27)
-_TOKENS = (2, 83)  # longer than a chunk of KDA, and no multiple of one
 _LOGITS = {
     "logit_error": "logits",
     "short_error": "the logits of short sequences",
     "packed_error": "the logits of packed documents",
     "decoding_error": "logits from a cache",
 }
-_SAMPLE = 4096  # entries of each gradient
 _INSTALL = "To verify, run pip install '.[torch]' in the kimijax checkout and export again"
 
 
@@ -175,7 +166,8 @@ def judge(result: dict, logits: Float[np.ndarray, "B T vocab"]) -> Verification:
         tolerance=tolerance,
         positions=math.prod(logits.shape[:2]),
         **{name: result[name] for name in ("logit_error", "routings", "near_ties", "versions")},
-        **{name: result.get(name) for name in ("decoding_error", "gradient_error")},
+        decoding_error=result.get("decoding_error"),
+        gradient_error=result.get("gradient_error"),
     )
 
 
@@ -194,93 +186,6 @@ def as_written(saved: SavedModel, precision: Precision) -> LanguageModel:
             rounded = np.asarray(weight).astype(dtypes[path]).astype(np.float32)
             weights[path] = jax.device_put(rounded, weight.sharding)
     return params.with_arrays(LanguageModel.outline(config), weights)
-
-
-def expectation(model: LanguageModel) -> dict[str, np.ndarray]:
-    """Return random tokens, their logits, and each mixture's choices and near ties.
-
-    A model with plugins also takes the tokens as packed documents, and gives its gradients.
-    """
-    config = model.config
-    tokens = np.random.default_rng(0).integers(config.vocabulary, size=_TOKENS, dtype=np.int32)
-    media, expected = _random_media(config.vision, tokens) if config.vision else (None, {})
-    is_translated = bool(config.plugin_layers())
-    documents = np.arange(tokens.shape[1], dtype=np.int32) // np.int32([[29], [50]])
-    with jax.default_matmul_precision("highest"):
-        passes = [0 * documents, documents] if is_translated else [None]
-        outputs = [model(tokens, segment_ids, media=media) for segment_ids in passes]
-        expected = {"tokens": tokens, "logits": np.asarray(outputs[0].logits)} | expected
-        if is_translated:
-            positions = np.asarray(
-                [np.arange(len(row)) - row.searchsorted(row) for row in documents]
-            )
-            expected |= {"positions": positions, "packed": np.asarray(outputs[1].logits)}
-    for number, (spec, place) in enumerate(zip(config.layer_specs(), places(config), strict=True)):
-        if isinstance(spec.ffn, MixtureConfig) and spec.ffn.is_built_in:
-            keys = (f"{place.path}.ffn.expert_{name}" for name in ("choices", "scores"))
-            choices, scores = (
-                np.concatenate([np.asarray(o.stats[key].value)[place.repeat] for o in outputs])
-                for key in keys
-            )
-            expected[f"choices.{number}"] = choices
-            expected[f"ties.{number}"] = near_ties(scores, spec.ffn)
-    return expected | (gradients(model, tokens, media) if is_translated else {})
-
-
-def gradients(
-    model: LanguageModel, tokens: Int[np.ndarray, "B T"], media: Patches | None
-) -> dict[str, np.ndarray]:
-    """Return evenly spaced entries of each tensor's gradient, for a loss on the same tokens."""
-    targets = np.roll(tokens, -1, 1)
-
-    def loss(weights: dict[str, jax.Array], model: LanguageModel) -> jax.Array:
-        with model.mesh_context():
-            output = params.with_arrays(model, weights)(tokens, media=media)
-            return token_losses(output, targets).mean()
-
-    with jax.default_matmul_precision("highest"):
-        found = jax.device_get(jax.jit(jax.grad(loss))(params.arrays(model, nnx.Param), model))
-    samples = {"targets": targets}
-    for tensor in family_for(model.config).tensors(model.config):
-        if tensor.path in found and not tensor.format:
-            whole = tensor.oriented(np.asarray(found[tensor.path][tensor.index])).ravel()
-            # The largest entry sets the scale, and is all but alone in a table's gradient.
-            places = np.append(
-                np.arange(0, whole.size, whole.size // _SAMPLE | 1), abs(whole).argmax()
-            )
-            samples |= {f"places.{tensor.name}": places, f"gradient.{tensor.name}": whole[places]}
-    return samples
-
-
-def _random_media(
-    config: PatchConfig, tokens: Int[np.ndarray, "2 T"]
-) -> tuple[Patches, dict[str, np.ndarray]]:
-    """Put images in the first sequence and clips in the second, for JAX and for PyTorch."""
-    rng, sequences, inputs = np.random.default_rng(0), [], {"tokens": tokens.copy()}
-    clips = [(config.frames, 2, 4), (max(config.frames - 1, 1), 4, 2), (1, 2, 2)]
-    for index, kind, grids in (0, "image", [(1, 4, 6), (1, 6, 2)]), (1, "video", clips):
-        items = [Item(rng.integers(256, size=(*g, config.patch_values), dtype="u1")) for g in grids]
-        sequences.append(list(zip(range(1, tokens.shape[1], 16), items, strict=False)))
-        for place, item in sequences[-1]:
-            inputs["tokens"][index, place : place + item.tokens] = -1 - index
-        shape = -1, 3, config.patch_size, config.patch_size
-        pixels = np.concatenate([item.pixels.reshape(shape) for item in items])
-        inputs |= {kind: pixels / np.float32(127.5) - 1, f"{kind}_grids": np.array(grids)}
-    return pack(sequences, config), inputs
-
-
-def near_ties(scores: Float[np.ndarray, "... E"], moe: MixtureConfig) -> Bool[np.ndarray, " ..."]:
-    """Mark the tokens whose last chosen group or expert barely beat the next."""
-
-    def is_close(values: np.ndarray, chosen: int) -> np.ndarray:
-        ranked = -np.sort(-values)
-        return (ranked[..., chosen - 1, None] - ranked[..., chosen:] < NEAR_TIE).any(-1)
-
-    grouped = scores.reshape(*scores.shape[:-1], moe.groups, -1)
-    group_scores = np.sort(grouped)[..., -2:].sum(-1)
-    best = np.argsort(-group_scores)[..., : moe.top_groups, None]
-    offered = np.take_along_axis(grouped, best, -2).reshape(*scores.shape[:-1], -1)
-    return is_close(group_scores, moe.top_groups) | is_close(offered, moe.top_k)
 
 
 def _obstacle(config: ModelConfig) -> str | None:

@@ -56,7 +56,7 @@ def declared(path: tuple[Any, ...], leaf: Any) -> ParamSpec:
     if not isinstance(leaf, ParamSpec):
         raise UserError(
             f"{dotted(path)} has no role. Declare it with init.matrix, or with gain, parameter or "
-            "buffer from kimijax.params."
+            "buffer from kimijax.params. Keep a constant as a tuple, or outside the module."
         )
     return leaf
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kimijax.export import export_model, verify
+from kimijax.export import export_model
+from kimijax.export.expectation import expectation
 from kimijax.storage.files import to_json
 from tests.export import zoo
 
@@ -51,7 +52,7 @@ class Case:
 
     @functools.cached_property
     def expected(self):
-        np.savez(self.root / "expected.npz", **verify.expectation(self.model))
+        np.savez(self.root / "expected.npz", **expectation(self.model))
         return self.root / "expected.npz"
 
 

@@ -113,6 +113,16 @@ def integers(x, n):
         ),
         *(hashed % 101, (~hashed - 5) % 89, hashed.astype(jnp.int32) % 83),
         *(lax.shift_right_logical(-n, 20), n.sum(1), n.cumsum(1), n / 2),
+        *(
+            jnp.bitwise_xor.reduce(hashed, axis=1) % 101,
+            jnp.bitwise_or.reduce(n),
+            jnp.bitwise_and.reduce(n | 2, 1),
+        ),
+        *(
+            jnp.logical_xor.reduce(x > 0, axis=2),
+            lax.population_count(-n),
+            lax.population_count(hashed),
+        ),
         lax.bitcast_convert_type(x, jnp.int32) >> 23,
     ]
 
@@ -124,6 +134,7 @@ def reductions(x, n):
         *(x.cumsum(1), jnp.cumprod(x, 2), lax.cummax(x, 1), lax.cummin(x, 1, reverse=True)),
         *(lax.cumsum(x, 1, reverse=True), jnp.linalg.norm(x, axis=-1), jnp.median(x, -1)),
         *(jnp.sort(x, 1), jnp.argsort(n), *lax.sort([n, x[..., 0]], num_keys=2)),
+        lax.approx_max_k(lax.stop_gradient(x), 2)[1],
         *lax.top_k(jax.nn.relu(x), 4),
         lax.cumlogsumexp(x, 1),
     ]
@@ -180,6 +191,8 @@ def products(x, n):
         lax.linalg.triangular_solve(square, x, transpose_a=True, unit_diagonal=True),
         *(jnp.linalg.inv(square), jnp.linalg.solve(square, x.mT)),
         *((x > 0) @ (x < 0).mT, n @ n.T),
+        *(jnp.linalg.cholesky(square), abs(jnp.linalg.qr(square)[1]), jnp.linalg.eigvalsh(square)),
+        *(jnp.linalg.svdvals(square), (parts := jnp.linalg.svd(square + MATRIX))[0] @ parts[2]),
         jnp.fft.irfft(jnp.fft.rfft(x) * (1 + 2j)),
         abs(jnp.fft.fft(x, axis=1) + 1),
     ]

@@ -20,6 +20,7 @@ from kimijax.decode import Engine, Request
 from kimijax.decode.kv_cache import Decoder
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model, verify
+from kimijax.export.expectation import expectation
 from kimijax.export.hf import weight_map
 from kimijax.export.hf.families import family_for
 from kimijax.layers.ffn.quantization import FORMATS
@@ -158,7 +159,7 @@ def test_a_model_with_others_scales_is_verified_on_its_way_back(name, trained, p
     save_file(stored | scales, source / "model.safetensors")
     saved = open_model(source)
     assert export_model(source, tmp_path / "back", verified=False).dtype == "bfloat16"
-    expected = verify.expectation(verify.as_written(saved, "bfloat16"))
+    expected = expectation(verify.as_written(saved, "bfloat16"))
     np.savez(tmp_path / "expected.npz", **expected)
     result = pytorch("check", tmp_path / "back", tmp_path / "expected.npz")
     assert verify.judge(result, expected["logits"]).status == "verified"

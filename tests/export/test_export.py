@@ -14,6 +14,7 @@ import kimijax
 from kimijax import checkpoint
 from kimijax.errors import DamagedError, UserError
 from kimijax.export import convert, export_model, import_model, verify
+from kimijax.export.expectation import near_ties
 from kimijax.export.hf import safetensors, weight_map
 from kimijax.export.load import SavedRun
 from kimijax.layers import MixerConfig, MoEConfig
@@ -61,7 +62,7 @@ def test_each_problem_fails_verification(problem):
 def test_near_ties_among_experts_and_among_groups():
     moe = MoEConfig(experts=4, top_k=1, hidden=1, groups=2)
     scores = [[0.9, 0.5, 0.3, 0.3], [0.9, 0.89999, 0, 0], [0.9, 0.1, 0.6, 0.4], [0.9, 0.5, 0.9, 0]]
-    assert verify.near_ties(np.array(scores), moe).tolist() == [False, True, True, False]
+    assert near_ties(np.array(scores), moe).tolist() == [False, True, True, False]
 
 
 def test_a_tie_that_falls_the_other_way_is_no_mismatch(case, make_case, pytorch, tmp_path):

@@ -6,7 +6,8 @@ import pytest
 
 from kimijax import params
 from kimijax.decode import Engine, Request
-from kimijax.export import export_model, verify
+from kimijax.export import export_model
+from kimijax.export.expectation import expectation, gradients
 from tests.export import zoo
 from tests.ideas import zoo as ideas
 
@@ -20,9 +21,9 @@ def test_an_idea_has_the_same_logits_gradients_and_text(name, pytorch, tmp_path,
     export_model(tmp_path / "run", folder, verified=False)
     assert not caplog.records  # Such a warning would say that it decodes without a cache.
 
-    expected = verify.expectation(model)
+    expected = expectation(model)
     if "targets" not in expected:  # A class of transformers computes it.
-        expected |= verify.gradients(model, expected["tokens"], None)
+        expected |= gradients(model, expected["tokens"], None)
     np.savez(tmp_path / "expected.npz", **expected)
     result = pytorch("check", folder, tmp_path / "expected.npz")
     assert result["unloaded"] == []

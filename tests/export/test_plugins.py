@@ -12,6 +12,7 @@ from kimijax.config.base import Component
 from kimijax.config.plugins import load_plugins
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, verify
+from kimijax.export.expectation import expectation
 from kimijax.export.translate import translate
 from kimijax.testing import check_export
 from tests.export import zoo
@@ -84,7 +85,7 @@ def plugin(tmp_path, request):
 def judged(pytorch, tmp_path):
     def export(model, **options):
         export_model(tmp_path / "run", tmp_path / "out", verified=False, **options)
-        np.savez(tmp_path / "expected.npz", **(expected := verify.expectation(model)))
+        np.savez(tmp_path / "expected.npz", **(expected := expectation(model)))
         result = pytorch("check", tmp_path / "out", tmp_path / "expected.npz")
         return verify.judge(result, expected["logits"])
 
@@ -185,6 +186,22 @@ def test_chunks_pad_the_length_and_a_mixer_without_a_cache_still_generates(
     assert "{'forward': 6, 'decode': None}" in (tmp_path / "out/layers_kimijax.py").read_text()
     assert "Own cannot decode" in caplog.text
     assert pytorch("generation", tmp_path / "out")
+
+
+def test_a_transformed_weight_goes_through_linear(plugin, judged):
+    assert (
+        judged(plugin("y = linear(y, self.type.replace(jnp.tanh(self.type[...])))")).status
+        == "verified"
+    )
+
+
+def test_only_special_initial_values_are_listed(seams):
+    source = (seams[0].out / "layers_kimijax.py").read_text()
+    assert set(re.findall(r"initial = (.*)", source)) == {
+        "{}",
+        "{'weight': (1.0, 0.0)}",
+        "{'scale': (1.0, 0.0)}",
+    }
 
 
 def test_a_shared_value_can_be_read_and_then_replaced(judged, tmp_path, plugin):

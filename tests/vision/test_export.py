@@ -13,6 +13,7 @@ from kimijax.data.media.decode import Media, decode
 from kimijax.data.media.store import render
 from kimijax.errors import UserError
 from kimijax.export import export_model, import_model, open_model, verify
+from kimijax.export.expectation import expectation
 from kimijax.export.hf.config import Fields
 from kimijax.export.hf.families import family_for, family_of
 from kimijax.models import LanguageModel
@@ -103,7 +104,7 @@ def test_logits_agree_from_the_pixels_on_in_both_directions(exported, tmp_path):
 
 def test_verification_shows_images_and_clips(exported, tmp_path):
     model, folder = exported
-    expected = verify.expectation(model)
+    expected = expectation(model)
     np.savez(tmp_path / "right.npz", **expected)
     np.savez(tmp_path / "wrong.npz", **expected | {"video": expected["video"][::-1]})
     for name, status in {"right": "verified", "wrong": "failed"}.items():
@@ -156,7 +157,7 @@ def test_kimi_k25s_layout_with_int4_experts(tmp_path):
     config = zoo.model_config(COMMON | {"width": 32, "moe": {"hidden": 32, "quantize": "int4"}})
     model = zoo.save_run(tmp_path / "run", config, random_weights(config), tokenizer="bytes+chat")
     folder = export_model(tmp_path / "run", tmp_path / "out", verified=False).out
-    np.savez(tmp_path / "expected.npz", **(expected := verify.expectation(model)))
+    np.savez(tmp_path / "expected.npz", **(expected := expectation(model)))
     result = check(folder, tmp_path / "expected.npz")
     assert verify.judge(result, expected["logits"]).status == "verified"
 

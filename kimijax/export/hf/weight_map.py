@@ -181,7 +181,7 @@ def formats_of(config: ModelConfig) -> dict[str, FormatName]:
 def tensors_of(config: ModelConfig, moe_names: MoENames) -> list[Tensor]:
     """List every tensor of a model, layer by layer."""
     variables = params.variables(LanguageModel(config := without_loss(config)))
-    formats, tensors = formats_of(config), []
+    formats, tensors = formats_of(config), list[Tensor]()
     for entry in _names(config, moe_names):
         if isinstance(entry, _Plugin):
             tensors += _of_plugin(entry, variables)
@@ -201,11 +201,11 @@ def tensors_of(config: ModelConfig, moe_names: MoENames) -> list[Tensor]:
 
 
 class _Plugin(NamedTuple):
-    """A module that has no released names: its name in PyTorch, and its path and index."""
+    """A module that has no released names: its name in PyTorch, and where it is in JAX."""
 
     name: str
     path: str
-    index: tuple[int, ...] = ()
+    place: tuple[int, ...] = ()
 
 
 def _of_plugin(module: _Plugin, variables: Mapping[str, Any]) -> Iterator[Tensor]:
@@ -217,13 +217,13 @@ def _of_plugin(module: _Plugin, variables: Mapping[str, Any]) -> Iterator[Tensor
             while name in taken:
                 name += "_"
             taken.add(name)
-            shape = variable.get_value().shape[len(module.index) :]
+            shape = variable.get_value().shape[len(module.place) :]
             kind = variable.role.kind if isinstance(variable, nnx.Param) else None
             is_linear = kind in ("matrix", "head") and len(shape) == 2
             yield Tensor(
                 f"{module.name}.{name}{'.weight' * is_linear}",
                 path,
-                module.index,
+                module.place,
                 shape[::-1] if is_linear else shape or (1,),
                 is_linear,
                 is_of_plugin=True,

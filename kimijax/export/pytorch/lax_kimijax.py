@@ -1,5 +1,6 @@
 """The operations of JAX that PyTorch lacks, or defines otherwise, for layers_kimijax.py."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,30 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
         return torch.einsum(equation, *(x.double() for x in operands)).long().to(dtype)
     with torch.autocast(operands[0].device.type, enabled=False):
         return torch.einsum(equation, *(x.float() for x in operands))
+
+
+def matmul(x: Tensor, y: Tensor) -> Tensor:
+    return einsum("...i,ij->...j", x, y)
+
+
+def svd(x: Tensor, full_matrices: bool) -> tuple[Tensor, Tensor, Tensor]:
+    left, values, right = torch.linalg.svd(x, full_matrices)
+    return values, left, right
+
+
+def fold(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dims: Sizes) -> Tensor:
+    for dim in sorted(dims, reverse=True):
+        x = functools.reduce(combine, x.unbind(dim))
+    return x
+
+
+def count_bits(x: Tensor, bits: int) -> Tensor:
+    return (x[..., None] >> torch.arange(bits, device=x.device) & 1).sum(-1).to(x.dtype)
+
+
+def lookup(table: Tensor, rows: Tensor) -> Tensor:
+    places: Any = clamped(rows, len(table))
+    return F.embedding(places % len(table), table).float()
 
 
 def top_k(x: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,13 @@
-"""Rules for the primitives that compute: elementwise ones, reductions and products."""
+"""Rules for the elementwise primitives, and for reductions."""
 
 import dataclasses
 import functools
 import itertools
-import string
 from typing import Any
 
 import numpy as np
 
-from kimijax.export.translate.values import Value, cast, number, size, sizes, torch_dtype, wrapped
+from kimijax.export.translate.values import Value, cast, size, sizes, wrapped
 from kimijax.export.translate.walk import RULES, Walk, rule
 
 _METHODS = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc exp exp2 expm1
@@ -97,6 +96,11 @@ def _shift_right(walk: Walk, x: Value, bits: Value) -> str | Value:
     return cast(f"({x}.long() & {2 ** (8 * x.dtype.itemsize) - 1}) >> {bits:n}", x.dtype)
 
 
+@rule("population_count")
+def _count_bits(walk: Walk, x: Value) -> str:
+    return f"count_bits({x}, {8 * x.dtype.itemsize})"
+
+
 @rule("round")
 def _round(walk: Walk, x: Value, *, rounding_method: int) -> str:
     return f"{x}.round()" if rounding_method else f"{x}.sign() * ({x}.abs() + 0.5).floor()"
@@ -118,6 +122,10 @@ def _select(walk: Walk, *operands: Value) -> str | Value:
 
 @rule("convert_element_type")
 def _convert(walk: Walk, x: Value, *, new_dtype: Any, **_: Any) -> Value:
+    return _converted(walk, x, new_dtype)
+
+
+def _converted(walk: Walk, x: Value, new_dtype: Any) -> Value:
     if x.dtype == new_dtype:
         return x
     if x.number and x.known is not None:
@@ -125,9 +133,7 @@ def _convert(walk: Walk, x: Value, *, new_dtype: Any, **_: Any) -> Value:
     if x.number and new_dtype == np.float32:
         return Value.of_number(f"float({x.number})", new_dtype)
     whole = walk.assign(cast(x.text, new_dtype), dataclasses.replace(x, dtype=new_dtype))
-    return dataclasses.replace(
-        whole, loose=x.loose and _convert(walk, x.loose, new_dtype=new_dtype)
-    )
+    return dataclasses.replace(whole, loose=x.loose and _converted(walk, x.loose, new_dtype))
 
 
 @rule("bitcast_convert_type")
@@ -147,23 +153,25 @@ def _reduce_precision(
     return dtype and cast(f"{x}.to(torch.{dtype})", x.dtype)
 
 
-def _own_dtype(text: str, x: Value) -> str:
+def own_dtype(text: str, x: Value) -> str:
     """PyTorch widens the sums and products of integers."""
     return cast(text, x.dtype) if np.dtype(x.dtype).kind in "biu" else text
 
 
-@rule("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_prod")
-def _reduce(walk: Walk, x: Value, *, axes: tuple[int, ...], **_: Any) -> str | Value | None:
+@rule(
+    "reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_xor", "reduce_prod"
+)
+def _reduce(walk: Walk, x: Value, *, axes: tuple[int, ...], **_: Any) -> str | Value:
     name = walk.equation.primitive.name.removeprefix("reduce_")
     if not axes:
         return x
-    if name in ("and", "or") and x.dtype != bool:
-        return None
+    if name == "xor" or (name in ("and", "or") and x.dtype != bool):
+        return f"fold(torch.bitwise_{name}, {x}, {sizes(axes)})"
     if name == "prod":
-        return _own_dtype(x.text + "".join(f".prod({a})" for a in sorted(axes)[::-1]), x)
+        return own_dtype(x.text + "".join(f".prod({a})" for a in sorted(axes)[::-1]), x)
     method = {"max": "amax", "min": "amin", "and": "all", "or": "any"}.get(name, name)
     text = f"{x}.{method}({axes[0] if len(axes) == 1 else sizes(axes)})"
-    return _own_dtype(text, x) if name == "sum" else text
+    return own_dtype(text, x) if name == "sum" else text
 
 
 @rule("argmax", "argmin")
@@ -178,7 +186,7 @@ def _cumulative(walk: Walk, x: Value, *, axis: int, reverse: bool) -> str:
     if name in ("cummax", "cummin"):
         return f"{x}{flip}.{name}({axis}).values{flip}"
     method = name.replace("cumlog", "logcum")
-    return _own_dtype(f"{x}{flip}.{method}({axis}){flip}", x)
+    return own_dtype(f"{x}{flip}.{method}({axis}){flip}", x)
 
 
 @rule("sort")
@@ -190,75 +198,15 @@ def _sort(walk: Walk, *arrays: Value, dimension: int, num_keys: int, **_: Any) -
     return list(arrays)
 
 
+@rule("approx_top_k")
+def _approximate_top_k(
+    walk: Walk, x: Value, *, k: Any, reduction_dimension: int, **p: Any
+) -> str | None:
+    """It is exact, as it is in JAX anywhere but on a TPU."""
+    is_plain = p["is_max_k"] and p["aggregate_to_topk"]
+    return f"top_k({x}, {size(k)}, {reduction_dimension})" if is_plain else None
+
+
 @rule("top_k")
 def _top_k(walk: Walk, x: Value, *, k: Any, axis: int = -1, **_: Any) -> str:
     return f"top_k({x}, {size(k)}, {axis})"
-
-
-@rule("dot_general")
-def _dot(walk: Walk, *pair: Value, dimension_numbers: Any, precision: Any, **_: Any) -> str:
-    (x, y), dtype = pair, walk.result.dtype
-    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
-    texts = [z.text if z.dtype == dtype else f"({cast(z.text, dtype)})" for z in pair]
-    is_plain = not x_batch and (*x_summed, *y_summed) == (x.ndim - 1, 0)
-    if is_plain and y.is_layer and "highest" not in str(precision).lower():
-        return " @ ".join(texts)
-    left, right = string.ascii_lowercase[: x.ndim], list(string.ascii_lowercase[x.ndim :][: y.ndim])
-    for own, other in zip((*x_summed, *x_batch), (*y_summed, *y_batch), strict=True):
-        right[other] = left[own]
-    kept = [left[axis] for axis in x_batch]
-    kept += [c for c in left if c not in right] + [c for c in right if c not in left]
-    equation = f"{left},{''.join(right)}->{''.join(kept)}"
-    return wrapped(f"einsum({equation!r}, {', '.join(texts)})", dtype)
-
-
-@rule("ragged_dot_general")
-def _ragged_dot(walk: Walk, x: Value, w: Value, groups: Value, **params: Any) -> str | None:
-    numbers = params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    is_plain = (x.ndim, w.ndim, *map(list, numbers[0])) == (2, 3, [1], [1])
-    return f"grouped_matmul({x}, {w}, {groups})" if is_plain else None
-
-
-def _padded(text: str, value: Any, edges: Any, dilations: Any) -> str:
-    pairs = zip(edges, dilations, strict=True)
-    widths = ", ".join(sizes((*edge, dilation - 1)) for edge, dilation in pairs)
-    return f"pad({text}, {value}, [{widths}])"
-
-
-@rule("conv_general_dilated")
-def _convolve(walk: Walk, x: Value, w: Value, *, dimension_numbers: Any, **p: Any) -> str | None:
-    if p["batch_group_count"] != 1 or not 3 <= x.ndim <= 5:
-        return None
-    edges, dilations = [(0, 0), (0, 0), *p["padding"]], [1, 1, *p["lhs_dilation"]]
-    inputs = _padded(f"{x}.permute{sizes(dimension_numbers[0])}", 0, edges, dilations)
-    options = f"stride={sizes(p['window_strides'])}, dilation={sizes(p['rhs_dilation'])}"
-    y = (
-        f"F.conv{x.ndim - 2}d({inputs}, {w}.permute{sizes(dimension_numbers[1])}, {options}, "
-        f"groups={size(p['feature_group_count'])})"
-    )
-    return f"{y}.float().permute{sizes(np.argsort(dimension_numbers[2]))}"
-
-
-@rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")
-def _reduce_window(walk: Walk, x: Value, **p: Any) -> str:
-    name = walk.equation.primitive.name.rpartition("_")[2]
-    info = f"torch.iinfo({torch_dtype(x.dtype)})"
-    low, high = map(number, (-np.inf, np.inf)) if x.is_float else (f"{info}.min", f"{info}.max")
-    value, method = {"sum": ("0", "sum"), "max": (low, "amax"), "min": (high, "amin")}[name]
-    window = ", ".join(sizes(p[f"window_{key}"]) for key in ("dimensions", "strides", "dilation"))
-    inputs = _padded(x.text, value, p["padding"], p["base_dilation"])
-    return _own_dtype(f"windows({inputs}, {window}).{method}(-1)", x)
-
-
-@rule("triangular_solve")
-def _triangular_solve(walk: Walk, a: Value, b: Value, **p: Any) -> str | None:
-    if not a.is_float:
-        return None
-    matrix, upper = f"{a}.float(){'.mT' * p['transpose_a']}", p["lower"] == p["transpose_a"]
-    options = f"upper={upper}, left={p['left_side']}, unitriangular={p['unit_diagonal']}"
-    return f"torch.linalg.solve_triangular({matrix}, {b}.float(), {options})"
-
-
-@rule("fft")
-def _fft(walk: Walk, x: Value, *, fft_type: Any, fft_lengths: tuple[Any, ...]) -> str:
-    return f"torch.fft.{fft_type.name.lower()}n({x}{'.float()' * x.is_float}, {sizes(fft_lengths)})"

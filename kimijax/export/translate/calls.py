@@ -163,7 +163,7 @@ def _extreme(plain: Function, symbolic: Function, *args: Any, **kwargs: Any) -> 
     return plain(*args, **kwargs)
 
 
-_BUILT_INS = {  # Python's own refuse a symbolic size.
+_BUILT_INS: dict[str, Function] = {  # Python's own refuse a symbolic size.
     "len": lambda x: x.shape[0] if isinstance(x, jax.core.Tracer) and x.ndim else builtins.len(x),
     "min": functools.partial(_extreme, builtins.min, jax.core.min_dim),
     "max": functools.partial(_extreme, builtins.max, jax.core.max_dim),

@@ -63,7 +63,7 @@ def _merge_heads(x: Value) -> str | None:
 
 @spelled(sequence, "lookup")
 def _lookup(table: Value, tokens: Value | None) -> str | None:
-    return f"F.embedding(clamped({tokens}, {table.shape[0]}) % {table.shape[0]}, {table}).float()"
+    return f"lookup({table}, {tokens})"
 
 
 @rewritten(sequence, "shift")

@@ -36,8 +36,8 @@ def _spread(walk: Walk, x: Value, axes: tuple[int, ...]) -> Value:
     if x.shape == result.shape:
         return x
     if (x.loose or x).number:
-        scalar, shape = x.loose or x, sizes(result.shape)
-        filled = f"zeros({shape}" if scalar.known == 0 else f"full({shape}, {scalar:n}"
+        scalar, full = x.loose or x, sizes(result.shape)
+        filled = f"zeros({full}" if scalar.known == 0 else f"full({full}, {scalar:n}"
         whole = walk.assign(f"torch.{filled}, {placed(x.dtype)})", result)
         return dataclasses.replace(whole, loose=scalar)
     loose, own = x.loose or x, range(result.ndim)[axes[0] if axes else result.ndim :]

@@ -23,7 +23,9 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         code = f": {self.source.splitlines()[0]}" if self.source else ""
-        return f"{PurePath(self.file).name}, line {self.line}{code}"
+        name = PurePath(self.file).name
+        is_copy = PurePath(name).stem.isdecimal()  # A run numbers its copies of plugins.
+        return f"{'your plugin' if is_copy else name}, line {self.line}{code}"
 
 
 class Origins:

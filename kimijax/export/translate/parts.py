@@ -15,6 +15,7 @@ from kimijax.export.translate.methods import Method, Tracing, named_tree
 from kimijax.export.translate.values import Value, sizes
 from kimijax.layers.base import Context, Norm, apply
 from kimijax.models import ModelConfig
+from kimijax.params import Init, Role
 
 _FLOAT, _INTEGER = np.dtype("float32"), np.dtype("int32")
 
@@ -99,16 +100,19 @@ class Part:
         return lines
 
     @functools.cached_property
-    def initial(self) -> dict[str, tuple[float, float]]:
+    def initial(self) -> dict[str, tuple[float, ...]]:
         """The mean and deviation of the initial values, unless they are as the model's others."""
-        found, usual = {}, self._model.init_std
+        found, usual = {}, Init(self._model.init_std)
         for path, variable in self._variables.items():
-            spec: Any = variable.get_value()
-            values = spec.initializer(np.random.default_rng(0), spec.shape[-2:])
-            mean, deviation = (float(f"{x:.2g}") for x in (np.mean(values), np.std(values)))
-            chance = 4 * usual / np.size(values) ** 0.5
-            if not deviation or abs(mean) > chance or abs(deviation - usual) > chance + usual / 20:
-                found[self._tensors[path].name] = mean, deviation
+            own: Any = variable.get_value()
+            plain: Any = usual.normal(own.shape, Role("other")).get_value()
+            values, normal = (
+                x.initializer(np.random.default_rng(0), own.shape[-2:]) for x in (own, plain)
+            )
+            if not np.array_equal(values, normal):
+                found[self._tensors[path].name] = tuple(
+                    float(f"{f(values):.3g}") for f in (np.mean, np.std)
+                )
         return found
 
     def _method(

@@ -93,8 +93,9 @@ class Walk:
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *operands), strict=True))
 
         def read(x: Any) -> Value:
+            like = x.aval
             return (
-                self.constant(np.asarray(x.val, x.aval.dtype))
+                self.constant(np.asarray(x.val, like.dtype))
                 if isinstance(x, Literal)
                 else values[x]
             )

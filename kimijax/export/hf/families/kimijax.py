@@ -13,7 +13,7 @@ from kimijax.models import ModelConfig
 
 _FORMAT_VERSION = 2
 _TRAINING_ONLY = {"bias_rate", "balance_loss", "bias_step", "bins", "quantize"}
-_FILES = ("modeling", "attention", "delta", "feed_forward", "lax", "cache", "common")
+_FILES = ("modeling", "attention", "delta", "feed_forward", "residual", "lax", "cache", "common")
 
 
 class Kimijax(Family):
@@ -81,8 +81,9 @@ def _is_plain(part: Component) -> bool:
 
 
 def _is_mixture(raw: Raw) -> bool:
+    """Return whether these are the settings of a built-in mixture."""
     kind = FeedForwardConfig.kinds.get(raw["kind"])
-    return bool(kind and issubclass(kind, MixtureConfig) and kind.model_construct().is_built_in)
+    return "top_k" in raw and getattr(kind, "__module__", None) == MixtureConfig.__module__
 
 
 def settings_of(part: Component) -> Raw:
