@@ -6,8 +6,8 @@ An extra layer reads the model's last hidden state and the next token, and predi
     loss = CrossEntropy(Head(h_t), token_t+1) + weight CrossEntropy(Head(RMSNorm(h')), token_t+2)
 
 It shares the model's embedding and head, and serves only in training. Unlike the paper's, the layer
-is always plain attention and an MLP, and `weight` stays constant. RL never runs it, so freeze
-`loss` in such a stage. Switch it on with `model.loss: multi_token_prediction`.
+is always plain attention and an MLP, and `weight` stays constant. Switch it on with
+`model.loss: multi_token_prediction`.
 """
 
 import jax

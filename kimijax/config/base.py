@@ -37,12 +37,16 @@ class Config(pydantic.BaseModel):
         known = cls.model_fields
         unknown = raw.keys() - known.keys() - {INHERITED, *raw.get(INHERITED, ())}
         for key in sorted(map(str, unknown)):
-            raise _UnknownKeyError(key, suggest(key, known))
+            raise _UnknownKeyError(key, cls._advice_on(key))
         settings = {key: value for key, value in raw.items() if key in known}
         for key, value in settings.items():
             if isinstance(value, Mapping) and isinstance(default := known[key].default, Component):
                 settings[key] = {"kind": default.kind, **value}
         return settings
+
+    @classmethod
+    def _advice_on(cls, key: str) -> str:
+        return suggest(key, cls.model_fields)
 
     def __hash__(self) -> int:
         return hash(digest(self.to_raw()))
@@ -107,6 +111,17 @@ class Component(Config):
             )
         cls.kinds[kind] = cls
         remember_source(cls)
+
+    @classmethod
+    def _advice_on(cls, key: str) -> str:
+        """A section that never stated its kind passes all its settings on to a new one."""
+        advice = super()._advice_on(key)
+        if any(key in other.model_fields for other in cls.kinds.values()):
+            return (
+                f"{advice} If it is left from another kind, first set the whole section to the "
+                f"bare name {cls.model_fields['kind'].default}, and then its keys."
+            )
+        return advice
 
     @property
     def is_built_in(self) -> bool:

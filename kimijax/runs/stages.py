@@ -63,6 +63,8 @@ class Stage:
     def frozen(self, paths: Collection[str], parameters: Collection[str]) -> set[str]:
         """Choose the frozen ones among the `paths` of a model's `parameters` and buffers."""
         trained = self._matching("trains", paths) - self._matching("freezes", paths)
+        if self.config.rl:  # It never runs the model's loss, whose weights would only decay.
+            trained -= set(fnmatch.filter(paths, "loss.*"))
         if trained.isdisjoint(parameters):
             raise UserError(f"stages.{self.name} trains no weight. Change `trains` or `freezes`.")
         return set(paths) - trained

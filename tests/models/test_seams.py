@@ -17,8 +17,9 @@ from kimijax.layers.loss import token_losses
 from kimijax.models import LanguageModel, ModelConfig, cache_size, create_layer
 from kimijax.plan.counts import count_parameters, plan
 from kimijax.plan.declared import count_declared
+from kimijax.runs.stages import stages_of
 from kimijax.testing import check_mixer
-from kimijax.train import RunConfig
+from kimijax.train import RunConfig, load_run_config
 from kimijax.train.step import TrainStep
 from tests.models import every_seam
 
@@ -190,3 +191,15 @@ def test_a_table_of_memories_is_left_out_of_the_active_parameters_only_once():
 def test_a_table_that_is_not_of_tokens_needs_no_vocabulary():
     layer = create_layer(MemoryConfig(), 16, rngs=nnx.Rngs(0))
     assert [x.shape for x in params.arrays(layer).values()] == [(1000, 16)]
+
+
+def test_rl_freezes_the_weights_of_a_loss_that_it_never_runs():
+    config = load_run_config("post-train", {"model.loss": "seam_ahead", "model.vocab_size": 300})
+    paths = params.roles(LanguageModel(config.model))
+    assert [stage.frozen(paths, paths) for stage in stages_of(config)] == [set(), {"loss.project"}]
+
+
+def test_a_key_that_is_left_from_the_presets_kind_is_explained():
+    with pytest.raises(UserError, match="bare name seam_memory"):
+        load_run_config("tiny", {"model.moe.kind": "seam_memory"})
+    assert load_run_config("tiny", {"model.moe": "seam_memory"}).model.moe == MemoryConfig()
