@@ -211,16 +211,25 @@ def place(x: jax.Array, layout: Layout) -> jax.Array:
 
 def on_shards(
     function: Callable[..., Any],
-    *inputs: tuple[jax.Array, Layout],
+    *inputs: tuple[Any, Layout],
     out: Layout | tuple[Layout, ...],
 ) -> Any:
     """Run a function on each device's shard of the `(array, layout)` inputs.
 
-    `out` gives the layout of the result, or of each result. Kernels are called this way.
+    `out` gives the layout of the result, or of each result. Kernels are called this way. An input
+    may be a pytree, whose layout is then that of its arrays' leading axes.
     """
     free = set(jax.sharding.get_abstract_mesh().explicit_axes)
     if _size(free) <= 1:  # spares the all-reduces of a lone device
         return function(*(x for x, _ in inputs))
+    if not all(hasattr(x, "shape") for x, _ in inputs):
+        structure = jax.tree.structure([x for x, _ in inputs])
+        leaves = [
+            (leaf, PartitionSpec(*spec(layout), *[None] * (np.ndim(leaf) - len(spec(layout)))))
+            for x, layout in inputs
+            for leaf in map(jax.numpy.asarray, jax.tree.leaves(x))
+        ]
+        return on_shards(lambda *xs: function(*jax.tree.unflatten(structure, xs)), *leaves, out=out)
     # A weight is split more finely than it is used. Gathered in here, it gets its gradient by a
     # reduce-scatter; gathered outside, by an all-reduce of twice the bytes.
     finer = [_finer_axes(jax.typeof(x).sharding.spec, spec(layout)) for x, layout in inputs]

@@ -18,6 +18,7 @@ from kimijax.models import LanguageModel, ModelConfig, cache_size, create_layer
 from kimijax.plan.counts import count_parameters, plan
 from kimijax.plan.declared import count_declared
 from kimijax.runs.stages import stages_of
+from kimijax.sharding import on_shards
 from kimijax.testing import check_mixer
 from kimijax.train import RunConfig, load_run_config
 from kimijax.train.step import TrainStep
@@ -203,3 +204,17 @@ def test_a_key_that_is_left_from_the_presets_kind_is_explained():
     with pytest.raises(UserError, match="bare name seam_memory"):
         load_run_config("tiny", {"model.moe.kind": "seam_memory"})
     assert load_run_config("tiny", {"model.moe": "seam_memory"}).model.moe == MemoryConfig()
+
+
+@pytest.mark.slow
+@pytest.mark.four_devices
+def test_on_shards_takes_a_pytree():
+    state = {"fast": (np.ones((4, 2, 3), "f"), np.ones((4, 2), "f")), "unused": None}
+
+    def local(state):
+        assert [x.shape for x in state["fast"]] == [(2, 1, 3), (2, 1)]
+        return state["fast"][0].sum(-1) + state["fast"][1]
+
+    with jax.set_mesh(MeshConfig(fsdp=2, tensor=2).build()):
+        found = jax.jit(lambda x: on_shards(local, (x, "batch heads"), out="batch heads"))(state)
+    assert found.tolist() == [[4, 4]] * 4

@@ -18,8 +18,8 @@ FILE = "layers_kimijax.py"
 _HEADING = '''\
 """The layers of this model, translated from JAX by kimijax.
 
-Each comment is the JAX statement that the lines below it compute. `forward` takes whole sequences,
-and `decode` continues them from a cache. Inputs are padded to a length in MULTIPLES.
+Each comment is the JAX statement that the lines below it compute, or differentiate. `forward` takes
+whole sequences, and `decode` continues them from a cache. Lengths are padded to MULTIPLES.
 """
 
 import torch

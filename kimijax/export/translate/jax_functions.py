@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
 
 from kimijax.export.translate.calls import Function, call, rewritten, spelled
@@ -45,6 +46,7 @@ def _log_softmax(x: Value, axis: Any = -1) -> str | None:
     return f"{x}.log_softmax({axis})" if _floats(x) and isinstance(axis, int) else None
 
 
+@spelled(jax.scipy.special, "logsumexp")
 @spelled(jax.nn, "logsumexp")
 def _logsumexp(a: Value, axis: Any = None, *, keepdims: bool = False) -> str | None:
     is_plain = _floats(a) and isinstance(axis, int)
