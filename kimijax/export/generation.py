@@ -93,5 +93,8 @@ def _checked_length(saved: SavedModel, request: Request, max_length: int | None)
         )
     request.check(saved.config.vocabulary, max(length, 2))
     if length > known + 1:
-        logger.warning("warning: this may pass the %d tokens that the model knows.", known)
+        logger.warning(
+            f"warning: the prompt and --max-tokens come to {length:,} tokens, and the model was "
+            f"trained on {known:,}. Text beyond that may be poor."
+        )
     return length
