@@ -59,24 +59,14 @@ class GLA(layers.Mixer):
         inputs = [(layers.split_heads(real * z, self.config.heads), whole) for z in arrays]
         starts = context.real & (context.positions == 0), "batch _"
         state = self.init_cache(x.shape[0], 0, x.dtype) if cache is None else cache
-        state, y = on_shards(chunked, (state, by_head), *inputs, starts, out=(by_head, whole))
+        scan = layers.chunked(one_chunk, CHUNK)
+        state, y = on_shards(scan, (state, by_head), *inputs, starts, out=(by_head, whole))
         y = layers.merge_heads(layers.rms_norm(y, self.out_norm, self.norm_eps)).astype(x.dtype)
         y = linear(jax.nn.silu(linear(x, self.gate)) * y, self.out)
         return y, None if cache is None else state, {}
 
     def init_cache(self, rows: int, length: int, dtype: jax.typing.DTypeLike) -> Cache:
         return jnp.zeros((rows, self.config.heads, self.config.key_dim, self.config.value_dim))
-
-
-def chunked(state: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    def split(z: jax.Array) -> jax.Array:  # A token of zeros leaves the state as it is.
-        z = jnp.pad(z, [(0, 0), (0, count * CHUNK - time)] + [(0, 0)] * (z.ndim - 2))
-        return z.reshape(rows, count, CHUNK, *z.shape[2:]).swapaxes(0, 1).astype(jnp.float32)
-
-    rows, time = inputs[0].shape[:2]
-    count = (time + CHUNK - 1) // CHUNK
-    state, y = jax.lax.scan(jax.checkpoint(one_chunk), state, [split(z) for z in inputs])
-    return state, y.swapaxes(0, 1).reshape(rows, count * CHUNK, *y.shape[3:])[:, :time]
 
 
 def one_chunk(state: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, jax.Array]:

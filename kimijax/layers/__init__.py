@@ -59,7 +59,7 @@ from kimijax.layers.loss import Loss, summed_loss
 from kimijax.layers.mixers.attention import attention, kv_cache, merge_heads, split_heads
 from kimijax.layers.mixers.short_conv import short_conv
 from kimijax.layers.norm import rms_norm
-from kimijax.layers.sequence import lookup, shift, top_k
+from kimijax.layers.sequence import chunked, lookup, shift, top_k
 from kimijax.layers.stats import Stat, Stats
 
 __all__ = [
@@ -114,6 +114,7 @@ __all__ = [
     "Stats",
     "attention",
     "carry_over",
+    "chunked",
     "fused",
     "kv_cache",
     "lookup",

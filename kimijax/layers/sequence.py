@@ -1,4 +1,7 @@
-"""Operations on a mesh that plain JAX would get wrong or refuse: lookups, shifts and selections."""
+"""Operations on sequences that a layer needs on any mesh: lookups, shifts, selections, scans."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,3 +57,27 @@ def top_k(
     return sharding.on_shards(
         lambda x: tuple(jax.lax.top_k(x, k)), (scores, layout), out=(layout, layout)
     )
+
+
+def chunked(
+    step: Callable[[Any, list[Array]], tuple[Any, Array]], size: int
+) -> Callable[..., tuple[Any, Array]]:
+    """Turn `step(state, chunks) -> (state, y)` into `scan(state, *inputs)`, for `on_shards`.
+
+    Inputs [B, T, ...] reach `step` as [B, size, ...], with floats in float32. Zeros fill the last
+    chunk, and must leave the state as it is. The backward pass recomputes each chunk.
+    """
+
+    def scan(state: Any, *inputs: Array) -> tuple[Any, Array]:
+        rows, time = inputs[0].shape[:2]
+        count = (time + size - 1) // size
+
+        def split(x: Array) -> Array:
+            x = jnp.pad(x, [(0, 0), (0, count * size - time)] + [(0, 0)] * (x.ndim - 2))
+            x = x.reshape(rows, count, size, *x.shape[2:]).swapaxes(0, 1)
+            return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        state, y = jax.lax.scan(jax.checkpoint(step), state, [split(x) for x in inputs])
+        return state, y.swapaxes(0, 1).reshape(rows, count * size, *y.shape[3:])[:, :time]
+
+    return scan

@@ -167,7 +167,8 @@ def test_gla_stays_finite_where_a_quotient_of_decays_would_overflow():
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 20, 1, 4), np.float32)
 
     def total(log_decay):
-        y = gla.chunked(jnp.zeros((1, 1, 4, 4)), q, k, v, log_decay, np.zeros((1, 20), bool))[1]
+        scan = layers.chunked(gla.one_chunk, gla.CHUNK)
+        y = scan(jnp.zeros((1, 1, 4, 4)), q, k, v, log_decay, np.zeros((1, 20), bool))[1]
         return y.sum(), y
 
     gradient, y = jax.jit(jax.grad(total, has_aux=True))(np.full_like(q, -200))

@@ -218,3 +218,18 @@ def test_on_shards_takes_a_pytree():
     with jax.set_mesh(MeshConfig(fsdp=2, tensor=2).build()):
         found = jax.jit(lambda x: on_shards(local, (x, "batch heads"), out="batch heads"))(state)
     assert found.tolist() == [[4, 4]] * 4
+
+
+@pytest.mark.parametrize("length", [1, 4, 7])
+def test_a_chunked_running_sum_is_the_cumulative_sum_in_float32(length):
+    def step(total, chunks):
+        x, counts = chunks
+        assert (x.dtype, counts.dtype) == (jnp.float32, jnp.int32)
+        sums = total[:, None] + jnp.cumsum(x * counts, 1)
+        return sums[:, -1], sums
+
+    x, counts = WEIGHTS[:, :length].astype(jnp.bfloat16), TOKENS[:, :length]
+    total, sums = layers.chunked(step, 4)(jnp.ones(4), x, counts)
+    expected = 1 + np.cumsum(x.astype(np.float64) * counts, 1)
+    np.testing.assert_allclose(sums, expected, rtol=1e-6)
+    np.testing.assert_allclose(total, expected[:, -1], rtol=1e-6)
