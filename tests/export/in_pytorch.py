@@ -237,9 +237,21 @@ def fine_tuning(folder, out):
         loss.backward()
         optimizer.step()
     model.save_pretrained(out)
-    fresh = transformers.AutoModelForCausalLM.from_config(model.config, trust_remote_code=True)
-    assert abs(fresh(tokens, labels=tokens).loss - np.log(model.config.vocab_size)) < 0.2
     return before, *(each(tokens, labels=tokens).loss.item() for each in (model, load(out)))
+
+
+def from_config(folder):
+    """The loss over a guess's and each tensor's mean, which is NaN if nothing initialized it."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True)  # This fills new memory with NaN.
+    try:
+        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    tokens = tokens_for(model, 2, 35)
+    excess = model(tokens, labels=tokens).loss.item() - np.log(config.vocab_size)
+    return excess, {name: x.mean().item() for name, x in model.state_dict().items()}
 
 
 def delta_rule_error(folder, decay):

@@ -40,3 +40,4 @@ def test_an_idea_has_the_same_logits_gradients_and_text(name, pytorch, tmp_path,
         assert max(pytorch("padding_and_packing", folder)) < 1e-4
         assert pytorch("generation", folder)
         assert pytorch("runs_in_bfloat16", folder)
+        assert np.isfinite(list(pytorch("from_config", folder)[1].values())).all()

@@ -45,6 +45,14 @@ def test_fine_tune_save_and_come_back(shipped, case, pytorch, tmp_path):
     assert kimijax.load(tmp_path).config.layer_specs() == original.layer_specs()
 
 
+@pytest.mark.parametrize("name", ["kimijax-everything", "kimijax-k3"])
+def test_a_model_without_weights_initializes_every_tensor(name, case, pytorch):
+    excess, means = pytorch("from_config", case(name).folder)
+    assert abs(excess) < 0.2
+    assert np.isfinite(list(means.values())).all()
+    assert {mean for key, mean in means.items() if key.endswith("norm.weight")} == {1}
+
+
 @pytest.mark.parametrize("decay", [0, -5, -1e4, -3e38])
 def test_delta_rule_is_right_for_any_decay(decay, shipped, pytorch):
     assert pytorch("delta_rule_error", shipped, decay) < 1e-5

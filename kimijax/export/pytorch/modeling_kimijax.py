@@ -63,7 +63,12 @@ def translated(config: KimijaxConfig, name: str, settings: dict | None) -> Any:
             f"The code of {name} was written for {part.settings} and an epsilon of "
             f"{part.norm_eps}. For other settings, import the model into kimijax and export it."
         )
-    return part()
+    built = part()
+    for key in built.state_dict():  # transformers initializes a tensor only through its holder.
+        path, _, leaf = key.rpartition(".")
+        moments = vars(built.get_submodule(path)).setdefault("initial_moments", {})
+        moments[leaf] = part.initial.get(key, (0, config.initializer_range))
+    return built
 
 
 def norm(config: KimijaxConfig, name: str) -> nn.Module:
@@ -138,9 +143,8 @@ class KimijaxPreTrainedModel(PreTrainedModel):
         if isinstance(module, Router):
             init.normal_(module.weight, std=self.config.initializer_range)
             init.zeros_(module.e_score_correction_bias)
-        if isinstance(module, Translated):
-            for name, weight in module.state_dict(keep_vars=True).items():
-                init.normal_(weight, *module.initial.get(name, (0, self.config.initializer_range)))
+        for name, moments in getattr(module, "initial_moments", {}).items():
+            init.normal_(getattr(module, name), *moments)
 
 
 class KimijaxModel(KimijaxPreTrainedModel):
