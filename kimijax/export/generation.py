@@ -94,7 +94,7 @@ def _checked_length(saved: SavedModel, request: Request, max_length: int | None)
     request.check(saved.config.vocabulary, max(length, 2))
     if length > known + 1:
         logger.warning(
-            f"warning: the prompt and --max-tokens come to {length:,} tokens, and the model was "
-            f"trained on {known:,}. Text beyond that may be poor."
+            f"warning: the prompt and --max-tokens come to {length:,} tokens, and the model's "
+            f"context length is {known:,}. Text beyond that may be poor."
         )
     return length
